@@ -1,0 +1,1 @@
+"""Matmul and paged attention: a plain-XLA reference, and a tuned version per platform."""

@@ -1,0 +1,76 @@
+"""The Python side of the C++ kernels: weight packing and the `jax.ffi` calls."""
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import mmap
+import os
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, Shaped
+
+from nebulajax.kernels.ragged import Ragged
+from nebulajax.kernels.reference import Kernels, Pool
+
+_PANEL, _STREAMS, _LANES = 16, 2, 8  # As in the C++.
+
+Packed = Shaped[Array, "streams panels in/streams panel"]
+
+
+@functools.cache
+def load(path: Path) -> ctypes.CDLL:
+    """Loads the library, and gives it a thread for each core that this process may use."""
+    library = ctypes.CDLL(str(path))
+    has_affinity = hasattr(os, "sched_getaffinity")
+    library.NebulaStartThreads(len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count())
+    for name in ("NebulaMatmul", "NebulaAttention"):
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
+    return library
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CpuKernels(Kernels):
+    library: ctypes.CDLL
+    portable_only: bool = False  # Takes the path for processors without AVX2, to test it.
+
+    def place_matrix(self, matrix: Float[np.ndarray, "out in"]) -> Packed:
+        """Packs 16 outputs side by side, so that the kernel reads memory straight through."""
+        padding = ((0, -len(matrix) % _PANEL), (0, -matrix.shape[1] % _STREAMS))
+        matrix = np.pad(matrix, padding) if np.any(padding) else np.ascontiguousarray(matrix)
+        # Page-aligned, so JAX adopts it without a copy; huge pages spare the TLB.
+        memory = mmap.mmap(-1, matrix.nbytes, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        packed = np.frombuffer(memory, self.stored_dtype(matrix.dtype))
+        self.library.NebulaPack(matrix.ctypes, packed.ctypes, *matrix.shape, matrix.itemsize)
+        return jax.device_put(packed.reshape(_STREAMS, len(matrix) // _PANEL, -1, _PANEL))
+
+    def embed(self, table: Packed, token_ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
+        rows = table[:, token_ids // _PANEL, :, token_ids % _PANEL]
+        rows = rows.transpose(0, 2, 1).reshape(len(token_ids), -1)
+        return rows.view(jnp.bfloat16) if rows.dtype == jnp.uint16 else rows
+
+    def matmul(
+        self, x: Float[Array, "tokens in"], matrix: Packed, live_tokens: Int[Array, ""]
+    ) -> Float[Array, "tokens out"]:
+        x = jnp.pad(x.astype(jnp.float32), ((0, 0), (0, -x.shape[1] % _STREAMS)))
+        out = jax.ShapeDtypeStruct((len(x), matrix.shape[1] * _PANEL), jnp.float32)
+        call = jax.ffi.ffi_call("NebulaMatmul", out)
+        return call(x, matrix, live_tokens, portable_only=self.portable_only)
+
+    def attention(
+        self,
+        queries: Float[Array, "tokens heads head_dim"],
+        pool: Pool,
+        batch: Ragged,
+        tile_tokens: int,
+    ) -> Float[Array, "tokens heads head_dim"]:
+        if queries.shape[2] % _LANES:
+            return super().attention(queries, pool, batch, tile_tokens)
+        call = jax.ffi.ffi_call("NebulaAttention", jax.ShapeDtypeStruct(queries.shape, jnp.float32))
+        operands = (queries.astype(jnp.float32), pool, batch.page_table, batch.starts, batch.counts)
+        return call(*operands, portable_only=self.portable_only).astype(queries.dtype)

@@ -1,0 +1,38 @@
+"""Gives the decoder its operations for one ragged batch over paged KV."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from nebulajax.kernels.ragged import Ragged
+from nebulajax.kernels.reference import Kernels, Pool
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PagedOps:
+    kernels: Kernels = dataclasses.field(metadata={"static": True})
+    tile_tokens: int = dataclasses.field(metadata={"static": True})
+    batch: Ragged
+    slots: Int[Array, " tokens"]  # Where each token's KV goes.
+    live_tokens: Int[Array, ""]
+
+    def embed(self, table: Array, token_ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
+        return self.kernels.embed(table, token_ids)
+
+    def matmul(self, x: Float[Array, "tokens in"], matrix: Array) -> Float[Array, "tokens out"]:
+        return self.kernels.matmul(x, matrix, self.live_tokens)
+
+    def attend(
+        self,
+        queries: Float[Array, "tokens heads head_dim"],
+        keys: Float[Array, "tokens kv_heads head_dim"],
+        values: Float[Array, "tokens kv_heads head_dim"],
+        cache: Pool,
+    ) -> tuple[Float[Array, "tokens heads head_dim"], Pool]:
+        kv = jnp.stack([keys, values], axis=2).reshape(len(keys), *cache.shape[2:])
+        # Write, then read only the result: reading the old pool would make XLA copy it.
+        cache = cache.at[jnp.divmod(self.slots, cache.shape[1])].set(kv.view(cache.dtype))
+        return self.kernels.attention(queries, cache, self.batch, self.tile_tokens), cache

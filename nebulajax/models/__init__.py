@@ -1,0 +1,1 @@
+"""Checkpoints, tokenizers, the decoder and sampling."""

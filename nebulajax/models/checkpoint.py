@@ -1,0 +1,132 @@
+"""Opens a Hugging Face id or folder, without loading its weights."""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import huggingface_hub.errors
+import tokenizers
+
+from nebulajax.errors import ConfigError
+from nebulajax.models import tiny
+from nebulajax.models.spec import read_spec
+from nebulajax.models.tokenizer import Tokenizer
+from nebulajax.models.weights import Weights, find_weights
+
+_log = logging.getLogger(__name__)
+
+_SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    weights: Weights
+    tokenizer: Tokenizer
+    eos_token_ids: frozenset[int]
+    sampling_defaults: Mapping[str, Any]  # From `generation_config.json`.
+
+
+def open_checkpoint(name: str) -> Checkpoint:
+    """`name` is a folder, a Hugging Face id, or one of the built-in random models."""
+    if name in tiny.SPECS:
+        return Checkpoint(
+            weights=Weights(spec=tiny.SPECS[name], dtype="bfloat16"),
+            tokenizer=tiny.byte_tokenizer(),
+            eos_token_ids=frozenset([tiny.EOS_TOKEN_ID]),
+            sampling_defaults={},
+        )
+    try:
+        folder = Path(name).expanduser()
+        return _read_folder(folder if folder.is_dir() else _download(name))
+    except ConfigError as error:
+        raise ConfigError(f"Cannot load model {name!r}: {error}.") from None
+
+
+def _download(name: str) -> Path:
+    if Path(name).exists():
+        raise ConfigError("it is a file; name a folder with config.json and safetensors weights")
+    try:
+        # The config comes first, so that an unsupported model is refused before its weights come.
+        read_spec(_read_json(Path(huggingface_hub.hf_hub_download(name, "config.json"))))
+        wanted = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors*"]
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
+    except huggingface_hub.errors.HFValidationError:
+        raise ConfigError("there is no such folder; check the path") from None
+    except (OSError, huggingface_hub.errors.EntryNotFoundError) as error:
+        raise ConfigError(
+            f"it is no folder, and Hugging Face did not supply it ({type(error).__name__}); check "
+            "the name and the connection, and set HF_TOKEN if the model is gated"
+        ) from None
+
+
+def _read_folder(folder: Path) -> Checkpoint:
+    config = _read_json(folder / "config.json")
+    generation = _read_json(folder / "generation_config.json", optional=True)
+    weights = find_weights(read_spec(config), _weight_files(folder))
+    tokenizer = _read_tokenizer(folder)
+    eos_token_ids: set[int] = set()
+    for source in (config, generation):
+        eos = source.get("eos_token_id")
+        eos_token_ids.update([eos] if isinstance(eos, int) else eos or [])
+    if generation.get("repetition_penalty") not in (None, 1):
+        _log.warning("Ignoring the model's default repetition_penalty: it is not implemented.")
+    return Checkpoint(
+        weights=weights,
+        tokenizer=tokenizer,
+        eos_token_ids=frozenset(eos_token_ids),
+        sampling_defaults={
+            name: generation[name]
+            for name in ("temperature", "top_k", "top_p")
+            if generation.get(name) is not None
+        },
+    )
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / _SINGLE_FILE).exists():
+        return [folder / _SINGLE_FILE]
+    if (folder / _INDEX).exists():
+        shards = _read_json(folder / _INDEX).get("weight_map", {}).values()
+        return [folder / shard for shard in sorted(set(shards))]
+    raise ConfigError(f"it has no {_SINGLE_FILE} or {_INDEX}; convert its weights to safetensors")
+
+
+def _read_tokenizer(folder: Path) -> Tokenizer:
+    try:
+        backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    except Exception as error:  # The library raises nothing more specific.
+        raise ConfigError(
+            f"cannot read tokenizer.json ({error}); save the model's tokenizer beside its weights"
+        ) from None
+    backend.no_truncation()
+    backend.no_padding()
+    config = _read_json(folder / "tokenizer_config.json", optional=True)
+    template = config.get("chat_template")
+    if isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}.get("default")
+    if (path := folder / "chat_template.jinja").exists():
+        template = path.read_text(encoding="utf-8-sig")
+    named_tokens = {
+        name: token["content"] if isinstance(token, dict) else token
+        for name, token in config.items()
+        if name.endswith("_token") and isinstance(token, str | dict)
+    }
+    return Tokenizer(backend=backend, chat_template=template, named_tokens=named_tokens)
+
+
+def _read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    if not path.exists():
+        if optional:
+            return {}
+        raise ConfigError(f"it has no {path.name}; name the folder that holds the model's files")
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot read {path.name} ({error}); repair or replace it") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path.name} is not a JSON object; repair or replace it")
+    return content

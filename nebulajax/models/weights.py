@@ -1,0 +1,87 @@
+"""Where a model's tensors come from: safetensors files, or a random generator."""
+
+import dataclasses
+import math
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import safetensors
+
+from nebulajax.errors import ConfigError
+from nebulajax.models.spec import ModelSpec
+
+_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+
+
+def numpy_dtype(name: str) -> np.dtype:
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Weights:
+    """Enough for a worker to load a model. With no `files`, the weights are random."""
+
+    spec: ModelSpec
+    dtype: str
+    files: dict[str, str] | None = None  # Tensor name to path.
+
+    @property
+    def nbytes(self) -> int:
+        return self.spec.parameters * numpy_dtype(self.dtype).itemsize
+
+    def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Yields one tensor at a time, so that loading never holds the model twice."""
+        for name, shape in self.spec.tensor_shapes().items():
+            if self.files is None:
+                yield name, _random_tensor(name, shape).astype(numpy_dtype(self.dtype))
+            else:
+                with safetensors.safe_open(self.files[name], framework="numpy") as file:
+                    tensor = file.get_tensor(name)
+                yield name, tensor
+
+
+def find_weights(spec: ModelSpec, paths: Sequence[Path]) -> Weights:
+    """Checks from their headers that `paths` hold every tensor of `spec`.
+
+    The type comes from the files too, since `config.json` may name another or none.
+    """
+    shapes, files, dtypes = spec.tensor_shapes(), {}, {}
+    for path in paths:
+        for name, (shape, dtype) in _read_header(path).items():
+            if name not in shapes:
+                continue
+            if dtype not in _DTYPES:
+                raise ConfigError(f"{name} is {dtype}; use bfloat16, float16 or float32 weights")
+            if shape != shapes[name]:
+                raise ConfigError(
+                    f"{name} has shape {shape}, but config.json implies {shapes[name]}; "
+                    "use the config that belongs to these weights"
+                )
+            files[name], dtypes[name] = str(path), _DTYPES[dtype]
+    if missing := [name for name in shapes if name not in files]:
+        raise ConfigError(f"the weights lack {missing[0]}; download or export them again")
+    largest = max(shapes, key=lambda name: math.prod(shapes[name]))
+    return Weights(spec=spec, dtype=dtypes[largest], files=files)
+
+
+def _read_header(path: Path) -> dict[str, tuple[tuple[int, ...], str]]:
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            return {name: (tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
+    except (OSError, safetensors.SafetensorError) as error:
+        raise ConfigError(f"cannot read {path.name} ({error}); download it again") from None
+
+
+def _random_tensor(name: str, shape: tuple[int, ...]) -> np.ndarray:
+    """Seeded by name, so a shallower model shares its layers with a deeper one and drafts well."""
+    values = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, np.float32)
+    if len(shape) == 1:
+        # Sharp attention makes the output depend on the whole context.
+        return (3.0 if "q_norm" in name else 1.0) + 0.1 * values
+    # Each layer changes less than the one before, as in a trained model.
+    gain = 1.2 / (1 + int(name.split(".")[2])) if ".layers." in name else 4.0
+    return values * gain / math.sqrt(shape[1])
