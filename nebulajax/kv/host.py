@@ -1,0 +1,71 @@
+"""The host store: one model's KV in shared memory, where any worker can reach it.
+
+The memory has no name, only descriptors. So it is not bound by the size of /dev/shm, and it
+vanishes with the last process that holds it, however that process ends.
+"""
+
+import math
+import mmap
+import os
+import tempfile
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Int, Shaped
+
+from nebulajax.kv.pages import PAGE_TOKENS
+
+_VERSION = np.dtype(np.int64)
+
+
+class StaleKVError(RuntimeError):
+    """A copy found another version of a page than the scheduler planned for."""
+
+
+def create_store(pages: int, token_bytes: int) -> int:
+    """Returns the descriptor of a new store. Memory is committed as pages are first written."""
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("nebulajax-kv")
+    else:
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    os.ftruncate(descriptor, (pages + 1) * (PAGE_TOKENS * token_bytes + _VERSION.itemsize))
+    return descriptor
+
+
+def slots_of(pages: Sequence[int], start: int, end: int) -> Int[np.ndarray, " tokens"]:
+    """Where positions `start` to `end` of a sequence lie, counted in tokens from page 0."""
+    index, within = np.divmod(np.arange(start, end, dtype=np.int32), PAGE_TOKENS)
+    return np.asarray(pages, np.int32)[index] * PAGE_TOKENS + within
+
+
+class HostStore:
+    """A worker's view. A token's layers lie together, so a suffix is one range for each page."""
+
+    def __init__(
+        self, descriptor: int, pages: int, token_shape: tuple[int, ...], dtype: np.dtype
+    ) -> None:
+        memory = mmap.mmap(descriptor, 0)
+        shape = ((pages + 1) * PAGE_TOKENS, *token_shape)
+        self.token_shape, self.dtype = token_shape, dtype
+        self.token_bytes = math.prod(token_shape) * dtype.itemsize
+        self._tokens = np.frombuffer(memory, dtype, math.prod(shape)).reshape(shape)
+        self._versions = np.frombuffer(memory, _VERSION, pages + 1, self._tokens.nbytes)
+
+    def check_version(self, page: int, version: int) -> None:
+        if (found := self._versions[page]) != version:
+            raise StaleKVError(f"host page {page} has version {found}, not {version}")
+
+    def read(
+        self, slots: Int[np.ndarray, " tokens"], out: Shaped[np.ndarray, "tokens *kv"]
+    ) -> None:
+        np.take(self._tokens, slots, axis=0, out=out, mode="clip")  # "raise" would copy twice.
+
+    def write(
+        self, slots: Int[np.ndarray, " tokens"], kv: Shaped[np.ndarray, "tokens *kv"], version: int
+    ) -> None:
+        pages = slots // PAGE_TOKENS
+        if (newest := self._versions[pages].max()) > version:
+            raise StaleKVError(f"version {version} would overwrite version {newest}")
+        self._tokens[slots] = kv
+        self._versions[pages] = version

@@ -1,0 +1,147 @@
+"""Every message between the engine and a worker.
+
+A batch's life is Prepare and Input from the scheduler, then Started, Finished and Retired from
+the worker. Batch ids only grow and are never reused, so an id names one round of one incarnation
+of each of its requests. It is the fence against stale messages, and the version of the KV that
+the batch writes.
+"""
+
+import enum
+
+import msgspec
+
+from nebulajax.models.weights import Weights
+
+# After a round that accepted everything, the draft has seen neither of the last two tokens.
+DRAFT_CATCH_UP = 2
+
+
+class Role(enum.StrEnum):
+    DRAFT = "draft"
+    TARGET = "target"
+
+
+class Job(enum.StrEnum):
+    PREFILL = "prefill"
+    DRAFT = "draft"
+    VERIFY = "verify"
+
+
+class _Record(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    pass
+
+
+class _Message(_Record, frozen=True, tag=True):
+    pass
+
+
+class Sampling(_Record, frozen=True):
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    key: int = 0  # 64 bits, from the seed and the sample's index.
+
+
+class RowLayout(_Record, frozen=True):
+    """Where a row's KV lives. The worker restores positions `restore_start` to `restore_end`."""
+
+    host_pages: list[int]
+    device_pages: list[int]
+    restore_start: int
+    restore_end: int
+    version: int  # Of the write-back that must have put the last of them in the host store.
+
+
+class RowInput(_Record, frozen=True):
+    """A row's tokens from position `start`. With none, the row is masked.
+
+    `samples` is how many tokens come back. A draft proposes that many, one after another.
+    Otherwise they are the model's choices after each of the last `samples` tokens.
+    """
+
+    start: int = 0
+    tokens: list[int] = []
+    samples: int = 0
+    sampling: Sampling = Sampling()
+
+    def end(self, job: Job) -> int:
+        """The position up to which `job` writes KV. A draft never reads its last proposal."""
+        fed_back = self.samples - 1 if job is Job.DRAFT and self.tokens else 0
+        return self.start + len(self.tokens) + fed_back
+
+
+class Copied(_Record, frozen=True):
+    nbytes: int = 0
+    busy_ns: int = 0  # Without the time spent waiting for the device.
+
+
+class Limits(_Record, frozen=True, kw_only=True):
+    """What one worker can take. The scheduler plans within it, and the worker compiles for it."""
+
+    batch_rows: int
+    shared_rows: int  # For both banks together.
+    prefill_tokens: int
+    depth: int
+    pages: int
+    context: int
+
+
+class Setup(_Message, frozen=True, kw_only=True):
+    """The first message. The host store's descriptor travels beside it."""
+
+    role: Role
+    weights: Weights
+    platform: str
+    kernels: str
+    dtype: str
+    limits: Limits
+    host_pages: int
+
+
+class Prepare(_Message, frozen=True):
+    batch: int
+    bank: int
+    job: Job
+    rows: list[RowLayout]
+
+
+class Input(_Message, frozen=True):
+    batch: int
+    rows: list[RowInput]
+
+
+class Progress(_Message, frozen=True):
+    activity: str
+    fraction: float
+
+
+class Ready(_Message, frozen=True):
+    pass
+
+
+class Failed(_Message, frozen=True):
+    reason: str
+
+
+class Started(_Message, frozen=True):
+    batch: int
+    restored: Copied
+
+
+class Finished(_Message, frozen=True):
+    batch: int
+    tokens: list[list[int]]
+    compute_ns: int
+    compiles_after_warmup: int
+
+
+class Retired(_Message, frozen=True):
+    """The batch's new KV is in the host store, and its bank is free."""
+
+    batch: int
+    written: Copied
+
+
+Command = Prepare | Input
+Report = Started | Finished | Retired
+Event = Report | Progress | Ready | Failed

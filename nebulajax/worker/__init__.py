@@ -1,0 +1,1 @@
+"""A worker process: pure control logic around one model on one device."""

@@ -1,0 +1,111 @@
+"""A worker's control logic: a pure state machine over its two banks (appendices E.2 and F.3).
+
+It has no clock, thread or device. `step` takes what happened and returns what to do, so the same
+code runs in a worker process and against a fake device.
+"""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from nebulajax.kv.banks import BANKS, BankState
+from nebulajax.protocol import Command, Copied, Finished, Input, Prepare, Report, Retired, Started
+
+
+class Restore(NamedTuple):
+    prepare: Prepare
+
+
+class Compute(NamedTuple):
+    prepare: Prepare
+    given: Input
+
+
+class Export(NamedTuple):
+    prepare: Prepare
+    given: Input
+
+
+class Restored(NamedTuple):
+    bank: int
+    copied: Copied
+
+
+class Computed(NamedTuple):
+    bank: int
+    tokens: list[list[int]]
+    compiles_after_warmup: int = 0
+
+
+class Exported(NamedTuple):
+    bank: int
+    copied: Copied
+
+
+Task = Restore | Compute | Export
+Outcome = Restored | Computed | Exported
+
+
+@dataclasses.dataclass(slots=True)
+class _Bank:
+    state: BankState = BankState.FREE
+    prepare: Prepare = dataclasses.field(init=False)
+    given: Input | None = None
+    restored: Copied = dataclasses.field(default_factory=Copied)
+    started_ns: int = 0
+
+
+class WorkerControl:
+    def __init__(self) -> None:
+        self._banks = [_Bank() for _ in range(BANKS)]
+        self._newest_batch = 0
+
+    @property
+    def bank_states(self) -> list[BankState]:
+        return [bank.state for bank in self._banks]
+
+    def step(self, now: int, events: Iterable[Command | Outcome]) -> list[Task | Report]:
+        actions = [action for event in events for action in self._apply(now, event)]
+        return actions + self._start(now)
+
+    def _apply(self, now: int, event: Command | Outcome) -> list[Task | Report]:
+        if isinstance(event, Input):
+            for bank in self._banks:
+                waiting = bank.state is not BankState.FREE and bank.given is None
+                if waiting and bank.prepare.batch == event.batch:
+                    bank.given = event
+            return []
+
+        bank = self._banks[event.bank]
+        match event:
+            case Prepare() if event.batch > self._newest_batch:  # An older one is stale.
+                bank.state = bank.state.advance_to(BankState.FILLING)
+                bank.prepare, bank.given, self._newest_batch = event, None, event.batch
+                return [Restore(event)]
+            case Restored():
+                bank.state = bank.state.advance_to(BankState.READY)
+                bank.restored = event.copied
+            case Computed():
+                assert bank.given is not None
+                bank.state = bank.state.advance_to(BankState.EXPORTING)
+                elapsed, compiles = now - bank.started_ns, event.compiles_after_warmup
+                finished = Finished(bank.prepare.batch, event.tokens, elapsed, compiles)
+                return [finished, Export(bank.prepare, bank.given)]
+            case Exported():
+                bank.state = bank.state.advance_to(BankState.FREE)
+                return [Retired(bank.prepare.batch, event.copied)]
+        return []
+
+    def _start(self, now: int) -> list[Task | Report]:
+        """Eq. F.3: a batch runs once its input, its KV and the device are all ready."""
+        if BankState.COMPUTING in self.bank_states:
+            return []
+        for bank in self._banks:
+            if bank.state is BankState.READY and bank.given is not None:
+                bank.state = bank.state.advance_to(BankState.COMPUTING)
+                bank.started_ns = now
+                return [
+                    Compute(bank.prepare, bank.given),
+                    Started(bank.prepare.batch, bank.restored),
+                ]
+        return []

@@ -1,0 +1,68 @@
+"""Pads a batch's rows into a bucket, and unpacks the result."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from nebulajax.kernels.ragged import Ragged
+from nebulajax.kv.pages import SPARE_PAGE, pages_for
+from nebulajax.models.sampling import SamplingRows
+from nebulajax.protocol import DRAFT_CATCH_UP, Job, Limits, Role, RowInput, RowLayout
+from nebulajax.worker.steps import Shape, StepInput
+
+_PREFILL_TILE_TOKENS = 16
+
+
+def shape_of(role: Role, job: Job, bucket: int, limits: Limits) -> Shape:
+    """`bucket` is one of `Tuning.buckets`."""
+    if job is Job.DRAFT:
+        return Shape(
+            tokens=bucket * DRAFT_CATCH_UP,
+            rows=bucket,
+            samples=bucket * limits.depth,
+            tile_tokens=DRAFT_CATCH_UP,
+        )
+    verify_tokens = limits.batch_rows * (limits.depth + 1) if role is Role.TARGET else 0
+    return Shape(
+        tokens=bucket,
+        rows=min(bucket, limits.batch_rows),
+        samples=min(bucket, verify_tokens),
+        tile_tokens=limits.depth + 1 if bucket <= verify_tokens else _PREFILL_TILE_TOKENS,
+    )
+
+
+def pack(
+    layouts: Sequence[RowLayout], rows: Sequence[RowInput], shape: Shape, context: int
+) -> StepInput:
+    def padded(values: Sequence[Any], dtype: type, size: int = shape.rows, fill: int = 0) -> Any:
+        array = np.full(size, fill, dtype)
+        array[: len(values)] = values
+        return array
+
+    page_table: Any = np.full((shape.rows, pages_for(context)), SPARE_PAGE, np.int32)
+    for pages, layout in zip(page_table, layouts, strict=False):
+        pages[: len(layout.device_pages)] = layout.device_pages
+    keys = padded([row.sampling.key for row in rows], np.uint64)
+    return StepInput(
+        token_ids=padded([token for row in rows for token in row.tokens], np.int32, shape.tokens),
+        batch=Ragged(
+            starts=padded([row.start for row in rows], np.int32),
+            counts=padded([len(row.tokens) for row in rows], np.int32),
+            page_table=page_table,
+        ),
+        samples=padded([row.samples for row in rows], np.int32),
+        sampling=SamplingRows(
+            temperature=padded([row.sampling.temperature for row in rows], np.float32),
+            top_k=padded([row.sampling.top_k for row in rows], np.int32),
+            top_p=padded([row.sampling.top_p for row in rows], np.float32, fill=1),
+            key=keys.view(np.uint32).reshape(-1, 2),
+        ),
+    )
+
+
+def unpack(token_ids: Int[np.ndarray, " samples"], rows: Sequence[RowInput]) -> list[list[int]]:
+    flat = iter(token_ids.tolist())
+    return [list(itertools.islice(flat, row.samples)) for row in rows]

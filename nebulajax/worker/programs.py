@@ -1,0 +1,57 @@
+"""Loads a model and compiles its jobs ahead of time, one program for each bucket."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jaxtyping import Array
+
+from nebulajax.kernels.reference import Kernels
+from nebulajax.kv import device
+from nebulajax.models.decoder import Decoder
+from nebulajax.models.weights import Weights
+from nebulajax.protocol import Job
+from nebulajax.worker import steps
+from nebulajax.worker.packing import pack
+
+
+def load_model(
+    weights: Weights, kernels: Kernels, dtype: str, on_progress: Callable[[float], None]
+) -> Decoder:
+    tensors, loaded = {}, 0
+    parameters = weights.spec.parameters
+    for name, tensor in weights.tensors():
+        tensors[name] = kernels.place_matrix(tensor) if tensor.ndim == 2 else jax.device_put(tensor)
+        loaded += tensor.size
+        on_progress(loaded / parameters)
+    return Decoder(weights.spec, tensors, dtype)
+
+
+class Programs:
+    """The model as a flat list of arrays: walking its modules would cost each call milliseconds."""
+
+    def __init__(
+        self, model: Decoder, kernels: Kernels, pool: list[jax.ShapeDtypeStruct], context: int
+    ) -> None:
+        self._graph, state = nnx.split(model)
+        self.arrays, self._structure = jax.tree.flatten(state)
+        self._kernels, self._pool, self._context = kernels, pool, context
+
+    def trace_job(self, job: Job, shape: steps.Shape) -> jax.stages.Traced:
+        """The program takes `arrays`, the pool and a `StepInput`."""
+        step_function = steps.draft if job is Job.DRAFT else steps.forward
+
+        def program(arrays: list[Array], layers: device.Layers, step: steps.StepInput) -> Any:
+            model = nnx.merge(self._graph, jax.tree.unflatten(self._structure, arrays))
+            return step_function(model, layers, step, self._kernels, shape)
+
+        empty = pack([], [], shape, self._context)
+        return jax.jit(program, donate_argnums=1).trace(self.arrays, self._pool, empty)
+
+    def trace_scatter(self, tokens: int) -> jax.stages.Traced:
+        layer = self._pool[0]
+        kv = jax.ShapeDtypeStruct((tokens, len(self._pool), *layer.shape[2:]), layer.dtype)
+        slots = jax.ShapeDtypeStruct((tokens,), np.int32)
+        return jax.jit(device.scatter, donate_argnums=0).trace(self._pool, slots, kv)
