@@ -1,0 +1,1 @@
+"""The scheduler: a pure state machine that rebuilds batches from shared request pools."""

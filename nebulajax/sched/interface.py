@@ -1,0 +1,66 @@
+"""What the scheduler is built from, what it is told, and what it answers.
+
+All times are integer nanoseconds.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from nebulajax.protocol import Command, Limits, Role, Sampling
+from nebulajax.sched.cost import Profile
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WorkerSpec:
+    role: Role
+    limits: Limits
+    profile: Profile
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    workers: tuple[WorkerSpec, ...]
+    host_pages: Mapping[Role, int]
+    max_active_requests: int
+    service_interval_ns: Mapping[Role, int]  # The paper's g.
+    slack_ns: int  # The paper's Delta.
+
+
+class Submit(NamedTuple):
+    """`max_tokens` must leave the request within the targets' context."""
+
+    request: int
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling
+    stop_token_ids: frozenset[int]
+
+
+class Cancel(NamedTuple):
+    request: int
+
+
+class Send(NamedTuple):
+    worker: int
+    command: Command
+
+
+class Emit(NamedTuple):
+    """Newly committed tokens. `finish_reason` is `stop` or `length` with the last of them."""
+
+    request: int
+    tokens: list[int]
+    finish_reason: str | None
+
+
+@dataclasses.dataclass(slots=True)
+class Counters:
+    rounds: int = 0
+    proposed_tokens: int = 0
+    accepted_tokens: int = 0
+    generated_tokens: int = 0
+    migrations: int = 0
+    preemptions: int = 0
+    h2d_bytes: int = 0
+    d2h_bytes: int = 0
