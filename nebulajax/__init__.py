@@ -1,0 +1,30 @@
+"""LLM inference with many-for-many speculative decoding. These names are the public interface."""
+
+from typing import TYPE_CHECKING, Any
+
+from nebulajax.errors import ConfigError, EngineError, NebulaError, RequestError
+from nebulajax.outputs import CompletionOutput, Delta, RequestOutput
+from nebulajax.params import SamplingParams
+
+if TYPE_CHECKING:
+    from nebulajax.runtime.llm import LLM
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "ConfigError",
+    "Delta",
+    "EngineError",
+    "NebulaError",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "LLM":  # On demand, since workers import this package and need no front end.
+        from nebulajax.runtime.llm import LLM
+
+        return LLM
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,135 @@
+"""The engine's options, the named configs and config files.
+
+`LLM`'s keywords, the command-line flags and a file's keys are all the fields of `Config`.
+"""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from nebulajax.errors import ConfigError
+
+FILE_VERSION = 1
+
+_Name = Annotated[str, Meta(min_length=1)]
+_Batch = Annotated[int, Meta(ge=1, le=1024)]
+_Tokens = Annotated[int, Meta(ge=16, le=2**30)]
+_Milliseconds = Annotated[float, Meta(ge=0, le=3_600_000)]
+
+
+def _help(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class Config(msgspec.Struct, frozen=True, kw_only=True):
+    """None stands for a default that depends on the platform, the models or the memory."""
+
+    model: Annotated[_Name, _help("the target model: a Hugging Face id or a folder")]
+    draft_model: Annotated[_Name | None, _help("the draft model: an id or a folder")] = None
+    mode: Annotated[Literal["pooled"], _help("how stages are placed: pooled")] = "pooled"
+    policy: Annotated[Literal["paper"], _help("how batches are built: paper")] = "paper"
+    platform: Annotated[
+        Literal["auto", "cpu", "gpu", "tpu"], _help("where workers run: auto, cpu, gpu or tpu")
+    ] = "auto"
+    draft_workers: Annotated[int, Meta(ge=0, le=256), _help("draft processes, 0 to 256")] = 1
+    target_workers: Annotated[int, Meta(ge=1, le=256), _help("target processes, 1 to 256")] = 1
+    depth: Annotated[int, Meta(ge=0, le=8), _help("tokens proposed in a round, 0 to 8")] = 4
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float32"],
+        _help("the type of activations and KV: auto, bfloat16 or float32"),
+    ] = "auto"
+    kernels: Annotated[
+        Literal["auto", "xla", "pallas"], _help("which kernels to use: auto, xla or pallas")
+    ] = "auto"
+    max_draft_batch: Annotated[_Batch | None, _help("requests in a draft job, 1 to 1024")] = None
+    max_target_batch: Annotated[_Batch | None, _help("requests in a verify job, 1 to 1024")] = None
+    max_model_len: Annotated[
+        Annotated[int, Meta(ge=2)] | None, _help("tokens in a prompt and its output, 2 or more")
+    ] = None
+    kv_tokens: Annotated[_Tokens | None, _help("tokens of KV on each worker, 16 or more")] = None
+    host_kv_tokens: Annotated[
+        _Tokens | None, _help("tokens of KV in the host store, 16 or more")
+    ] = None
+    draft_interval_ms: Annotated[
+        _Milliseconds | None, _help("the paper's g for draft jobs, in ms, 0 or more")
+    ] = None
+    target_interval_ms: Annotated[
+        _Milliseconds | None, _help("the paper's g for verify jobs, in ms, 0 or more")
+    ] = None
+    slack_ms: Annotated[_Milliseconds | None, _help("the paper's Delta, in ms, 0 or more")] = None
+
+
+NAMED_CONFIGS: dict[str, dict[str, Any]] = {
+    "rtx4090x4": {
+        "model": "Qwen/Qwen3-8B",
+        "draft_model": "Qwen/Qwen3-0.6B",
+        "platform": "gpu",
+        "draft_workers": 2,
+        "target_workers": 2,
+        "depth": 4,
+        "max_draft_batch": 128,
+        "max_target_batch": 32,
+        "draft_interval_ms": 160,
+        "target_interval_ms": 130,
+        "slack_ms": 30,
+    },
+    "cpu": {
+        "model": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+        "draft_model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "platform": "cpu",
+        "depth": 4,
+    },
+    "tiny": {"model": "random:tiny", "draft_model": "random:tiny-draft", "platform": "cpu"},
+}
+
+OPTION_TYPES = {field.name: field.type for field in msgspec.structs.fields(Config)}
+
+
+def describe_option(name: str) -> str:
+    return OPTION_TYPES[name].__metadata__[-1].description
+
+
+def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the options that are not None, each as its own type."""
+    checked = {}
+    for name, value in options.items():
+        if name not in OPTION_TYPES:
+            close = difflib.get_close_matches(name, OPTION_TYPES, n=1)
+            remedy = f"did you mean {close[0]}?" if close else f"use {', '.join(OPTION_TYPES)}."
+            raise ConfigError(f"Unknown option {name!r}; {remedy}")
+        if value is None:
+            continue
+        plain = os.fspath(value) if isinstance(value, os.PathLike) else value
+        try:
+            checked[name] = msgspec.convert(plain, OPTION_TYPES[name], strict=False)
+        except msgspec.ValidationError:
+            raise ConfigError(
+                f"{name} cannot be {value!r}. It is {describe_option(name)}."
+            ) from None
+    return checked
+
+
+def read_config(source: str | os.PathLike[str]) -> dict[str, Any]:
+    """The options of a named config, or of a JSON or TOML file."""
+    if source in NAMED_CONFIGS:
+        return dict(NAMED_CONFIGS[str(source)])
+    path = Path(source).expanduser()
+    if not path.is_file():
+        names = ", ".join(NAMED_CONFIGS)
+        raise ConfigError(f"Unknown config {str(source)!r}; use {names}, or a JSON or TOML file.")
+    try:
+        raw = path.read_bytes()
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        is_json = text.lstrip().startswith("{")
+        options = msgspec.json.decode(text) if is_json else tomllib.loads(text)
+        if (version := options.pop("version", 1)) != FILE_VERSION:
+            raise ConfigError(f"it has version {version!r}, not {FILE_VERSION}; upgrade nebulajax.")
+        return check_options(options)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"Cannot use config file {path}: {error}") from None

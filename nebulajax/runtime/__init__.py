@@ -1,0 +1,1 @@
+"""The front end: it plans memory, supervises the workers and drives the scheduler."""

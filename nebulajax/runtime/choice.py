@@ -1,0 +1,75 @@
+"""Settles the config: a named one or a file, the user's options over it, and the defaults."""
+
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from nebulajax.config import NAMED_CONFIGS, Config, check_options, read_config
+from nebulajax.errors import ConfigError
+from nebulajax.runtime.devices import Machine, inspect_machine
+from nebulajax.tuning import GIB, tuning_for
+
+_log = logging.getLogger(__name__)
+
+_EXTRAS = {"gpu": "cuda12 or cuda13", "tpu": "tpu"}
+
+
+def settle_config(
+    source: str | os.PathLike[str] | None, overrides: Mapping[str, Any]
+) -> tuple[Config, Machine]:
+    """In the result `platform` is not `auto`, and the draft is either in use or absent."""
+    given = check_options(overrides)
+    options = given if source is None else read_config(source) | given
+    machine = inspect_machine(options.get("platform", "auto"))
+    if "model" not in options:
+        if source is not None:
+            raise ConfigError(f"Config {source} names no model; add one, or pass model.")
+        name, changes = pick_config(machine)
+        picked = ", ".join([f"config={name}", *(f"{key}={changes[key]}" for key in changes)])
+        _log.warning("No config or model was given. Using %s, which fits this machine.", picked)
+        options = NAMED_CONFIGS[name] | changes | given
+
+    if options.get("platform", "auto") == "auto":
+        options["platform"] = machine.platform
+    if "draft_model" not in options or 0 in (options.get("depth"), options.get("draft_workers")):
+        unused = [name for name in given if ("draft" in name or name == "depth") and given[name]]
+        if unused:
+            _log.warning("Decoding without a draft, so ignoring %s.", ", ".join(unused))
+        options |= {"draft_model": None, "draft_workers": 0, "depth": 0}
+    config = Config(**{**tuning_for(options["platform"]).defaults, **options})
+    _check_devices(config, machine)
+    return config, machine
+
+
+def pick_config(machine: Machine) -> tuple[str, dict[str, Any]]:
+    """A named config for `machine`, and the changes that make it fit."""
+    cards = len(machine.device_bytes)
+    if machine.platform == "gpu" and min(machine.device_bytes) >= 20 * GIB:
+        if cards >= 4:
+            return "rtx4090x4", {}
+        return "rtx4090x4", {
+            "draft_workers": min(cards - 1, 1),
+            "target_workers": max(cards - 1, 1),
+        }
+    if cards:
+        return "cpu", {"platform": machine.platform, "draft_workers": min(cards - 1, 1)}
+    if machine.free_host_bytes >= 7 * GIB:
+        return "cpu", {}
+    return "cpu", {"model": "HuggingFaceTB/SmolLM2-360M-Instruct", "draft_workers": 0}
+
+
+def _check_devices(config: Config, machine: Machine) -> None:
+    needed = config.draft_workers + config.target_workers
+    found = len(machine.device_bytes) if machine.platform == config.platform else 0
+    if config.platform == "cpu" or found >= needed:
+        return
+    remedy = (
+        f"Lower draft_workers and target_workers to {found} in all."
+        if found
+        else f"Check the driver and the {_EXTRAS[config.platform]} extra, or use config=cpu."
+    )
+    raise ConfigError(
+        f"{config.draft_workers} draft and {config.target_workers} target workers need {needed} "
+        f"{config.platform.upper()} devices, but JAX sees {found}. {remedy}"
+    )

@@ -1,0 +1,99 @@
+"""Finds the machine's devices without loading JAX, and gives each worker its own."""
+
+import dataclasses
+import functools
+import importlib.metadata
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from nebulajax.errors import ConfigError
+
+_PROBE_TIMEOUT_S = 120
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Machine:
+    free_host_bytes: int
+    platform: str = "cpu"
+    device_bytes: tuple[int, ...] = ()  # What JAX may use of each accelerator.
+
+
+def inspect_machine(platform: str) -> Machine:
+    """Looks for accelerators, unless `platform` is `cpu`."""
+    machine = Machine(free_host_bytes=psutil.virtual_memory().available)
+    has_plugin = importlib.metadata.entry_points(group="jax_plugins")
+    is_possible = has_plugin or importlib.util.find_spec("libtpu")
+    if platform == "cpu" or not is_possible or os.environ.get("JAX_PLATFORMS") == "cpu":
+        return machine
+    found, device_bytes = _probe()
+    if found == "cpu":
+        return machine
+    return dataclasses.replace(machine, platform=found, device_bytes=device_bytes)
+
+
+def python_command(module: str) -> list[str]:
+    """`-m` rather than multiprocessing, whose spawn would run the user's script again."""
+    return [sys.executable, "-P", "-m", module]
+
+
+def worker_environment(platform: str, device: int, *, native_threads: bool) -> dict[str, str]:
+    """JAX reads all of this as it loads, so it must be set from outside."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nebulajax" / "xla"
+    environment = {
+        "JAX_COMPILATION_CACHE_DIR": str(cache),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        **_child_environment(),
+        "JAX_PLATFORMS": "cuda" if platform == "gpu" else platform,
+        "JAX_ENABLE_X64": "0",
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+    if native_threads:
+        environment["PJRT_NPROC"] = "1"  # XLA's pool would fight the kernels' for the cores.
+    if platform == "gpu":
+        environment["CUDA_VISIBLE_DEVICES"] = _visible("CUDA_VISIBLE_DEVICES", device)
+    if platform == "tpu":
+        environment["TPU_VISIBLE_CHIPS"] = _visible("TPU_VISIBLE_CHIPS", device)
+        environment["TPU_CHIPS_PER_PROCESS_BOUNDS"] = environment["TPU_PROCESS_BOUNDS"] = "1,1,1"
+    return environment
+
+
+def _visible(variable: str, device: int) -> str:
+    chosen = os.environ.get(variable)
+    return chosen.split(",")[device].strip() if chosen else str(device)
+
+
+def _child_environment() -> dict[str, str]:
+    # The child must import the same packages, however this process found them.
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    if "XLA_CLIENT_MEM_FRACTION" not in environment:
+        # JAX's 75% of an RTX 4090 leaves Qwen3-8B almost no room for KV.
+        environment.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+    return environment
+
+
+@functools.cache
+def _probe() -> tuple[str, tuple[int, ...]]:
+    try:
+        probe = subprocess.run(
+            python_command("nebulajax.worker.probe"),
+            env=_child_environment() | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=_PROBE_TIMEOUT_S,
+            check=True,
+        )
+    except subprocess.SubprocessError as error:
+        last_line = str(getattr(error, "stderr", None) or error).strip().splitlines()[-1]
+        raise ConfigError(
+            f"JAX cannot open this machine's devices ({last_line}); check the driver, or set "
+            "platform=cpu."
+        ) from None
+    found = json.loads(probe.stdout.splitlines()[-1])
+    return found["platform"], tuple(found["memory_bytes"])

@@ -1,0 +1,56 @@
+"""Turns a stream of tokens into a stream of whole characters that ends at the first stop."""
+
+from collections.abc import Sequence
+
+from nebulajax.models.tokenizer import Tokenizer
+
+_CONTEXT_TOKENS = 6  # Some tokenizers decode a token differently at the start of a text.
+_INCOMPLETE = "\ufffd"
+
+
+class TextStream:
+    """Takes one token at a time, so the result cannot depend on how rounds group them."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
+        self.stopped = False
+        self._tokenizer, self._stops = tokenizer, stops
+        self._window = list(prompt[-_CONTEXT_TOKENS:])
+        self._window_done = len(tokenizer.decode(self._window))  # Characters already taken.
+        self._held = ""  # It may yet turn out to begin a stop.
+
+    def push(self, token: int) -> str:
+        """The text that is now certain."""
+        self._window.append(token)
+        decoded = self._tokenizer.decode(self._window)
+        whole = decoded.rstrip(_INCOMPLETE)
+        fresh = whole[self._window_done :]
+        self._window_done += len(fresh)
+        if fresh and whole == decoded and len(self._window) > 2 * _CONTEXT_TOKENS:
+            self._shrink_window()
+        return self._release(fresh)
+
+    def finish(self) -> str:
+        """Whatever was held back, an unfinished character included."""
+        if self.stopped:
+            return ""
+        return self._release(self._tokenizer.decode(self._window)[self._window_done :]) + self._held
+
+    def _shrink_window(self) -> None:
+        # It must begin at a whole character: with byte fallback, one stray byte spoils its run.
+        for size in range(1, len(self._window)):
+            decoded = self._tokenizer.decode(self._window[-size:])
+            if decoded.strip() and _INCOMPLETE not in decoded:
+                self._window, self._window_done = self._window[-size:], len(decoded)
+                return
+
+    def _release(self, fresh: str) -> str:
+        text = self._held + fresh
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped, self._held = True, ""
+            return text[: min(found)]
+        certain = next(
+            (at for at in range(len(text)) if any(s.startswith(text[at:]) for s in self._stops)),
+            len(text),
+        )
+        self._held = text[certain:]
+        return text[:certain]
