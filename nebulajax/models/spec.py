@@ -73,7 +73,18 @@ class ModelSpec:
 
 def read_spec(config: Mapping[str, Any]) -> ModelSpec:
     """Reads a parsed `config.json`, and refuses by name whatever is not implemented."""
-    _refuse_unsupported(config)
+    try:
+        _refuse_unsupported(config)
+        return _read_shape(config)
+    except ConfigError:
+        raise
+    except (AttributeError, TypeError, ValueError) as error:
+        raise ConfigError(
+            f"config.json has a value of the wrong type ({error}); repair it"
+        ) from None
+
+
+def _read_shape(config: Mapping[str, Any]) -> ModelSpec:
     qwen3 = config["model_type"] == "qwen3"
     hidden, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
     kv_heads = _size(config, "num_key_value_heads", heads)

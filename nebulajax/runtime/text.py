@@ -16,6 +16,7 @@ class TextStream:
         self._tokenizer, self._stops = tokenizer, stops
         self._window = list(prompt[-_CONTEXT_TOKENS:])
         self._window_done = len(tokenizer.decode(self._window))  # Characters already taken.
+        self._shrink_window()
         self._held = ""  # It may yet turn out to begin a stop.
 
     def push(self, token: int) -> str:
@@ -37,9 +38,9 @@ class TextStream:
 
     def _shrink_window(self) -> None:
         # It must begin at a whole character: with byte fallback, one stray byte spoils its run.
-        for size in range(1, len(self._window)):
+        for size in range(1, _CONTEXT_TOKENS):
             decoded = self._tokenizer.decode(self._window[-size:])
-            if decoded.strip() and _INCOMPLETE not in decoded:
+            if decoded and _INCOMPLETE not in decoded:
                 self._window, self._window_done = self._window[-size:], len(decoded)
                 return
 

@@ -151,6 +151,17 @@ extern "C" void NebulaPack(const void* matrix, void* packed, int columns, int in
   }
 }
 
+// Brings every cache line of `mebibytes` in, on all threads, each reading 4 or 8 streams.
+extern "C" uint32_t NebulaRead(const char* memory, int mebibytes, int streams) {
+  constexpr int64_t kTaskBytes = 1 << 20;
+  const auto read = streams == 4 ? portable::ReadOnly<4> : portable::ReadOnly<8>;
+  std::atomic<uint32_t> seen{0};
+  threads->Run(mebibytes, [&](int64_t task) {
+    seen ^= read(memory + task * kTaskBytes, kTaskBytes);
+  });
+  return seen;
+}
+
 XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaMatmul, MatmulHandler,
                               ffi::Ffi::Bind()
                                   .Arg<ffi::BufferR2<ffi::F32>>()

@@ -75,6 +75,21 @@ TARGET void MultiplyRows(const Matmul& problem, int64_t row, int64_t panel, int6
   for (; panel < end; ++panel) MultiplyTile<Weight, Rows, 1>(problem, row, panel);
 }
 
+// Reads memory and does nothing else: the floor that a one-row product is measured against.
+template <int Streams>
+TARGET uint32_t ReadOnly(const char* memory, int64_t bytes) {
+  const int64_t length = bytes / Streams;
+  Words seen = {};
+  for (int64_t at = 0; at < length; at += 64) {
+    for (int stream = 0; stream < Streams; ++stream) {
+      const char* line = memory + stream * length + at;
+      __builtin_prefetch(line + kPrefetchBytes);
+      seen ^= Read<Words>(line);
+    }
+  }
+  return seen[0];
+}
+
 // All rows against the panels in [panel, end).
 template <typename Weight>
 TARGET void Multiply(const Matmul& problem, int64_t panel, int64_t end) {

@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Float, Int, Shaped, UInt8
 
 from nebulajax.kernels.ragged import Ragged
 from nebulajax.kernels.reference import Kernels, Pool
@@ -32,6 +32,14 @@ def load(path: Path) -> ctypes.CDLL:
     return library
 
 
+def allocate(nbytes: int) -> UInt8[np.ndarray, " nbytes"]:
+    """Page-aligned, so JAX adopts it without a copy, and on huge pages, to spare the TLB."""
+    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CpuKernels(Kernels):
     library: ctypes.CDLL
@@ -41,11 +49,7 @@ class CpuKernels(Kernels):
         """Packs 16 outputs side by side, so that the kernel reads memory straight through."""
         padding = ((0, -len(matrix) % _PANEL), (0, -matrix.shape[1] % _STREAMS))
         matrix = np.pad(matrix, padding) if np.any(padding) else np.ascontiguousarray(matrix)
-        # Page-aligned, so JAX adopts it without a copy; huge pages spare the TLB.
-        memory = mmap.mmap(-1, matrix.nbytes, flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(AttributeError, OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        packed = np.frombuffer(memory, self.stored_dtype(matrix.dtype))
+        packed = allocate(matrix.nbytes).view(self.stored_dtype(matrix.dtype))
         self.library.NebulaPack(matrix.ctypes, packed.ctypes, *matrix.shape, matrix.itemsize)
         return jax.device_put(packed.reshape(_STREAMS, len(matrix) // _PANEL, -1, _PANEL))
 

@@ -29,10 +29,14 @@ INLINE Floats Load(const Float16* from) {
 #ifdef HAS_F16C
   return (Floats)_mm256_cvtph_ps(Read<__m128i>(from));
 #else
-  // Multiplying moves the exponent's bias from 15 to 127, and normalises subnormals.
+  // The exponent's bias moves from 15 to 127. Subnormals go by way of integers, since XLA's
+  // threads flush subnormal floats to zero.
   const Words bits = __builtin_convertvector(Read<Halves>(from), Words);
-  const Floats magnitude = (Floats)((bits & 0x7fff) << 13) * 0x1p112f;
-  return (Floats)((Words)magnitude | (bits & 0x8000) << 16);
+  const Ints magnitude = (Ints)(bits & 0x7fff), is_subnormal = magnitude < 0x400;
+  const Ints normal = (magnitude << 13) + (112 << 23);
+  const Ints subnormal = (Ints)(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);
+  return (Floats)((Words)((subnormal & is_subnormal) | (normal & ~is_subnormal)) |
+                  (bits & 0x8000) << 16);
 #endif
 }
 

@@ -1,0 +1,125 @@
+"""Measures a CPU config: start-up, memory, speculation's gain, and a step against the floor.
+
+python -m launch.bench_cpu --config=cpu
+"""
+
+import json
+import os
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import psutil
+import tqdm
+from absl import flags
+
+from launch import common
+from nebulajax import LLM, ConfigError, SamplingParams
+from nebulajax.kernels.cpu.library import find_library
+from nebulajax.kv.pages import PAGE_TOKENS
+from nebulajax.runtime.choice import settle_config
+from nebulajax.runtime.devices import python_command
+from nebulajax.runtime.plan import Plan, make_plan
+
+_ENGINE_OPTIONS = common.define_engine_flags()
+_PROMPTS = flags.DEFINE_multi_string(
+    "prompt",
+    [
+        "Why is the sky blue?",
+        "Write a short story about a lighthouse keeper who is afraid of the sea.",
+        "Write a Python function that merges two sorted lists.",
+        "A train covers 180 km in 2.5 hours. How far does it go in 4 hours? Show your steps.",
+        "Draft an email that asks a landlord to repair a broken heater.",
+        "What were the main causes of the French Revolution?",
+    ],
+    "a user's turn; repeat the flag for more",
+)
+_MAX_TOKENS = flags.DEFINE_integer("max_tokens", 128, "the most tokens in each answer", 1)
+_JSON = flags.DEFINE_bool("json", False, "print one JSON object")
+
+
+def _start(options: dict[str, Any]) -> tuple[LLM, float]:
+    began = time.perf_counter()
+    return LLM(**options), time.perf_counter() - began
+
+
+def _compare(speculative: LLM, plain: LLM) -> dict[str, float]:
+    """One request at a time, prefill included. The engines take turns on each prompt."""
+    params = SamplingParams(temperature=0, max_tokens=_MAX_TOKENS.value)
+    seconds, tokens = {speculative: 0.0, plain: 0.0}, {speculative: 0, plain: 0}
+    identical = 0
+    for prompt in tqdm.tqdm(_PROMPTS.value, desc="Comparing"):
+        answers = []
+        for llm in seconds:
+            began = time.perf_counter()
+            (result,) = llm.chat([{"role": "user", "content": prompt}], params, use_tqdm=False)
+            seconds[llm] += time.perf_counter() - began
+            answers.append(result.outputs[0].token_ids)
+            tokens[llm] += len(answers[-1])
+        identical += answers[0] == answers[1]
+    rate, plain_rate = (tokens[llm] / seconds[llm] for llm in seconds)
+    stats = speculative.stats()
+    return {
+        "tokens_per_s": rate,
+        "depth_0_tokens_per_s": plain_rate,
+        "speedup": rate / plain_rate,
+        "accepted_per_round": stats["accepted_tokens"] / max(stats["rounds"], 1),
+        "identical_answers": identical / len(_PROMPTS.value),
+    }
+
+
+def _memory(llm: LLM, plan: Plan) -> dict[str, float]:
+    """Each role's peak resident memory, host store included, beside its weights and its KV."""
+    report = {}
+    for worker, planned in zip(llm.stats()["workers"], plan.workers, strict=True):
+        setup, status = planned.setup, Path(f"/proc/{worker['pid']}/status").read_text()
+        kv_bytes = setup.limits.pages * PAGE_TOKENS * plan.token_bytes[setup.role]
+        report[f"{setup.role}_peak_mb"] = int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+        report[f"{setup.role}_weights_mb"] = setup.weights.nbytes / 1e6
+        report[f"{setup.role}_kv_mb"] = kv_bytes / 1e6
+    return report
+
+
+def _time_step(plan: Plan) -> dict[str, float]:
+    target = plan.workers[-1]
+    timer = subprocess.run(
+        python_command("nebulajax.worker.step_timer"),
+        env=target.environment,
+        input=msgspec.msgpack.encode(target.setup),
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    return json.loads(timer.stdout)
+
+
+def main() -> None:
+    options = _ENGINE_OPTIONS()
+    config, machine = settle_config(
+        options.pop("config", None if "model" in options else "cpu"), options
+    )
+    if config.platform != "cpu" or not config.depth or not psutil.LINUX or not find_library():
+        raise ConfigError("This needs Linux, the C++ kernels, and a CPU config with a draft.")
+    options = msgspec.structs.asdict(config)
+    with tempfile.TemporaryDirectory() as empty_cache:
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = empty_cache
+        plan = make_plan(config, machine)  # It also downloads, outside the timed starts.
+        llm, cold_s = _start(options)
+        with llm:
+            pass
+        llm, warm_s = _start(options)
+        report = {"cold_start_s": cold_s, "warm_start_s": warm_s}
+        plain = {"model": config.model, "platform": "cpu", "dtype": config.dtype}
+        with llm, LLM(**plain, max_model_len=llm.max_model_len) as plain_llm:
+            report |= _compare(llm, plain_llm) | _memory(llm, plan)
+        report |= _time_step(plan)
+    if _JSON.value:
+        common.print_json(report)
+    else:
+        print("\n".join(f"{name:24}{value:10.2f}" for name, value in report.items()))
+
+
+if __name__ == "__main__":
+    common.run(main)

@@ -1,0 +1,24 @@
+import os
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+import hypothesis
+import pytest
+
+from tests.support import hf
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_cache(tmp_path_factory):
+    """Workers share one cache within a run, and leave the user's alone."""
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("xla"))
+
+
+@pytest.fixture(scope="session")
+def qwen(tmp_path_factory):
+    """A small random Qwen3, whose vocabulary is padded beyond its tokenizer's."""
+    return hf.save(hf.random_model("qwen3"), tmp_path_factory.mktemp("qwen"))

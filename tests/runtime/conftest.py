@@ -1,0 +1,17 @@
+import pytest
+
+from tests.support import engines
+
+
+@pytest.fixture(scope="package")
+def plain(qwen):
+    """Decoding with no draft: the oracle for everything that speculates."""
+    with engines.start(qwen) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="package")
+def self_draft(qwen):
+    """The target as its own draft forces long accepted runs. Two workers a pool."""
+    with engines.start(qwen, qwen, depth=5, draft_workers=2, target_workers=2) as llm:
+        yield llm

@@ -1,0 +1,153 @@
+"""Workers start, end and die without a hang, and leave nothing behind."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import psutil
+import pytest
+
+from nebulajax import EngineError
+from nebulajax.runtime import llm as llm_module
+from tests.support import engines
+from tests.support.engines import eventually, greedy, token_ids
+
+# No main guard, on purpose.
+SCRIPT = """
+import sys
+from nebulajax import LLM, SamplingParams
+print("once", flush=True)
+llm = LLM(sys.argv[1], draft_model=sys.argv[1], depth=5, **{options})
+(result,) = llm.generate("Hi", SamplingParams(max_tokens=5, ignore_eos=True))
+print(len(result.outputs[0].token_ids), flush=True)
+assert "jax" not in sys.modules and "torch" not in sys.modules
+while sys.argv[2:]:
+    llm.generate("Hi", SamplingParams(max_tokens=None, ignore_eos=True), use_tqdm=False)
+"""
+
+
+@pytest.fixture
+def script(tmp_path, qwen):
+    (tmp_path / "script.py").write_text(SCRIPT.format(options=engines.SMALL))
+    started = []
+
+    def start(*arguments, **environment):
+        command = [sys.executable, tmp_path / "script.py", qwen, *arguments]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        started.append(psutil.Popen(command, env=os.environ | environment, **pipes))
+        eventually(lambda: len(started[-1].children()) == 2)
+        return started[-1], started[-1].children()
+
+    yield start
+    for process in started:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+        process.communicate()
+
+
+def have_ended(processes):
+    def is_alive(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    return not any(map(is_alive, processes))
+
+
+def read_until(pipe, wanted):
+    seen = b""
+    while wanted not in seen:
+        more = os.read(pipe.fileno(), 4096)
+        assert more, seen
+        seen += more
+
+
+def test_a_script_with_no_main_guard_runs_once_and_its_exit_ends_the_workers(script):
+    process, workers = script()
+    output, errors = process.communicate(timeout=120)
+    assert (process.returncode, output) == (0, b"once\n5\n"), errors
+    assert b"Starting workers: 100%" in errors and have_ended(workers)
+
+
+@pytest.mark.parametrize("moment", ["loading", "compiling", "decoding"])
+def test_sigkill_of_the_front_end_leaves_no_process_or_shared_memory(script, moment, tmp_path):
+    shared_before = set(os.listdir("/dev/shm"))
+    cold = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)} if moment == "compiling" else {}
+    process, workers = script("forever", **cold)
+    if moment == "compiling":
+        read_until(process.stderr, b"compiling")
+    if moment == "decoding":
+        read_until(process.stdout, b"5\n")
+        # The store has no name in any file system, so it ends with the processes that map it.
+        for worker in workers:
+            assert any(each.path.startswith("/memfd:nebulajax") for each in worker.memory_maps())
+    process.kill()
+    eventually(lambda: have_ended(workers), seconds=20)
+    assert set(os.listdir("/dev/shm")) <= shared_before
+
+
+@pytest.mark.parametrize("role", ["draft", "target"])
+def test_a_dead_worker_is_a_clear_error_for_every_request(qwen, role):
+    async def kill_in_mid_stream(llm, pid):
+        async for delta in llm.stream(["Hi"] * 50, greedy(None)):
+            if len(delta.token_ids) > 1:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+
+    with engines.start(qwen, qwen, depth=5) as llm:
+        pids = {worker["role"]: worker["pid"] for worker in llm.stats()["workers"]}
+        message = rf"{role} worker \(pid {pids[role]}\) was killed"
+        with pytest.raises(EngineError, match=message):
+            asyncio.run(kill_in_mid_stream(llm, pids[role]))
+        with pytest.raises(EngineError, match=message):
+            llm.generate("Hi")
+        assert {worker["state"] for worker in llm.stats()["workers"]} == {"dead", "stopped"}
+        assert not any(map(psutil.pid_exists, pids.values()))
+
+
+def test_a_worker_that_fails_to_load_says_why_and_nothing_is_left(qwen, monkeypatch):
+    make_plan = llm_module.make_plan
+
+    def plan_with_lost_files(*arguments):
+        plan = make_plan(*arguments)
+        files = plan.workers[-1].setup.weights.files
+        files |= dict.fromkeys(files, "/no/such/weights")
+        return plan
+
+    monkeypatch.setattr(llm_module, "make_plan", plan_with_lost_files)
+    children = set(psutil.Process().children())
+    with pytest.raises(EngineError, match=r"target worker .* failed with .*/no/such/weights"):
+        engines.start(qwen, qwen, depth=5)
+    assert set(psutil.Process().children()) == children
+
+
+def test_as_in_a_notebook_it_works_inside_an_event_loop_and_outlives_its_thread(qwen, plain):
+    made, descriptors = [], psutil.Process().num_fds()
+    thread = threading.Thread(target=lambda: made.append(engines.start(qwen)))
+    thread.start()
+    thread.join()
+
+    async def cell():
+        return token_ids(made[0], "Hi", greedy(8))
+
+    assert asyncio.run(cell()) == token_ids(plain, "Hi", greedy(8))
+    pid = made.pop().stats()["workers"][0]["pid"]  # The last reference goes, as with `del`.
+    assert not psutil.pid_exists(pid) and psutil.Process().num_fds() == descriptors
+
+
+def test_a_stalled_worker_blocks_neither_the_engine_nor_its_closing(qwen):
+    llm = engines.start(qwen)
+    os.kill(llm.stats()["workers"][0]["pid"], signal.SIGSTOP)
+
+    async def close_while_waiting():
+        waiting = asyncio.ensure_future(anext(aiter(llm.stream("Hi"))))
+        while not llm.stats()["host_pages_in_use"]:
+            await asyncio.sleep(0.01)
+        llm.close()
+        await waiting
+
+    with pytest.raises(EngineError, match="closed"):
+        asyncio.run(close_while_waiting())

@@ -1,0 +1,208 @@
+"""The openai SDK and raw HTTP against `python -m launch.serve`, on loopback."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from nebulajax.models import tiny
+from tests.support import engines, hf
+from tests.support.engines import eventually
+
+TOKENIZER = tiny.byte_tokenizer()
+HELLO = [{"role": "user", "content": "Hello"}]
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The SDK's view of completions.
+
+GREEDY = {"temperature": 0, "max_tokens": 20, "extra_body": {"ignore_eos": True}}
+
+
+@contextlib.contextmanager
+def serving(model):
+    options = engines.SMALL | {"model": model, "draft_model": model, "depth": 5, "port": 0}
+    command = [sys.executable, "-m", "launch.serve", *(f"--{k}={v}" for k, v in options.items())]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = next(
+                found[0] for line in process.stderr if (found := re.search(r"http://\S+", line))
+            )
+            with httpx.Client(
+                base_url=url.removesuffix("/v1"), timeout=60, trust_env=False
+            ) as http:
+                yield http, process
+        finally:
+            process.kill()
+
+
+@pytest.fixture(scope="module")
+def http(qwen):
+    with serving(qwen) as (client, _):
+        yield client
+
+
+def sdk(http):
+    return openai.OpenAI(base_url=f"{http.base_url}/v1", api_key="none", max_retries=0)
+
+
+def expected_text(qwen, prompt_ids):
+    return TOKENIZER.decode(hf.greedy(qwen, prompt_ids, 20, ignore_eos=True))
+
+
+def test_models_health_and_stats(http, qwen):
+    assert [model.id for model in sdk(http).models.list()] == [str(qwen)]
+    assert http.get("/health").status_code == 200
+    stats = http.get("/stats").json()
+    assert [(w["role"], w["state"]) for w in stats["workers"]] == [
+        ("draft", "ready"),
+        ("target", "ready"),
+    ]
+    assert stats["compiles_after_warmup"] == stats["active_requests"] == 0
+
+
+def test_completions_whole_and_streamed(http, qwen):
+    create, ids = sdk(http).completions.create, TOKENIZER.encode("Once", 99)
+    reply = create(model=str(qwen), prompt="Once", **GREEDY)
+    assert (reply.choices[0].text, reply.choices[0].finish_reason) == (
+        expected_text(qwen, ids),
+        "length",
+    )
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens) == (
+        4,
+        20,
+        24,
+    )
+    chunks = list(create(model=str(qwen), prompt=ids, stream=True, **GREEDY))
+    assert len(chunks) > 2 and "".join(c.choices[0].text for c in chunks) == reply.choices[0].text
+    assert [c.choices[0].finish_reason for c in chunks[-2:]] == [None, "length"]
+
+
+def test_batched_prompts_with_several_samples_come_in_order(http, qwen):
+    reply = sdk(http).completions.create(model=str(qwen), prompt=["Once", "Twice"], n=2, **GREEDY)
+    texts = [expected_text(qwen, TOKENIZER.encode(each, 99)) for each in ("Once", "Twice")]
+    assert [(c.index, c.text) for c in reply.choices] == list(
+        enumerate(sorted(texts * 2, key=texts.index))
+    )
+
+
+def test_chat_whole_and_streamed_with_usage(http, qwen):
+    create = sdk(http).chat.completions.create
+    reply = create(model=str(qwen), messages=HELLO, **GREEDY)
+    ids = TOKENIZER.encode("<|turn|>user\nHello<|end|><|turn|>assistant\n", 99)
+    assert reply.choices[0].message.content == expected_text(qwen, ids)
+    options = {"stream": True, "stream_options": {"include_usage": True}}
+    *chunks, last = create(model=str(qwen), messages=HELLO, **options, **GREEDY)
+    deltas = [chunk.choices[0].delta for chunk in chunks]
+    assert "".join(delta.content for delta in deltas) == reply.choices[0].message.content
+    assert deltas[0].content and [d.role for d in deltas] == [
+        "assistant",
+        *[None] * len(deltas[1:]),
+    ]
+    assert (last.choices, last.usage) == ([], reply.usage)
+
+
+def test_usage_ends_at_a_stop_inside_a_run(http, qwen):
+    runs = (([5, last], hf.greedy(qwen, [5, last], 4, ignore_eos=True)) for last in range(99))
+    prompt, tokens = next(run for run in runs if len(set(run[1])) == 4)
+    body = {"prompt": prompt, "temperature": 0, "stop_token_ids": tokens[3:]}
+    reply = http.post("/v1/completions", json=body).json()
+    assert (reply["usage"]["completion_tokens"], reply["choices"][0]["finish_reason"]) == (
+        4,
+        "stop",
+    )
+
+
+def test_defaults_nulls_neutral_values_and_unknown_fields(http):
+    def generated(path, **body):
+        common = {"ignore_eos": True, "stop": None, "logprobs": None, "top_k": None, "n": None}
+        common |= {"repetition_penalty": 1.0, "user": "me", "novelty": [1]}
+        return http.post(path, json=common | body).json()["usage"]
+
+    assert generated("/v1/completions", prompt="Hi", max_tokens=None)["completion_tokens"] == 16
+    assert generated("/v1/chat/completions", messages=HELLO)["total_tokens"] == 320
+    usage = generated("/v1/chat/completions", messages=HELLO, max_tokens=9, max_completion_tokens=3)
+    assert usage["completion_tokens"] == 3
+
+
+def test_a_stream_is_data_lines_that_end_in_done(http):
+    text = http.post("/v1/completions", json={"prompt": "Hi", "stream": True}).text
+    *events, done, rest = text.split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    assert {json.loads(event.removeprefix("data: "))["object"] for event in events} == {
+        "text_completion"
+    }
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "cause"),
+    [
+        ("completions", b"{", 400, "JSON"),
+        ("completions", b"[" * 100_000, 400, "JSON"),
+        ("completions", b'{"prompt": "\xff"}', 400, "JSON"),
+        ("completions", b" " * (17 << 20), 413, "16 MiB"),
+        ("completions", {}, 400, "prompt"),
+        ("completions", {"prompt": "", "stream": True}, 400, "empty"),
+        ("completions", {"prompt": "x" * 400, "stream": True}, 400, "max_model_len"),
+        ("completions", {"prompt": [1, "a"]}, 400, "use ids"),
+        ("completions", {"prompt": ["a"] * 9, "n": 128}, 400, "1024"),
+        ("completions", {"prompt": "a", "temperature": "hot"}, 400, "temperature"),
+        ("completions", {"prompt": "a", "max_tokens": 0}, 400, "max_tokens"),
+        ("completions", {"prompt": "a", "logprobs": 0}, 400, "logprobs is not implemented"),
+        ("completions", {"prompt": "a", "model": "gpt-4"}, 404, "gpt-4"),
+        ("chat/completions", {"messages": []}, 400, "one or more messages"),
+        ("chat/completions", {"messages": [{"role": "user", "content": 1}]}, 400, "content"),
+        ("embeddings", {}, 404, "Not Found"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_bad_input_is_an_openai_error(http, path, body, status, cause):
+    reply = http.post(f"/v1/{path}", content=body if isinstance(body, bytes) else json.dumps(body))
+    error = reply.json()["error"]
+    assert (reply.status_code, set(error)) == (status, {"message", "type", "param", "code"})
+    assert cause in error["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_requests_queued_or_running(http, stream):
+    body = json.dumps(
+        {"prompt": ["Hi"] * 8, "n": 128, "max_tokens": 300, "ignore_eos": True, "stream": stream}
+    )
+    before = http.get("/stats").json()["generated_tokens"]
+    with socket.create_connection((http.base_url.host, http.base_url.port)) as connection:
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+        connection.sendall((head + body).encode())
+        eventually(lambda: http.get("/stats").json()["queued_requests"] > 0)
+    eventually(lambda: not http.get("/stats").json()["host_pages_in_use"])
+    stats = http.get("/stats").json()
+    assert stats["active_requests"] == stats["queued_requests"] == 0
+    assert stats["generated_tokens"] - before < 1024 * 300 / 4
+
+
+def test_a_dead_worker_ends_streams_with_an_error_and_health_is_503(qwen):
+    with serving(qwen) as (http, _):
+        pid = http.get("/stats").json()["workers"][-1]["pid"]
+        options = GREEDY | {"max_tokens": 300, "n": 128, "stream": True}
+        stream = sdk(http).completions.create(model=str(qwen), prompt="Hi", **options)
+        next(stream)
+        os.kill(pid, signal.SIGKILL)
+        with pytest.raises(openai.APIError, match="target worker"):
+            list(stream)
+        assert http.get("/health").status_code == 503
+        assert (
+            http.post("/v1/completions", json={"prompt": "Hi", "stream": True}).status_code == 503
+        )
+
+
+def test_ctrl_c_ends_the_server_and_its_workers(qwen):
+    with serving(qwen) as (http, process):
+        pids = [worker["pid"] for worker in http.get("/stats").json()["workers"]]
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.communicate(timeout=60)[1]
+        assert not any(map(psutil.pid_exists, pids))

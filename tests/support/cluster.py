@@ -1,0 +1,266 @@
+"""The production scheduler and worker control on a virtual clock, with fake devices.
+
+A fake KV entry is a hash of the whole prefix up to it, and a fake model's choice is a function of
+that. Each job checks every entry that it would read, so a wrong, stale or misplaced copy fails at
+once. Copies move one row at a time in virtual time, which exposes a page that is recycled early.
+"""
+
+import heapq
+import itertools
+import random
+
+from nebulajax.kv.banks import BankState
+from nebulajax.kv.pages import PAGE_TOKENS, pages_for
+from nebulajax.protocol import Copied, Job, Limits, Role, Sampling
+from nebulajax.sched.cost import Profile
+from nebulajax.sched.interface import Cancel, Emit, Send, Settings, Submit, WorkerSpec
+from nebulajax.sched.scheduler import Scheduler
+from nebulajax.worker import control
+
+MS = 1_000_000
+VOCAB = 40
+PROFILE = Profile(
+    pass_ns=((1, 2 * MS), (64, 6 * MS)),
+    context_token_ns=0,
+    kv_token_bytes=1,
+    link_bytes_per_ns=1e-5,
+    link_latency_ns=0,
+)
+
+
+def settings(drafts=1, targets=1, host_pages=64, draft_context=None, slack_ns=3 * MS, **limits):
+    defaults = {"batch_rows": 4, "shared_rows": 8, "prefill_tokens": 32, "pages": 32}
+    limits = {**defaults, "context": 128, "depth": 4 if drafts else 0, **limits}
+    draft_limits = limits | {"context": draft_context or limits["context"]}
+    workers = [(Role.DRAFT, draft_limits)] * drafts + [(Role.TARGET, limits)] * targets
+    return Settings(
+        workers=tuple(WorkerSpec(role=r, limits=Limits(**x), profile=PROFILE) for r, x in workers),
+        host_pages={role: host_pages for role, _ in workers},
+        max_active_requests=12,
+        service_interval_ns={Role.DRAFT: 16 * MS, Role.TARGET: 13 * MS},
+        slack_ns=slack_ns,
+    )
+
+
+def submit(request, prompt, max_tokens, stop_token_ids=()):
+    """The sampling key tells the fake device whose row it has."""
+    return Submit(request, prompt, max_tokens, Sampling(key=request), frozenset(stop_token_ids))
+
+
+def entry_after(entry, token):
+    return hash((entry, token))
+
+
+def choice(entry):
+    return entry % VOCAB
+
+
+def plain_decoding(request):
+    entry, output = request.request, []
+    for token in request.prompt:
+        entry = entry_after(entry, token)
+    while len(output) < request.max_tokens and not request.stop_token_ids.intersection(output):
+        output.append(choice(entry))
+        entry = entry_after(entry, output[-1])
+    return output
+
+
+def slot(pages, position):
+    return pages[position // PAGE_TOKENS], position % PAGE_TOKENS
+
+
+class FakeWorker:
+    def __init__(self, cluster, spec):
+        self.cluster, self.role, self.limits = cluster, spec.role, spec.limits
+        self.control = control.WorkerControl()
+        self.host, self.versions = cluster.host[spec.role], cluster.versions[spec.role]
+        self.device, self.held = {}, {}
+        self.inbound_ns = self.outbound_ns = 0
+
+    def handle(self, event):
+        cluster = self.cluster
+        for action in self.control.step(cluster.now, [event]):
+            if isinstance(action, control.Task):
+                perform = getattr(self, type(action).__name__.lower())
+                cluster.spawn(perform(*action))
+            else:
+                self.outbound_ns = cluster.send(self.outbound_ns, cluster.inbox.append, action)
+        cluster.overlaps.add(frozenset(self.control.bank_states))
+
+    def restore(self, prepare):
+        self.held[prepare.bank] = prepare.rows
+        rows = [row for rows in self.held.values() for row in rows]
+        pages = [page for row in rows for page in row.device_pages]
+        assert len(set(pages)) == len(pages), "two rows share a device page"
+        assert all(0 < page <= self.limits.pages for page in pages)
+        assert len(prepare.rows) <= self.limits.batch_rows
+        assert len(rows) <= self.limits.shared_rows
+        for row in prepare.rows:
+            yield self.cluster.delay(1)
+            if row.restore_end:
+                assert self.versions[slot(row.host_pages, row.restore_end - 1)[0]] == row.version
+            for position in range(row.restore_start, row.restore_end):
+                entry = self.host[slot(row.host_pages, position)]
+                self.device[slot(row.device_pages, position)] = entry
+        moved = sum(row.restore_end - row.restore_start for row in prepare.rows)
+        self.handle(control.Restored(prepare.bank, Copied(moved, self.cluster.delay(1))))
+
+    def compute(self, prepare, given):
+        assert self.control.bank_states.count(BankState.COMPUTING) == 1
+        if prepare.job is Job.PREFILL:
+            assert sum(len(row.tokens) for row in given.rows) <= self.limits.prefill_tokens
+        yield self.cluster.delay(8)
+        tokens = [
+            self.run_row(prepare.job, *pair) for pair in zip(prepare.rows, given.rows, strict=True)
+        ]
+        self.handle(control.Computed(prepare.bank, tokens))
+
+    def run_row(self, job, layout, row):
+        if not row.tokens:
+            return []
+        assert row.end(job) <= self.limits.context
+        assert job is not Job.DRAFT or len(row.tokens) <= 2
+        assert job is not Job.VERIFY or len(row.tokens) <= self.limits.depth + 1
+        request = entry = row.sampling.key
+        for position, token in enumerate(self.cluster.truth[request][: row.start]):
+            entry = entry_after(entry, token)
+            assert self.device[slot(layout.device_pages, position)] == entry, "wrong KV"
+        fed, chosen = list(row.tokens), []
+        for position in range(row.start, row.end(job)):
+            entry = entry_after(entry, fed[position - row.start])
+            self.device[slot(layout.device_pages, position)] = entry
+            is_wrong = job is Job.DRAFT and self.cluster.random.random() > self.cluster.agreement
+            chosen.append((choice(entry) + is_wrong) % VOCAB)
+            if position - row.start + 1 == len(fed):
+                fed.append(chosen[-1])
+        return chosen[len(chosen) - row.samples :]
+
+    def export(self, prepare, given):
+        moved = 0
+        for layout, row in zip(prepare.rows, given.rows, strict=True):
+            yield self.cluster.delay(1)
+            for position in range(row.start, row.end(prepare.job)):
+                at = slot(layout.host_pages, position)
+                assert self.versions.get(at[0], 0) <= prepare.batch, "a late write-back"
+                self.host[at] = self.device[slot(layout.device_pages, position)]
+                self.versions[at[0]], moved = prepare.batch, moved + 1
+        del self.held[prepare.bank]
+        self.handle(control.Exported(prepare.bank, Copied(moved, self.cluster.delay(1))))
+
+
+class Cluster:
+    def __init__(self, settings, seed=0, agreement=0.7, stalls=0.0, replays=0.0):
+        """`stalls` is the chance of a very long delay; `replays`, of a message coming again."""
+        self.random, self.agreement = random.Random(seed), agreement
+        self.stalls, self.replays = stalls, replays
+        self.scheduler, self.now, self.inbox = Scheduler(settings), 0, []
+        self.host, self.versions = ({role: {} for role in Role} for _ in range(2))
+        self.workers = [FakeWorker(self, spec) for spec in settings.workers]
+        self.truth, self.outputs, self.reasons, self.cancelled = {}, {}, {}, set()
+        self.sent, self.overlaps = [], set()
+        self._heap, self._order = [], itertools.count()
+
+    def delay(self, typical_ms):
+        stall = 40 if self.random.random() < self.stalls else 1
+        return int(self.random.random() * typical_ms * MS * stall)
+
+    def at(self, time, function, *arguments):
+        heapq.heappush(self._heap, (time, next(self._order), function, arguments))
+
+    def spawn(self, task):
+        self.at(self.now, self._resume, task)
+
+    def send(self, after, receive, message):
+        """A link keeps its messages in order. Returns when this one arrives."""
+        arrival = max(after, self.now + self.delay(0.2))
+        self.at(arrival, receive, message)
+        if self.random.random() < self.replays:
+            self.at(arrival + self.delay(30), receive, message)
+        return arrival
+
+    def submit(self, time, request):
+        self.truth[request.request] = request.prompt + plain_decoding(request)
+        self.outputs[request.request] = []
+        self.at(time, self.inbox.append, request)
+
+    def cancel(self, time, request):
+        self.at(time, self.cancelled.add, request)
+        self.at(time, self.inbox.append, Cancel(request))
+
+    def run(self):
+        for _ in range(1_000_000):
+            if not self._heap:
+                return self
+            self.now, _, function, arguments = heapq.heappop(self._heap)
+            function(*arguments)
+            if self.inbox and not (self._heap and self._heap[0][0] == self.now):
+                events = list(self.inbox)
+                self.inbox.clear()
+                for action in self.scheduler.step(self.now, events):
+                    self._perform(action)
+        raise AssertionError("the schedule never ends")
+
+    def assert_everything_is_free(self):
+        scheduler = self.scheduler
+        admission = scheduler.requests.admission
+        assert not (admission.active or admission.queued or admission.draining)
+        assert not any(scheduler.requests.pools.values())
+        for pages in [*admission.pages.values(), *(worker.pages for worker in scheduler.workers)]:
+            assert sorted(pages.take(pages.free)) == list(range(1, pages.capacity + 1))
+        assert all(worker.banks == [None, None] for worker in scheduler.workers)
+        assert all(set(w.control.bank_states) == {BankState.FREE} for w in self.workers)
+
+    def _resume(self, task):
+        if (wait := next(task, None)) is not None:
+            self.at(self.now + wait, self._resume, task)
+
+    def _perform(self, action):
+        match action:
+            case Send(index, command):
+                self.sent.append(action)
+                worker = self.workers[index]
+                worker.inbound_ns = self.send(worker.inbound_ns, worker.handle, command)
+            case Emit(request, tokens, reason):
+                assert request not in self.reasons and request not in self.cancelled
+                self.outputs[request] += tokens
+                if reason:
+                    self.reasons[request] = reason
+
+
+def random_cluster(seed):
+    """Random limits, often tight, with random arrivals and cancellations."""
+    pick = random.Random(seed)
+    context, rows = pick.choice([24, 64, 128]), pick.randint(1, 6)
+    drafts, least = pick.choice([0, 1, 1, 2, 3]), pages_for(context)
+    chosen = settings(
+        drafts=drafts,
+        targets=pick.randint(1, 3),
+        host_pages=least * pick.choice([1, 1, 2, 20]),
+        draft_context=pick.choice([context, context, context // 2]),
+        slack_ns=pick.choice([0, 3 * MS, 100 * MS]),
+        batch_rows=rows,
+        shared_rows=pick.randint(rows, 2 * rows),
+        prefill_tokens=pick.choice([1, 7, 16, 64]),
+        depth=pick.randint(0, 8) if drafts else 0,
+        pages=least * pick.choice([1, 2, 10]),
+        context=context,
+    )
+    cluster = Cluster(
+        chosen,
+        seed,
+        agreement=pick.choice([0, 0.7, 1]),
+        stalls=pick.choice([0, 0.05]),
+        replays=pick.choice([0, 0.1]),
+    )
+    spread = pick.choice([0, 50 * MS, 1000 * MS])
+    requests = []
+    for index in range(pick.randint(1, 20)):
+        prompt = pick.choices(range(VOCAB), k=pick.randint(1, pick.choice([4, context - 1])))
+        room = context - len(prompt)
+        max_tokens = pick.choice([room, pick.randint(1, room)])
+        requests.append(submit(index, prompt, max_tokens, pick.choice([(), (), (0,), (1, 2, 3)])))
+        arrival = pick.randint(0, spread)
+        cluster.submit(arrival, requests[-1])
+        if pick.random() < 0.3:
+            cluster.cancel(arrival + pick.randint(0, pick.choice([5, 100, 600]) * MS), index)
+    return cluster, requests
