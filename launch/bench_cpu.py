@@ -107,13 +107,12 @@ def main() -> None:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = empty_cache
         plan = make_plan(config, machine)  # It also downloads, outside the timed starts.
         llm, cold_s = _start(options)
-        with llm:
-            pass
-        llm, warm_s = _start(options)
-        report = {"cold_start_s": cold_s, "warm_start_s": warm_s}
         plain = {"model": config.model, "platform": "cpu", "dtype": config.dtype}
         with llm, LLM(**plain, max_model_len=llm.max_model_len) as plain_llm:
-            report |= _compare(llm, plain_llm) | _memory(llm, plan)
+            report = _compare(llm, plain_llm) | _memory(llm, plan)
+        llm, warm_s = _start(options)
+        llm.close()
+        report |= {"cold_start_s": cold_s, "warm_start_s": warm_s}
         report |= _time_step(plan)
     if _JSON.value:
         common.print_json(report)

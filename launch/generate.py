@@ -6,6 +6,7 @@ python -m launch.generate --config=cpu --prompt="Why is the sky blue?"
 import dataclasses
 import sys
 import time
+from typing import Any
 
 from absl import flags
 
@@ -16,7 +17,7 @@ _ENGINE_OPTIONS = common.define_engine_flags()
 _PROMPTS = flags.DEFINE_multi_string("prompt", [], "a prompt; repeat the flag for more")
 _CHAT = flags.DEFINE_bool("chat", True, "send each prompt as a user's turn; --nochat continues it")
 _JSON = flags.DEFINE_bool("json", False, "print one JSON object")
-_SAMPLING = [
+_SAMPLING: list[flags.FlagHolder[Any]] = [
     flags.DEFINE_integer("max_tokens", 128, "the most tokens to generate for each prompt"),
     flags.DEFINE_float("temperature", None, "0 is greedy; the default is the model's"),
     flags.DEFINE_float("top_p", None, "keep the likeliest tokens up to this probability"),

@@ -57,12 +57,12 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         _Tokens | None, _help("tokens of KV in the host store, 16 or more")
     ] = None
     draft_interval_ms: Annotated[
-        _Milliseconds | None, _help("the paper's g for draft jobs, in ms, 0 or more")
-    ] = None
+        _Milliseconds, _help("the paper's g for draft jobs, in ms, 0 or more")
+    ] = 160
     target_interval_ms: Annotated[
-        _Milliseconds | None, _help("the paper's g for verify jobs, in ms, 0 or more")
-    ] = None
-    slack_ms: Annotated[_Milliseconds | None, _help("the paper's Delta, in ms, 0 or more")] = None
+        _Milliseconds, _help("the paper's g for verify jobs, in ms, 0 or more")
+    ] = 130
+    slack_ms: Annotated[_Milliseconds, _help("the paper's Delta, in ms, 0 or more")] = 30
 
 
 NAMED_CONFIGS: dict[str, dict[str, Any]] = {

@@ -43,13 +43,7 @@ class Tuning:
 
 # The CPU's kernels skip padding, so few buckets do. Its chunks stay in the cache between copies.
 _CPU = Tuning(
-    defaults={
-        "max_draft_batch": 16,
-        "max_target_batch": 16,
-        "draft_interval_ms": 1600,
-        "target_interval_ms": 1300,
-        "slack_ms": 300,
-    },
+    defaults={"max_draft_batch": 16, "max_target_batch": 16},
     memory_bytes_per_ns=25,
     flops_per_ns=150,
     link_bytes_per_ns=4,
@@ -61,13 +55,7 @@ _CPU = Tuning(
     staging_buffers=2,
 )
 _ACCELERATOR = Tuning(
-    defaults={
-        "max_draft_batch": 128,
-        "max_target_batch": 32,
-        "draft_interval_ms": 160,
-        "target_interval_ms": 130,
-        "slack_ms": 30,
-    },
+    defaults={"max_draft_batch": 128, "max_target_batch": 32},
     memory_bytes_per_ns=800,
     flops_per_ns=100_000,
     link_bytes_per_ns=26,

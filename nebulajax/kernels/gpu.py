@@ -46,7 +46,7 @@ class GpuKernels(Kernels):
         lanes = max(lanes, pl.next_power_of_2(group))
         tile_tokens = lanes // group
         tiles = tile(batch.counts, tokens, tile_tokens)
-        done = tiles.index * tile_tokens
+        done = tiles.within * tile_tokens
         kernel = functools.partial(
             _attend_tile,
             lanes=lanes,
@@ -96,7 +96,7 @@ def _attend_tile(
     row, count = row_ref[tile_id], count_ref[tile_id]
 
     @pl.when(count > 0)
-    def _() -> None:
+    def attend() -> None:
         lane = jnp.arange(lanes)
         token, member = jax.lax.div(lane, group), jax.lax.rem(lane, group)
         live = (token < count)[:, None]

@@ -19,8 +19,8 @@ class Ragged(NamedTuple):
 
 class Spread(NamedTuple):
     row: Int[Array, " items"]
-    index: Int[Array, " items"]  # Within the row.
-    live: Bool[Array, " items"]  # Padding has row 0 and index 0.
+    within: Int[Array, " items"]  # The item's place in its row.
+    live: Bool[Array, " items"]  # Padding is given the first place of row 0.
 
 
 def spread(counts: Int[Array, " rows"], size: int) -> Spread:

@@ -71,7 +71,7 @@ class Kernels:
         """
         tokens, heads, head_dim = queries.shape
         tiles = tile(batch.counts, tokens, tile_tokens)
-        in_row = tiles.index[:, None] * tile_tokens + jnp.arange(tile_tokens)
+        in_row = tiles.within[:, None] * tile_tokens + jnp.arange(tile_tokens)
         tiled = queries.at[batch.offsets[tiles.row, None] + in_row].get(mode="clip")
         attended = _attend_tiles(
             tiled.reshape(*in_row.shape, pool.shape[2] // 2, -1, head_dim),
@@ -82,7 +82,7 @@ class Kernels:
         )
         padded = batch._replace(counts=-(-batch.counts // tile_tokens) * tile_tokens)
         token = spread(batch.counts, tokens)
-        flat = attended.reshape(-1, heads, head_dim)[padded.offsets[token.row] + token.index]
+        flat = attended.reshape(-1, heads, head_dim)[padded.offsets[token.row] + token.within]
         return jnp.where(token.live[:, None, None], flat, 0).astype(queries.dtype)
 
 

@@ -158,6 +158,5 @@ def _roofline_profile(pool: Pool, tuning: Tuning) -> Profile:
     )
 
 
-def _nanoseconds(milliseconds: float | None) -> int:
-    assert milliseconds is not None
+def _nanoseconds(milliseconds: float) -> int:
     return round(milliseconds * 1e6)

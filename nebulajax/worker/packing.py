@@ -38,7 +38,7 @@ def pack(
     layouts: Sequence[RowLayout], rows: Sequence[RowInput], shape: Shape, context: int
 ) -> StepInput:
     def padded(values: Sequence[Any], dtype: type, size: int = shape.rows, fill: int = 0) -> Any:
-        array = np.full(size, fill, dtype)
+        array: np.ndarray = np.full(size, fill, dtype)
         array[: len(values)] = values
         return array
 

@@ -84,7 +84,7 @@ def draft(
     kept = spread(depths, shape.samples)
     written = batch._replace(counts=batch.counts + jnp.maximum(depths - 1, 0))
     _, slots = _locate(written, shape.tokens + shape.samples - shape.rows)
-    return layers, StepOutput(proposals[kept.row, kept.index], gather(layers, slots))
+    return layers, StepOutput(proposals[kept.row, kept.within], gather(layers, slots))
 
 
 def run_model(
@@ -110,7 +110,7 @@ def run_model(
 def _locate(batch: Ragged, size: int) -> tuple[Int[Array, " tokens"], Int[Array, " tokens"]]:
     """Each token's position in its sequence, and its slot in the pool."""
     token = spread(batch.counts, size)
-    positions = batch.starts[token.row] + token.index
+    positions = batch.starts[token.row] + token.within
     pages = jnp.where(token.live, batch.page_table[token.row, positions // PAGE_TOKENS], SPARE_PAGE)
     return positions, pages * PAGE_TOKENS + positions % PAGE_TOKENS
 
@@ -125,7 +125,7 @@ def _choose(
 ) -> Int[Array, " samples"]:
     """The token that follows each of the last `samples[r]` tokens of each row `r`."""
     batch, picked = ops.batch, spread(samples, size)
-    in_row = (batch.counts - samples)[picked.row] + picked.index
+    in_row = (batch.counts - samples)[picked.row] + picked.within
     logits = model.logits(
         hidden[batch.offsets[picked.row] + in_row],
         dataclasses.replace(ops, live_tokens=samples.sum()),
