@@ -23,7 +23,9 @@ Ref = Any
 
 _MIN_DOT = 16  # Tensor cores need every dimension of a dot to be at least this.
 _MAX_LANES = 128
-_BLOCK_BYTES = 16 * 1024  # Of keys. Two stages of keys and values then fit any card's SRAM.
+# A tile's queries and two stages of keys and values then fit an RTX 4090's 99 KiB of shared memory.
+_QUERY_BYTES = 32 * 1024
+_KEY_BYTES = 16 * 1024
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,15 +44,16 @@ class GpuKernels(Kernels):
             return super().attention(queries, pool, batch, tile_tokens)
         kv_heads = pool.shape[2] // 2
         group = heads // kv_heads
-        lanes = min(max(pl.next_power_of_2(tile_tokens * group), _MIN_DOT), _MAX_LANES)
-        lanes = max(lanes, pl.next_power_of_2(group))
+        head_bytes = head_dim * pool.dtype.itemsize
+        lanes = min(pl.next_power_of_2(tile_tokens * group), _QUERY_BYTES // head_bytes, _MAX_LANES)
+        lanes = max(lanes, pl.next_power_of_2(group), _MIN_DOT)
         tile_tokens = lanes // group
         tiles = tile(batch.counts, tokens, tile_tokens)
         done = tiles.within * tile_tokens
         kernel = functools.partial(
             _attend_tile,
             lanes=lanes,
-            block_tokens=min(max(_BLOCK_BYTES // (head_dim * pool.dtype.itemsize), _MIN_DOT), 64),
+            block_tokens=min(max(_KEY_BYTES // head_bytes, _MIN_DOT), 64),
         )
         attended = pl.pallas_call(
             kernel,
