@@ -63,7 +63,7 @@ class LLM:
         prompt. If any prompt is invalid, `RequestError` is raised before any work starts.
         """
         prompts = _as_batch(prompts, numbers.Integral)
-        results = self.stream(prompts, params)._collect(use_tqdm)
+        results = self._open(prompts, params, lambda prompt: prompt)._collect(use_tqdm)
         for prompt, result in zip(prompts, results, strict=True):
             result.prompt = prompt if isinstance(prompt, str) else None
         return results

@@ -110,4 +110,4 @@ class Executor:
         step = pack(layouts, rows, shape, self._context)
         program = functools.partial(self.compiled[shape], self._programs.arrays)
         output = self._pool.update(lambda layers: program(layers, step))
-        return unpack(np.asarray(output.token_ids), rows), output.kv
+        return unpack(np.asarray(output.token_ids.block_until_ready()), rows), output.kv
