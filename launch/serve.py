@@ -3,6 +3,7 @@
 python -m launch.serve --config=cpu
 """
 
+import asyncio
 import contextlib
 import socket
 import sys
@@ -21,6 +22,17 @@ _PORT = flags.DEFINE_integer("port", 8000, "the port; 0 takes a free one", 0, 65
 _SHUTDOWN_S = 3
 
 
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, llm: LLM) -> None:
+        super().__init__(config)
+        self._llm = llm
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Closes the engine first, so that each open request ends with a proper error."""
+        await asyncio.to_thread(self._llm.close)
+        await super().shutdown(sockets)
+
+
 def _bind(host: str, port: int) -> socket.socket:
     """Done before the models load, so that a taken port is reported at once."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -28,6 +40,8 @@ def _bind(host: str, port: int) -> socket.socket:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     try:
         listener.bind((host, port))
+        # That let us take over from a server that just ended. Now nobody may share the port.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
     except OSError as error:
         raise ConfigError(
             f"Cannot listen on {host}:{port} ({error.strerror}); choose another --host or --port."
@@ -43,11 +57,12 @@ def main() -> None:
         config = uvicorn.Config(
             create_app(llm), log_level="warning", timeout_graceful_shutdown=_SHUTDOWN_S
         )
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.listen(config.backlog)
         host, port = listener.getsockname()[:2]
         address = f"[{host}]" if ":" in host else host
         print(f"Serving {llm.model} at http://{address}:{port}/v1", file=sys.stderr, flush=True)
-        uvicorn.Server(config).run([listener])
+        _Server(config, llm).run([listener])
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from nebulajax.errors import RequestError
 
@@ -47,6 +47,14 @@ class SamplingParams:
     ignore_eos: bool = False
     n: int = 1
 
+    def __new__(cls, *values: Any, **options: Any) -> Self:
+        known = cls.__dataclass_fields__
+        if unknown := sorted(options.keys() - known.keys()):
+            raise RequestError(
+                f"Unknown sampling option {unknown[0]!r}; use {', '.join(known)}.", unknown[0]
+            )
+        return super().__new__(cls)
+
     def __post_init__(self) -> None:
         for name, (kind, low, high) in _RANGES.items():
             value = getattr(self, name)
@@ -63,7 +71,7 @@ class SamplingParams:
                 f"stop must be up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters.",
                 "stop",
             )
-        if not _is_list(self.stop_token_ids or (), numbers.Integral):
+        if not (self.stop_token_ids is None or _is_list(self.stop_token_ids, numbers.Integral)):
             raise RequestError(
                 f"stop_token_ids must be a list of up to {MAX_STOPS} token ids.", "stop_token_ids"
             )

@@ -56,7 +56,11 @@ def _download(name: str) -> Path:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
     except huggingface_hub.errors.HFValidationError:
         raise ConfigError("there is no such folder; check the path") from None
-    except (OSError, huggingface_hub.errors.EntryNotFoundError) as error:
+    except ConfigError:
+        raise
+    except (
+        Exception
+    ) as error:  # The hub's HTTP client has errors of its own, which vary by version.
         raise ConfigError(
             f"it is no folder, and Hugging Face did not supply it ({type(error).__name__}); check "
             "the name and the connection, and set HF_TOKEN if the model is gated"
@@ -72,6 +76,11 @@ def _read_folder(folder: Path) -> Checkpoint:
     for source in (config, generation):
         eos = source.get("eos_token_id")
         eos_token_ids.update([eos] if isinstance(eos, int) else eos or [])
+    # Chat fine-tunes of a base model often name their end of turn only in the tokenizer.
+    if (
+        named := tokenizer.backend.token_to_id(tokenizer.named_tokens.get("eos_token", ""))
+    ) is not None:
+        eos_token_ids.add(named)
     if generation.get("repetition_penalty") not in (None, 1):
         _log.warning("Ignoring the model's default repetition_penalty: it is not implemented.")
     return Checkpoint(

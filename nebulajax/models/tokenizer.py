@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import functools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -56,7 +57,8 @@ class Tokenizer:
             raise RequestError("This model has no chat template; send a plain prompt.", "messages")
         if not isinstance(messages, Sequence) or isinstance(messages, str) or not messages:
             raise RequestError("A conversation must be a list of one or more messages.", "messages")
-        names = {**self.named_tokens, "add_generation_prompt": True, **variables}
+        names: dict[str, Any] = {"add_generation_prompt": True, "tools": None, "documents": None}
+        names = {**self.named_tokens, **names, **variables}
         names["messages"] = [_flatten_content(message) for message in messages]
         try:
             text = _compile_template(self.chat_template).render(names)
@@ -107,4 +109,6 @@ def _compile_template(source: str) -> jinja2.Template:
     environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
+    # These tags mark the assistant's text for training, and render as what they enclose.
+    source = re.sub(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", source)
     return environment.from_string(source)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import ml_dtypes
@@ -38,9 +38,7 @@ class Weights:
             if self.files is None:
                 yield name, _random_tensor(name, shape).astype(numpy_dtype(self.dtype))
             else:
-                with safetensors.safe_open(self.files[name], framework="numpy") as file:
-                    tensor = file.get_tensor(name)
-                yield name, tensor
+                yield name, _read_tensor(self.files[name], name)
 
 
 def find_weights(spec: ModelSpec, paths: Sequence[Path]) -> Weights:
@@ -48,9 +46,12 @@ def find_weights(spec: ModelSpec, paths: Sequence[Path]) -> Weights:
 
     The type comes from the files too, since `config.json` may name another or none.
     """
+    headers = {path: _read_header(path) for path in paths}
+    if spec.tied_embeddings and _has_its_own_head(headers):
+        spec = dataclasses.replace(spec, tied_embeddings=False)
     shapes, files, dtypes = spec.tensor_shapes(), {}, {}
-    for path in paths:
-        for name, (shape, dtype) in _read_header(path).items():
+    for path, header in headers.items():
+        for name, (shape, dtype) in header.items():
             if name not in shapes:
                 continue
             if dtype not in _DTYPES:
@@ -65,6 +66,21 @@ def find_weights(spec: ModelSpec, paths: Sequence[Path]) -> Weights:
         raise ConfigError(f"the weights lack {missing[0]}; download or export them again")
     largest = max(shapes, key=lambda name: math.prod(shapes[name]))
     return Weights(spec=spec, dtype=dtypes[largest], files=files)
+
+
+def _has_its_own_head(headers: Mapping[Path, Container[str]]) -> bool:
+    """Some fine-tunes say that they are tied, but store a head that differs. It is the true one."""
+    names = ("lm_head.weight", "model.embed_tokens.weight")
+    found = [(path, name) for name in names for path in headers if name in headers[path]]
+    if len(found) != len(names):
+        return False
+    head, embedding = (_read_tensor(*each).view(np.uint8) for each in found)
+    return not np.array_equal(head, embedding)
+
+
+def _read_tensor(path: str | Path, name: str) -> np.ndarray:
+    with safetensors.safe_open(path, framework="numpy") as file:
+        return file.get_tensor(name)
 
 
 def _read_header(path: Path) -> dict[str, tuple[tuple[int, ...], str]]:

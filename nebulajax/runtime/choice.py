@@ -52,14 +52,20 @@ def pick_config(machine: Machine) -> tuple[str, dict[str, Any]]:
             "draft_workers": min(cards - 1, 1),
             "target_workers": max(cards - 1, 1),
         }
+    changes: dict[str, Any] = {}
     if cards:
-        return "cpu", {"platform": machine.platform, "draft_workers": min(cards - 1, 1)}
-    if machine.free_host_bytes >= 7 * GIB:
-        return "cpu", {}
-    return "cpu", {"model": "HuggingFaceTB/SmolLM2-360M-Instruct", "draft_workers": 0}
+        changes = {"platform": machine.platform, "draft_workers": min(cards - 1, 1)}
+    if min(machine.device_bytes, default=machine.free_host_bytes) < 7 * GIB:
+        changes |= {"model": "HuggingFaceTB/SmolLM2-360M-Instruct", "draft_workers": 0}
+    return "cpu", changes
 
 
 def _check_devices(config: Config, machine: Machine) -> None:
+    if config.platform == "gpu" and not machine.has_bfloat16 and config.kernels != "xla":
+        raise ConfigError(
+            "These GPUs are older than Ampere, which the attention kernel and bfloat16 need; set "
+            "kernels=xla and dtype=float32, or use config=cpu."
+        )
     needed = config.draft_workers + config.target_workers
     found = len(machine.device_bytes) if machine.platform == config.platform else 0
     if config.platform == "cpu" or found >= needed:

@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -22,6 +23,7 @@ class Machine:
     free_host_bytes: int
     platform: str = "cpu"
     device_bytes: tuple[int, ...] = ()  # What JAX may use of each accelerator.
+    has_bfloat16: bool = True
 
 
 def inspect_machine(platform: str) -> Machine:
@@ -31,10 +33,8 @@ def inspect_machine(platform: str) -> Machine:
     is_possible = has_plugin or importlib.util.find_spec("libtpu")
     if platform == "cpu" or not is_possible or os.environ.get("JAX_PLATFORMS") == "cpu":
         return machine
-    found, device_bytes = _probe()
-    if found == "cpu":
-        return machine
-    return dataclasses.replace(machine, platform=found, device_bytes=device_bytes)
+    found = _probe()
+    return machine if found["platform"] == "cpu" else dataclasses.replace(machine, **found)
 
 
 def python_command(module: str) -> list[str]:
@@ -78,7 +78,7 @@ def _child_environment() -> dict[str, str]:
 
 
 @functools.cache
-def _probe() -> tuple[str, tuple[int, ...]]:
+def _probe() -> dict[str, Any]:
     try:
         probe = subprocess.run(
             python_command("nebulajax.worker.probe"),
@@ -96,4 +96,4 @@ def _probe() -> tuple[str, tuple[int, ...]]:
             "platform=cpu."
         ) from None
     found = json.loads(probe.stdout.splitlines()[-1])
-    return found["platform"], tuple(found["memory_bytes"])
+    return found | {"device_bytes": tuple(found["device_bytes"])}

@@ -75,7 +75,7 @@ class Engine:
     def close(self) -> None:
         if os.getpid() != self._pid:
             return  # A fork that exits must not end its parent's workers.
-        self.stopped_because = self.stopped_because or "This LLM is closed; create a new one."
+        self.stopped_because = self.stopped_because or "The engine was closed; start a new one."
         self._workers.wake()
         if threading.current_thread() is not self._thread:
             self._thread.join()

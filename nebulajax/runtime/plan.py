@@ -47,7 +47,7 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     sizes = plan_memory(config, machine, pools, max_active)
     if not config.max_model_len and sizes.context < target.weights.spec.max_positions:
         _log.warning(
-            "The context is %d tokens, which is what the KV holds; max_model_len asks for more.",
+            "The context is %d tokens, which is what the KV holds; set max_model_len for more.",
             sizes.context,
         )
 

@@ -9,7 +9,8 @@ def main() -> None:
     devices = jax.local_devices()
     found = {
         "platform": devices[0].platform,
-        "memory_bytes": [(device.memory_stats() or {}).get("bytes_limit", 0) for device in devices],
+        "has_bfloat16": all(float(getattr(d, "compute_capability", 8)) >= 8 for d in devices),
+        "device_bytes": [(device.memory_stats() or {}).get("bytes_limit", 0) for device in devices],
     }
     print(json.dumps(found))
 

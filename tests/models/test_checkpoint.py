@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import httpx
 import pytest
 import safetensors.torch
 import torch
@@ -63,9 +64,20 @@ def test_a_missing_model_is_named(tmp_path, monkeypatch):
     assert "check the name" in refusal("nobody/no-such-model")
 
 
-def test_a_tied_model_may_carry_its_head_in_the_files(folder):
+def test_a_broken_download_is_a_short_message(monkeypatch):
+    def drop_connection(*arguments):
+        raise httpx.RemoteProtocolError("peer closed connection")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", drop_connection)
+    assert "RemoteProtocolError" in refusal("some/model")
+
+
+def test_a_tied_models_stored_head_is_used_only_if_it_differs(folder):
     hf.edit_json(folder / "config.json", tie_word_embeddings=True)
-    assert "lm_head.weight" in safetensors.torch.load_file(folder / "model.safetensors")
+    assert "lm_head.weight" in dict(open_checkpoint(str(folder)).weights.tensors())
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
     assert "lm_head.weight" not in dict(open_checkpoint(str(folder)).weights.tensors())
 
 
@@ -76,10 +88,11 @@ def test_integer_weights_are_refused(folder):
     assert "lm_head.weight is I8" in refusal(folder)
 
 
-def test_both_configs_name_eos_and_the_generation_config_sets_defaults(folder):
+def test_three_files_name_eos_and_the_generation_config_sets_defaults(folder):
     hf.edit_json(folder / "generation_config.json", eos_token_id=[3, 4], temperature=0.6, top_k=20)
+    (folder / "tokenizer_config.json").write_text('{"eos_token": {"content": "<|turn|>"}}')
     checkpoint = open_checkpoint(str(folder))
-    assert checkpoint.eos_token_ids == {3, 4, 257}
+    assert checkpoint.eos_token_ids == {3, 4, 256, 257}
     assert checkpoint.sampling_defaults == {"temperature": 0.6, "top_k": 20}
 
 
@@ -90,6 +103,8 @@ MESSAGES = [
 ]
 
 TEMPLATE = """{{ bos_token }}
+{% if tools is not none %}TOOLS{% endif %}
+{%- generation %} Said {% endgeneration -%}
 {% set state = namespace(turns=0) %}
 {% for message in messages %}
     {% if message.role == 'tool' %}{{ raise_exception('No tools here') }}{% endif %}

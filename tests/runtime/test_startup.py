@@ -1,5 +1,6 @@
 """Choosing a config, planning memory, and refusing before any worker starts."""
 
+import dataclasses
 import json
 import shutil
 
@@ -91,6 +92,7 @@ def test_the_papers_config_gives_each_worker_its_own_card(planned, monkeypatch):
 @pytest.mark.parametrize(
     ("machine", "config", "message"),
     [
+        (dataclasses.replace(gpus(4), has_bfloat16=False), "rtx4090x4", "Ampere.*kernels=xla"),
         (gpus(3), "rtx4090x4", "need 4 GPU devices, but JAX sees 3. Lower draft_workers"),
         (gpus(4, 15 * GIB), "rtx4090x4", "target worker's device memory, and 15.0 GiB is free"),
         (Machine(free_host_bytes=2 * GIB), "cpu", "host memory, and 2.0 GiB is free"),
@@ -107,6 +109,7 @@ def test_a_machine_that_is_too_small_is_refused(planned, machine, config, messag
         (gpus(8), "rtx4090x4", "Qwen3-8B", "ddtt"),
         (gpus(3), "rtx4090x4", "Qwen3-8B", "dtt"),
         (gpus(1), "rtx4090x4", "Qwen3-8B", "t"),
+        (gpus(2, 6 * GIB), "cpu", "360M", "t"),
         (gpus(2, 8 * GIB), "cpu", "1.7B", "dt"),
         (Machine(free_host_bytes=16 * GIB), "cpu", "1.7B", "dt"),
         (Machine(free_host_bytes=4 * GIB), "cpu", "360M", "t"),
@@ -134,7 +137,7 @@ def test_without_the_compiled_kernels_there_is_a_warning(planned, caplog, monkey
 
 
 def test_the_probe_process_reports_what_jax_sees():
-    assert devices._probe() == ("cpu", (0,))
+    assert devices._probe() == {"platform": "cpu", "has_bfloat16": True, "device_bytes": (0,)}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

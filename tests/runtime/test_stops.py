@@ -159,6 +159,11 @@ def test_bad_sampling_params_are_named(options):
         SamplingParams(**options)
 
 
+def test_an_unknown_sampling_option_is_named():
+    with pytest.raises(RequestError, match="'temp'; use max_tokens, temperature"):
+        SamplingParams(temp=0)
+
+
 def test_extreme_sampling_params_are_greedy_in_the_limit(plain):
     limits = [{"temperature": 1e-40}, {"top_k": 1}, {"top_p": 0}, {"top_p": 1e-50, "top_k": 2**62}]
     params = [SamplingParams(max_tokens=8, ignore_eos=True, **options) for options in limits]

@@ -200,9 +200,14 @@ def test_a_dead_worker_ends_streams_with_an_error_and_health_is_503(qwen):
         )
 
 
-def test_ctrl_c_ends_the_server_and_its_workers(qwen):
+def test_ctrl_c_ends_open_streams_the_server_and_its_workers(qwen):
     with serving(qwen) as (http, process):
         pids = [worker["pid"] for worker in http.get("/stats").json()["workers"]]
+        options = GREEDY | {"max_tokens": 300, "n": 128, "stream": True}
+        stream = sdk(http).completions.create(model=str(qwen), prompt="Hi", **options)
+        next(stream)
         process.send_signal(signal.SIGINT)
+        with pytest.raises(openai.APIError, match="closed"):
+            list(stream)
         assert "Traceback" not in process.communicate(timeout=60)[1]
         assert not any(map(psutil.pid_exists, pids))
