@@ -75,6 +75,17 @@ class Copied(_Record, frozen=True):
     busy_ns: int = 0  # Without the time spent waiting for the device.
 
 
+class Stamps(_Record, frozen=True):
+    """When each thing happened to a batch, on its worker's clock."""
+
+    prepared_ns: int = 0
+    restored_ns: int = 0
+    fed_ns: int = 0
+    started_ns: int = 0
+    finished_ns: int = 0
+    retired_ns: int = 0
+
+
 class Limits(_Record, frozen=True, kw_only=True):
     """What one worker can take. The scheduler plans within it, and the worker compiles for it."""
 
@@ -86,8 +97,8 @@ class Limits(_Record, frozen=True, kw_only=True):
     context: int
 
 
-class Setup(_Message, frozen=True, kw_only=True):
-    """The first message. The host store's descriptor travels beside it."""
+class Setup(_Record, frozen=True, kw_only=True):
+    """One model of a worker."""
 
     role: Role
     weights: Weights
@@ -98,9 +109,17 @@ class Setup(_Message, frozen=True, kw_only=True):
     host_pages: int
 
 
+class Start(_Message, frozen=True):
+    """The first message. The descriptors of the models' host stores travel beside it."""
+
+    setups: list[Setup]
+    emulated_profile: str | None = None  # If given, the device only takes the time it names.
+
+
 class Prepare(_Message, frozen=True):
     batch: int
     bank: int
+    role: Role
     job: Job
     rows: list[RowLayout]
 
@@ -140,6 +159,7 @@ class Retired(_Message, frozen=True):
 
     batch: int
     written: Copied
+    stamps: Stamps
 
 
 Command = Prepare | Input

@@ -7,20 +7,22 @@ import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from nebulajax.profile import ModelProfile
 from nebulajax.protocol import Command, Limits, Role, Sampling
-from nebulajax.sched.cost import Profile
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class WorkerSpec:
-    role: Role
+class ModelSlot:
+    """One model on one worker."""
+
     limits: Limits
-    profile: Profile
+    profile: ModelProfile
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    workers: tuple[WorkerSpec, ...]
+    policy: str  # `paper`, `resident` or `cohorts`.
+    workers: tuple[Mapping[Role, ModelSlot], ...]
     host_pages: Mapping[Role, int]
     max_active_requests: int
     service_interval_ns: Mapping[Role, int]  # The paper's g.
@@ -35,6 +37,7 @@ class Submit(NamedTuple):
     max_tokens: int
     sampling: Sampling
     stop_token_ids: frozenset[int]
+    prefilled: bool = False  # For timed devices only: the host is taken to hold the prompt's KV.
 
 
 class Cancel(NamedTuple):

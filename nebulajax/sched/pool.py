@@ -1,10 +1,15 @@
-"""The requests that wait for one job, shared by all the workers that can run it."""
+"""The requests that wait for one job."""
+
+from __future__ import annotations
 
 import collections
-import itertools
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
-from nebulajax.sched.state import Batch, Request
+from nebulajax.protocol import Job
+
+if TYPE_CHECKING:
+    from nebulajax.sched.state import Batch, Request
 
 
 class Waiting(NamedTuple):
@@ -16,7 +21,8 @@ class Waiting(NamedTuple):
 class RequestPool:
     """Kept in order of readiness, so that planning costs the same however many wait."""
 
-    def __init__(self) -> None:
+    def __init__(self, job: Job) -> None:
+        self.job = job
         self._ready: collections.OrderedDict[Request, int] = collections.OrderedDict()
         self._early: dict[Batch, dict[Request, None]] = {}
         self._predecessors: dict[Request, Batch] = {}
@@ -24,30 +30,32 @@ class RequestPool:
     def __len__(self) -> int:
         return len(self._ready) + len(self._predecessors)
 
+    def __iter__(self) -> Iterator[Waiting]:
+        """Those whose predecessor has finished, oldest first, and then the soonest."""
+        for request, since in self._ready.items():
+            yield Waiting(request, None, since)
+        for batch in sorted(self._early, key=lambda batch: batch.end_ns):
+            for request in self._early[batch]:
+                yield Waiting(request, batch, batch.end_ns)
+
     def add(self, request: Request, now: int, predecessor: Batch | None = None) -> None:
         """`predecessor` must have started, or two frozen batches could wait on each other."""
         if predecessor is None:
             self._ready[request] = now
-        else:
-            self._early.setdefault(predecessor, {})[request] = None
-            self._predecessors[request] = predecessor
+            return
+        if predecessor not in self._early:
+            self._early[predecessor], predecessor.awaited_in[self] = {}, None
+        self._early[predecessor][request] = None
+        self._predecessors[request] = predecessor
 
-    def discard(self, request: Request) -> None:
-        self._ready.pop(request, None)
+    def remove(self, request: Request) -> tuple[int, Batch | None]:
+        """Returns what it was added with."""
         if predecessor := self._predecessors.pop(request, None):
             del self._early[predecessor][request]
+            return predecessor.end_ns, predecessor
+        return self._ready.pop(request), None
 
     def predecessor_finished(self, batch: Batch) -> None:
-        for request in self._early.pop(batch, ()):
+        for request in self._early.pop(batch):
             del self._predecessors[request]
             self._ready[request] = batch.end_ns
-
-    def front(self, count: int) -> list[Waiting]:
-        """F.1: a bounded subset, with finished predecessors first and then the soonest."""
-        ready = (Waiting(request, None, since) for request, since in self._ready.items())
-        early = (
-            Waiting(request, batch, batch.end_ns)
-            for batch in sorted(self._early, key=lambda batch: batch.end_ns)
-            for request in self._early[batch]
-        )
-        return list(itertools.islice(itertools.chain(ready, early), count))

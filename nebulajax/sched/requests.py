@@ -8,32 +8,27 @@ Each stage enters its pool as soon as its predecessor starts, so it can be plann
 import dataclasses
 import itertools
 
+from nebulajax.kv.pages import PAGE_TOKENS, pages_for
 from nebulajax.protocol import DRAFT_CATCH_UP, Job, Role, RowInput
 from nebulajax.sched.admission import Admission
 from nebulajax.sched.interface import Counters, Emit, Settings, Submit
-from nebulajax.sched.pool import RequestPool
-from nebulajax.sched.state import Batch, HostKV, Request, Row
-
-STAGES = {Role.DRAFT: Job.DRAFT, Role.TARGET: Job.VERIFY}
+from nebulajax.sched.policies.base import Policy
+from nebulajax.sched.state import KV, STAGES, Batch, Request, Row
 
 
 class Requests:
-    def __init__(self, settings: Settings, counters: Counters) -> None:
-        self.admission = Admission(settings.host_pages, settings.max_active_requests)
-        self.pools = {
-            (role, job): RequestPool() for role in Role for job in (Job.PREFILL, STAGES[role])
-        }
-        self._counters = counters
-        self._depth = min(worker.limits.depth for worker in settings.workers)
-        self._draft_context = min(
-            (worker.limits.context for worker in settings.workers if worker.role is Role.DRAFT),
-            default=0,
-        )
+    def __init__(self, settings: Settings, policy: Policy, counters: Counters) -> None:
+        self.admission = Admission(settings.host_pages, settings.max_active_requests, policy)
+        self._placement, self._counters = policy.placement, counters
+        drafts = [slots[Role.DRAFT].limits for slots in settings.workers if Role.DRAFT in slots]
+        self._depth = min((limits.depth for limits in drafts), default=0)
+        self._draft_context = min((limits.context for limits in drafts), default=0)
+        self._interrupted = False
         self._arrivals = itertools.count()
         self._starved: dict[Request, None] = {}  # They need a host page to go on.
 
     def submit(self, submit: Submit) -> None:
-        self.admission.queued[submit.request] = Request(
+        request = self.admission.queued[submit.request] = Request(
             id=submit.request,
             arrival=next(self._arrivals),
             tokens=list(submit.prompt),
@@ -41,13 +36,24 @@ class Requests:
             sampling=submit.sampling,
             stop_token_ids=submit.stop_token_ids,
         )
+        if submit.prefilled:
+            request.decoding = True
+            for kv in request.kv.values():
+                kv.valid = len(request.tokens) - 1
 
     def cancel(self, request_id: int) -> None:
         admission = self.admission
         if request := admission.active.get(request_id) or admission.queued.get(request_id):
+            self._interrupted = True
             self._close(request)
 
-    def share_host_pages(self, now: int) -> None:
+    def settle(self, now: int) -> bool:
+        """Admits and unblocks requests. Returns whether any was cancelled or preempted."""
+        self._share_host_pages(now)
+        interrupted, self._interrupted = self._interrupted, False
+        return interrupted
+
+    def _share_host_pages(self, now: int) -> None:
         """Older requests come first. As a last resort the youngest gives up its pages."""
         while self._starved:
             oldest = min(self._starved, key=lambda request: request.arrival)
@@ -64,11 +70,11 @@ class Requests:
     def input_for(self, batch: Batch, row: Row) -> RowInput:
         """Call once the row's predecessor has finished."""
         request = row.request
-        start, tokens = request.kv[batch.worker.role].valid, request.tokens
+        start, tokens = request.kv[batch.lane.role].valid, request.tokens
         if request.closed:
             return RowInput()
         if batch.job is Job.PREFILL:
-            first_token = batch.worker.role is Role.TARGET and row.reach == len(tokens)
+            first_token = batch.lane.role is Role.TARGET and row.reach == len(tokens)
             return RowInput(start, tokens[start : row.reach], int(first_token), request.sampling)
         if batch.job is Job.VERIFY:
             fed = tokens[start:] + request.proposals
@@ -78,17 +84,19 @@ class Requests:
 
     def job_started(self, request: Request, batch: Batch, now: int) -> None:
         if batch.job is Job.DRAFT:
-            self.pools[Role.TARGET, Job.VERIFY].add(request, now, predecessor=batch)
+            request.drafted = True
+            self._placement.enter(request, Role.TARGET, Job.VERIFY, now, batch)
         elif batch.job is Job.VERIFY:
-            request.verifying, request.round_open = batch, False
+            request.verifying, request.round_open, request.drafted = batch, False, False
             self._advance(request, now)
 
     def job_finished(
-        self, request: Request, batch: Batch, given: RowInput, chosen: list[int], now: int
+        self, row: Row, batch: Batch, given: RowInput, chosen: list[int], now: int
     ) -> Emit | None:
-        kv, emit = request.kv[batch.worker.role], None
+        request = row.request
+        kv, emit = request.kv[batch.lane.role], None
         if given.tokens:
-            kv.valid = given.end(batch.job)
+            kv.valid = row.copy.valid = given.end(batch.job)
         if batch.job is Job.DRAFT:
             request.proposals = chosen
         elif batch.job is Job.VERIFY:
@@ -100,6 +108,11 @@ class Requests:
                 emit = self._commit(request, chosen, now)
         self._advance(request, now)
         return emit
+
+    def job_retired(self, request: Request) -> None:
+        request.batches -= 1
+        if request.closed:
+            self.admission.release_if_retired(request)
 
     def _advance(self, request: Request, now: int) -> None:
         """Puts the request in the pools of whatever it can do next. Safe to call at any time."""
@@ -116,21 +129,23 @@ class Requests:
             self._prefill(request, Role.TARGET, now)
         elif request.verifying and (draft_behind or length >= request.max_length):
             return  # What comes next depends on the verdict.
-        elif not self.admission.reserve(request, self._lengths(request, length + depth)):
-            if not request.verifying:
-                self._starved[request] = None
-            return
+        elif length + depth > request.reserved:
+            if not self.admission.reserve(request, self._lengths(request, length + depth)):
+                if not request.verifying:
+                    self._starved[request] = None
+                return
+            request.reserved = pages_for(length + depth) * PAGE_TOKENS
         if draft_behind:
             self._prefill(request, Role.DRAFT, now)
         elif request.decoding:
             request.round_open, request.reach = True, min(length + depth, request.max_length)
             role = Role.DRAFT if depth else Role.TARGET
-            self.pools[role, STAGES[role]].add(request, now, predecessor=request.verifying)
+            self._placement.enter(request, role, STAGES[role], now, request.verifying)
 
     def _prefill(self, request: Request, role: Role, now: int) -> None:
         if not request.kv[role].prefilling:
             request.kv[role].prefilling = True
-            self.pools[role, Job.PREFILL].add(request, now)
+            self._placement.enter(request, role, Job.PREFILL, now)
 
     def _depth_for(self, request: Request) -> int:
         """Falls to 0 for the last token, and beyond the draft's context. It never rises."""
@@ -152,8 +167,12 @@ class Requests:
         self._counters.rounds += 1
         self._counters.proposed_tokens += len(request.proposals)
         self._counters.accepted_tokens += accepted
+        valid = len(request.tokens) + accepted
         for kv in request.kv.values():
-            kv.valid = min(kv.valid, len(request.tokens) + accepted)
+            if kv.valid > valid:
+                kv.valid = valid
+                for copy in kv.copies.values():
+                    copy.valid = min(copy.valid, valid)
         request.proposals, request.verifying = [], None
         return chosen[: accepted + 1]
 
@@ -176,10 +195,13 @@ class Requests:
         """Its KV is computed again later. The text is the same, as it depends on the seed alone."""
         self._close(request)
         self._counters.preemptions += 1
+        self._interrupted = True
         self.admission.queued[request.id] = dataclasses.replace(
             request,
-            kv={role: HostKV() for role in Role},
-            batches=[],
+            kv={role: KV() for role in Role},
+            batches=0,
+            reserved=0,
+            drafted=False,
             proposals=[],
             verifying=None,
             decoding=False,
@@ -189,7 +211,8 @@ class Requests:
         self.admission.queued.move_to_end(request.id, last=False)
 
     def _close(self, request: Request) -> None:
-        for pool in self.pools.values():
-            pool.discard(request)
+        for role, kv in request.kv.items():
+            if kv.pool is not None:
+                self._placement.leave(request, role)
         self._starved.pop(request, None)
         self.admission.close(request)

@@ -4,41 +4,68 @@
 the frozen batches on. It has no clock, thread or socket, so a seed replays any schedule.
 """
 
+import heapq
 import itertools
 from collections.abc import Iterable
 
 from nebulajax.kv.pages import pages_for
+from nebulajax.profile import Workload
 from nebulajax.protocol import Finished, Input, Job, Prepare, Report, Retired, RowLayout, Started
-from nebulajax.sched.cost import Workload
 from nebulajax.sched.interface import Cancel, Counters, Emit, Send, Settings, Submit
-from nebulajax.sched.reconstruct import Opportunity
-from nebulajax.sched.requests import STAGES, Requests
-from nebulajax.sched.state import Batch, Phase, Row, Worker
+from nebulajax.sched.policies.base import Decision, Policy
+from nebulajax.sched.policies.cohorts import CohortPolicy
+from nebulajax.sched.policies.paper import PaperPolicy
+from nebulajax.sched.policies.resident import ResidentPolicy
+from nebulajax.sched.requests import Requests
+from nebulajax.sched.state import STAGES, Batch, Lane, Phase, Row, Worker
+from nebulajax.trace import JobRecord
+
+_POLICIES: dict[str, type[Policy]] = {
+    "paper": PaperPolicy,
+    "resident": ResidentPolicy,
+    "cohorts": CohortPolicy,
+}
+
+Action = Send | Emit | JobRecord
 
 
 class Scheduler:
     def __init__(self, settings: Settings) -> None:
-        for spec in settings.workers:  # F.2: any one request must fit any worker.
-            room = min(spec.limits.pages, settings.host_pages[spec.role])
-            assert pages_for(spec.limits.context) <= room
+        for slots in settings.workers:  # F.2: any one request must fit any worker.
+            for role, slot in slots.items():
+                room = min(slot.limits.pages, settings.host_pages[role])
+                assert pages_for(slot.limits.context) <= room
         self.counters = Counters()
-        self.requests = Requests(settings, self.counters)
-        self.workers = [Worker(index, spec) for index, spec in enumerate(settings.workers)]
-        self._settings = settings
+        self.workers = [Worker(index, slots) for index, slots in enumerate(settings.workers)]
+        self.policy = _POLICIES[settings.policy](settings, self.workers)
+        self.requests = Requests(settings, self.policy, self.counters)
         self._batches: dict[int, Batch] = {}
-        self._unfed: dict[int, Batch] = {}
         self._batch_ids = itertools.count(1)
+        # A step looks only at what may have changed, so it costs no more with more workers.
+        self._to_plan = dict.fromkeys(self.workers)
+        self._to_progress: dict[Batch, None] = {}
+        self._alarms: list[tuple[int, int]] = []
 
-    def step(self, now: int, events: Iterable[Submit | Cancel | Report]) -> list[Send | Emit]:
-        emits = [emit for event in events for emit in self._apply(now, event)]
-        self.requests.share_host_pages(now)
-        ready = [worker for worker in self.workers if worker.can_prepare]
-        for worker in sorted(ready, key=lambda worker: worker.available_ns):
+    @property
+    def wake_ns(self) -> int | None:
+        """When to call `step` again, if nothing happens sooner."""
+        alarms = self._alarms
+        while alarms and self.workers[alarms[0][1]].asleep_until_ns != alarms[0][0]:
+            heapq.heappop(alarms)
+        return alarms[0][0] if alarms else None
+
+    def step(self, now: int, events: Iterable[Submit | Cancel | Report]) -> list[Action]:
+        results = [result for event in events for result in self._apply(now, event)]
+        if self.requests.settle(now):  # A batch may have been waiting for a row that is gone.
+            self._to_progress |= dict.fromkeys(self._batches.values())
+        while (wake_ns := self.wake_ns) is not None and wake_ns <= now:
+            self._wake(self.workers[self._alarms[0][1]])
+        for worker in sorted(self._to_plan, key=lambda worker: worker.available_ns):
             self._plan(now, worker)
-        sends = [send for batch in list(self._unfed.values()) for send in self._progress(batch)]
-        return [*sends, *emits]
+        batches, self._to_progress = self._to_progress, {}
+        return [*(send for batch in batches for send in self._progress(batch)), *results]
 
-    def _apply(self, now: int, event: Submit | Cancel | Report) -> list[Emit]:
+    def _apply(self, now: int, event: Submit | Cancel | Report) -> Iterable[Action]:
         if isinstance(event, Submit):
             self.requests.submit(event)
         elif isinstance(event, Cancel):
@@ -51,102 +78,149 @@ class Scheduler:
                 case Finished() as finished, Phase.STARTED:
                     return self._finished(now, batch, finished)
                 case Retired() as retired, Phase.FINISHED:
-                    self._retired(batch, retired)
-        return []
+                    return [self._retired(batch, retired)]
+        return ()
+
+    def _sleep(self, worker: Worker, until_ns: int) -> None:
+        worker.asleep_until_ns = until_ns
+        heapq.heappush(self._alarms, (until_ns, worker.index))
+
+    def _wake(self, worker: Worker) -> None:
+        worker.asleep_until_ns = 0
+        self._offer(worker)
+
+    def _offer(self, worker: Worker) -> None:
+        if worker.can_prepare and not worker.asleep_until_ns:
+            self._to_plan[worker] = None
 
     def _plan(self, now: int, worker: Worker) -> None:
-        """The planning path. Prefill and decoding take turns, so neither holds the other up."""
-        jobs = [Job.PREFILL, STAGES[worker.role]]
-        if worker.latest and worker.latest.job is Job.PREFILL:
-            jobs.reverse()
-        for job in jobs:
-            if pool := self.requests.pools[worker.role, job]:
-                opportunity = Opportunity(
-                    now=now,
-                    worker=worker,
-                    job=job,
-                    service_interval_ns=self._settings.service_interval_ns[worker.role],
-                    slack_ns=self._settings.slack_ns,
-                )
-                if rows := opportunity.reconstruct(pool):
-                    self._freeze(worker, job, rows)
-                return
+        """The planning path. A worker's jobs take turns, so none holds another up for long."""
+        turns = [(lane, Job.PREFILL) for lane in worker.lanes.values()]
+        turns += [(lane, STAGES[role]) for role, lane in worker.lanes.items()]
+        first = turns.index((worker.latest.lane, worker.latest.job)) + 1 if worker.latest else 0
+        retries = []
+        for lane, job in turns[first:] + turns[:first]:
+            waiting = self.policy.placement.waiting[lane.role, job]
+            if not waiting or not (decision := self.policy.build(now, lane, job)):
+                continue
+            if decision.rows:
+                return self._freeze(lane, job, decision)
+            if not decision.retry_ns:
+                break
+            retries.append(decision.retry_ns)
+            if worker.available_ns > now:
+                break  # It is busy anyway, so this job keeps its turn.
+        if retries and min(retries) != worker.asleep_until_ns:
+            self._sleep(worker, min(retries))
+            if worker.available_ns > now:  # An idle one also looks again at every event.
+                del self._to_plan[worker]
+        return None
 
-    def _freeze(self, worker: Worker, job: Job, rows: list[Row]) -> None:
+    def _freeze(self, lane: Lane, job: Job, decision: Decision) -> None:
         """Algorithm 1, line 9: reserves the rows, a bank and its pages."""
-        bank = worker.banks.index(None)
-        batch = Batch(id=next(self._batch_ids), job=job, worker=worker, bank=bank, rows=rows)
-        worker.banks[bank] = worker.latest = self._batches[batch.id] = self._unfed[batch.id] = batch
-        pool = self.requests.pools[worker.role, job]
-        for row in rows:
-            pool.discard(row.request)
-            row.request.batches.append(batch)
-            row.device_pages = worker.pages.take(pages_for(row.reach))
+        worker, bank = lane.worker, lane.worker.banks.index(None)
+        batch = Batch(id=next(self._batch_ids), job=job, lane=lane, bank=bank, rows=decision.rows)
+        batch.end_ns, worker.asleep_until_ns = decision.end_ns, 0
+        worker.banks[bank] = worker.latest = self._batches[batch.id] = batch
+        del self._to_plan[worker]
+        self._to_progress[batch] = None
+        self.policy.placement.reserve(batch)
+        for row in batch.rows:
+            row.request.batches += 1
 
     def _progress(self, batch: Batch) -> list[Send]:
         """The progress path: sends a frozen batch's layout, then its input, as each is ready."""
-        worker, sends = batch.worker, []
-        live = [row for row in batch.rows if not row.request.closed]
+        lane, sends = batch.lane, []
         if batch.phase is Phase.FROZEN:
-            if any(row.request.kv[worker.role].writer for row in live):
-                return []
+            for row in batch.rows:
+                writer = row.request.kv[lane.role].writer
+                if writer and not row.request.closed and not self._is_resident(writer, lane):
+                    writer.awaited_by[batch] = None  # A restore reads what it writes back.
+                    return []
             batch.phase = Phase.PREPARED
-            layouts = [self._layout(worker, row) for row in batch.rows]
-            sends.append(Send(worker.index, Prepare(batch.id, batch.bank, batch.job, layouts)))
-        if all(not row.predecessor or row.predecessor.phase is Phase.FINISHED for row in live):
+            layouts = [self._layout(lane, row) for row in batch.rows]
+            prepare = Prepare(batch.id, batch.bank, lane.role, batch.job, layouts)
+            sends.append(Send(lane.worker.index, prepare))
+        if batch.phase is Phase.PREPARED:
+            for row in batch.rows:
+                before = row.predecessor
+                if before and before.phase is not Phase.FINISHED and not row.request.closed:
+                    before.awaited_by[batch] = None
+                    return sends
             self._feed(batch)
-            sends.append(Send(worker.index, Input(batch.id, batch.inputs)))
+            sends.append(Send(lane.worker.index, Input(batch.id, batch.inputs)))
         return sends
 
-    def _layout(self, worker: Worker, row: Row) -> RowLayout:
-        """The paper's policy: a freed bank forgets its pages, so the whole prefix is restored."""
-        kv = row.request.kv[worker.role]
-        restore_end = 0 if row.request.closed else kv.valid
-        return RowLayout(list(kv.pages), row.device_pages, 0, restore_end, kv.version)
+    def _is_resident(self, writer: Batch, lane: Lane) -> bool:
+        return writer.lane is lane and self.policy.keeps_kv
+
+    def _layout(self, lane: Lane, row: Row) -> RowLayout:
+        kv, copy = row.request.kv[lane.role], row.copy
+        start = copy.valid if self.policy.keeps_kv else 0
+        if row.request.closed:
+            return RowLayout(kv.pages, copy.pages, start, start, kv.version)
+        copy.valid = kv.valid
+        return RowLayout(kv.pages, copy.pages, start, kv.valid, kv.version)
 
     def _feed(self, batch: Batch) -> None:
-        del self._unfed[batch.id]
-        batch.phase, worker = Phase.FED, batch.worker
+        batch.phase, lane = Phase.FED, batch.lane
         batch.inputs = [self.requests.input_for(batch, row) for row in batch.rows]
         for row, given in zip(batch.rows, batch.inputs, strict=True):
             row.predecessor = None  # Or every batch would keep all earlier ones alive.
             if given.tokens:
-                kv = row.request.kv[worker.role]
-                self.counters.migrations += kv.last_worker not in (None, worker)
-                kv.version, kv.writer, kv.last_worker = batch.id, batch, worker
+                kv = row.request.kv[lane.role]
+                self.counters.migrations += kv.last_run not in (None, lane)
+                kv.version, kv.writer, kv.last_run = batch.id, batch, lane
 
     def _started(self, now: int, batch: Batch, report: Started) -> None:
-        cost = batch.worker.cost
+        cost, worker = batch.lane.cost, batch.lane.worker
         cost.restore.observe(report.restored)
-        self.counters.h2d_bytes += report.restored.nbytes
+        batch.restored_bytes = report.restored.nbytes
+        self.counters.h2d_bytes += batch.restored_bytes
         batch.phase, batch.workload = Phase.STARTED, Workload.of(batch.job, batch.inputs)
         batch.end_ns = now + cost.job_ns(batch.workload)  # Eq. 4.
         batch.write_back_ns = cost.write_back.time_ns(batch.workload.tokens * batch.workload.passes)
         for row in batch.rows:
             if not row.request.closed:
                 self.requests.job_started(row.request, batch, now)
+        if (bind_ns := self.policy.bind_ns(worker)) > now:
+            self._sleep(worker, bind_ns)
+        self._offer(worker)
 
     def _finished(self, now: int, batch: Batch, report: Finished) -> list[Emit]:
         batch.phase, batch.end_ns = Phase.FINISHED, now
-        batch.worker.cost.observe(batch.workload, report.compute_ns)
-        for pool in self.requests.pools.values():
+        batch.lane.cost.observe(batch.workload, report.compute_ns)
+        for pool in batch.awaited_in:
             pool.predecessor_finished(batch)
+        self._to_progress |= batch.awaited_by
+        self._wake(batch.lane.worker)
         return [
             emit
             for row, given, chosen in zip(batch.rows, batch.inputs, report.tokens, strict=True)
             if not row.request.closed
-            and (emit := self.requests.job_finished(row.request, batch, given, chosen, now))
+            and (emit := self.requests.job_finished(row, batch, given, chosen, now))
         ]
 
-    def _retired(self, batch: Batch, report: Retired) -> None:
-        worker = batch.worker
-        worker.cost.write_back.observe(report.written)
+    def _retired(self, batch: Batch, report: Retired) -> JobRecord:
+        lane = batch.lane
+        lane.cost.write_back.observe(report.written)
         self.counters.d2h_bytes += report.written.nbytes
-        worker.banks[batch.bank] = None
+        lane.worker.banks[batch.bank] = None
         del self._batches[batch.id]
+        self._to_progress |= batch.awaited_by
+        batch.awaited_by.clear()
+        self._offer(lane.worker)
+        self.policy.placement.release(batch)
         for row in batch.rows:
-            worker.pages.release(row.device_pages)
-            row.request.batches.remove(batch)
-            if (kv := row.request.kv[worker.role]).writer is batch:
+            if (kv := row.request.kv[lane.role]).writer is batch:
                 kv.writer = None
-            self.requests.admission.release_if_retired(row.request)
+            self.requests.job_retired(row.request)
+        return JobRecord(
+            worker=lane.worker.index,
+            role=lane.role,
+            rows=sum([bool(given.tokens) for given in batch.inputs]),
+            workload=batch.workload,
+            stamps=report.stamps,
+            restored_bytes=batch.restored_bytes,
+            written_bytes=report.written.nbytes,
+        )

@@ -4,23 +4,32 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+from collections.abc import Mapping
 
 from nebulajax.kv.banks import BANKS
-from nebulajax.kv.pages import PageAllocator
+from nebulajax.profile import Workload
 from nebulajax.protocol import Job, Role, RowInput, Sampling
-from nebulajax.sched.cost import CostModel, Workload
-from nebulajax.sched.interface import WorkerSpec
+from nebulajax.sched.cache import Copy, DeviceCache
+from nebulajax.sched.cost import CostModel
+from nebulajax.sched.interface import ModelSlot
+from nebulajax.sched.pool import RequestPool
+
+STAGES = {Role.DRAFT: Job.DRAFT, Role.TARGET: Job.VERIFY}
 
 
 @dataclasses.dataclass(slots=True, eq=False)
-class HostKV:
-    """One model's KV for one request, in the host store."""
+class KV:
+    """One model's KV for one request: the truth in the host store, and its copies on devices."""
 
     pages: list[int] = dataclasses.field(default_factory=list)
     valid: int = 0  # Later positions may be written, but hold rejected proposals.
     version: int = 0  # The last batch to write.
     writer: Batch | None = None  # That batch, until its write-back ends.
-    last_worker: Worker | None = None
+    copies: dict[Lane, Copy] = dataclasses.field(default_factory=dict)
+    current: Lane | None = None  # Whose copy is, or is about to be, up to date.
+    assigned: Lane | None = None  # Set by a policy under which requests never move.
+    last_run: Lane | None = None
+    pool: RequestPool | None = None  # Where the request waits for this model.
     prefilling: bool = False
 
 
@@ -34,14 +43,16 @@ class Request:
     max_length: int
     sampling: Sampling
     stop_token_ids: frozenset[int]
-    kv: dict[Role, HostKV] = dataclasses.field(default_factory=lambda: {r: HostKV() for r in Role})
-    batches: list[Batch] = dataclasses.field(default_factory=list)  # Frozen and not yet retired.
+    kv: dict[Role, KV] = dataclasses.field(default_factory=lambda: {role: KV() for role in STAGES})
+    batches: int = 0  # Frozen and not yet retired.
     proposals: list[int] = dataclasses.field(default_factory=list)
     verifying: Batch | None = None
     reach: int = 0  # The most positions that the open round can write.
+    reserved: int = 0  # The host pages of every model in use hold this many.
     committed_ns: int = 0
     decoding: bool = False  # The target's prefill is done.
     round_open: bool = False  # From entering a pool until the round's verify job starts.
+    drafted: bool = False  # From the start of its draft job until then.
     closed: bool = False
 
 
@@ -50,7 +61,7 @@ class Row:
     request: Request
     predecessor: Batch | None
     reach: int
-    device_pages: list[int] = dataclasses.field(default_factory=list)
+    copy: Copy = dataclasses.field(init=False)  # Once its batch is frozen.
 
 
 class Phase(enum.IntEnum):
@@ -65,23 +76,43 @@ class Phase(enum.IntEnum):
 class Batch:
     id: int
     job: Job
-    worker: Worker
+    lane: Lane
     bank: int
     rows: list[Row]
     phase: Phase = Phase.FROZEN
     inputs: list[RowInput] = dataclasses.field(default_factory=list)
     workload: Workload = dataclasses.field(init=False)
-    end_ns: int = 0  # Predicted once it starts (Eq. 4), and observed once it finishes.
+    end_ns: int = 0  # Predicted (Eq. 4), and observed once it finishes.
     write_back_ns: int = 0  # Predicted (Eq. 9).
+    restored_bytes: int = 0
+    awaited_in: dict[RequestPool, None] = dataclasses.field(default_factory=dict)
+    awaited_by: dict[Batch, None] = dataclasses.field(default_factory=dict)
+
+
+class Lane:
+    """One model on one worker."""
+
+    def __init__(self, worker: Worker, role: Role, slot: ModelSlot) -> None:
+        self.worker, self.role, self.limits = worker, role, slot.limits
+        self.cost = CostModel(slot.profile)
+        self.cache = DeviceCache(slot.limits.pages)
+        # For the requests that are at home here.
+        self.pools = {job: RequestPool(job) for job in (Job.PREFILL, STAGES[role])}
+
+    @property
+    def free_rows(self) -> int:
+        """F.2: the other bank's rows count against the standby bank."""
+        held = sum([len(batch.rows) for batch in self.worker.banks if batch and batch.lane is self])
+        return min(self.limits.batch_rows, self.limits.shared_rows - held)
 
 
 class Worker:
-    def __init__(self, index: int, spec: WorkerSpec) -> None:
-        self.index, self.role, self.limits = index, spec.role, spec.limits
-        self.cost = CostModel(spec.profile)
-        self.pages = PageAllocator(spec.limits.pages)
+    def __init__(self, index: int, slots: Mapping[Role, ModelSlot]) -> None:
+        self.index = index
+        self.lanes = {role: Lane(self, role, slot) for role, slot in slots.items()}
         self.banks: list[Batch | None] = [None] * BANKS
         self.latest: Batch | None = None
+        self.asleep_until_ns = 0  # Its next batch is not to be bound yet.
 
     @property
     def can_prepare(self) -> bool:
@@ -90,11 +121,5 @@ class Worker:
 
     @property
     def available_ns(self) -> int:
-        """The paper's a_w, for a worker that can prepare."""
+        """The paper's a_w."""
         return self.latest.end_ns if self.latest else 0
-
-    @property
-    def free_rows(self) -> int:
-        """F.2: the other bank's rows count against the standby bank."""
-        held = sum(len(batch.rows) for batch in self.banks if batch)
-        return min(self.limits.batch_rows, self.limits.shared_rows - held)

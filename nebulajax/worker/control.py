@@ -9,7 +9,17 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from nebulajax.kv.banks import BANKS, BankState
-from nebulajax.protocol import Command, Copied, Finished, Input, Prepare, Report, Retired, Started
+from nebulajax.protocol import (
+    Command,
+    Copied,
+    Finished,
+    Input,
+    Prepare,
+    Report,
+    Retired,
+    Stamps,
+    Started,
+)
 
 
 class Restore(NamedTuple):
@@ -52,7 +62,7 @@ class _Bank:
     prepare: Prepare = dataclasses.field(init=False)
     given: Input | None = None
     restored: Copied = dataclasses.field(default_factory=Copied)
-    started_ns: int = 0
+    times: dict[str, int] = dataclasses.field(default_factory=dict)  # The fields of `Stamps`.
 
 
 class WorkerControl:
@@ -73,7 +83,7 @@ class WorkerControl:
             for bank in self._banks:
                 waiting = bank.state is not BankState.FREE and bank.given is None
                 if waiting and bank.prepare.batch == event.batch:
-                    bank.given = event
+                    bank.given, bank.times["fed_ns"] = event, now
             return []
 
         bank = self._banks[event.bank]
@@ -81,20 +91,32 @@ class WorkerControl:
             case Prepare() if event.batch > self._newest_batch:  # An older one is stale.
                 bank.state = bank.state.advance_to(BankState.FILLING)
                 bank.prepare, bank.given, self._newest_batch = event, None, event.batch
-                return [Restore(event)]
+                bank.times["prepared_ns"] = now
+                if any(row.restore_start < row.restore_end for row in event.rows):
+                    return [Restore(event)]
+                return self._apply(now, Restored(event.bank, Copied()))
             case Restored():
                 bank.state = bank.state.advance_to(BankState.READY)
-                bank.restored = event.copied
+                bank.restored, bank.times["restored_ns"] = event.copied, now
             case Computed():
-                assert bank.given is not None
                 bank.state = bank.state.advance_to(BankState.EXPORTING)
-                elapsed, compiles = now - bank.started_ns, event.compiles_after_warmup
+                bank.times["finished_ns"] = now
+                elapsed, compiles = now - bank.times["started_ns"], event.compiles_after_warmup
                 finished = Finished(bank.prepare.batch, event.tokens, elapsed, compiles)
-                return [finished, Export(bank.prepare, bank.given)]
+                return [finished, *self._export()]
             case Exported():
                 bank.state = bank.state.advance_to(BankState.FREE)
-                return [Retired(bank.prepare.batch, event.copied)]
+                stamps = Stamps(**bank.times, retired_ns=now)
+                return [Retired(bank.prepare.batch, event.copied, stamps), *self._export()]
         return []
+
+    def _export(self) -> list[Task]:
+        """One at a time, or an older write-back could land on a newer one of the same request."""
+        banks = [bank for bank in self._banks if bank.state is BankState.EXPORTING]
+        if len(banks) != 1:
+            return []
+        assert banks[0].given is not None
+        return [Export(banks[0].prepare, banks[0].given)]
 
     def _start(self, now: int) -> list[Task | Report]:
         """Eq. F.3: a batch runs once its input, its KV and the device are all ready."""
@@ -103,7 +125,7 @@ class WorkerControl:
         for bank in self._banks:
             if bank.state is BankState.READY and bank.given is not None:
                 bank.state = bank.state.advance_to(BankState.COMPUTING)
-                bank.started_ns = now
+                bank.times["started_ns"] = now
                 return [
                     Compute(bank.prepare, bank.given),
                     Started(bank.prepare.batch, bank.restored),

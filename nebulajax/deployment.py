@@ -1,0 +1,37 @@
+"""Modes as data: which models each worker holds, and which policy builds their batches."""
+
+from nebulajax.errors import ConfigError
+from nebulajax.protocol import Role
+
+MODES = ("pooled", "paired", "colocated", "plain")
+
+_ACTIVE_BATCHES = 4
+
+
+def worker_roles(mode: str, draft_workers: int, target_workers: int) -> list[tuple[Role, ...]]:
+    if mode == "paired" and draft_workers != target_workers:
+        raise ConfigError(
+            f"mode=paired needs one draft worker for each of the {target_workers} target workers; "
+            "set draft_workers to match."
+        )
+    if mode == "colocated":
+        return [(Role.DRAFT, Role.TARGET)] * target_workers
+    drafts = 0 if mode == "plain" else draft_workers
+    return [(Role.DRAFT,)] * drafts + [(Role.TARGET,)] * target_workers
+
+
+def policy_name(mode: str, policy: str) -> str:
+    return policy if mode == "pooled" else "cohorts"
+
+
+def batch_rows(mode: str, draft_batch: int, target_batch: int) -> dict[Role, int]:
+    """A co-located cohort is drafted and verified whole, so it has one size."""
+    return {
+        Role.DRAFT: target_batch if mode == "colocated" else draft_batch,
+        Role.TARGET: target_batch,
+    }
+
+
+def max_active_requests(roles: list[tuple[Role, ...]], rows: dict[Role, int]) -> int:
+    """Admitting more than a few batches for each worker only takes memory."""
+    return _ACTIVE_BATCHES * sum(rows[role] for held in roles for role in held)

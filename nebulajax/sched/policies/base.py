@@ -1,0 +1,92 @@
+"""What every policy is asked, and the feasibility rules (F.2) that they share."""
+
+from typing import NamedTuple
+
+from nebulajax.kv.pages import pages_for
+from nebulajax.protocol import Job, Role
+from nebulajax.sched.interface import Settings
+from nebulajax.sched.placement import Placement
+from nebulajax.sched.state import Lane, Request, Row, Worker
+
+
+class Decision(NamedTuple):
+    """The rows to freeze. With none, the worker is asked again at `retry_ns`, or at any event."""
+
+    rows: list[Row]
+    end_ns: int = 0  # When the batch is expected to finish, if the policy cares.
+    retry_ns: int = 0
+
+
+class Policy:
+    keeps_kv = True  # Whether pages stay on a device when their bank is freed.
+
+    def __init__(self, settings: Settings, workers: list[Worker]) -> None:
+        self.settings, self.workers = settings, workers
+        self.placement = Placement(keeps_kv=self.keeps_kv)
+
+    def admit(self, request: Request) -> bool:
+        """Whether the request may become active now."""
+        return True
+
+    def dismiss(self, request: Request) -> None:
+        """Undoes `admit`."""
+
+    def bind_ns(self, worker: Worker) -> int:
+        """The earliest time to plan the batch that follows the one just started."""
+        return 0
+
+    def build(self, now: int, lane: Lane, job: Job) -> Decision | None:
+        """None if there is nothing for `job`, so that the worker's other jobs get their turn."""
+        raise NotImplementedError
+
+
+class Need(NamedTuple):
+    """What one row takes of a lane."""
+
+    reach: int
+    pages: int
+    prefill_tokens: int
+    restore_tokens: int
+
+
+def need_of(request: Request, lane: Lane, job: Job) -> Need:
+    kv, limits = request.kv[lane.role], lane.limits
+    reach, prefill_tokens = min(request.reach, limits.context), 0
+    if job is Job.PREFILL:
+        # The draft leaves the last token to its first draft job, which needs one to feed.
+        goal = len(request.tokens) - (lane.role is Role.DRAFT)
+        reach = min(goal, kv.valid + limits.prefill_tokens)
+        prefill_tokens = reach - kv.valid
+    copy = kv.copies.get(lane)
+    if copy is None:
+        return Need(reach, pages_for(reach), prefill_tokens, kv.valid)
+    held = len(copy.pages)
+    pages = max(pages_for(reach), held) - (held if copy.pins else 0)
+    return Need(reach, pages, prefill_tokens, kv.valid - copy.valid)
+
+
+class Fit:
+    """Fit(B, w), for a batch that grows by a row at a time."""
+
+    def __init__(self, lane: Lane) -> None:
+        self.rows: list[Row] = []
+        self.pages = self.prefill_tokens = self.restore_tokens = 0
+        self._room, self._free_rows = lane.cache.room, lane.free_rows
+        self._token_limit = lane.limits.prefill_tokens
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.rows) >= self._free_rows
+
+    def allows(self, need: Need) -> bool:
+        return (
+            len(self.rows) < self._free_rows
+            and self.pages + need.pages <= self._room
+            and self.prefill_tokens + need.prefill_tokens <= self._token_limit
+        )
+
+    def add(self, row: Row, need: Need) -> None:
+        self.rows.append(row)
+        self.pages += need.pages
+        self.prefill_tokens += need.prefill_tokens
+        self.restore_tokens += need.restore_tokens

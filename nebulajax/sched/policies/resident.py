@@ -1,0 +1,139 @@
+"""Pooling with resident KV: pages stay on a worker, and a restore moves only what is missing.
+
+Four rules, none of which depends on the workload:
+
+1. A request ranks as if it had become ready later, by a large multiple of its restore time. So
+   resident requests go first, the link's share of time is bounded, and nobody starves. When more
+   is active than fits, this parks the evicted requests and rotates them back in.
+2. A worker takes another's request only if it would start it sooner, restore included.
+3. A batch restores no more than one job can hide, and waits only briefly for late rows.
+4. A batch is bound as late as still hides its restore, unless it is full.
+"""
+
+import collections
+import itertools
+from collections.abc import Iterable, Iterator
+
+from nebulajax.profile import Workload
+from nebulajax.protocol import Job, Role
+from nebulajax.sched.interface import Settings
+from nebulajax.sched.policies.base import Decision, Fit, Policy, need_of
+from nebulajax.sched.pool import Waiting
+from nebulajax.sched.state import Lane, Row, Worker
+
+_RESTORE_WEIGHT = 400
+_PATIENCE = 8  # A batch waits for late rows for at most its own time over this.
+_MARGIN_NS = 1_000_000  # For the messages to reach the worker.
+_PEERS = 16  # The most other workers to look at for one batch.
+
+
+class ResidentPolicy(Policy):
+    def __init__(self, settings: Settings, workers: list[Worker]) -> None:
+        super().__init__(settings, workers)
+        self._lanes = {
+            role: collections.deque(w.lanes[role] for w in workers if role in w.lanes)
+            for role in Role
+        }
+        self._restore_ns = dict.fromkeys(workers, 0)  # A fading peak of recent batches'.
+
+    def bind_ns(self, worker: Worker) -> int:
+        return worker.available_ns - self._restore_ns[worker] - _MARGIN_NS
+
+    def build(self, now: int, lane: Lane, job: Job) -> Decision | None:
+        free_ns, link = max(now, lane.worker.available_ns), lane.cost.restore
+        job_ns = _job_ns(lane, job, lane.limits.batch_rows)
+        patience_ns = min(job_ns // _PATIENCE, self.settings.slack_ns)
+        candidates = self._candidates(lane, job, free_ns, job_ns, patience_ns)
+        if not candidates:
+            return None
+        start_ns = max(free_ns, min(waiting.ready_ns for waiting in candidates))
+        weight = _RESTORE_WEIGHT * link.token_ns
+        ranked = [
+            (waiting, need_of(waiting.request, lane, job))
+            for waiting in candidates
+            if waiting.ready_ns <= start_ns + patience_ns
+        ]
+        ranked.sort(key=lambda pair: pair[0].ready_ns + weight * pair[1].restore_tokens)
+
+        fit = Fit(lane)
+        for waiting, need in ranked:
+            hidden = not need.restore_tokens or (
+                link.time_ns(fit.restore_tokens + need.restore_tokens) <= job_ns
+            )
+            if fit.allows(need) and (hidden or not fit.restore_tokens):
+                fit.add(Row(waiting.request, waiting.predecessor, need.reach), need)
+                start_ns = max(start_ns, waiting.ready_ns)
+            elif not fit.rows:
+                return Decision([])  # Wait for room for the head, or it could starve.
+
+        restore_ns, usual_ns = link.time_ns(fit.restore_tokens), self._restore_ns[lane.worker]
+        bind_ns = start_ns - restore_ns - _MARGIN_NS
+        if bind_ns > now and not fit.is_full:
+            # Rows that arrive meanwhile need time for their restores too, so look again soon.
+            soon_ns = max(start_ns - usual_ns - _MARGIN_NS, now + usual_ns // 8 + _MARGIN_NS // 2)
+            return Decision([], retry_ns=min(bind_ns, soon_ns))
+        self._restore_ns[lane.worker] = max(restore_ns, usual_ns * 15 // 16)
+        return Decision(
+            fit.rows, max(start_ns, now + restore_ns) + _job_ns(lane, job, len(fit.rows))
+        )
+
+    def _candidates(
+        self, lane: Lane, job: Job, free_ns: int, job_ns: int, patience_ns: int
+    ) -> list[Waiting]:
+        """The lane's own requests, those with no home, and those that others would keep waiting."""
+        limit = lane.limits.batch_rows
+        found = [
+            waiting
+            for pool in (lane.pools[job], self.placement.shared[lane.role][job])
+            for waiting in _earliest(pool, limit, free_ns, patience_ns)
+        ]
+        lacking = limit - sum([waiting.ready_ns <= free_ns + patience_ns for waiting in found])
+        peers = self._lanes[lane.role]
+        for _ in range(min(len(peers), _PEERS)):
+            peers.rotate()
+            if peers[0] is lane:
+                continue
+            spare = _spare(peers[0], lane, job, free_ns, job_ns)
+            taken = list(_earliest(spare, max(lacking, limit // 8 + 1), free_ns, patience_ns))
+            found += taken
+            lacking -= sum([waiting.ready_ns <= free_ns + patience_ns for waiting in taken])
+            if lacking <= 0:
+                break
+        return found
+
+
+def _earliest(
+    waiting: Iterable[Waiting], count: int, free_ns: int, patience_ns: int
+) -> Iterator[Waiting]:
+    """Up to `count`, for as long as they could share a batch with the first."""
+    last_ns = None
+    for each in itertools.islice(waiting, count):
+        last_ns = last_ns or max(free_ns, each.ready_ns) + patience_ns
+        if each.ready_ns > last_ns:
+            return
+        yield each
+
+
+def _spare(home: Lane, lane: Lane, job: Job, free_ns: int, job_ns: int) -> Iterator[Waiting]:
+    """Rule 2: those of `home`'s requests that `lane` would start sooner."""
+    pool, rows, busy_ns = home.pools[job], home.limits.batch_rows, home.worker.available_ns
+    first = 0 if busy_ns > free_ns else rows
+    if len(pool) <= first:
+        return
+    front_ns = max(busy_ns, next(iter(pool)).ready_ns)
+    for place, waiting in enumerate(itertools.islice(pool, first, 3 * rows), first):
+        at_home_ns = front_ns + place // rows * job_ns
+        if waiting.ready_ns >= at_home_ns:
+            return
+        restore_ns = lane.cost.restore.time_ns(need_of(waiting.request, lane, job).restore_tokens)
+        if max(free_ns, waiting.ready_ns) + restore_ns < at_home_ns:
+            yield waiting
+
+
+def _job_ns(lane: Lane, job: Job, rows: int) -> int:
+    """Roughly, as the rows' inputs are not known yet."""
+    limits = lane.limits
+    if job is Job.DRAFT:
+        return lane.cost.job_ns(Workload(job, rows, limits.depth, 0))
+    tokens = limits.prefill_tokens if job is Job.PREFILL else rows * (limits.depth + 1)
+    return lane.cost.job_ns(Workload(job, tokens, 1, 0))

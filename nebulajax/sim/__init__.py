@@ -1,0 +1,1 @@
+"""The production scheduler and worker control, on a virtual clock and timed devices."""

@@ -1,0 +1,156 @@
+"""Runs a scenario, and measures it over one of four windows.
+
+- `paper`: all requests arrive at once, and the window is 1 to 2.5 s.
+- `authors`: the same, from the last request's first token to the first request's end.
+- `whole`: the same, from start to finish.
+- `closed_loop`: each request is replaced when it ends. With R outstanding, the window is from the
+  Rth completion to the 3Rth.
+"""
+
+import heapq
+import itertools
+import random
+import time
+from typing import Any, NamedTuple
+
+from nebulajax import metrics
+from nebulajax.errors import ConfigError
+from nebulajax.protocol import Sampling
+from nebulajax.sched.interface import Emit, Send, Submit
+from nebulajax.sched.scheduler import Scheduler
+from nebulajax.sim.scenario import Scenario
+from nebulajax.trace import RequestRecord, Trace
+from nebulajax.worker import control
+from nebulajax.worker.timed import TimedDevice
+
+WINDOWS = ("paper", "authors", "whole", "closed_loop")
+
+_PAPER_WINDOW_NS = (1_000_000_000, 2_500_000_000)
+_SCHEDULER = -1
+
+
+class Result(NamedTuple):
+    trace: Trace
+    figures: dict[str, Any]
+
+
+def simulate(scenario: Scenario) -> Result:
+    window = scenario.window or ("paper" if scenario.transfers == "ideal" else "closed_loop")
+    run = _Run(scenario, window)
+    start_ns, end_ns = run.run()
+    figures = metrics.summarize(run.trace, start_ns, end_ns, len(run.workers), scenario.profile)
+    rounds = run.scheduler.counters.rounds
+    # The one figure here that is measured, on this machine.
+    figures["scheduler_rounds_per_cpu_s"] = rounds / max(run.scheduler_s, 1e-9)
+    return Result(run.trace, {"window": window, **figures})
+
+
+class _Run:
+    def __init__(self, scenario: Scenario, window: str) -> None:
+        self.scenario, self.window, self.trace = scenario, window, Trace()
+        self.scheduler, self.scheduler_s = Scheduler(scenario.settings()), 0.0
+        profile, gap_ns = scenario.effective_profile, round(scenario.gap_ms * 1e6)
+        self.workers = [
+            (control.WorkerControl(), TimedDevice(profile, scenario.acceptance, seed, gap_ns))
+            for seed, _ in enumerate(scenario.roles, 1000 * scenario.seed)
+        ]
+        self._lengths = random.Random(scenario.seed)
+        self._heap: list[tuple[int, int, int, Any]] = []
+        self._order = itertools.count()
+        self._ends_ns: list[int] = []
+
+    def run(self) -> tuple[int, int]:
+        """Returns the window."""
+        for _ in range(self.scenario.requests):
+            self._submit(0)
+        heap, stop_ns = self._heap, None
+        while heap or self.scheduler.wake_ns is not None:
+            now = min(
+                t for t in (heap[0][0] if heap else None, self.scheduler.wake_ns) if t is not None
+            )
+            inbox = []
+            # Everything that happens at this instant is applied before any planning.
+            while heap and heap[0][0] == now:
+                _, _, to, event = heapq.heappop(heap)
+                if to == _SCHEDULER:
+                    inbox.append(event)
+                else:
+                    inbox += self._work(now, to, event)
+            if inbox or self.scheduler.wake_ns == now:
+                self._schedule(now, inbox)
+            if stop_ns is None and (end_ns := self._window_end_ns()) is not None and now >= end_ns:
+                # Go on until the jobs that straddle the end are in the trace.
+                stop_ns = max([now, *(worker.available_ns for worker in self.scheduler.workers)])
+                stop_ns += (stop_ns - end_ns) // 2
+            if stop_ns is not None and now > stop_ns:
+                break
+        return self._window_ns()
+
+    def _window_end_ns(self) -> int | None:
+        if self.window == "paper":
+            return _PAPER_WINDOW_NS[1]
+        requests = self.scenario.requests
+        last = {"authors": 1, "whole": requests, "closed_loop": 3 * requests}[self.window]
+        return self._ends_ns[last - 1] if len(self._ends_ns) >= last else None
+
+    def _window_ns(self) -> tuple[int, int]:
+        start_ns, end_ns = 0, self._window_end_ns()
+        assert end_ns is not None
+        if self.window == "paper":
+            start_ns = _PAPER_WINDOW_NS[0]
+            if self._ends_ns and self._ends_ns[0] < end_ns:
+                raise ConfigError(
+                    "Requests end inside the paper's window of 1 to 2.5 s; raise max_tokens, or "
+                    "use window=closed_loop."
+                )
+        elif self.window == "closed_loop":
+            start_ns = self._ends_ns[self.scenario.requests - 1]
+        elif self.window == "authors":
+            # Under cohorts, the requests that are still queued do not count.
+            firsts = [each.deliveries[0][0] for each in self.trace.requests if each.deliveries]
+            start_ns = max(first for first in firsts if first <= end_ns)
+        if start_ns >= end_ns:
+            raise ConfigError(f"The {self.window} window is empty here; use window=whole.")
+        return start_ns, end_ns
+
+    def _post(self, when_ns: int, to: int, event: Any) -> None:
+        heapq.heappush(self._heap, (when_ns, next(self._order), to, event))
+
+    def _submit(self, now: int) -> None:
+        scenario = self.scenario
+        length = self._lengths.randint(
+            scenario.min_tokens or scenario.max_tokens, scenario.max_tokens
+        )
+        prompt, number = [0] * scenario.prompt_tokens, len(self.trace.requests)
+        self.trace.requests.append(RequestRecord(now))
+        submit = Submit(number, prompt, length, Sampling(), frozenset(), scenario.prefilled)
+        self._post(now, _SCHEDULER, submit)
+
+    def _work(self, now: int, index: int, event: Any) -> list[Any]:
+        logic, device = self.workers[index]
+        reports = []
+        for action in logic.step(now, [event]):
+            if isinstance(action, control.Task):
+                end_ns, outcome = device.perform(now, action)
+                self._post(end_ns, index, outcome)
+            else:
+                reports.append(action)
+        return reports
+
+    def _schedule(self, now: int, inbox: list[Any]) -> None:
+        began = time.thread_time()
+        actions = self.scheduler.step(now, inbox)
+        self.scheduler_s += time.thread_time() - began
+        for action in actions:
+            if isinstance(action, Send):
+                self._post(now, action.worker, action.command)
+            elif isinstance(action, Emit):
+                record = self.trace.requests[action.request]
+                record.deliveries.append((now, len(action.tokens)))
+                if action.finish_reason:
+                    record.finished = True
+                    self._ends_ns.append(now)
+                    if self.window == "closed_loop":
+                        self._submit(now)
+            else:
+                self.trace.jobs.append(action)

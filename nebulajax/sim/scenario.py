@@ -1,0 +1,108 @@
+"""What to simulate: a deployment on a profile's devices, and a workload."""
+
+import dataclasses
+
+import msgspec
+
+from nebulajax import deployment
+from nebulajax.errors import ConfigError
+from nebulajax.kv.banks import BANKS
+from nebulajax.kv.pages import PAGE_TOKENS, pages_for
+from nebulajax.profile import ModelProfile, Profile
+from nebulajax.protocol import Limits, Role
+from nebulajax.sched.interface import ModelSlot, Settings
+
+_PREFILL_TOKENS = 512
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Scenario:
+    """The defaults are the paper's experiment."""
+
+    profile: Profile
+    mode: str = "pooled"
+    policy: str = "resident"
+    draft_workers: int = 2
+    target_workers: int = 2
+    depth: int = 4
+    max_draft_batch: int = 128
+    max_target_batch: int = 32
+    draft_interval_ms: float = 160
+    target_interval_ms: float = 130
+    slack_ms: float = 30
+
+    requests: int = 512
+    prompt_tokens: int = 20
+    max_tokens: int = 128
+    min_tokens: int | None = None  # If given, lengths are uniform from here to `max_tokens`.
+    acceptance: float = 0.7
+    prefilled: bool = True
+    transfers: str = "ideal"  # They take no time and memory has no limit; or `profiled`.
+    gap_ms: float = 0  # Added to every job, for a runtime's overhead.
+    window: str | None = None  # As in `sim.run`. By default it follows from `transfers`.
+    seed: int = 0
+
+    @property
+    def roles(self) -> list[tuple[Role, ...]]:
+        if not self.depth or (self.mode == "pooled" and not self.draft_workers):
+            return deployment.worker_roles("plain", 0, self.target_workers)
+        return deployment.worker_roles(self.mode, self.draft_workers, self.target_workers)
+
+    @property
+    def effective_profile(self) -> Profile:
+        if self.transfers != "ideal":
+            return self.profile
+
+        def instant(model: ModelProfile | None) -> ModelProfile | None:
+            rates = {"restore_gb_per_s": 1e12, "write_back_gb_per_s": 1e12, "copy_latency_ms": 0}
+            return model and msgspec.structs.replace(model, **rates)
+
+        models = {"draft": instant(self.profile.draft), "target": instant(self.profile.target)}
+        return msgspec.structs.replace(self.profile, **models)
+
+    def settings(self) -> Settings:
+        roles, profile = self.roles, self.effective_profile
+        context = self.prompt_tokens + self.max_tokens
+        rows = deployment.batch_rows(self.mode, self.max_draft_batch, self.max_target_batch)
+        # Twice over, as a request that has ended holds its pages a little longer.
+        all_pages = 2 * self.requests * (pages_for(context) + 1)
+
+        def slots(held: tuple[Role, ...]) -> dict[Role, ModelSlot]:
+            pages = all_pages if self.transfers == "ideal" else self._device_pages(held, context)
+            return {
+                role: ModelSlot(
+                    profile=profile.of(role),
+                    limits=Limits(
+                        batch_rows=rows[role],
+                        shared_rows=BANKS * rows[role],
+                        prefill_tokens=_PREFILL_TOKENS,
+                        depth=self.depth if Role.DRAFT in roles[0] else 0,
+                        pages=min(pages, all_pages),
+                        context=context,
+                    ),
+                )
+                for role in held
+            }
+
+        return Settings(
+            policy=deployment.policy_name(self.mode, self.policy),
+            workers=tuple(map(slots, roles)),
+            host_pages={role: all_pages for held in roles for role in held},
+            max_active_requests=deployment.max_active_requests(roles, rows),
+            service_interval_ns={
+                Role.DRAFT: round(self.draft_interval_ms * 1e6),
+                Role.TARGET: round(self.target_interval_ms * 1e6),
+            },
+            slack_ns=round(self.slack_ms * 1e6),
+        )
+
+    def _device_pages(self, held: tuple[Role, ...], context: int) -> int:
+        models = [self.profile.of(role) for role in held]
+        room = self.profile.memory_bytes - sum(model.weight_bytes for model in models)
+        tokens = max(room, 0) // sum(model.kv_token_bytes for model in models)
+        if tokens // PAGE_TOKENS < pages_for(context):
+            raise ConfigError(
+                f"The profile's device holds {tokens} tokens of KV, and a request needs {context}; "
+                "lower prompt_tokens or max_tokens."
+            )
+        return tokens // PAGE_TOKENS
