@@ -5,7 +5,6 @@ python -m launch.bench_cpu --config=cpu
 
 import json
 import os
-import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -18,10 +17,10 @@ from absl import flags
 
 from launch import common
 from nebulajax import LLM, ConfigError, SamplingParams
+from nebulajax.bench.profiling import measure_in_worker
 from nebulajax.kernels.cpu.library import find_library
 from nebulajax.kv.pages import PAGE_TOKENS
 from nebulajax.runtime.choice import settle_config
-from nebulajax.runtime.devices import python_command
 from nebulajax.runtime.plan import Plan, make_plan
 
 _ENGINE_OPTIONS = common.define_engine_flags()
@@ -75,7 +74,7 @@ def _memory(llm: LLM, plan: Plan) -> dict[str, float]:
     """Each role's peak resident memory, host store included, beside its weights and its KV."""
     report = {}
     for worker, planned in zip(llm.stats()["workers"], plan.workers, strict=True):
-        setup, status = planned.setup, Path(f"/proc/{worker['pid']}/status").read_text()
+        setup, status = planned.start.setups[-1], Path(f"/proc/{worker['pid']}/status").read_text()
         kv_bytes = setup.limits.pages * PAGE_TOKENS * plan.token_bytes[setup.role]
         report[f"{setup.role}_peak_mb"] = int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
         report[f"{setup.role}_weights_mb"] = setup.weights.nbytes / 1e6
@@ -83,25 +82,21 @@ def _memory(llm: LLM, plan: Plan) -> dict[str, float]:
     return report
 
 
-def _time_step(plan: Plan) -> dict[str, float]:
-    target = plan.workers[-1]
-    timer = subprocess.run(
-        python_command("nebulajax.worker.step_timer"),
-        env=target.environment,
-        input=msgspec.msgpack.encode(target.setup),
-        stdout=subprocess.PIPE,
-        check=True,
-    )
-    return json.loads(timer.stdout)
-
-
 def main() -> None:
     options = _ENGINE_OPTIONS()
     config, machine = settle_config(
         options.pop("config", None if "model" in options else "cpu"), options
     )
-    if config.platform != "cpu" or not config.depth or not psutil.LINUX or not find_library():
-        raise ConfigError("This needs Linux, the C++ kernels, and a CPU config with a draft.")
+    if (
+        config.platform != "cpu"
+        or config.mode != "pooled"
+        or not config.depth
+        or not psutil.LINUX
+        or not find_library()
+    ):
+        raise ConfigError(
+            "This needs Linux, the C++ kernels, and a pooled CPU config with a draft."
+        )
     options = msgspec.structs.asdict(config)
     with tempfile.TemporaryDirectory() as empty_cache:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = empty_cache
@@ -113,11 +108,11 @@ def main() -> None:
         llm, warm_s = _start(options)
         llm.close()
         report |= {"cold_start_s": cold_s, "warm_start_s": warm_s}
-        report |= _time_step(plan)
+        report |= json.loads(measure_in_worker("step_timer", plan.workers[-1]))
     if _JSON.value:
         common.print_json(report)
     else:
-        print("\n".join(f"{name:24}{value:10.2f}" for name, value in report.items()))
+        common.print_table({"measured": report})
 
 
 if __name__ == "__main__":

@@ -2,25 +2,58 @@
 
 import json
 import logging
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NoReturn
 
 from absl import app, flags
 
-from nebulajax import NebulaError
+from nebulajax import ConfigError, NebulaError
 from nebulajax.config import NAMED_CONFIGS, OPTION_TYPES, describe_option
 
 
-def define_engine_flags() -> Callable[[], dict[str, Any]]:
+def define_engine_flags(
+    names: Collection[str] = ("config", *OPTION_TYPES),
+) -> Callable[[], dict[str, Any]]:
     """Defines a flag for each of `LLM`'s keywords, and returns a function that reads them."""
     helps = {"config": f"{', '.join(NAMED_CONFIGS)}, or a JSON or TOML file"}
     helps |= {name: describe_option(name) for name in OPTION_TYPES}
     # Filed under the entry point, so that --help lists them.
     holders = [
-        flags.DEFINE_string(n, None, text, module_name=sys.argv[0]) for n, text in helps.items()
+        flags.DEFINE_string(n, None, text, module_name=sys.argv[0])
+        for n, text in helps.items()
+        if n in names
     ]
     return lambda: {holder.name: holder.value for holder in holders if holder.value is not None}
+
+
+def print_table(columns: Mapping[str, Mapping[str, Any]]) -> None:
+    """Each column's figures, nested ones by their path."""
+
+    def cells(figures: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+        for name, value in figures.items():
+            if isinstance(value, Mapping):
+                yield from cells(value, f"{prefix}{name}.")
+            elif isinstance(value, float):
+                yield f"{prefix}{name}", f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+            elif value is not None:
+                yield f"{prefix}{name}", f"{value:,}" if isinstance(value, int) else str(value)
+
+    flat = {title: dict(cells(figures)) for title, figures in columns.items()}
+    width = 2 + max(len(text) for title in flat for text in [title, *flat[title].values()])
+    print(" " * 32 + "".join(title.rjust(width) for title in flat))
+    for name in dict.fromkeys(name for column in flat.values() for name in column):
+        print(name.ljust(32) + "".join(each.get(name, "-").rjust(width) for each in flat.values()))
+
+
+def output_path(name: str | None) -> Path | None:
+    """Checked before the work, so that a result is never lost for want of a folder."""
+    path = Path(name).expanduser() if name else None
+    if path and (path.is_dir() or not os.access(path.parent, os.W_OK)):
+        raise ConfigError(f"Cannot write {name}; name a file in a folder that exists.")
+    return path
 
 
 def print_json(report: dict[str, Any]) -> None:

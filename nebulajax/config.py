@@ -14,6 +14,7 @@ import msgspec
 from msgspec import Meta
 
 from nebulajax.errors import ConfigError
+from nebulajax.files import decode_text
 
 FILE_VERSION = 1
 
@@ -32,8 +33,14 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
 
     model: Annotated[_Name, _help("the target model: a Hugging Face id or a folder")]
     draft_model: Annotated[_Name | None, _help("the draft model: an id or a folder")] = None
-    mode: Annotated[Literal["pooled"], _help("how stages are placed: pooled")] = "pooled"
-    policy: Annotated[Literal["paper"], _help("how batches are built: paper")] = "paper"
+    mode: Annotated[
+        Literal["pooled", "paired", "colocated", "plain"],
+        _help("how stages are placed: pooled, paired, colocated or plain"),
+    ] = "pooled"
+    policy: Annotated[
+        Literal["resident", "paper"], _help("how pooled batches are built: resident or paper")
+    ] = "resident"
+    profile: Annotated[_Name | None, _help("a file from launch.profile, or paper")] = None
     platform: Annotated[
         Literal["auto", "cpu", "gpu", "tpu"], _help("where workers run: auto, cpu, gpu or tpu")
     ] = "auto"
@@ -47,6 +54,10 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     kernels: Annotated[
         Literal["auto", "xla", "pallas"], _help("which kernels to use: auto, xla or pallas")
     ] = "auto"
+    worker_cores: Annotated[
+        Annotated[int, Meta(ge=1)] | None,
+        _help("CPU cores that each worker has to itself, 1 or more"),
+    ] = None
     max_draft_batch: Annotated[_Batch | None, _help("requests in a draft job, 1 to 1024")] = None
     max_target_batch: Annotated[_Batch | None, _help("requests in a verify job, 1 to 1024")] = None
     max_model_len: Annotated[
@@ -70,6 +81,7 @@ NAMED_CONFIGS: dict[str, dict[str, Any]] = {
         "model": "Qwen/Qwen3-8B",
         "draft_model": "Qwen/Qwen3-0.6B",
         "platform": "gpu",
+        "profile": "paper",
         "draft_workers": 2,
         "target_workers": 2,
         "depth": 4,
@@ -124,8 +136,7 @@ def read_config(source: str | os.PathLike[str]) -> dict[str, Any]:
         names = ", ".join(NAMED_CONFIGS)
         raise ConfigError(f"Unknown config {str(source)!r}; use {names}, or a JSON or TOML file.")
     try:
-        raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = decode_text(path.read_bytes())
         is_json = text.lstrip().startswith("{")
         options = msgspec.json.decode(text) if is_json else tomllib.loads(text)
         if (version := options.pop("version", 1)) != FILE_VERSION:

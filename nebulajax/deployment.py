@@ -1,6 +1,5 @@
 """Modes as data: which models each worker holds, and which policy builds their batches."""
 
-from nebulajax.errors import ConfigError
 from nebulajax.protocol import Role
 
 MODES = ("pooled", "paired", "colocated", "plain")
@@ -9,15 +8,10 @@ _ACTIVE_BATCHES = 4
 
 
 def worker_roles(mode: str, draft_workers: int, target_workers: int) -> list[tuple[Role, ...]]:
-    if mode == "paired" and draft_workers != target_workers:
-        raise ConfigError(
-            f"mode=paired needs one draft worker for each of the {target_workers} target workers; "
-            "set draft_workers to match."
-        )
     if mode == "colocated":
         return [(Role.DRAFT, Role.TARGET)] * target_workers
-    drafts = 0 if mode == "plain" else draft_workers
-    return [(Role.DRAFT,)] * drafts + [(Role.TARGET,)] * target_workers
+    drafts = {"plain": 0, "paired": target_workers}.get(mode, draft_workers)
+    return [(role,) for role in [Role.DRAFT] * drafts + [Role.TARGET] * target_workers]
 
 
 def policy_name(mode: str, policy: str) -> str:

@@ -7,9 +7,25 @@ from typing import Any
 
 import numpy as np
 
+from nebulajax.errors import ConfigError
 from nebulajax.profile import Profile
 from nebulajax.protocol import Job, Role
 from nebulajax.trace import JobRecord, RequestRecord, Trace
+
+
+def window_of(trace: Trace, kind: str, outstanding: int) -> tuple[int, int]:
+    """The `whole`, `authors` or `closed_loop` window, as `sim.run` describes them."""
+    ends = sorted(each.deliveries[-1][0] for each in trace.requests if each.finished)
+    start_ns, end_ns = trace.requests[0].arrival_ns, ends[-1]
+    if kind == "authors":
+        # Under cohorts, the requests that are still queued do not count.
+        firsts = [each.deliveries[0][0] for each in trace.requests if each.deliveries]
+        start_ns, end_ns = max(first for first in firsts if first <= ends[0]), ends[0]
+    if kind == "closed_loop":
+        start_ns, end_ns = ends[outstanding - 1], ends[3 * outstanding - 1]
+    if start_ns >= end_ns:
+        raise ConfigError(f"The {kind} window is empty for this workload; use window=whole.")
+    return start_ns, end_ns
 
 
 def summarize(
@@ -104,7 +120,7 @@ def _sm_utilization(
     """Eq. C.1 and H.1. None unless the profile has the SM activity of every job."""
     weighted = 0.0
     for job, ns in overlaps:
-        activity = profile and profile.of(job.role).sm_activity(job.workload)
+        activity = profile.of(job.role).sm_activity(job.workload) if profile else None
         if activity is None:
             return None
         weighted += activity * ns

@@ -3,6 +3,7 @@
 import bisect
 import importlib.resources
 import itertools
+import math
 import os
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -11,6 +12,7 @@ import msgspec
 from msgspec import Meta
 
 from nebulajax.errors import ConfigError
+from nebulajax.files import decode_text
 from nebulajax.protocol import Job, Role, RowInput
 
 FILE_VERSION = 1
@@ -93,10 +95,13 @@ class ModelProfile(_Table, frozen=True, kw_only=True):
         return round(passes * (pass_ms * 1e6 + workload.context * self.context_token_ns))
 
     def sm_activity(self, workload: Workload) -> float | None:
-        before, after, share = self._between(workload)
+        """It saturates, so it is interpolated in the logarithm of the size."""
+        before, after, _ = self._between(workload)
         if before.sm_percent is None or after.sm_percent is None:
             return None
-        return (before.sm_percent + min(share, 1) * (after.sm_percent - before.sm_percent)) / 100
+        tokens = min(max(workload.tokens, before.tokens), after.tokens)
+        share = math.log(tokens / before.tokens, after.tokens / before.tokens)
+        return (before.sm_percent + share * (after.sm_percent - before.sm_percent)) / 100
 
     def copy_ns(self, tokens: int, *, restoring: bool) -> int:
         rate = self.restore_gb_per_s if restoring else self.write_back_gb_per_s
@@ -134,8 +139,9 @@ def read_profile(source: str | os.PathLike[str]) -> Profile:
     """A shipped profile's name, or a file that `launch.profile` wrote."""
     shipped = importlib.resources.files("nebulajax") / "profiles" / f"{source}.json"
     try:
-        raw = (shipped if source in SHIPPED else Path(source).expanduser()).read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = decode_text(
+            (shipped if source in SHIPPED else Path(source).expanduser()).read_bytes()
+        )
         version = msgspec.json.decode(text, type=dict).get("version")
         if version != FILE_VERSION:
             raise ValueError(f"`$.version` is {version!r}, and this nebulajax reads {FILE_VERSION}")

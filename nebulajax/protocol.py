@@ -109,11 +109,19 @@ class Setup(_Record, frozen=True, kw_only=True):
     host_pages: int
 
 
+class Emulation(_Record, frozen=True):
+    """For a worker that has no model, and only takes the time that a profile gives."""
+
+    profile_json: bytes
+    acceptance: float
+    seed: int
+
+
 class Start(_Message, frozen=True):
     """The first message. The descriptors of the models' host stores travel beside it."""
 
     setups: list[Setup]
-    emulated_profile: str | None = None  # If given, the device only takes the time it names.
+    emulation: Emulation | None = None  # In place of the setups.
 
 
 class Prepare(_Message, frozen=True):

@@ -63,6 +63,19 @@ def worker_environment(platform: str, device: int, *, native_threads: bool) -> d
     return environment
 
 
+def cores_of(worker: int, workers: int, each: int | None) -> tuple[int, ...]:
+    """The cores that `worker` is confined to, if workers are to have `each` to themselves."""
+    if each is None:
+        return ()
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    if workers * each > len(cores):
+        raise ConfigError(
+            f"{workers} workers with worker_cores={each} need {workers * each} cores, but "
+            f"{len(cores)} can be assigned; lower it, or leave it out to share them."
+        )
+    return tuple(cores[worker * each : (worker + 1) * each])
+
+
 def _visible(variable: str, device: int) -> str:
     chosen = os.environ.get(variable)
     return chosen.split(",")[device].strip() if chosen else str(device)

@@ -15,6 +15,7 @@ from nebulajax.runtime.samples import Sample
 from nebulajax.runtime.workers import WorkerProcess, Workers
 from nebulajax.sched.interface import Cancel, Emit, Send, Submit
 from nebulajax.sched.scheduler import Scheduler
+from nebulajax.trace import JobRecord
 
 _log = logging.getLogger(__name__)
 
@@ -30,6 +31,8 @@ class Engine:
         self._inbox: list[Submit | Cancel] = []
         self._samples: dict[int, Sample] = {}
         self._compiles: dict[WorkerProcess, int] = {}
+        self.jobs: list[JobRecord] | None = None  # Set it to a list to trace them.
+        self._prefilled = plan.prefilled
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="nebulajax-engine", daemon=True)
         self._thread.start()
@@ -46,7 +49,7 @@ class Engine:
             self.check_running()
             for sample in samples:
                 self._samples[sample.submit.request] = sample
-                self._inbox.append(sample.submit)
+                self._inbox.append(sample.submit._replace(prefilled=self._prefilled))
         self._workers.wake()
 
     def cancel(self, samples: Iterable[Sample]) -> None:
@@ -67,7 +70,7 @@ class Engine:
                 "host_pages_in_use": sum(p.capacity - p.free for p in admission.pages.values()),
                 "compiles_after_warmup": sum(self._compiles.values()),
                 "workers": [
-                    {"role": worker.role.value, "pid": worker.process.pid, "state": worker.state}
+                    {"role": worker.role, "pid": worker.process.pid, "state": worker.state}
                     for worker in self._workers.processes
                 ],
             }
@@ -102,7 +105,9 @@ class Engine:
 
     def _receive(self) -> list[Report]:
         reports = []
-        for worker, event in self._workers.poll():
+        wake_ns = self._scheduler.wake_ns
+        timeout_s = wake_ns and max((wake_ns - time.monotonic_ns()) / 1e9, 0)
+        for worker, event in self._workers.poll(timeout_s):
             assert isinstance(event, Report)
             reports.append(event)
             if isinstance(event, Finished):
@@ -110,17 +115,21 @@ class Engine:
         return reports
 
     def _step(self, events: list[Submit | Cancel | Report]) -> None:
-        while events:
+        while True:
             actions = self._scheduler.step(time.monotonic_ns(), events)
             for action in actions:
                 if isinstance(action, Send):
                     self._workers.send(action.worker, action.command)
+                elif isinstance(action, JobRecord) and self.jobs is not None:
+                    self.jobs.append(action)
             self._workers.flush()  # Before any text is decoded: the workers are waiting.
             events = [
                 Cancel(action.request)
                 for action in actions
                 if isinstance(action, Emit) and self._deliver(action) and not action.finish_reason
             ]
+            if not events:
+                return
 
     def _deliver(self, emit: Emit) -> bool:
         """Returns whether the sample has ended, as it may at a stop string."""

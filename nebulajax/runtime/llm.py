@@ -18,7 +18,7 @@ from nebulajax.outputs import CompletionOutput, Delta, RequestOutput
 from nebulajax.params import SamplingParams
 from nebulajax.runtime.choice import settle_config
 from nebulajax.runtime.engine import Engine
-from nebulajax.runtime.plan import make_plan
+from nebulajax.runtime.plan import Plan, make_plan
 from nebulajax.runtime.samples import Deliver, Prompt, Sample, check_prompt, make_samples
 
 Conversation = Sequence[Message]
@@ -40,8 +40,10 @@ class LLM:
         config: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
-        self._plan = make_plan(*settle_config(config, {"model": model, **options}))
-        self._engine = Engine(self._plan)
+        self._start(make_plan(*settle_config(config, {"model": model, **options})))
+
+    def _start(self, plan: Plan) -> None:
+        self._plan, self._engine = plan, Engine(plan)
         self._close = weakref.finalize(self, self._engine.close)
 
     @property

@@ -47,12 +47,10 @@ def plan_memory(
     least = _round_up(config.max_model_len or min(longest, _LEAST_TOKENS))
     host_token_bytes = sum(pool.token_bytes for pool in pools.values())
     least_host_bytes = (config.host_kv_tokens or least) * host_token_bytes
-    spare = machine.free_host_bytes - sum(
-        len(pool.devices) * _PROCESS_BYTES for pool in pools.values()
-    )
+    workers = {device for pool in pools.values() for device in pool.devices}
+    spare = machine.free_host_bytes - len(workers) * _PROCESS_BYTES
 
-    def useful(pool: Pool) -> int:
-        return BANKS * pool.batch_rows * _round_up(longest)
+    useful = max_active * _round_up(longest)
 
     if config.platform == "cpu":
         token_bytes = sum(len(pool.devices) * pool.token_bytes for pool in pools.values())
@@ -64,20 +62,22 @@ def plan_memory(
         )
         # A power of two, or each start would find other free memory, and compile afresh.
         share = 2 ** int(math.log2(max((spare - least_host_bytes) // 2 // token_bytes, 1)))
-        wanted = min(share, _CPU_KV_TOKENS, max(map(useful, pools.values())))
+        wanted = min(share, _CPU_KV_TOKENS, useful)
         tokens = dict.fromkeys(pools, config.kv_tokens or max(wanted, least))
         spare -= tokens[Role.TARGET] * token_bytes
     else:
         tokens = {}
         for role, pool in pools.items():
             memory = min(machine.device_bytes[device] for device in pool.devices)
-            room = memory - pool.weights.nbytes - _working_bytes(config, pool)
-            needed = (config.kv_tokens or least) * pool.token_bytes
+            sharing = [each for each in pools.values() if each.devices == pool.devices]
+            room = memory - sum(p.weights.nbytes + _working_bytes(config, p) for p in sharing)
+            token_bytes = sum(each.token_bytes for each in sharing)
+            needed = (config.kv_tokens or least) * token_bytes
             _require(needed - room, memory, f"a {role} worker's device memory")
-            tokens[role] = config.kv_tokens or min(room // pool.token_bytes, useful(pool))
+            tokens[role] = config.kv_tokens or min(room // token_bytes, useful)
         _require(least_host_bytes - spare, machine.free_host_bytes, "host memory")
 
-    share = min(spare * 3 // 4 // host_token_bytes, max_active * _round_up(longest))
+    share = min(spare * 3 // 4 // host_token_bytes, useful)
     host_tokens = config.host_kv_tokens or max(share, least)
     held = min(tokens[Role.TARGET], host_tokens) // PAGE_TOKENS * PAGE_TOKENS
     if config.max_model_len and held < config.max_model_len:

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Mapping
 
+from nebulajax import deployment
 from nebulajax.config import Config
 from nebulajax.errors import ConfigError
 from nebulajax.kernels.cpu.library import find_library
@@ -11,22 +12,22 @@ from nebulajax.kv.banks import BANKS
 from nebulajax.kv.pages import PAGE_TOKENS
 from nebulajax.models.checkpoint import Checkpoint, open_checkpoint
 from nebulajax.models.weights import Weights
-from nebulajax.protocol import Limits, Role, Setup
-from nebulajax.runtime.devices import Machine, worker_environment
+from nebulajax.profile import ModelProfile, Point, read_profile
+from nebulajax.protocol import Limits, Role, Setup, Start
+from nebulajax.runtime.devices import Machine, cores_of, worker_environment
 from nebulajax.runtime.memory import Pool, Sizes, plan_memory
-from nebulajax.sched.cost import Profile
-from nebulajax.sched.interface import Settings, WorkerSpec
+from nebulajax.sched.interface import ModelSlot, Settings
 from nebulajax.tuning import Tuning, tuning_for
 
 _log = logging.getLogger(__name__)
 
-_ACTIVE_BATCHES = 4  # Admitting more than this many for each worker only takes memory.
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WorkerPlan:
-    setup: Setup
+    roles: tuple[Role, ...]
+    start: Start
     environment: Mapping[str, str] = dataclasses.field(repr=False)
+    cores: tuple[int, ...] = ()  # With none, it shares them all.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,13 +38,17 @@ class Plan:
     workers: tuple[WorkerPlan, ...]
     token_bytes: Mapping[Role, int]
     settings: Settings
+    prefilled: bool = False  # As in `Submit`, for emulated workers.
 
 
 def make_plan(config: Config, machine: Machine) -> Plan:
     """`config` comes from `settle_config`."""
     target = open_checkpoint(config.model)
-    pools = _pools(config, target)
-    max_active = _ACTIVE_BATCHES * sum(len(p.devices) * p.batch_rows for p in pools.values())
+    roles = deployment.worker_roles(config.mode, config.draft_workers, config.target_workers)
+    assert config.max_draft_batch and config.max_target_batch
+    rows = deployment.batch_rows(config.mode, config.max_draft_batch, config.max_target_batch)
+    pools = _pools(config, target, roles, rows)
+    max_active = deployment.max_active_requests(roles, rows)
     sizes = plan_memory(config, machine, pools, max_active)
     if not config.max_model_len and sizes.context < target.weights.spec.max_positions:
         _log.warning(
@@ -52,16 +57,27 @@ def make_plan(config: Config, machine: Machine) -> Plan:
         )
 
     native = _has_native_kernels(config)
-    workers, specs = [], []
-    for role, pool in pools.items():
-        setup = _setup(config, role, pool, sizes)
-        profile = _roofline_profile(pool, tuning_for(config.platform))
-        for device in pool.devices:
-            environment = worker_environment(config.platform, device, native_threads=native)
-            workers.append(WorkerPlan(setup=setup, environment=environment))
-            specs.append(WorkerSpec(role=role, limits=setup.limits, profile=profile))
+    setups = {role: _setup(config, role, pool, sizes) for role, pool in pools.items()}
+    profile, tuning = config.profile and read_profile(config.profile), tuning_for(config.platform)
+    slots = {
+        role: ModelSlot(
+            limits=setups[role].limits,
+            profile=profile.of(role) if profile else _roofline_profile(pool, tuning),
+        )
+        for role, pool in pools.items()
+    }
+    workers = [
+        WorkerPlan(
+            roles=held,
+            start=Start([setups[role] for role in held]),
+            environment=worker_environment(config.platform, index, native_threads=native),
+            cores=cores_of(index, len(roles), config.worker_cores),
+        )
+        for index, held in enumerate(roles)
+    ]
     settings = Settings(
-        workers=tuple(specs),
+        policy=deployment.policy_name(config.mode, config.policy),
+        workers=tuple({role: slots[role] for role in held} for held in roles),
         host_pages=dict.fromkeys(pools, sizes.host_pages),
         max_active_requests=max_active,
         service_interval_ns={
@@ -80,12 +96,13 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     )
 
 
-def _pools(config: Config, target: Checkpoint) -> dict[Role, Pool]:
-    def pool(weights: Weights, first: int, count: int, rows: int | None) -> Pool:
-        assert rows is not None
-        devices = range(first, first + count)
+def _pools(
+    config: Config, target: Checkpoint, roles: list[tuple[Role, ...]], rows: Mapping[Role, int]
+) -> dict[Role, Pool]:
+    def pool(role: Role, weights: Weights) -> Pool:
+        devices = [index for index, held in enumerate(roles) if role in held]
         return Pool(
-            weights=weights, dtype=_dtype(config, weights), devices=devices, batch_rows=rows
+            weights=weights, dtype=_dtype(config, weights), devices=devices, batch_rows=rows[role]
         )
 
     pools = {}
@@ -96,10 +113,8 @@ def _pools(config: Config, target: Checkpoint) -> dict[Role, Pool]:
                 f"{config.model} and {config.draft_model} have different tokenizers "
                 f"({difference}); choose a draft_model from the target's family."
             )
-        pools[Role.DRAFT] = pool(draft.weights, 0, config.draft_workers, config.max_draft_batch)
-    pools[Role.TARGET] = pool(
-        target.weights, config.draft_workers, config.target_workers, config.max_target_batch
-    )
+        pools[Role.DRAFT] = pool(Role.DRAFT, draft.weights)
+    pools[Role.TARGET] = pool(Role.TARGET, target.weights)
     return pools
 
 
@@ -145,16 +160,21 @@ def _setup(config: Config, role: Role, pool: Pool, sizes: Sizes) -> Setup:
     )
 
 
-def _roofline_profile(pool: Pool, tuning: Tuning) -> Profile:
+def _roofline_profile(pool: Pool, tuning: Tuning) -> ModelProfile:
     """A pass takes as long as reading the weights or multiplying by them, whichever is longer."""
     read_ns = pool.weights.nbytes / tuning.memory_bytes_per_ns
     token_ns = 2 * pool.weights.spec.parameters / tuning.flops_per_ns
-    return Profile(
-        pass_ns=tuple((2**n, int(max(read_ns, 2**n * token_ns)) + 1) for n in range(11)),
+    curve = tuple(Point(tokens=2**n, ms=max(read_ns, 2**n * token_ns) / 1e6) for n in range(11))
+    return ModelProfile(
+        model="",
+        decode=curve,
+        prefill=curve,
         context_token_ns=pool.token_bytes / tuning.memory_bytes_per_ns,
+        weight_bytes=pool.weights.nbytes,
         kv_token_bytes=pool.token_bytes,
-        link_bytes_per_ns=tuning.link_bytes_per_ns,
-        link_latency_ns=tuning.link_latency_ns,
+        restore_gb_per_s=tuning.link_bytes_per_ns,
+        write_back_gb_per_s=tuning.link_bytes_per_ns,
+        copy_latency_ms=tuning.link_latency_ns / 1e6,
     )
 
 

@@ -22,10 +22,11 @@ _READ_BYTES = 1 << 18
 
 
 class WorkerProcess:
-    def __init__(self, plan: WorkerPlan, store: int) -> None:
-        self.role, self.state = plan.setup.role, "starting"
+    def __init__(self, plan: WorkerPlan, stores: list[int]) -> None:
+        self.role = "both" if len(plan.roles) > 1 else plan.roles[0].value
+        self.state = "starting"
         self.socket, theirs = socket.socketpair()
-        socket.send_fds(self.socket, [b"\0"], [store])
+        socket.send_fds(self.socket, [b"\0"], stores)
         with theirs:
             self.process = subprocess.Popen(
                 [*python_command("nebulajax.worker"), str(theirs.fileno()), str(os.getpid())],
@@ -35,6 +36,8 @@ class WorkerProcess:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the front end to act on.
             )
+        if plan.cores:
+            os.sched_setaffinity(self.process.pid, plan.cores)
         self.socket.setblocking(False)
         self.unsent = bytearray()
         self._unframer: Unframer[Event] = Unframer(Event)
@@ -70,8 +73,8 @@ class WorkerProcess:
     def _died(self, cause: str) -> EngineError:
         self.state = "dead"
         return EngineError(
-            f"The {self.role} worker (pid {self.process.pid}) {cause}. The engine has stopped; "
-            "start a new one."
+            f"The {self.role.replace('both', 'co-located')} worker (pid {self.process.pid}) "
+            f"{cause}. The engine has stopped; start a new one."
         )
 
 
@@ -102,11 +105,11 @@ class Workers:
                 wanted = selectors.EVENT_READ | (selectors.EVENT_WRITE if worker.unsent else 0)
                 self._selector.modify(worker.socket, wanted, worker)
 
-    def poll(self) -> list[tuple[WorkerProcess, Event]]:
-        """Waits for events, or for `wake`."""
+    def poll(self, timeout_s: float | None = None) -> list[tuple[WorkerProcess, Event]]:
+        """Waits for events, for `wake`, or until the timeout."""
         self.flush()
         events: list[tuple[WorkerProcess, Event]] = []
-        for key, _ in self._selector.select():
+        for key, _ in self._selector.select(timeout_s):
             if key.data is None:
                 self._bell.recv(_READ_BYTES)
             else:
@@ -131,17 +134,16 @@ class Workers:
             resource.close()
 
     def _spawn(self, plan: Plan) -> None:
-        for role, pages in plan.settings.host_pages.items():
-            store = create_store(pages, plan.token_bytes[role])
-            try:
-                for each in plan.workers:
-                    if each.setup.role is role:
-                        worker = WorkerProcess(each, store)
-                        self.processes.append(worker)
-                        self._selector.register(worker.socket, selectors.EVENT_READ, worker)
-                        self.send(len(self.processes) - 1, each.setup)
-            finally:
-                os.close(store)
+        with contextlib.ExitStack() as ours:  # The workers' descriptors keep the stores alive.
+            stores = {}
+            for role, token_bytes in plan.token_bytes.items():
+                stores[role] = create_store(plan.settings.host_pages[role], token_bytes)
+                ours.callback(os.close, stores[role])
+            for index, each in enumerate(plan.workers):
+                worker = WorkerProcess(each, [stores[setup.role] for setup in each.start.setups])
+                self.processes.append(worker)
+                self._selector.register(worker.socket, selectors.EVENT_READ, worker)
+                self.send(index, each.start)
 
     def _wait_until_ready(self) -> None:
         progress = dict.fromkeys(self.processes, Progress("starting", 0.0))

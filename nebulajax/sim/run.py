@@ -31,6 +31,7 @@ _SCHEDULER = -1
 
 class Result(NamedTuple):
     trace: Trace
+    window_ns: tuple[int, int]
     figures: dict[str, Any]
 
 
@@ -42,7 +43,7 @@ def simulate(scenario: Scenario) -> Result:
     rounds = run.scheduler.counters.rounds
     # The one figure here that is measured, on this machine.
     figures["scheduler_rounds_per_cpu_s"] = rounds / max(run.scheduler_s, 1e-9)
-    return Result(run.trace, {"window": window, **figures})
+    return Result(run.trace, (start_ns, end_ns), {"window": window, **figures})
 
 
 class _Run:
@@ -94,24 +95,14 @@ class _Run:
         return self._ends_ns[last - 1] if len(self._ends_ns) >= last else None
 
     def _window_ns(self) -> tuple[int, int]:
-        start_ns, end_ns = 0, self._window_end_ns()
-        assert end_ns is not None
-        if self.window == "paper":
-            start_ns = _PAPER_WINDOW_NS[0]
-            if self._ends_ns and self._ends_ns[0] < end_ns:
-                raise ConfigError(
-                    "Requests end inside the paper's window of 1 to 2.5 s; raise max_tokens, or "
-                    "use window=closed_loop."
-                )
-        elif self.window == "closed_loop":
-            start_ns = self._ends_ns[self.scenario.requests - 1]
-        elif self.window == "authors":
-            # Under cohorts, the requests that are still queued do not count.
-            firsts = [each.deliveries[0][0] for each in self.trace.requests if each.deliveries]
-            start_ns = max(first for first in firsts if first <= end_ns)
-        if start_ns >= end_ns:
-            raise ConfigError(f"The {self.window} window is empty here; use window=whole.")
-        return start_ns, end_ns
+        if self.window != "paper":
+            return metrics.window_of(self.trace, self.window, self.scenario.requests)
+        if self._ends_ns and self._ends_ns[-1] < _PAPER_WINDOW_NS[0]:
+            raise ConfigError(
+                "Every request ends before the paper's window of 1 to 2.5 s; raise max_tokens, or "
+                "use window=closed_loop."
+            )
+        return _PAPER_WINDOW_NS
 
     def _post(self, when_ns: int, to: int, event: Any) -> None:
         heapq.heappush(self._heap, (when_ns, next(self._order), to, event))

@@ -42,6 +42,10 @@ class Scenario:
     window: str | None = None  # As in `sim.run`. By default it follows from `transfers`.
     seed: int = 0
 
+    def __post_init__(self) -> None:
+        if (self.min_tokens or 0) > self.max_tokens:
+            raise ConfigError("min_tokens is above max_tokens; lower it.")
+
     @property
     def roles(self) -> list[tuple[Role, ...]]:
         if not self.depth or (self.mode == "pooled" and not self.draft_workers):
@@ -68,7 +72,7 @@ class Scenario:
         all_pages = 2 * self.requests * (pages_for(context) + 1)
 
         def slots(held: tuple[Role, ...]) -> dict[Role, ModelSlot]:
-            pages = all_pages if self.transfers == "ideal" else self._device_pages(held, context)
+            pages = all_pages if self.transfers == "ideal" else self.device_pages(held)
             return {
                 role: ModelSlot(
                     profile=profile.of(role),
@@ -96,7 +100,9 @@ class Scenario:
             slack_ns=round(self.slack_ms * 1e6),
         )
 
-    def _device_pages(self, held: tuple[Role, ...], context: int) -> int:
+    def device_pages(self, held: tuple[Role, ...]) -> int:
+        """For each of the models that one device holds."""
+        context = self.prompt_tokens + self.max_tokens
         models = [self.profile.of(role) for role in held]
         room = self.profile.memory_bytes - sum(model.weight_bytes for model in models)
         tokens = max(room, 0) // sum(model.kv_token_bytes for model in models)

@@ -12,7 +12,9 @@ import traceback
 from typing import NoReturn
 
 from nebulajax.framing import Unframer, frame
-from nebulajax.protocol import Command, Event, Failed, Setup
+from nebulajax.protocol import Command, Event, Failed, Ready, Role, Start
+from nebulajax.worker.service import Device, Service
+from nebulajax.worker.timed import EmulatedDevice
 
 _READ_BYTES = 1 << 20
 
@@ -22,13 +24,13 @@ class _Link:
         self.socket = socket.socket(fileno=descriptor)
         self._lock = threading.Lock()
 
-    def receive_setup(self) -> tuple[Setup, int]:
-        """The setup, and the descriptor of the host store."""
-        _, (store,), _, _ = socket.recv_fds(self.socket, 1, 1)
-        unframer: Unframer[Setup] = Unframer(Setup)
+    def receive_start(self) -> tuple[Start, list[int]]:
+        """With the descriptors of the host stores."""
+        _, stores, _, _ = socket.recv_fds(self.socket, 1, len(Role))
+        unframer: Unframer[Start] = Unframer(Start)
         while not (messages := unframer.feed(self.read())):
             pass
-        return messages[0], store
+        return messages[0], stores
 
     def read(self) -> bytes:
         with contextlib.suppress(ConnectionError):
@@ -63,15 +65,22 @@ def _release_startup_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def _open_device(link: _Link) -> Device:
+    start, stores = link.receive_start()
+    if start.emulation:
+        return EmulatedDevice(start.emulation)
+    from nebulajax.worker.device import RealDevice  # Loads JAX, which takes seconds.
+
+    return RealDevice(start.setups, stores, link.send)
+
+
 def main(descriptor: int, engine_pid: int) -> NoReturn:
     threading.Thread(target=_exit_with_engine, args=[engine_pid], daemon=True).start()
     link = _Link(descriptor)
     try:
-        setup, store = link.receive_setup()
-        from nebulajax.worker.service import Service  # Loads JAX, which takes seconds.
-
-        service = Service(setup, store, link.send, link.fail)
+        service = Service(_open_device(link), link.send, link.fail)
         _release_startup_memory()
+        link.send(Ready())
         unframer: Unframer[Command] = Unframer(Command)
         while True:
             service.handle(unframer.feed(link.read()))

@@ -104,6 +104,10 @@ class Executor:
         ]
         return write_back(self._store, kv, np.concatenate(slots), version=prepare.batch)
 
+    def synchronize(self) -> None:
+        """Waits for all that was dispatched."""
+        self._pool.update(lambda layers: (jax.block_until_ready(layers), None))
+
     def _run(
         self, shape: Shape, layouts: list[RowLayout], rows: list[RowInput]
     ) -> tuple[list[list[int]], Tokens]:

@@ -1,4 +1,4 @@
-"""Wires a worker's control logic to its executor and its socket.
+"""Wires a worker's control logic to its device and its socket.
 
 Each bank has a thread, so one bank's copies run beside the other's job. Whichever thread has an
 event steps the control logic itself, which saves a hand-over between batches.
@@ -9,42 +9,21 @@ import threading
 import time
 from collections.abc import Callable
 
-import jax
-
 from nebulajax.kv.banks import BANKS
-from nebulajax.protocol import Command, Event, Ready, Setup
+from nebulajax.protocol import Command, Event
 from nebulajax.worker import control
-from nebulajax.worker.executor import Executor
 
-_COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
-
-
-class CompileCounter:
-    """Counts the programs that JAX compiles, or loads from its cache, from now on."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        jax.monitoring.register_event_duration_secs_listener(self._record)
-
-    def _record(self, event: str, duration_secs: float, **details: str | int) -> None:
-        self.count += event == _COMPILE_EVENT
+Device = Callable[[control.Task], control.Outcome]  # Returns when the task is done.
 
 
 class Service:
     def __init__(
-        self,
-        setup: Setup,
-        store: int,
-        send: Callable[[Event], None],
-        fail: Callable[[BaseException], None],
+        self, device: Device, send: Callable[[Event], None], fail: Callable[[BaseException], None]
     ) -> None:
-        self._send, self._fail = send, fail
-        self._executor = Executor(setup, store, send)
-        self._compiles = CompileCounter()
+        self._device, self._send, self._fail = device, send, fail
         self._control = control.WorkerControl()
         self._lock = threading.Lock()
         self._threads = [concurrent.futures.ThreadPoolExecutor(1) for _ in range(BANKS)]
-        send(Ready())
 
     def handle(self, events: list[Command] | list[control.Outcome]) -> None:
         with self._lock:
@@ -56,17 +35,6 @@ class Service:
 
     def _perform(self, task: control.Task) -> None:
         try:
-            self.handle([self._outcome_of(task)])
+            self.handle([self._device(task)])
         except BaseException as error:
             self._fail(error)
-
-    def _outcome_of(self, task: control.Task) -> control.Outcome:
-        bank = task.prepare.bank
-        match task:
-            case control.Restore(prepare):
-                return control.Restored(bank, self._executor.restore(prepare))
-            case control.Compute(prepare, given):
-                tokens = self._executor.compute(prepare, given)
-                return control.Computed(bank, tokens, self._compiles.count)
-            case control.Export(prepare, given):
-                return control.Exported(bank, self._executor.write_back(prepare, given))

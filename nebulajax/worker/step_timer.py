@@ -44,7 +44,7 @@ def main() -> None:
     layout = RowLayout([], list(range(1, 1 + pages_for(_CONTEXT + 16))), 0, 0, 0)
 
     def run(job: Job, row: RowInput) -> None:
-        executor.compute(Prepare(1, 0, job, [layout]), Input(1, [row]))
+        executor.compute(Prepare(1, 0, setup.role, job, [layout]), Input(1, [row]))
 
     def verify(rows: int) -> float:
         return _milliseconds(lambda: run(Job.VERIFY, RowInput(_CONTEXT, [1] * rows, rows)))

@@ -4,9 +4,13 @@ The simulator lets that time pass on its virtual clock, and an emulated worker s
 """
 
 import random
+import threading
+import time
+
+import msgspec
 
 from nebulajax.profile import Profile, Workload
-from nebulajax.protocol import Copied, Job
+from nebulajax.protocol import Copied, Emulation, Job
 from nebulajax.worker import control
 
 _CHOICE, _MISTAKE = 65, 66
@@ -42,3 +46,16 @@ class TimedDevice:
         if job is not Job.DRAFT:
             return [_CHOICE] * count
         return [_CHOICE if self._random() < self._acceptance else _MISTAKE for _ in range(count)]
+
+
+class EmulatedDevice:
+    def __init__(self, emulation: Emulation) -> None:
+        profile = msgspec.json.decode(emulation.profile_json, type=Profile)
+        self._timed = TimedDevice(profile, emulation.acceptance, emulation.seed)
+        self._lock = threading.Lock()
+
+    def __call__(self, task: control.Task) -> control.Outcome:
+        with self._lock:
+            end_ns, outcome = self._timed.perform(time.monotonic_ns(), task)
+        time.sleep(max(end_ns - time.monotonic_ns(), 0) / 1e9)
+        return outcome

@@ -23,7 +23,7 @@ from nebulajax.sched.state import Lane, Row, Worker
 
 _RESTORE_WEIGHT = 400
 _PATIENCE = 8  # A batch waits for late rows for at most its own time over this.
-_MARGIN_NS = 1_000_000  # For the messages to reach the worker.
+_MARGIN_NS = 3_000_000  # For a timer that ticks in milliseconds, planning, and the messages.
 _PEERS = 16  # The most other workers to look at for one batch.
 
 
@@ -70,7 +70,7 @@ class ResidentPolicy(Policy):
         bind_ns = start_ns - restore_ns - _MARGIN_NS
         if bind_ns > now and not fit.is_full:
             # Rows that arrive meanwhile need time for their restores too, so look again soon.
-            soon_ns = max(start_ns - usual_ns - _MARGIN_NS, now + usual_ns // 8 + _MARGIN_NS // 2)
+            soon_ns = max(start_ns - usual_ns - _MARGIN_NS, now + usual_ns // 8 + _MARGIN_NS // 4)
             return Decision([], retry_ns=min(bind_ns, soon_ns))
         self._restore_ns[lane.worker] = max(restore_ns, usual_ns * 15 // 16)
         return Decision(

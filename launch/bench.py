@@ -1,0 +1,104 @@
+"""Benchmarks the engine, on real or emulated devices, and any OpenAI-compatible servers.
+
+python -m launch.bench --config=tiny --compare=pooled,pooled:paper,plain --concurrency=4
+"""
+
+import contextlib
+import statistics
+from pathlib import Path
+from typing import Any
+
+import tqdm
+from absl import flags
+
+from launch import common, scenario_flags
+from nebulajax import LLM, ConfigError, SamplingParams, metrics
+from nebulajax.bench import prompts as prompt_sources
+from nebulajax.bench.load import run_load
+from nebulajax.bench.targets import EngineTarget, Target, UrlTarget, emulated_llm
+
+_ENGINE_OPTIONS = common.define_engine_flags()
+_WORKLOAD = scenario_flags.define_workload_flags(requests=None)
+_TRACE_FILES = scenario_flags.define_trace_flags()
+_COMPARE = flags.DEFINE_list("compare", [], "modes to compare, each as mode or mode:policy")
+_URLS = flags.DEFINE_multi_string("url", [], "a server to drive; repeat the flag for more")
+_EMULATE = flags.DEFINE_bool("emulate", False, "workers only sleep for the profile's times")
+_PROMPTS = flags.DEFINE_string("prompts", None, "a text or JSON Lines file of users' turns")
+_CONCURRENCY = flags.DEFINE_integer("concurrency", None, "the most requests outstanding", 1)
+_RATE = flags.DEFINE_float("rate", None, "Poisson arrivals a second", 1e-3)
+_REPEATS = flags.DEFINE_integer("repeats", 3, "runs of each, which take turns", 1)
+_TEMPERATURE = flags.DEFINE_float("temperature", 0, "0 is greedy")
+_IGNORE_EOS = flags.DEFINE_bool("ignore_eos", True, "give every request max_tokens")
+_WINDOW = flags.DEFINE_enum("window", None, ["whole", "authors"], "authors if emulated, or whole")
+_JSON = flags.DEFINE_bool("json", False, "print one JSON object")
+
+
+def _open_targets(workload: dict[str, Any], stack: contextlib.ExitStack) -> dict[str, Target]:
+    """All stay up for the whole benchmark, so that their repeats can take turns."""
+    options = _ENGINE_OPTIONS()
+    targets: dict[str, Target] = {url: UrlTarget(url) for url in _URLS.value}
+    wants_engine = options or _EMULATE.value or not targets
+    for name in _COMPARE.value or (["nebulajax"] if wants_engine else []):
+        variant = dict(zip(("mode", "policy"), name.split(":", 1), strict=False))
+        chosen = options | (variant if _COMPARE.value else {})
+        if _EMULATE.value:
+            llm = emulated_llm(
+                scenario_flags.make_scenario(chosen, transfers="profiled", **workload)
+            )
+        else:
+            llm = LLM(**chosen)
+        targets[name] = EngineTarget(stack.enter_context(llm))
+    return targets
+
+
+def _prompts(workload: dict[str, Any]) -> list[Any]:
+    count, seed = workload["requests"], workload["seed"]
+    if not _PROMPTS.value:
+        return prompt_sources.synthetic_prompts(count, workload["prompt_tokens"], seed)
+    if _EMULATE.value:
+        raise ConfigError("Emulated devices read no text; use --prompt_tokens, not --prompts.")
+    return prompt_sources.draw_prompts(
+        prompt_sources.read_prompts(Path(_PROMPTS.value)), count, seed
+    )
+
+
+def main() -> None:
+    workload, save = {"requests": 512 if _EMULATE.value else 16} | _WORKLOAD(), _TRACE_FILES()
+    prompts = _prompts(workload)
+    params = SamplingParams(
+        max_tokens=workload["max_tokens"],
+        temperature=_TEMPERATURE.value,
+        ignore_eos=_IGNORE_EOS.value,
+    )
+    all_at_once = not _CONCURRENCY.value and not _RATE.value
+    window = _WINDOW.value or ("authors" if _EMULATE.value and all_at_once else "whole")
+    with contextlib.ExitStack() as stack:
+        targets = _open_targets(workload, stack)
+        runs: dict[str, list[dict[str, Any]]] = {name: [] for name in targets}
+        for name in tqdm.tqdm([*targets] * _REPEATS.value, desc="Benchmarking"):
+            load: dict[str, Any] = {
+                "concurrency": _CONCURRENCY.value,
+                "rate": _RATE.value,
+                "seed": workload["seed"],
+            }
+            trace = run_load(targets[name], prompts, params, **load)
+            window_ns = metrics.window_of(trace, window, len(prompts))
+            runs[name].append(metrics.summarize(trace, *window_ns, targets[name].workers))
+    if trace.jobs:
+        save(trace, window_ns)
+
+    results = {}
+    for name, repeats in runs.items():
+        rates = [run["tokens_per_s"] for run in repeats]
+        middle = repeats[rates.index(statistics.median_low(rates))]
+        results[name] = middle | {"tokens_per_s_range": {"min": min(rates), "max": max(rates)}}
+    kind = "emulated" if _EMULATE.value else "measured"
+    if _JSON.value:
+        common.print_json({"kind": kind, "window": window, "results": results, "runs": runs})
+    else:
+        print(f"{kind.capitalize()}, {window} window. The median of {_REPEATS.value} runs:")
+        common.print_table(results)
+
+
+if __name__ == "__main__":
+    common.run(main)

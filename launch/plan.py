@@ -1,0 +1,78 @@
+"""Recommends a mode, a split, batch limits and a depth, by simulating a profile's devices.
+
+python -m launch.plan --profile=paper --devices=4 --requests=512 --plot=plan.png
+"""
+
+from pathlib import Path
+from typing import Any
+
+import tqdm
+from absl import flags
+from matplotlib.figure import Figure
+
+from launch import common, scenario_flags
+from nebulajax.sim.planner import shortlist
+from nebulajax.sim.run import simulate
+from nebulajax.sim.scenario import Scenario
+
+_ENGINE_OPTIONS = common.define_engine_flags(["profile"])
+_WORKLOAD = scenario_flags.define_workload_flags(requests=512)
+_DEVICES = flags.DEFINE_integer("devices", 4, "how many of the profile's devices", 1, 256)
+_PLOT = flags.DEFINE_string("plot", None, "a PNG to draw")
+_JSON = flags.DEFINE_bool("json", False, "print one JSON object")
+
+_VERDICTS = {
+    "pooled": "Pooling wins.",
+    "paired": "Fixed pairs win, so pooling does not pay here.",
+    "colocated": "Co-location wins, so pooling does not pay here.",
+    "plain": "Plain decoding wins, so speculation does not pay here.",
+}
+
+
+def _evaluate(scenario: Scenario) -> dict[str, Any]:
+    names = ["mode", "target_workers", "max_target_batch"]
+    names += ["depth"] * (scenario.mode != "plain") + ["draft_workers"] * (
+        scenario.mode == "pooled"
+    )
+    names += ["max_draft_batch"] * (scenario.mode in ("pooled", "paired"))
+    figures = simulate(scenario).figures
+    kept = ("tokens_per_s", "time_per_token_ms", "longest_wait_s")
+    return {"options": {n: getattr(scenario, n) for n in names}} | {n: figures[n] for n in kept}
+
+
+def _flags_of(result: dict[str, Any]) -> str:
+    return " ".join(f"--{name}={value}" for name, value in result["options"].items())
+
+
+def _draw(results: list[dict[str, Any]], path: Path) -> None:
+    figure = Figure(figsize=(12, 1 + 0.35 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(
+        [_flags_of(each) for each in results], [each["tokens_per_s"] for each in results]
+    )
+    axes.bar_label(bars, fmt="{:,.0f}", padding=3)
+    axes.set(xlabel="tokens/s, simulated")
+    axes.margins(x=0.15)
+    axes.invert_yaxis()
+    figure.savefig(path)
+
+
+def main() -> None:
+    plot = common.output_path(_PLOT.value)
+    workload = scenario_flags.make_scenario(_ENGINE_OPTIONS(), transfers="profiled", **_WORKLOAD())
+    candidates = tqdm.tqdm(shortlist(workload, _DEVICES.value), desc="Simulating")
+    results = sorted(map(_evaluate, candidates), key=lambda each: -each["tokens_per_s"])
+    verdict = _VERDICTS[results[0]["options"]["mode"]]
+    if plot:
+        _draw(results, plot)
+    if _JSON.value:
+        report = {"kind": "simulated", "verdict": verdict}
+        return common.print_json(report | {"best": results[0], "runners_up": results[1:]})
+    print(f"{verdict} Use {_flags_of(results[0])}\n\nSimulated tokens/s, and the longest wait:")
+    for each in results:
+        print(f"{each['tokens_per_s']:10,.1f}{each['longest_wait_s']:7.1f} s  {_flags_of(each)}")
+    return None
+
+
+if __name__ == "__main__":
+    common.run(main)

@@ -1,0 +1,1 @@
+"""Measuring the real engine: profiles, prompts, load, and plots."""

@@ -1,0 +1,56 @@
+"""Profiles a config's models, each in a process like the worker that would run it."""
+
+import datetime
+import functools
+import os
+import platform
+import subprocess
+import sys
+
+import msgspec
+import tqdm
+
+from nebulajax.config import Config
+from nebulajax.errors import EngineError
+from nebulajax.kv.pages import PAGE_TOKENS
+from nebulajax.profile import FILE_VERSION, ModelProfile, Profile
+from nebulajax.protocol import Role
+from nebulajax.runtime.devices import Machine, python_command
+from nebulajax.runtime.plan import WorkerPlan, make_plan
+
+
+def measure_in_worker(module: str, worker: WorkerPlan, model: int = -1) -> bytes:
+    """Runs `nebulajax.worker.<module>` on one of the worker's models, and returns its output."""
+    pin = functools.partial(os.sched_setaffinity, 0, worker.cores) if worker.cores else None
+    done = subprocess.run(
+        python_command(f"nebulajax.worker.{module}"),
+        env=worker.environment,
+        input=msgspec.msgpack.encode(worker.start.setups[model]),
+        stdout=subprocess.PIPE,
+        preexec_fn=pin,
+    )
+    if done.returncode:
+        raise EngineError(f"The measurement ended with status {done.returncode}; see above.")
+    return done.stdout
+
+
+def measure_profile(config: Config, machine: Machine) -> Profile:
+    plan = make_plan(config, machine)
+    names, models = {Role.DRAFT: config.draft_model, Role.TARGET: config.model}, {}
+    for role in tqdm.tqdm(plan.token_bytes, desc="Profiling", file=sys.stderr):
+        worker = next(worker for worker in plan.workers if role in worker.roles)
+        printed = measure_in_worker("profiler", worker, worker.roles.index(role))
+        measured = msgspec.json.decode(printed, type=ModelProfile)
+        models[role] = msgspec.structs.replace(measured, model=names[role])
+    cores = f", {config.worker_cores} a worker" if config.worker_cores else ""
+    return Profile(
+        version=FILE_VERSION,
+        device=f"{config.platform} on {platform.machine()} with {os.cpu_count()} cores{cores}",
+        memory_bytes=sum(
+            setup.weights.nbytes + setup.limits.pages * PAGE_TOKENS * plan.token_bytes[setup.role]
+            for setup in plan.workers[-1].start.setups
+        ),
+        target=models[Role.TARGET],
+        draft=models.get(Role.DRAFT),
+        notes=(f"Measured by launch.profile on {datetime.date.today()}.",),
+    )

@@ -1,0 +1,136 @@
+"""What a benchmark drives: our engine, on real or emulated devices, or any OpenAI-style server.
+
+A string is sent as a user's turn in a chat, and token ids as a completion.
+"""
+
+import json
+from collections.abc import AsyncIterator
+from typing import Any, Protocol
+
+import httpx
+import msgspec
+
+from nebulajax.errors import EngineError
+from nebulajax.models.checkpoint import open_checkpoint
+from nebulajax.params import SamplingParams
+from nebulajax.protocol import Emulation, Start
+from nebulajax.runtime.devices import worker_environment
+from nebulajax.runtime.llm import LLM
+from nebulajax.runtime.plan import Plan, WorkerPlan
+from nebulajax.sim.scenario import Scenario
+from nebulajax.trace import JobRecord
+
+Prompt = str | list[int]
+
+
+class Target(Protocol):
+    workers: int
+
+    def begin_run(self) -> list[JobRecord]:
+        """A list that fills with the run's jobs, if they can be seen."""
+
+    def stream(self, prompt: Prompt, params: SamplingParams) -> AsyncIterator[int]:
+        """Yields the number of tokens in each delivery."""
+
+    def close(self) -> None: ...
+
+
+class EngineTarget:
+    def __init__(self, llm: LLM) -> None:
+        self._llm, self.close = llm, llm.close
+        self.workers = len(llm.stats()["workers"])
+
+    def begin_run(self) -> list[JobRecord]:
+        jobs = self._llm._engine.jobs = []
+        return jobs
+
+    async def stream(self, prompt: Prompt, params: SamplingParams) -> AsyncIterator[int]:
+        if isinstance(prompt, str):
+            deltas = self._llm.stream_chat([{"role": "user", "content": prompt}], params)
+        else:
+            deltas = self._llm.stream(prompt, params)
+        async for delta in deltas:
+            yield len(delta.token_ids)
+
+
+def emulated_llm(scenario: Scenario) -> LLM:
+    """Real processes and messages, with workers that sleep for the profile's times."""
+    profile = msgspec.json.encode(scenario.effective_profile)
+    workers = [
+        WorkerPlan(
+            roles=held,
+            start=Start([], Emulation(profile, scenario.acceptance, 1000 * scenario.seed + index)),
+            environment=worker_environment("cpu", index, native_threads=False),
+        )
+        for index, held in enumerate(scenario.roles)
+    ]
+    llm = LLM.__new__(LLM)
+    llm._start(
+        Plan(
+            model="emulated",
+            target=open_checkpoint("random:tiny"),
+            context=scenario.prompt_tokens + scenario.max_tokens,
+            workers=tuple(workers),
+            token_bytes={},
+            settings=scenario.settings(),
+            prefilled=scenario.prefilled,
+        )
+    )
+    return llm
+
+
+class UrlTarget:
+    workers = 0
+
+    def __init__(self, url: str) -> None:
+        self._base = url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._tls = httpx.create_ssl_context()  # Slow to make, so all requests share it.
+        try:
+            models = httpx.get(f"{self._base}/models").raise_for_status().json()
+            self._model = models["data"][0]["id"]
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError) as error:
+            raise EngineError(f"No OpenAI-style server at {url} ({error}); check --url.") from None
+
+    def begin_run(self) -> list[JobRecord]:
+        return []
+
+    async def stream(self, prompt: Prompt, params: SamplingParams) -> AsyncIterator[int]:
+        """A chunk may hold any number of tokens, so the final usage supplies the difference."""
+        route = "completions"
+        body: dict[str, Any] = {"prompt": prompt}
+        if isinstance(prompt, str):
+            route, body = "chat/completions", {"messages": [{"role": "user", "content": prompt}]}
+        body |= {
+            name: getattr(params, name) for name in ("max_tokens", "temperature", "ignore_eos")
+        }
+        body |= {"model": self._model, "stream": True, "stream_options": {"include_usage": True}}
+        counted = 0
+        async for chunk in self._chunks(route, body):
+            said = [choice.get("delta", choice) for choice in chunk.get("choices", [])]
+            if any(
+                each.get(key) for each in said for key in ("text", "content", "reasoning_content")
+            ):
+                counted += 1
+                yield 1
+            if (rest := (chunk.get("usage") or {}).get("completion_tokens", 0) - counted) > 0:
+                counted += rest
+                yield rest
+
+    def close(self) -> None:
+        pass
+
+    async def _chunks(self, route: str, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
+        try:
+            async with (
+                httpx.AsyncClient(timeout=None, verify=self._tls) as client,
+                client.stream("POST", f"{self._base}/{route}", json=body) as reply,
+            ):
+                if reply.is_error:
+                    raise EngineError(f"The server refused: {(await reply.aread())[:300]!r}")
+                async for line in reply.aiter_lines():
+                    if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
+                        if "error" in (chunk := json.loads(data)):
+                            raise EngineError(f"The server failed: {chunk['error']}")
+                        yield chunk
+        except httpx.HTTPError as error:
+            raise EngineError(f"The connection to {self._base} broke ({error!r}).") from None
