@@ -7,6 +7,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import msgspec
+
 from nebulajax.profile import ModelProfile
 from nebulajax.protocol import Command, Limits, Role, Sampling
 
@@ -49,7 +51,7 @@ class Send(NamedTuple):
     command: Command
 
 
-class Emit(NamedTuple):
+class Emit(msgspec.Struct, frozen=True, gc=False):
     """Newly committed tokens. `finish_reason` is `stop` or `length` with the last of them."""
 
     request: int

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
+
+import msgspec
 
 from nebulajax.protocol import Job
 
@@ -12,7 +14,7 @@ if TYPE_CHECKING:
     from nebulajax.sched.state import Batch, Request
 
 
-class Waiting(NamedTuple):
+class Waiting(msgspec.Struct, gc=False):
     request: Request
     predecessor: Batch | None  # None once it has finished.
     ready_ns: int  # The paper's e_r: observed, or else predicted by Eq. 4.

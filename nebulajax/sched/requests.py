@@ -106,7 +106,8 @@ class Requests:
             if chosen:
                 request.decoding = True
                 emit = self._commit(request, chosen, now)
-        self._advance(request, now)
+        if not request.round_open:
+            self._advance(request, now)
         return emit
 
     def job_retired(self, request: Request) -> None:
@@ -150,7 +151,7 @@ class Requests:
     def _depth_for(self, request: Request) -> int:
         """Falls to 0 for the last token, and beyond the draft's context. It never rises."""
         room = min(request.max_length - 1, self._draft_context + 1) - len(request.tokens)
-        return max(min(self._depth, room), 0)
+        return self._depth if room >= self._depth else max(room, 0)
 
     def _lengths(self, request: Request, length: int) -> dict[Role, int]:
         """The host tokens that each model needs for a request of `length`."""
@@ -172,16 +173,16 @@ class Requests:
             if kv.valid > valid:
                 kv.valid = valid
                 for copy in kv.copies.values():
-                    copy.valid = min(copy.valid, valid)
+                    if copy.valid > valid:
+                        copy.valid = valid
         request.proposals, request.verifying = [], None
         return chosen[: accepted + 1]
 
     def _commit(self, request: Request, tokens: list[int], now: int) -> Emit:
         reason = None
-        for index, token in enumerate(tokens):
-            if token in request.stop_token_ids:
-                tokens, reason = tokens[: index + 1], "stop"
-                break
+        if not request.stop_token_ids.isdisjoint(tokens):
+            last = next(at for at, token in enumerate(tokens) if token in request.stop_token_ids)
+            tokens, reason = tokens[: last + 1], "stop"
         request.tokens += tokens
         request.committed_ns = now
         self._counters.generated_tokens += len(tokens)

@@ -13,5 +13,7 @@ def plain(qwen):
 @pytest.fixture(scope="package")
 def self_draft(qwen):
     """The target as its own draft forces long accepted runs. Two workers a pool."""
-    with engines.start(qwen, qwen, depth=5, draft_workers=2, target_workers=2) as llm:
+    with engines.start(
+        qwen, qwen, depth=5, draft_workers=2, target_workers=2, policy="paper"
+    ) as llm:
         yield llm

@@ -73,7 +73,7 @@ def assert_exact(llm, plain, expected):
 def test_smollm2_with_two_workers_a_pool_equals_transformers():
     questions = ["Why is the sky blue?", "What is 2+2? Be brief.", "Write a haiku about rain 🌧️."]
     questions += ["Say hello in Chinese and in Japanese.", "Count on: " + "one, two, " * 40]
-    options = engines.SMALL | {"draft_workers": 2, "target_workers": 2}
+    options = engines.SMALL | {"draft_workers": 2, "target_workers": 2, "policy": "paper"}
     with LLM(hf.SMOL_360M, draft_model=hf.SMOL_135M, **options) as llm:
         conversations = [[{"role": "user", "content": question}] for question in questions]
         results = llm.chat(conversations, SamplingParams(temperature=0, max_tokens=24))
@@ -113,6 +113,28 @@ def test_depth_8_with_an_unrelated_draft(qwen, unrelated_draft, plain, expected)
 def test_depth_1_through_the_pallas_kernel(qwen, plain, expected):
     with engines.start(qwen, qwen, depth=1, kernels="pallas") as llm:
         assert assert_exact(llm, plain, expected) >= 0.97
+
+
+def test_resident_gives_the_same_tokens_with_a_tenth_of_the_papers_traffic(
+    qwen, self_draft, plain, expected
+):
+    prompts, params, before = PROMPTS[:6], greedy(120), self_draft.stats()
+    with engines.start(qwen, qwen, depth=5, draft_workers=2, target_workers=2) as llm:
+        assert token_ids(llm, prompts, params) == token_ids(self_draft, prompts, params)
+        assert llm.stats()["h2d_bytes"] <= 0.1 * changes(self_draft, before)["h2d_bytes"]
+        assert assert_exact(llm, plain, expected) >= 0.97
+
+
+@pytest.mark.parametrize(
+    ("mode", "roles"),
+    [("paired", ["draft", "target"]), ("colocated", ["both"]), ("plain", ["target"])],
+)
+def test_the_baselines_give_the_same_tokens_and_restore_nothing(qwen, plain, expected, mode, roles):
+    with engines.start(qwen, qwen, depth=5, mode=mode) as llm:
+        assert assert_exact(llm, plain, expected) >= (0 if mode == "plain" else 0.97)
+        stats = llm.stats()
+    assert [worker["role"] for worker in stats["workers"]] == roles
+    assert stats["h2d_bytes"] == stats["migrations"] == 0
 
 
 def test_preempted_requests_end_with_the_same_tokens(qwen, plain):

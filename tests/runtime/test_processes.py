@@ -113,7 +113,7 @@ def test_a_worker_that_fails_to_load_says_why_and_nothing_is_left(qwen, monkeypa
 
     def plan_with_lost_files(*arguments):
         plan = make_plan(*arguments)
-        files = plan.workers[-1].setup.weights.files
+        files = plan.workers[-1].start.setups[-1].weights.files
         files |= dict.fromkeys(files, "/no/such/weights")
         return plan
 

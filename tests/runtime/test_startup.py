@@ -81,10 +81,10 @@ def test_the_papers_config_gives_each_worker_its_own_card(planned, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,5,3,1,0")
     made = planned(gpus(5), "rtx4090x4")
     assert [w.environment["CUDA_VISIBLE_DEVICES"] for w in made.workers] == ["7", "5", "3", "1"]
-    assert [w.setup.limits.batch_rows for w in made.workers] == [128, 128, 32, 32]
+    assert [w.start.setups[-1].limits.batch_rows for w in made.workers] == [128, 128, 32, 32]
     assert made.token_bytes == {"draft": 112 * 1024, "target": 144 * 1024}
     assert dict(made.settings.service_interval_ns) == {"draft": 160e6, "target": 130e6}
-    target = made.workers[-1].setup
+    target = made.workers[-1].start.setups[-1]
     assert target.weights.spec.parameters == 8_190_735_360 and target.dtype == "bfloat16"
     assert 2 * 32 * 160 < 16 * target.limits.pages < (RTX_4090 - target.weights.nbytes) / 147_456
 
@@ -106,12 +106,12 @@ def test_a_machine_that_is_too_small_is_refused(planned, machine, config, messag
 @pytest.mark.parametrize(
     ("machine", "name", "model", "roles"),
     [
-        (gpus(8), "rtx4090x4", "Qwen3-8B", "ddtt"),
-        (gpus(3), "rtx4090x4", "Qwen3-8B", "dtt"),
-        (gpus(1), "rtx4090x4", "Qwen3-8B", "t"),
+        (gpus(8), "rtx4090x4", "Qwen3-8B", "d d t t"),
+        (gpus(3), "rtx4090x4", "Qwen3-8B", "d t t"),
+        (gpus(1), "rtx4090x4", "Qwen3-8B", "dt"),
         (gpus(2, 6 * GIB), "cpu", "360M", "t"),
-        (gpus(2, 8 * GIB), "cpu", "1.7B", "dt"),
-        (Machine(free_host_bytes=16 * GIB), "cpu", "1.7B", "dt"),
+        (gpus(2, 8 * GIB), "cpu", "1.7B", "d t"),
+        (Machine(free_host_bytes=16 * GIB), "cpu", "1.7B", "d t"),
         (Machine(free_host_bytes=4 * GIB), "cpu", "360M", "t"),
     ],
 )
@@ -120,14 +120,30 @@ def test_with_no_config_one_that_fits_is_picked_and_named(
 ):
     made = planned(machine)
     assert model in made.model and f"config={name}" in caplog.text
-    assert "".join(worker.setup.role[0] for worker in made.workers) == roles
-    assert made.workers[0].setup.platform == machine.platform
+    assert " ".join("".join(role[0] for role in w.roles) for w in made.workers) == roles
+    assert made.workers[0].start.setups[-1].platform == machine.platform
 
 
 def test_a_model_alone_inherits_no_draft_and_unused_options_are_logged(planned, caplog):
     made = planned(Machine(free_host_bytes=16 * GIB), model="mine", max_draft_batch=2)
-    assert [(w.setup.role, w.setup.limits.depth) for w in made.workers] == [("target", 0)]
+    assert [(w.start.setups[-1].role, w.start.setups[-1].limits.depth) for w in made.workers] == [
+        ("target", 0)
+    ]
     assert "ignoring max_draft_batch" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("mode", "roles", "ignored"),
+    [
+        ("paired", "ddtt", "draft_workers, policy"),
+        ("colocated", "dtdt", "policy"),
+        ("plain", "tt", "policy"),
+    ],
+)
+def test_the_mode_can_change_alone(planned, caplog, mode, roles, ignored):
+    made = planned(gpus(4), "rtx4090x4", mode=mode, draft_workers=1, policy="paper")
+    assert "".join(role[0] for worker in made.workers for role in worker.roles) == roles
+    assert made.settings.policy == "cohorts" and ignored in caplog.text
 
 
 def test_without_the_compiled_kernels_there_is_a_warning(planned, caplog, monkeypatch):

@@ -1,12 +1,24 @@
 """Algorithm 1 and its equations, on cases worked out by hand. A token takes 0.1 ms to restore."""
 
+import dataclasses
+
 import pytest
 
-from nebulajax.protocol import Copied, Finished, Job, Prepare, Retired, Role, Sampling, Started
-from nebulajax.sched.cost import CostModel, Workload
+from nebulajax.profile import Workload
+from nebulajax.protocol import (
+    Copied,
+    Finished,
+    Job,
+    Prepare,
+    Retired,
+    Role,
+    Sampling,
+    Stamps,
+    Started,
+)
+from nebulajax.sched.cost import CostModel
 from nebulajax.sched.interface import Cancel
-from nebulajax.sched.pool import RequestPool
-from nebulajax.sched.reconstruct import Opportunity
+from nebulajax.sched.policies.paper import PaperPolicy
 from nebulajax.sched.scheduler import Scheduler
 from nebulajax.sched.state import Batch, Phase, Request, Row, Worker
 from tests.support.cluster import MS, PROFILE, settings, submit
@@ -33,7 +45,7 @@ def running(worker, end_ms, rows=0):
     return Batch(
         id=0,
         job=Job.DRAFT,
-        worker=worker,
+        lane=worker.lanes[Role.TARGET],
         bank=0,
         rows=held,
         phase=Phase.STARTED,
@@ -50,17 +62,12 @@ def target(busy_until_ms=None, rows=0, **limits):
 
 def batch_of(worker, waiting, interval_ms=10, slack_ms=3):
     """`waiting` has each request and when its predecessor ends, in ms."""
-    pool = RequestPool()
+    times = {"service_interval_ns": {Role.TARGET: interval_ms * MS}, "slack_ns": slack_ms * MS}
+    policy = PaperPolicy(dataclasses.replace(settings(), **times), [worker])
     for each, ready_ms in waiting:
-        pool.add(each, ready_ms * MS, running(worker, ready_ms) if ready_ms * MS > NOW else None)
-    opportunity = Opportunity(
-        now=NOW,
-        worker=worker,
-        job=Job.VERIFY,
-        service_interval_ns=interval_ms * MS,
-        slack_ns=slack_ms * MS,
-    )
-    return [row.request.id for row in opportunity.reconstruct(pool)]
+        predecessor = running(worker, ready_ms) if ready_ms * MS > NOW else None
+        policy.placement.enter(each, Role.TARGET, Job.VERIFY, ready_ms * MS, predecessor)
+    return [row.request.id for row in policy.build(NOW, worker.lanes[Role.TARGET], Job.VERIFY).rows]
 
 
 def test_ranks_finished_predecessors_first_then_by_their_end_then_by_restore_time():
@@ -108,7 +115,7 @@ def test_a_bank_takes_half_the_pages_unless_one_request_needs_more():
 
 def test_nothing_overtakes_a_head_that_does_not_fit_yet():
     worker = target(pages=8)
-    worker.pages.take(4)
+    worker.lanes[Role.TARGET].cache.pages.take(4)
     assert batch_of(worker, [(request(0, 100), 0), (request(1), 1)]) == []
 
 
@@ -136,7 +143,7 @@ def drafting():
     scheduler = Scheduler(settings())
     prefill, _ = commands(scheduler.step(0, [submit(0, [7], 20)]))
     done = [Started(prefill.batch, Copied()), Finished(prefill.batch, [[8]], 1, 0)]
-    draft, given = commands(scheduler.step(1, [*done, Retired(prefill.batch, Copied())]))
+    draft, given = commands(scheduler.step(1, [*done, Retired(prefill.batch, Copied(), Stamps())]))
     assert (draft.job, given.rows[0].tokens) == (Job.DRAFT, [7, 8])
     return scheduler, draft.batch
 
@@ -160,7 +167,7 @@ def test_a_cancelled_row_is_masked_and_keeps_its_pages_until_every_copy_retires(
         ended = [
             Started(batch, Copied()),
             Finished(batch, [tokens], 1, 0),
-            Retired(batch, Copied()),
+            Retired(batch, Copied(), Stamps()),
         ]
-        assert scheduler.step(4, ended) == []
+        assert commands(scheduler.step(4, ended)) == []
     assert pages.free == pages.capacity

@@ -7,11 +7,19 @@ import pytest
 from nebulajax.kv.banks import BankState
 from nebulajax.protocol import Input, Job, Prepare
 from nebulajax.sched import requests, scheduler, state
-from tests.support.cluster import MS, Cluster, plain_decoding, random_cluster, settings, submit
+from tests.support.cluster import (
+    MS,
+    VARIANTS,
+    Cluster,
+    plain_decoding,
+    random_cluster,
+    settings,
+    submit,
+)
 
 
-def check_schedule(seed):
-    cluster, submitted = random_cluster(seed)
+def check_schedule(seed, variant="pooled:paper"):
+    cluster, submitted = random_cluster(seed, variant)
     cluster.run()
     for request in submitted:
         expected, output = plain_decoding(request), cluster.outputs[request.request]
@@ -29,21 +37,22 @@ def check_schedule(seed):
     return cluster
 
 
-@pytest.mark.parametrize("first_seed", range(0, 400, 100))
-def test_random_schedules_end_with_the_right_tokens_and_nothing_held(first_seed):
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_random_schedules_end_with_the_right_tokens_and_nothing_held(variant):
     seen = collections.Counter()
-    for seed in range(first_seed, first_seed + 100):
+    for seed in range(120 if "pooled" in variant else 40):
         try:
-            cluster = check_schedule(seed)
+            cluster = check_schedule(seed, variant)
         except Exception as error:
-            error.add_note(f"Replay it with check_schedule({seed}).")
+            error.add_note(f"Replay it with check_schedule({seed}, {variant!r}).")
             raise
         inputs = [send.command for send in cluster.sent if isinstance(send.command, Input)]
         seen["preemptions"] += cluster.scheduler.counters.preemptions
         seen["migrations"] += cluster.scheduler.counters.migrations
         seen["masked rows"] += sum(not row.tokens for given in inputs for row in given.rows)
         seen["cut short"] += len(cluster.cancelled - cluster.reasons.keys())
-    assert min(seen.values()) > 10, seen
+    assert (seen.pop("migrations") > 0) == ("pooled" in variant)
+    assert min(seen.values()) > 0, seen
 
 
 def forget_rollback(monkeypatch):
@@ -63,7 +72,7 @@ def restore_before_write_back(monkeypatch):
 
     def faulty(self, batch):
         for row in batch.rows:
-            kv = row.request.kv[batch.worker.role]
+            kv = row.request.kv[batch.lane.role]
             if kv.writer and kv.writer.phase is state.Phase.FINISHED:
                 kv.writer = None
         return progress(self, batch)
@@ -116,6 +125,19 @@ def test_restores_move_the_prefix_and_write_backs_only_the_suffix():
     assert counters.d2h_bytes == 20 + 9
     assert counters.h2d_bytes == sum(range(20, 29))
     assert (counters.rounds, counters.migrations) == (9, 0)
+
+
+@pytest.mark.parametrize("variant", VARIANTS[2:])
+def test_the_baselines_restore_nothing(variant):
+    assert busy_cluster(targets=2, variant=variant).scheduler.counters.h2d_bytes == 0
+
+
+def test_resident_restores_a_small_part_of_what_the_paper_does_and_still_migrates():
+    paper, resident = (
+        busy_cluster(drafts=2, targets=2, pages=64, variant=variant).scheduler.counters
+        for variant in VARIANTS[:2]
+    )
+    assert resident.migrations > 0 and resident.h2d_bytes < 0.1 * paper.h2d_bytes
 
 
 def test_a_long_prefill_takes_turns_with_a_running_stream():

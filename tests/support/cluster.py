@@ -9,33 +9,53 @@ import heapq
 import itertools
 import random
 
+from nebulajax import deployment
 from nebulajax.kv.banks import BankState
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
-from nebulajax.protocol import Copied, Job, Limits, Role, Sampling
-from nebulajax.sched.cost import Profile
-from nebulajax.sched.interface import Cancel, Emit, Send, Settings, Submit, WorkerSpec
+from nebulajax.profile import ModelProfile, Point
+from nebulajax.protocol import Copied, Job, Limits, Prepare, Role, Sampling
+from nebulajax.sched.interface import Cancel, Emit, ModelSlot, Send, Settings, Submit
 from nebulajax.sched.scheduler import Scheduler
 from nebulajax.worker import control
 
 MS = 1_000_000
 VOCAB = 40
-PROFILE = Profile(
-    pass_ns=((1, 2 * MS), (64, 6 * MS)),
-    context_token_ns=0,
+CURVE = (Point(tokens=1, ms=2), Point(tokens=64, ms=6))
+PROFILE = ModelProfile(
+    model="fake",
+    decode=CURVE,
+    prefill=CURVE,
+    weight_bytes=1,
     kv_token_bytes=1,
-    link_bytes_per_ns=1e-5,
-    link_latency_ns=0,
+    restore_gb_per_s=1e-5,
+    write_back_gb_per_s=1e-5,
 )
+VARIANTS = ["pooled:paper", "pooled:resident", "paired", "colocated", "plain"]
 
 
-def settings(drafts=1, targets=1, host_pages=64, draft_context=None, slack_ns=3 * MS, **limits):
+def settings(
+    drafts=1,
+    targets=1,
+    variant="pooled:paper",
+    host_pages=64,
+    draft_context=None,
+    slack_ns=3 * MS,
+    **limits,
+):
+    mode, _, policy = variant.partition(":")
+    roles = deployment.worker_roles(mode, drafts, targets)
     defaults = {"batch_rows": 4, "shared_rows": 8, "prefill_tokens": 32, "pages": 32}
-    limits = {**defaults, "context": 128, "depth": 4 if drafts else 0, **limits}
-    draft_limits = limits | {"context": draft_context or limits["context"]}
-    workers = [(Role.DRAFT, draft_limits)] * drafts + [(Role.TARGET, limits)] * targets
+    limits = {**defaults, "context": 128, "depth": 4, **limits}
+    limits["depth"] *= Role.DRAFT in roles[0]
+    contexts = {Role.DRAFT: draft_context or limits["context"], Role.TARGET: limits["context"]}
+    slots = {
+        role: ModelSlot(limits=Limits(**limits | {"context": context}), profile=PROFILE)
+        for role, context in contexts.items()
+    }
     return Settings(
-        workers=tuple(WorkerSpec(role=r, limits=Limits(**x), profile=PROFILE) for r, x in workers),
-        host_pages={role: host_pages for role, _ in workers},
+        policy=deployment.policy_name(mode, policy),
+        workers=tuple({role: slots[role] for role in held} for held in roles),
+        host_pages={role: host_pages for held in roles for role in held},
         max_active_requests=12,
         service_interval_ns={Role.DRAFT: 16 * MS, Role.TARGET: 13 * MS},
         slack_ns=slack_ns,
@@ -70,50 +90,64 @@ def slot(pages, position):
 
 
 class FakeWorker:
-    def __init__(self, cluster, spec):
-        self.cluster, self.role, self.limits = cluster, spec.role, spec.limits
-        self.control = control.WorkerControl()
-        self.host, self.versions = cluster.host[spec.role], cluster.versions[spec.role]
-        self.device, self.held = {}, {}
+    def __init__(self, cluster, slots):
+        self.cluster, self.control = cluster, control.WorkerControl()
+        self.models = {role: FakeModel(self, role, slot.limits) for role, slot in slots.items()}
         self.inbound_ns = self.outbound_ns = 0
 
     def handle(self, event):
         cluster = self.cluster
+        if isinstance(event, Prepare):
+            self.models[event.role].check_layout(event)
         for action in self.control.step(cluster.now, [event]):
             if isinstance(action, control.Task):
-                perform = getattr(self, type(action).__name__.lower())
+                perform = getattr(self.models[action.prepare.role], type(action).__name__.lower())
                 cluster.spawn(perform(*action))
             else:
                 self.outbound_ns = cluster.send(self.outbound_ns, cluster.inbox.append, action)
         cluster.overlaps.add(frozenset(self.control.bank_states))
 
-    def restore(self, prepare):
-        self.held[prepare.bank] = prepare.rows
-        rows = [row for rows in self.held.values() for row in rows]
-        pages = [page for row in rows for page in row.device_pages]
-        assert len(set(pages)) == len(pages), "two rows share a device page"
-        assert all(0 < page <= self.limits.pages for page in pages)
+
+class FakeModel:
+    def __init__(self, worker, role, limits):
+        self.worker, self.cluster, self.limits = worker, worker.cluster, limits
+        self.host, self.versions = self.cluster.host[role], self.cluster.versions[role]
+        self.device, self.held, self.new_kv, self.newest = {}, {}, {}, 0
+
+    def check_layout(self, prepare):
+        if prepare.batch <= self.newest:
+            return
+        self.newest, self.held[prepare.bank] = prepare.batch, prepare.rows
+        rows, owners = [row for rows in self.held.values() for row in rows], {}
+        for row in rows:
+            for place in enumerate(row.device_pages):
+                owner = (row.host_pages[0], place[0])
+                assert owners.setdefault(place[1], owner) == owner, "requests share a device page"
+        assert all(0 < page <= self.limits.pages for page in owners)
         assert len(prepare.rows) <= self.limits.batch_rows
         assert len(rows) <= self.limits.shared_rows
+
+    def restore(self, prepare):
         for row in prepare.rows:
             yield self.cluster.delay(1)
-            if row.restore_end:
+            if row.restore_start < row.restore_end:
                 assert self.versions[slot(row.host_pages, row.restore_end - 1)[0]] == row.version
             for position in range(row.restore_start, row.restore_end):
                 entry = self.host[slot(row.host_pages, position)]
                 self.device[slot(row.device_pages, position)] = entry
         moved = sum(row.restore_end - row.restore_start for row in prepare.rows)
-        self.handle(control.Restored(prepare.bank, Copied(moved, self.cluster.delay(1))))
+        self.worker.handle(control.Restored(prepare.bank, Copied(moved, self.cluster.delay(1))))
 
     def compute(self, prepare, given):
-        assert self.control.bank_states.count(BankState.COMPUTING) == 1
+        assert self.worker.control.bank_states.count(BankState.COMPUTING) == 1
         if prepare.job is Job.PREFILL:
             assert sum(len(row.tokens) for row in given.rows) <= self.limits.prefill_tokens
         yield self.cluster.delay(8)
         tokens = [
             self.run_row(prepare.job, *pair) for pair in zip(prepare.rows, given.rows, strict=True)
         ]
-        self.handle(control.Computed(prepare.bank, tokens))
+        self.new_kv[prepare.bank] = dict(self.device)  # As a real job returns it.
+        self.worker.handle(control.Computed(prepare.bank, tokens))
 
     def run_row(self, job, layout, row):
         if not row.tokens:
@@ -142,10 +176,10 @@ class FakeWorker:
             for position in range(row.start, row.end(prepare.job)):
                 at = slot(layout.host_pages, position)
                 assert self.versions.get(at[0], 0) <= prepare.batch, "a late write-back"
-                self.host[at] = self.device[slot(layout.device_pages, position)]
+                self.host[at] = self.new_kv[prepare.bank][slot(layout.device_pages, position)]
                 self.versions[at[0]], moved = prepare.batch, moved + 1
         del self.held[prepare.bank]
-        self.handle(control.Exported(prepare.bank, Copied(moved, self.cluster.delay(1))))
+        self.worker.handle(control.Exported(prepare.bank, Copied(moved, self.cluster.delay(1))))
 
 
 class Cluster:
@@ -193,19 +227,26 @@ class Cluster:
                 return self
             self.now, _, function, arguments = heapq.heappop(self._heap)
             function(*arguments)
-            if self.inbox and not (self._heap and self._heap[0][0] == self.now):
+            if (self.inbox or self.scheduler.wake_ns == self.now) and not (
+                self._heap and self._heap[0][0] == self.now
+            ):
                 events = list(self.inbox)
                 self.inbox.clear()
                 for action in self.scheduler.step(self.now, events):
                     self._perform(action)
+                if self.scheduler.wake_ns is not None:
+                    assert self.scheduler.wake_ns > self.now
+                    self.at(self.scheduler.wake_ns, lambda: None)
         raise AssertionError("the schedule never ends")
 
     def assert_everything_is_free(self):
         scheduler = self.scheduler
         admission = scheduler.requests.admission
         assert not (admission.active or admission.queued or admission.draining)
-        assert not any(scheduler.requests.pools.values())
-        for pages in [*admission.pages.values(), *(worker.pages for worker in scheduler.workers)]:
+        assert not any(scheduler.policy.placement.waiting.values())
+        caches = [lane.cache for worker in scheduler.workers for lane in worker.lanes.values()]
+        assert all(cache.room == cache.pages.capacity for cache in caches)
+        for pages in [*admission.pages.values(), *(cache.pages for cache in caches)]:
             assert sorted(pages.take(pages.free)) == list(range(1, pages.capacity + 1))
         assert all(worker.banks == [None, None] for worker in scheduler.workers)
         assert all(set(w.control.bank_states) == {BankState.FREE} for w in self.workers)
@@ -227,13 +268,14 @@ class Cluster:
                     self.reasons[request] = reason
 
 
-def random_cluster(seed):
+def random_cluster(seed, variant):
     """Random limits, often tight, with random arrivals and cancellations."""
     pick = random.Random(seed)
     context, rows = pick.choice([24, 64, 128]), pick.randint(1, 6)
     drafts, least = pick.choice([0, 1, 1, 2, 3]), pages_for(context)
     chosen = settings(
         drafts=drafts,
+        variant=variant,
         targets=pick.randint(1, 3),
         host_pages=least * pick.choice([1, 1, 2, 20]),
         draft_context=pick.choice([context, context, context // 2]),
@@ -241,7 +283,7 @@ def random_cluster(seed):
         batch_rows=rows,
         shared_rows=pick.randint(rows, 2 * rows),
         prefill_tokens=pick.choice([1, 7, 16, 64]),
-        depth=pick.randint(0, 8) if drafts else 0,
+        depth=pick.randint(0, 8),
         pages=least * pick.choice([1, 2, 10]),
         context=context,
     )

@@ -12,12 +12,16 @@ from nebulajax.protocol import (
     Job,
     Prepare,
     Retired,
+    Role,
     RowInput,
+    RowLayout,
+    Stamps,
     Started,
 )
 from nebulajax.worker import control
 
-FIRST, SECOND = Prepare(1, 0, Job.VERIFY, []), Prepare(2, 1, Job.VERIFY, [])
+ROWS = [RowLayout([1], [1], 0, 5, 0)]
+FIRST, SECOND = (Prepare(bank + 1, bank, Role.TARGET, Job.VERIFY, ROWS) for bank in (0, 1))
 
 
 def computing():
@@ -37,7 +41,11 @@ def test_a_bank_goes_through_the_five_states_and_reports_before_its_write_back()
             BankState.EXPORTING,
             [Finished(1, [[4]], 1, 0), control.Export(FIRST, given)],
         ),
-        (control.Exported(0, Copied(3)), BankState.FREE, [Retired(1, Copied(3))]),
+        (
+            control.Exported(0, Copied(3)),
+            BankState.FREE,
+            [Retired(1, Copied(3), Stamps(0, 1, 2, 2, 3, 4))],
+        ),
     ]
     for now, (event, state, actions) in enumerate(steps):
         assert worker.step(now, [event]) == actions
@@ -57,6 +65,14 @@ def test_a_batch_starts_with_the_last_of_input_kv_and_device(order):
     worker.step(11, [SECOND])
     started = [Started(2, Copied()) in worker.step(12, [event]) for event in order]
     assert started == [False, False, True]
+
+
+def test_write_backs_run_in_order():
+    worker = computing()
+    worker.step(11, [SECOND, Input(2, []), control.Restored(1, Copied()), control.Computed(0, [])])
+    export = control.Export(SECOND, Input(2, []))
+    assert export not in worker.step(12, [control.Computed(1, [])])
+    assert export in worker.step(13, [control.Exported(0, Copied())])
 
 
 def test_stale_commands_change_nothing():

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import msgspec
+
 from nebulajax.kv.pages import pages_for
 from nebulajax.protocol import Job, Role
 from nebulajax.sched.interface import Settings
@@ -40,13 +42,19 @@ class Policy:
         raise NotImplementedError
 
 
-class Need(NamedTuple):
+class Need(msgspec.Struct, gc=False):
     """What one row takes of a lane."""
 
     reach: int
     pages: int
     prefill_tokens: int
     restore_tokens: int
+
+
+def missing_tokens(request: Request, lane: Lane) -> int:
+    kv = request.kv[lane.role]
+    copy = kv.copies.get(lane)
+    return kv.valid - copy.valid if copy else kv.valid
 
 
 def need_of(request: Request, lane: Lane, job: Job) -> Need:
@@ -57,11 +65,13 @@ def need_of(request: Request, lane: Lane, job: Job) -> Need:
         goal = len(request.tokens) - (lane.role is Role.DRAFT)
         reach = min(goal, kv.valid + limits.prefill_tokens)
         prefill_tokens = reach - kv.valid
-    copy = kv.copies.get(lane)
+    copy, pages = kv.copies.get(lane), pages_for(reach)
     if copy is None:
-        return Need(reach, pages_for(reach), prefill_tokens, kv.valid)
-    held = len(copy.pages)
-    pages = max(pages_for(reach), held) - (held if copy.pins else 0)
+        return Need(reach, pages, prefill_tokens, kv.valid)
+    if (held := len(copy.pages)) > pages:
+        pages = held
+    if copy.pins:
+        pages -= held
     return Need(reach, pages, prefill_tokens, kv.valid - copy.valid)
 
 

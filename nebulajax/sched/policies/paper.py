@@ -48,7 +48,8 @@ class PaperPolicy(Policy):
     def _predict(self, now: int, lane: Lane, job: Job, waiting: Waiting) -> _Candidate:
         request, ready_ns = waiting.request, waiting.ready_ns
         kv = request.kv[lane.role]
-        need = need_of(request, lane, job)._replace(restore_tokens=kv.valid)
+        need = need_of(request, lane, job)
+        need.restore_tokens = kv.valid
         host_ready_ns = kv.writer.end_ns + kv.writer.write_back_ns if kv.writer else 0
         alone_ns = _start_ns(now, lane, ready_ns, host_ready_ns, kv.valid)
         # Eq. 7: a delay that the request would suffer alone is not charged to batching.

@@ -10,6 +10,7 @@ Four rules, none of which depends on the workload:
 4. A batch is bound as late as still hides its restore, unless it is full.
 """
 
+import bisect
 import collections
 import itertools
 from collections.abc import Iterable, Iterator
@@ -17,12 +18,13 @@ from collections.abc import Iterable, Iterator
 from nebulajax.profile import Workload
 from nebulajax.protocol import Job, Role
 from nebulajax.sched.interface import Settings
-from nebulajax.sched.policies.base import Decision, Fit, Policy, need_of
+from nebulajax.sched.policies.base import Decision, Fit, Policy, missing_tokens, need_of
 from nebulajax.sched.pool import Waiting
 from nebulajax.sched.state import Lane, Row, Worker
 
 _RESTORE_WEIGHT = 400
-_PATIENCE = 8  # A batch waits for late rows for at most its own time over this.
+_PATIENCE = 64  # A batch always waits its own time over this for late rows,
+_GAIN = 1.4  # and up to the slack if that raises its rows a second by this factor.
 _MARGIN_NS = 3_000_000  # For a timer that ticks in milliseconds, planning, and the messages.
 _PEERS = 16  # The most other workers to look at for one batch.
 
@@ -42,27 +44,28 @@ class ResidentPolicy(Policy):
     def build(self, now: int, lane: Lane, job: Job) -> Decision | None:
         free_ns, link = max(now, lane.worker.available_ns), lane.cost.restore
         job_ns = _job_ns(lane, job, lane.limits.batch_rows)
-        patience_ns = min(job_ns // _PATIENCE, self.settings.slack_ns)
-        candidates = self._candidates(lane, job, free_ns, job_ns, patience_ns)
+        candidates = self._candidates(lane, job, free_ns, job_ns)
         if not candidates:
             return None
-        start_ns = max(free_ns, min(waiting.ready_ns for waiting in candidates))
+        times = sorted([waiting.ready_ns for waiting in candidates])[: lane.limits.batch_rows]
+        start_ns = max(free_ns, times[0])
+        last_ns = _worth_waiting_until(times, start_ns, job_ns, self.settings.slack_ns)
         weight = _RESTORE_WEIGHT * link.token_ns
-        ranked = [
-            (waiting, need_of(waiting.request, lane, job))
-            for waiting in candidates
-            if waiting.ready_ns <= start_ns + patience_ns
-        ]
-        ranked.sort(key=lambda pair: pair[0].ready_ns + weight * pair[1].restore_tokens)
+        ranked = [waiting for waiting in candidates if waiting.ready_ns <= last_ns]
+        ranked.sort(key=lambda each: each.ready_ns + weight * missing_tokens(each.request, lane))
 
         fit = Fit(lane)
-        for waiting, need in ranked:
+        for waiting in ranked:
+            need = need_of(waiting.request, lane, job)
             hidden = not need.restore_tokens or (
                 link.time_ns(fit.restore_tokens + need.restore_tokens) <= job_ns
             )
             if fit.allows(need) and (hidden or not fit.restore_tokens):
                 fit.add(Row(waiting.request, waiting.predecessor, need.reach), need)
-                start_ns = max(start_ns, waiting.ready_ns)
+                if waiting.ready_ns > start_ns:
+                    start_ns = waiting.ready_ns
+                if fit.is_full:
+                    break
             elif not fit.rows:
                 return Decision([])  # Wait for room for the head, or it could starve.
 
@@ -77,41 +80,60 @@ class ResidentPolicy(Policy):
             fit.rows, max(start_ns, now + restore_ns) + _job_ns(lane, job, len(fit.rows))
         )
 
-    def _candidates(
-        self, lane: Lane, job: Job, free_ns: int, job_ns: int, patience_ns: int
-    ) -> list[Waiting]:
+    def _candidates(self, lane: Lane, job: Job, free_ns: int, job_ns: int) -> list[Waiting]:
         """The lane's own requests, those with no home, and those that others would keep waiting."""
-        limit = lane.limits.batch_rows
+        limit, slack_ns = lane.limits.batch_rows, self.settings.slack_ns
+        prompt_ns = free_ns + job_ns // _PATIENCE
         found = [
             waiting
             for pool in (lane.pools[job], self.placement.shared[lane.role][job])
-            for waiting in _earliest(pool, limit, free_ns, patience_ns)
+            for waiting in _earliest(pool, limit, free_ns, slack_ns)
         ]
-        lacking = limit - sum([waiting.ready_ns <= free_ns + patience_ns for waiting in found])
+        lacking = limit - sum([waiting.ready_ns <= prompt_ns for waiting in found])
         peers = self._lanes[lane.role]
         for _ in range(min(len(peers), _PEERS)):
             peers.rotate()
             if peers[0] is lane:
                 continue
+            if lacking <= 0 and not _is_behind(peers[0], found[0].ready_ns - job_ns, job):
+                break
             spare = _spare(peers[0], lane, job, free_ns, job_ns)
-            taken = list(_earliest(spare, max(lacking, limit // 8 + 1), free_ns, patience_ns))
+            taken = list(_earliest(spare, max(lacking, limit // 8 + 1), free_ns, slack_ns))
             found += taken
-            lacking -= sum([waiting.ready_ns <= free_ns + patience_ns for waiting in taken])
+            lacking -= sum([waiting.ready_ns <= prompt_ns for waiting in taken])
             if lacking <= 0:
                 break
         return found
 
 
+def _worth_waiting_until(times: list[int], start_ns: int, job_ns: int, slack_ns: int) -> int:
+    """Rule 3, given when each candidate is ready, in order."""
+    last_ns = start_ns + min(job_ns // _PATIENCE, slack_ns)
+    prompt = bisect.bisect_right(times, last_ns)
+    best = _GAIN * prompt / max(job_ns, 1)
+    for rows, ready_ns in enumerate(times[prompt:], prompt + 1):
+        if (
+            ready_ns - start_ns <= slack_ns
+            and (rate := rows / (ready_ns - start_ns + job_ns)) > best
+        ):
+            best, last_ns = rate, ready_ns
+    return last_ns
+
+
 def _earliest(
-    waiting: Iterable[Waiting], count: int, free_ns: int, patience_ns: int
+    waiting: Iterable[Waiting], count: int, free_ns: int, slack_ns: int
 ) -> Iterator[Waiting]:
     """Up to `count`, for as long as they could share a batch with the first."""
     last_ns = None
     for each in itertools.islice(waiting, count):
-        last_ns = last_ns or max(free_ns, each.ready_ns) + patience_ns
+        last_ns = last_ns or max(free_ns, each.ready_ns) + slack_ns
         if each.ready_ns > last_ns:
             return
         yield each
+
+
+def _is_behind(lane: Lane, since_ns: int, job: Job) -> bool:
+    return any(first.ready_ns < since_ns for first in itertools.islice(lane.pools[job], 1))
 
 
 def _spare(home: Lane, lane: Lane, job: Job, free_ns: int, job_ns: int) -> Iterator[Waiting]:
@@ -125,7 +147,7 @@ def _spare(home: Lane, lane: Lane, job: Job, free_ns: int, job_ns: int) -> Itera
         at_home_ns = front_ns + place // rows * job_ns
         if waiting.ready_ns >= at_home_ns:
             return
-        restore_ns = lane.cost.restore.time_ns(need_of(waiting.request, lane, job).restore_tokens)
+        restore_ns = lane.cost.restore.time_ns(missing_tokens(waiting.request, lane))
         if max(free_ns, waiting.ready_ns) + restore_ns < at_home_ns:
             yield waiting
 
