@@ -1,12 +1,12 @@
 """Pooling with resident KV: pages stay on a worker, and a restore moves only what is missing.
 
-Four rules, none of which depends on the workload:
+Four rules, whose constants are ratios of predicted times:
 
 1. A request ranks as if it had become ready later, by a large multiple of its restore time. So
    resident requests go first, the link's share of time is bounded, and nobody starves. When more
    is active than fits, this parks the evicted requests and rotates them back in.
 2. A worker takes another's request only if it would start it sooner, restore included.
-3. A batch restores no more than one job can hide, and waits only briefly for late rows.
+3. A batch waits, for a late row or for a restore, only if that raises its rows a second.
 4. A batch is bound as late as still hides its restore, unless it is full.
 """
 
@@ -17,6 +17,7 @@ from collections.abc import Iterable, Iterator
 
 from nebulajax.profile import Workload
 from nebulajax.protocol import Job, Role
+from nebulajax.sched.cost import Link
 from nebulajax.sched.interface import Settings
 from nebulajax.sched.policies.base import Decision, Fit, Policy, missing_tokens, need_of
 from nebulajax.sched.pool import Waiting
@@ -57,10 +58,10 @@ class ResidentPolicy(Policy):
         fit = Fit(lane)
         for waiting in ranked:
             need = need_of(waiting.request, lane, job)
-            hidden = not need.restore_tokens or (
-                link.time_ns(fit.restore_tokens + need.restore_tokens) <= job_ns
+            is_cheap = not (need.restore_tokens and fit.rows) or _is_worth_restoring(
+                need.restore_tokens, now - waiting.ready_ns, fit, link, start_ns - now, job_ns
             )
-            if fit.allows(need) and (hidden or not fit.restore_tokens):
+            if is_cheap and fit.allows(need):
                 fit.add(Row(waiting.request, waiting.predecessor, need.reach), need)
                 if waiting.ready_ns > start_ns:
                     start_ns = waiting.ready_ns
@@ -104,6 +105,15 @@ class ResidentPolicy(Policy):
             if lacking <= 0:
                 break
         return found
+
+
+def _is_worth_restoring(
+    tokens: int, waited_ns: int, fit: Fit, link: Link, hidden_ns: int, job_ns: int
+) -> bool:
+    """Rule 3: if it is hidden, or delays the batch by less than a row's share, or is overdue."""
+    own_ns, total_ns = tokens * link.token_ns, link.time_ns(fit.restore_tokens + tokens)
+    pays = own_ns * len(fit.rows) <= job_ns or waited_ns >= _RESTORE_WEIGHT * own_ns
+    return total_ns <= hidden_ns or (pays and total_ns <= job_ns)
 
 
 def _worth_waiting_until(times: list[int], start_ns: int, job_ns: int, slack_ns: int) -> int:
