@@ -21,11 +21,12 @@ from nebulajax.sched.cost import Link
 from nebulajax.sched.interface import Settings
 from nebulajax.sched.policies.base import Decision, Fit, Policy, missing_tokens, need_of
 from nebulajax.sched.pool import Waiting
-from nebulajax.sched.state import Lane, Row, Worker
+from nebulajax.sched.state import STAGES, Lane, Row, Worker
 
 _RESTORE_WEIGHT = 400
 _PATIENCE = 64  # A batch always waits its own time over this for late rows,
 _GAIN = 1.4  # and up to the slack if that raises its rows a second by this factor.
+_SPARE = 1.2
 _MARGIN_NS = 3_000_000  # For a timer that ticks in milliseconds, planning, and the messages.
 _PEERS = 16  # The most other workers to look at for one batch.
 
@@ -50,7 +51,12 @@ class ResidentPolicy(Policy):
             return None
         times = sorted([waiting.ready_ns for waiting in candidates])[: lane.limits.batch_rows]
         start_ns = max(free_ns, times[0])
-        last_ns = _worth_waiting_until(times, start_ns, job_ns, self.settings.slack_ns)
+        slack_ns = self.settings.slack_ns
+        if self._has_spare_capacity(
+            lane.role
+        ):  # Then small batches only make the next ones larger.
+            slack_ns = min(slack_ns, job_ns // _PATIENCE)
+        last_ns = _worth_waiting_until(times, start_ns, job_ns, slack_ns)
         weight = _RESTORE_WEIGHT * link.token_ns
         ranked = [waiting for waiting in candidates if waiting.ready_ns <= last_ns]
         ranked.sort(key=lambda each: each.ready_ns + weight * missing_tokens(each.request, lane))
@@ -80,6 +86,15 @@ class ResidentPolicy(Policy):
         return Decision(
             fit.rows, max(start_ns, now + restore_ns) + _job_ns(lane, job, len(fit.rows))
         )
+
+    def _has_spare_capacity(self, role: Role) -> bool:
+        """Eq. 2 and 3: whether the other pool is clearly the slower."""
+        rates = {}
+        for each, lanes in self._lanes.items():
+            if lanes:
+                rows = lanes[0].limits.batch_rows
+                rates[each] = len(lanes) * rows / max(_job_ns(lanes[0], STAGES[each], rows), 1)
+        return rates[role] > _SPARE * min(rates.values())
 
     def _candidates(self, lane: Lane, job: Job, free_ns: int, job_ns: int) -> list[Waiting]:
         """The lane's own requests, those with no home, and those that others would keep waiting."""
