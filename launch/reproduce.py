@@ -54,9 +54,8 @@ def _regenerate(name: str, page: Path, pool: concurrent.futures.Executor) -> str
     if panels:
         _draw(panels, page.with_name(f"{name}.png"))
         section += f"![Plots of {name.replace('_', ' ')}]({name}.png)\n\n"
-    page.write_text(
-        between.sub(lambda _: section, page.read_text(encoding="utf-8")), encoding="utf-8"
-    )
+    text = between.sub(lambda _: section, page.read_text(encoding="utf-8"), count=1)
+    page.write_text(text, encoding="utf-8")
     return table
 
 

@@ -6,8 +6,6 @@ from nebulajax.sched.cache import Copy
 from nebulajax.sched.pool import RequestPool
 from nebulajax.sched.state import STAGES, Batch, Lane, Request
 
-_MAX_COPIES = 4  # Of one request. In a large pool it seldom comes back to an older one.
-
 
 class Placement:
     """A request waits in its home lane's pool if it has a home, and else in the shared one."""
@@ -46,10 +44,6 @@ class Placement:
                 if kv.current:
                     kv.current.cache.left_behind(kv.copies[kv.current])
                 kv.current = lane
-                if len(kv.copies) >= _MAX_COPIES and lane not in kv.copies:
-                    oldest, copy = next(iter(kv.copies.items()))
-                    if not copy.pins:
-                        self._evict(oldest, copy)
             row.copy = kv.copies.get(lane) or kv.copies.setdefault(lane, Copy(row.request))
             cache.pin(row.copy)
         for row in batch.rows:  # Only now, so that no row evicts another of its batch.

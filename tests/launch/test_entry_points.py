@@ -2,8 +2,11 @@ import json
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+
+from tests.support import engines
 
 
 def launch(name, *flags):
@@ -53,3 +56,50 @@ def test_a_taken_port_is_reported_before_any_model_loads():
 
 def test_help_lists_the_engines_flags():
     assert "--draft_workers" in launch("serve", "--help").stdout
+
+
+def report_of(name, *flags):
+    done = launch(name, *flags, "--json")
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_a_measured_profile_feeds_the_simulator_and_the_planner(tmp_path, qwen):
+    profile, trace, picture = (tmp_path / name for name in ("p.json", "t.json", "t.png"))
+    options = engines.SMALL | {"model": qwen, "draft_model": qwen, "depth": 5, "output": profile}
+    measured = report_of("profile", *(f"--{name}={value}" for name, value in options.items()))
+    assert [point["tokens"] for point in measured["target"]["decode"]] == [1, 2, 4, 6, 8, 16, 24]
+    assert measured["draft"]["kv_token_bytes"] == 2 * 4 * 16 * 4 and measured["draft"]["slowdowns"]
+
+    workload = [f"--profile={profile}", "--requests=4", "--max_tokens=20"]
+    files = [f"--trace={trace}", f"--timeline={picture}"]
+    simulated = report_of("simulate", *workload, *files, "--transfers=profiled", "--window=whole")
+    assert simulated["tokens_per_s"] * simulated["seconds"] == pytest.approx(80)
+    names = {event["name"] for event in json.loads(trace.read_text())["traceEvents"]}
+    assert {"draft", "verify", "restore", "write-back"} <= names
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+    planned = report_of("plan", *workload, "--devices=2", f"--plot={tmp_path / 'plan.png'}")
+    assert planned["best"]["tokens_per_s"] >= max(r["tokens_per_s"] for r in planned["runners_up"])
+    assert (tmp_path / "plan.png").exists()
+
+
+def test_bench_compares_emulated_modes_with_repeats():
+    workload = ["--requests=6", "--max_tokens=8", "--concurrency=3", "--repeats=2"]
+    report = report_of("bench", "--emulate", "--compare=pooled:paper,colocated", *workload)
+    assert report["kind"] == "emulated"
+    for runs in report["runs"].values():
+        assert [run["tokens_per_s"] * run["seconds"] for run in runs] == pytest.approx([48, 48])
+    paper, colocated = report["results"].values()
+    assert paper["h2d_bytes"] > colocated["h2d_bytes"] == 6 * 19 * (112 + 144) * 1024
+
+
+def test_reproduce_rewrites_only_its_own_part_of_the_page(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("Before\n<!-- table_1 -->\n<!-- end -->\nAfter\n<!-- end -->")
+    table = report_of("reproduce", f"--page={page}", "--only=table_1")["tables"]["table_1"]
+    assert (
+        page.read_text()
+        == f"Before\n<!-- table_1 -->\n\n{table}\n\n<!-- end -->\nAfter\n<!-- end -->"
+    )
+    assert table in (Path(__file__).parents[2] / "docs/reproduction.md").read_text()

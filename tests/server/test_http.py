@@ -14,6 +14,9 @@ import openai
 import psutil
 import pytest
 
+from nebulajax import SamplingParams
+from nebulajax.bench.load import run_load
+from nebulajax.bench.targets import UrlTarget
 from nebulajax.models import tiny
 from tests.support import engines, hf
 from tests.support.engines import eventually
@@ -211,3 +214,10 @@ def test_ctrl_c_ends_open_streams_the_server_and_its_workers(qwen):
             list(stream)
         assert "Traceback" not in process.communicate(timeout=60)[1]
         assert not any(map(psutil.pid_exists, pids))
+
+
+@pytest.mark.parametrize("prompt", ["Hello", [40, 41]])
+def test_the_benchmark_counts_a_servers_tokens_exactly(http, prompt):
+    params = SamplingParams(temperature=0, max_tokens=25, ignore_eos=True)
+    trace = run_load(UrlTarget(str(http.base_url)), [prompt] * 3, params, rate=500)
+    assert [sum(tokens for _, tokens in each.deliveries) for each in trace.requests] == [25] * 3

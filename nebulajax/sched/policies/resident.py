@@ -27,7 +27,7 @@ _RESTORE_WEIGHT = 400
 _PATIENCE = 64  # A batch always waits its own time over this for late rows,
 _GAIN = 1.4  # and up to the slack if that raises its rows a second by this factor.
 _SPARE = 1.2
-_MARGIN_NS = 3_000_000  # For a timer that ticks in milliseconds, planning, and the messages.
+_MARGIN_NS = 7_000_000  # For planning, the messages, and Python's 5 ms turns between threads.
 _PEERS = 16  # The most other workers to look at for one batch.
 
 
@@ -80,7 +80,7 @@ class ResidentPolicy(Policy):
         bind_ns = start_ns - restore_ns - _MARGIN_NS
         if bind_ns > now and not fit.is_full:
             # Rows that arrive meanwhile need time for their restores too, so look again soon.
-            soon_ns = max(start_ns - usual_ns - _MARGIN_NS, now + usual_ns // 8 + _MARGIN_NS // 4)
+            soon_ns = max(start_ns - usual_ns - _MARGIN_NS, now + usual_ns // 8 + _MARGIN_NS // 8)
             return Decision([], retry_ns=min(bind_ns, soon_ns))
         self._restore_ns[lane.worker] = max(restore_ns, usual_ns * 15 // 16)
         return Decision(
