@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from absl import app, flags
 
 from nebulajax import ConfigError, NebulaError
-from nebulajax.config import NAMED_CONFIGS, OPTION_TYPES, describe_option
+from nebulajax.config import NAMED_CONFIGS, OPTION_TYPES, describe_option, is_switch
 
 
 def define_engine_flags(
@@ -22,9 +22,11 @@ def define_engine_flags(
     helps |= {name: describe_option(name) for name in OPTION_TYPES}
     # Filed under the entry point, so that --help lists them.
     holders = [
-        flags.DEFINE_string(n, None, text, module_name=sys.argv[0])
-        for n, text in helps.items()
-        if n in names
+        (flags.DEFINE_bool if is_switch(name) else flags.DEFINE_string)(
+            name, None, text, module_name=sys.argv[0]
+        )
+        for name, text in helps.items()
+        if name in names
     ]
     return lambda: {holder.name: holder.value for holder in holders if holder.value is not None}
 

@@ -11,9 +11,7 @@ from absl import flags
 from matplotlib.figure import Figure
 
 from launch import common, scenario_flags
-from nebulajax.sim.planner import shortlist
-from nebulajax.sim.run import simulate
-from nebulajax.sim.scenario import Scenario
+from nebulajax.sim.planner import evaluate, shortlist
 
 _ENGINE_OPTIONS = common.define_engine_flags(["profile"])
 _WORKLOAD = scenario_flags.define_workload_flags(requests=512)
@@ -27,17 +25,6 @@ _VERDICTS = {
     "colocated": "Co-location wins, so pooling does not pay here.",
     "plain": "Plain decoding wins, so speculation does not pay here.",
 }
-
-
-def _evaluate(scenario: Scenario) -> dict[str, Any]:
-    names = ["mode", "target_workers", "max_target_batch"]
-    names += ["depth"] * (scenario.mode != "plain") + ["draft_workers"] * (
-        scenario.mode == "pooled"
-    )
-    names += ["max_draft_batch"] * (scenario.mode in ("pooled", "paired"))
-    figures = simulate(scenario).figures
-    kept = ("tokens_per_s", "time_per_token_ms", "longest_wait_s")
-    return {"options": {n: getattr(scenario, n) for n in names}} | {n: figures[n] for n in kept}
 
 
 def _flags_of(result: dict[str, Any]) -> str:
@@ -61,7 +48,7 @@ def main() -> None:
     plot = common.output_path(_PLOT.value)
     workload = scenario_flags.make_scenario(_ENGINE_OPTIONS(), transfers="profiled", **_WORKLOAD())
     candidates = tqdm.tqdm(shortlist(workload, _DEVICES.value), desc="Simulating")
-    results = sorted(map(_evaluate, candidates), key=lambda each: -each["tokens_per_s"])
+    results = sorted(map(evaluate, candidates), key=lambda each: -each["tokens_per_s"])
     verdict = _VERDICTS[results[0]["options"]["mode"]]
     if plot:
         _draw(results, plot)

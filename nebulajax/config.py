@@ -17,6 +17,7 @@ from nebulajax.errors import ConfigError
 from nebulajax.files import decode_text
 
 FILE_VERSION = 1
+MAX_DEPTH = 8
 
 _Name = Annotated[str, Meta(min_length=1)]
 _Batch = Annotated[int, Meta(ge=1, le=1024)]
@@ -34,9 +35,13 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     model: Annotated[_Name, _help("the target model: a Hugging Face id or a folder")]
     draft_model: Annotated[_Name | None, _help("the draft model: an id or a folder")] = None
     mode: Annotated[
-        Literal["pooled", "paired", "colocated", "plain"],
-        _help("how stages are placed: pooled, paired, colocated or plain"),
+        Literal["pooled", "paired", "colocated", "plain", "auto"],
+        _help("how stages are placed: pooled, paired, colocated, plain or auto"),
     ] = "pooled"
+    planned_requests: Annotated[
+        Annotated[int, Meta(ge=1, le=4096)] | None,
+        _help("the concurrent requests that mode=auto plans for, 1 to 4096"),
+    ] = None
     policy: Annotated[
         Literal["resident", "paper"], _help("how pooled batches are built: resident or paper")
     ] = "resident"
@@ -46,7 +51,19 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     ] = "auto"
     draft_workers: Annotated[int, Meta(ge=0, le=256), _help("draft processes, 0 to 256")] = 1
     target_workers: Annotated[int, Meta(ge=1, le=256), _help("target processes, 1 to 256")] = 1
-    depth: Annotated[int, Meta(ge=0, le=8), _help("tokens proposed in a round, 0 to 8")] = 4
+    depth: Annotated[
+        Annotated[int, Meta(ge=0, le=MAX_DEPTH)] | Literal["auto"],
+        _help("tokens proposed in a round: auto, or 0 to 8"),
+    ] = "auto"
+    lookup: Annotated[
+        bool, _help("whether to draft from the request's own text too: true or false")
+    ] = False
+    draft_quantization: Annotated[
+        Literal["none", "int8"], _help("how the draft's weights are rounded: none or int8")
+    ] = "none"
+    enable_prefix_caching: Annotated[
+        bool, _help("whether requests reuse the KV of a shared beginning: true or false")
+    ] = True
     dtype: Annotated[
         Literal["auto", "bfloat16", "float32"],
         _help("the type of activations and KV: auto, bfloat16 or float32"),
@@ -75,6 +92,10 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     ] = 130
     slack_ms: Annotated[_Milliseconds, _help("the paper's Delta, in ms, 0 or more")] = 30
 
+    @property
+    def max_depth(self) -> int:
+        return MAX_DEPTH if self.depth == "auto" else self.depth
+
 
 NAMED_CONFIGS: dict[str, dict[str, Any]] = {
     "rtx4090x4": {
@@ -95,7 +116,8 @@ NAMED_CONFIGS: dict[str, dict[str, Any]] = {
         "model": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
         "draft_model": "HuggingFaceTB/SmolLM2-135M-Instruct",
         "platform": "cpu",
-        "depth": 4,
+        "draft_quantization": "int8",
+        "lookup": True,
     },
     "tiny": {"model": "random:tiny", "draft_model": "random:tiny-draft", "platform": "cpu"},
 }
@@ -105,6 +127,10 @@ OPTION_TYPES = {field.name: field.type for field in msgspec.structs.fields(Confi
 
 def describe_option(name: str) -> str:
     return OPTION_TYPES[name].__metadata__[-1].description
+
+
+def is_switch(name: str) -> bool:
+    return name in OPTION_TYPES and OPTION_TYPES[name].__origin__ is bool
 
 
 def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -118,6 +144,8 @@ def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
         if value is None:
             continue
         plain = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if name == "depth" and isinstance(value, str) and value.isdecimal():
+            plain = int(value)  # msgspec would try a string only as `auto`.
         try:
             checked[name] = msgspec.convert(plain, OPTION_TYPES[name], strict=False)
         except msgspec.ValidationError:

@@ -18,6 +18,7 @@ class RequestOutput:
     prompt: str | None  # None if it was given as token ids or as a conversation.
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]  # One for each of `SamplingParams.n`.
+    num_cached_tokens: int = 0  # Of the prompt, which the prefix cache supplied.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,3 +30,4 @@ class Delta:
     text: str
     token_ids: list[int]
     finish_reason: str | None
+    num_cached_tokens: int = 0  # As in `RequestOutput`, for this output.

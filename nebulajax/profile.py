@@ -4,6 +4,7 @@ import bisect
 import importlib.resources
 import itertools
 import math
+import operator
 import os
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -17,6 +18,8 @@ from nebulajax.protocol import Job, Role, RowInput
 
 FILE_VERSION = 1
 SHIPPED = ("paper",)
+
+_TOKENS = operator.attrgetter("tokens")
 
 _Count = Annotated[int, Meta(ge=1, le=2**53)]
 _Positive = Annotated[float, Meta(ge=1e-9, le=1e12)]
@@ -85,18 +88,18 @@ class ModelProfile(_Table, frozen=True, kw_only=True):
             if any(a.tokens >= b.tokens for a, b in itertools.pairwise(curve)):
                 raise ValueError("the tokens of a curve must increase")
 
-    def job_ns(self, workload: Workload) -> int:
-        """Linear between the points, and beyond the last."""
+    def job_ns(self, workload: Workload, stretch: float = 1) -> int:
+        """Linear between the points, and beyond the last. A token counts as `stretch` tokens."""
         if not workload.passes:
             return 0
-        before, after, share = self._between(workload)
+        before, after, share = self._between(workload.job, workload.tokens * stretch)
         pass_ms = max(before.ms + share * (after.ms - before.ms), min(before.ms, after.ms))
         passes = workload.passes + (self.extra_draft_passes if workload.job is Job.DRAFT else 0)
         return round(passes * (pass_ms * 1e6 + workload.context * self.context_token_ns))
 
     def sm_activity(self, workload: Workload) -> float | None:
         """It saturates, so it is interpolated in the logarithm of the size."""
-        before, after, _ = self._between(workload)
+        before, after, _ = self._between(workload.job, workload.tokens)
         if before.sm_percent is None or after.sm_percent is None:
             return None
         tokens = min(max(workload.tokens, before.tokens), after.tokens)
@@ -109,15 +112,11 @@ class ModelProfile(_Table, frozen=True, kw_only=True):
             round(self.copy_latency_ms * 1e6 + tokens * self.kv_token_bytes / rate) if tokens else 0
         )
 
-    def _between(self, workload: Workload) -> tuple[Point, Point, float]:
-        curve = self.prefill if workload.job is Job.PREFILL else self.decode
-        at = bisect.bisect_left(curve, workload.tokens, 1, len(curve) - 1, key=lambda p: p.tokens)
+    def _between(self, job: Job, tokens: float) -> tuple[Point, Point, float]:
+        curve = self.prefill if job is Job.PREFILL else self.decode
+        at = bisect.bisect_left(curve, tokens, 1, len(curve) - 1, key=_TOKENS)
         before, after = curve[at - 1], curve[at]
-        return (
-            before,
-            after,
-            max(workload.tokens - before.tokens, 0) / (after.tokens - before.tokens),
-        )
+        return before, after, max(tokens - before.tokens, 0) / (after.tokens - before.tokens)
 
 
 class Profile(_Table, frozen=True, kw_only=True):

@@ -49,25 +49,37 @@ class RowLayout(_Record, frozen=True):
     device_pages: list[int]
     restore_start: int
     restore_end: int
-    version: int  # Of the write-back that must have put the last of them in the host store.
+    # Of the write-back that must have put the last of them in the host store, or 0 if they all lie
+    # in a shared prefix.
+    version: int
 
 
 class RowInput(_Record, frozen=True):
     """A row's tokens from position `start`. With none, the row is masked.
 
-    `samples` is how many tokens come back. A draft proposes that many, one after another.
-    Otherwise they are the model's choices after each of the last `samples` tokens.
+    `samples` is how many tokens come back: the model's choices after each of the last `samples`
+    tokens. A draft instead proposes up to that many, one after another, and stops once the
+    product of its confidences in them is below `floor`.
     """
 
     start: int = 0
     tokens: list[int] = []
     samples: int = 0
     sampling: Sampling = Sampling()
+    floor: float = 0.0
 
     def end(self, job: Job) -> int:
         """The position up to which `job` writes KV. A draft never reads its last proposal."""
         fed_back = self.samples - 1 if job is Job.DRAFT and self.tokens else 0
         return self.start + len(self.tokens) + fed_back
+
+
+def as_drafted(rows: list[RowInput], proposals: list[list[int]]) -> list[RowInput]:
+    """A draft job's input, as if it had asked for just the proposals that it got."""
+    return [
+        row if len(got) == row.samples else msgspec.structs.replace(row, samples=len(got))
+        for row, got in zip(rows, proposals, strict=True)
+    ]
 
 
 class Copied(_Record, frozen=True):
@@ -105,6 +117,7 @@ class Setup(_Record, frozen=True, kw_only=True):
     platform: str
     kernels: str
     dtype: str
+    quantization: str = "none"
     limits: Limits
     host_pages: int
 
@@ -160,6 +173,7 @@ class Finished(_Message, frozen=True):
     tokens: list[list[int]]
     compute_ns: int
     compiles_after_warmup: int
+    confidences: list[list[float]] = []  # A draft's, in each proposal.
 
 
 class Retired(_Message, frozen=True):

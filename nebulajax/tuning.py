@@ -43,12 +43,12 @@ class Tuning:
 
 # The CPU's kernels skip padding, so few buckets do. Its chunks stay in the cache between copies.
 _CPU = Tuning(
-    defaults={"max_draft_batch": 16, "max_target_batch": 16},
+    defaults={"max_draft_batch": 32, "max_target_batch": 32},
     memory_bytes_per_ns=25,
     flops_per_ns=150,
     link_bytes_per_ns=4,
     link_latency_ns=100_000,
-    prefill_tokens=128,
+    prefill_tokens=48,
     bucket_growth=4,
     smallest_draft_rows=1,
     chunk_bytes=4 * MIB,

@@ -47,7 +47,8 @@ def measure_profile(config: Config, machine: Machine) -> Profile:
         version=FILE_VERSION,
         device=f"{config.platform} on {platform.machine()} with {os.cpu_count()} cores{cores}",
         memory_bytes=sum(
-            setup.weights.nbytes + setup.limits.pages * PAGE_TOKENS * plan.token_bytes[setup.role]
+            models[setup.role].weight_bytes
+            + setup.limits.pages * PAGE_TOKENS * plan.token_bytes[setup.role]
             for setup in plan.workers[-1].start.setups
         ),
         target=models[Role.TARGET],

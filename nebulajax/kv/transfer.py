@@ -40,8 +40,9 @@ class Restorer:
         host, device = [], []
         for row in rows:
             if row.restore_start < row.restore_end:
-                last_page = row.host_pages[(row.restore_end - 1) // PAGE_TOKENS]
-                self._store.check_version(last_page, row.version)
+                if row.version:
+                    last_page = row.host_pages[(row.restore_end - 1) // PAGE_TOKENS]
+                    self._store.check_version(last_page, row.version)
                 host.append(slots_of(row.host_pages, row.restore_start, row.restore_end))
                 device.append(slots_of(row.device_pages, row.restore_start, row.restore_end))
         if not host:

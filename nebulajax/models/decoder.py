@@ -4,6 +4,7 @@ The model is given its matmul and attention as `Ops`. It knows nothing of batche
 its matrices are packed, and with plain-XLA operations it is differentiable.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -14,6 +15,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from nebulajax.models.spec import ModelSpec
+
+FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 Cache = Any  # Whatever `Ops.attend` keeps for one layer.
 Rotation = tuple[Float[Array, "tokens 1 pairs"], Float[Array, "tokens 1 pairs"]]
@@ -39,12 +42,37 @@ class Ops(Protocol):
 
 
 class Linear(nnx.Module):
-    def __init__(self, matrix: Array, out_size: int) -> None:
-        self.matrix = nnx.Param(matrix)
+    """A quantized matrix comes with a scale for each output."""
+
+    def __init__(self, tensors: Mapping[str, Array], name: str, out_size: int) -> None:
+        scales = tensors.get(f"{name}.weight_scale")
+        self.matrix = nnx.Param(tensors[f"{name}.weight"])
+        self.scales = None if scales is None else nnx.Param(scales)
         self.out_size = out_size
 
     def __call__(self, x: Float[Array, "tokens in"], ops: Ops) -> Float[Array, "tokens out"]:
-        return ops.matmul(x, self.matrix[...])[:, : self.out_size]
+        product = ops.matmul(x, self.matrix[...])[:, : self.out_size]
+        return product if self.scales is None else product * self.scales[...]
+
+    def rows(self, indices: Int[Array, " tokens"], ops: Ops) -> Float[Array, "tokens in"]:
+        rows = ops.embed(self.matrix[...], indices)
+        return rows if self.scales is None else rows * self.scales[...][indices, None]
+
+
+class Projections(nnx.Module):
+    """The matrices of one of `FUSED`, whether or not loading has stacked them."""
+
+    def __init__(
+        self, tensors: Mapping[str, Array], module: str, fused: str, sizes: tuple[int, ...]
+    ) -> None:
+        is_stacked = f"{module}.{fused}.weight" in tensors
+        parts = [(fused, sum(sizes))] if is_stacked else zip(FUSED[fused], sizes, strict=True)
+        self.linears = nnx.List([Linear(tensors, f"{module}.{name}", size) for name, size in parts])
+        self.cuts = tuple(itertools.accumulate(sizes[:-1]))
+
+    def __call__(self, x: Float[Array, "tokens in"], ops: Ops) -> list[Float[Array, "tokens _"]]:
+        products = [linear(x, ops) for linear in self.linears]
+        return products if len(products) > 1 else jnp.split(products[0], self.cuts, axis=1)
 
 
 class RMSNorm(nnx.Module):
@@ -60,33 +88,29 @@ class RMSNorm(nnx.Module):
 
 class Layer(nnx.Module):
     def __init__(self, spec: ModelSpec, tensors: Mapping[str, Array], index: int) -> None:
-        def tensor(name: str) -> Array:
-            return tensors[f"model.layers.{index}.{name}.weight"]
+        attention, mlp = f"model.layers.{index}.self_attn", f"model.layers.{index}.mlp"
+        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
 
         def norm(name: str) -> RMSNorm:
-            return RMSNorm(tensor(name), spec.norm_epsilon)
+            return RMSNorm(tensors[f"model.layers.{index}.{name}.weight"], spec.norm_epsilon)
 
         self.head_dim = spec.head_dim
         self.attention_norm = norm("input_layernorm")
-        self.query = Linear(tensor("self_attn.q_proj"), spec.heads * spec.head_dim)
-        self.key = Linear(tensor("self_attn.k_proj"), spec.kv_heads * spec.head_dim)
-        self.value = Linear(tensor("self_attn.v_proj"), spec.kv_heads * spec.head_dim)
+        self.attention_in = Projections(tensors, attention, "qkv_proj", (queries, keys, keys))
         self.query_norm = norm("self_attn.q_norm") if spec.qk_norm else None
         self.key_norm = norm("self_attn.k_norm") if spec.qk_norm else None
-        self.output = Linear(tensor("self_attn.o_proj"), spec.hidden_size)
+        self.output = Linear(tensors, f"{attention}.o_proj", spec.hidden_size)
         self.mlp_norm = norm("post_attention_layernorm")
-        self.gate = Linear(tensor("mlp.gate_proj"), spec.mlp_size)
-        self.up = Linear(tensor("mlp.up_proj"), spec.mlp_size)
-        self.down = Linear(tensor("mlp.down_proj"), spec.hidden_size)
+        self.mlp_in = Projections(tensors, mlp, "gate_up_proj", (spec.mlp_size, spec.mlp_size))
+        self.down = Linear(tensors, f"{mlp}.down_proj", spec.hidden_size)
 
     @jax.jit  # All layers then share one trace, which is most of a warm start's time.
     def __call__(
         self, x: Float[Array, "tokens hidden"], rotation: Rotation, cache: Cache, ops: Ops
     ) -> tuple[Float[Array, "tokens hidden"], Cache]:
-        normed = self.attention_norm(x)
         queries, keys, values = (
-            linear(normed, ops).astype(x.dtype).reshape(len(x), -1, self.head_dim)
-            for linear in (self.query, self.key, self.value)
+            each.astype(x.dtype).reshape(len(x), -1, self.head_dim)
+            for each in self.attention_in(self.attention_norm(x), ops)
         )
         if self.query_norm is not None and self.key_norm is not None:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
@@ -94,8 +118,8 @@ class Layer(nnx.Module):
         attended, cache = ops.attend(queries, keys, values, cache)
         x += self.output(attended.reshape(len(x), -1), ops).astype(x.dtype)
 
-        normed = self.mlp_norm(x)
-        gated = jax.nn.silu(self.gate(normed, ops)) * self.up(normed, ops)
+        gate, up = self.mlp_in(self.mlp_norm(x), ops)
+        gated = jax.nn.silu(gate) * up
         return x + self.down(gated.astype(x.dtype), ops).astype(x.dtype), cache
 
 
@@ -105,12 +129,10 @@ class Decoder(nnx.Module):
     def __init__(self, spec: ModelSpec, tensors: Mapping[str, Array], dtype: DTypeLike) -> None:
         self.spec = spec
         self.dtype = jnp.dtype(dtype)
-        self.embedding = Linear(tensors["model.embed_tokens.weight"], spec.vocab_size)
+        self.embedding = Linear(tensors, "model.embed_tokens", spec.vocab_size)
         self.layers = nnx.List([Layer(spec, tensors, index) for index in range(spec.layers)])
         self.norm = RMSNorm(tensors["model.norm.weight"], spec.norm_epsilon)
-        self.head = (
-            None if spec.tied_embeddings else Linear(tensors["lm_head.weight"], spec.vocab_size)
-        )
+        self.head = None if spec.tied_embeddings else Linear(tensors, "lm_head", spec.vocab_size)
 
     def __call__(
         self,
@@ -121,8 +143,7 @@ class Decoder(nnx.Module):
     ) -> tuple[Float[Array, "tokens hidden"], list[Cache]]:
         # The other model may have more padding rows, and may pick one. Verification repairs it.
         token_ids = jnp.minimum(token_ids, self.spec.vocab_size - 1)
-        x = ops.embed(self.embedding.matrix[...], token_ids)
-        x = x[:, : self.spec.hidden_size].astype(self.dtype)
+        x = self.embedding.rows(token_ids, ops)[:, : self.spec.hidden_size].astype(self.dtype)
         rotation = _rotation(self.spec, positions)
         updated = []
         for layer, cache in zip(self.layers, caches, strict=True):

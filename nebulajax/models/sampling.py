@@ -20,17 +20,25 @@ class SamplingRows(NamedTuple):
     key: UInt32[Array, "rows 2"]
 
 
-def sample(
+def score(
     logits: Float[Array, "rows vocab"], positions: Int[Array, " rows"], rows: SamplingRows
-) -> Int[Array, " rows"]:
-    """The token for each of `positions`. A batch pays only for the options that it uses."""
+) -> Float[Array, "rows vocab"]:
+    """The best is the token for each of `positions`. A batch pays only for the options it uses."""
 
     def perturbed() -> Float[Array, "rows vocab"]:
         noisy = transform(logits, rows) + _noise(rows.key, positions, logits.shape[1])
         return jnp.where(rows.temperature[:, None] > 0, noisy, logits)
 
-    scores = jax.lax.cond(jnp.any(rows.temperature > 0), perturbed, lambda: logits)
+    return jax.lax.cond(jnp.any(rows.temperature > 0), perturbed, lambda: logits)
+
+
+def best(scores: Float[Array, "rows vocab"]) -> Int[Array, " rows"]:
     return jnp.argmax(scores, axis=1).astype(jnp.int32)
+
+
+def confidence(scores: Float[Array, "rows vocab"]) -> Float[Array, " rows"]:
+    """How far the best stands out, from 0 to 1. It foretells whether another model will agree."""
+    return jnp.nan_to_num(1 / jnp.exp(scores - scores.max(axis=1, keepdims=True)).sum(axis=1))
 
 
 def transform(logits: Float[Array, "rows vocab"], rows: SamplingRows) -> Float[Array, "rows vocab"]:

@@ -32,6 +32,9 @@ class Weights:
     def nbytes(self) -> int:
         return self.spec.parameters * numpy_dtype(self.dtype).itemsize
 
+    def stored_bytes(self, quantization: str) -> int:
+        return self.spec.parameters if quantization == "int8" else self.nbytes
+
     def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
         """Yields one tensor at a time, so that loading never holds the model twice."""
         for name, shape in self.spec.tensor_shapes().items():

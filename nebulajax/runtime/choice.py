@@ -10,6 +10,7 @@ import msgspec
 from nebulajax.config import NAMED_CONFIGS, Config, check_options, read_config
 from nebulajax.deployment import worker_roles
 from nebulajax.errors import ConfigError
+from nebulajax.runtime.auto_mode import planned_options
 from nebulajax.runtime.devices import Machine, inspect_machine
 from nebulajax.tuning import GIB, tuning_for
 
@@ -21,7 +22,7 @@ _EXTRAS = {"gpu": "cuda12 or cuda13", "tpu": "tpu"}
 def settle_config(
     source: str | os.PathLike[str] | None, overrides: Mapping[str, Any]
 ) -> tuple[Config, Machine]:
-    """In the result `platform` is not `auto`, and the draft is either in use or absent."""
+    """In the result neither `platform` nor `mode` is `auto`, and a draft is in use or absent."""
     given = check_options(overrides)
     options = given if source is None else read_config(source) | given
     machine = inspect_machine(options.get("platform", "auto"))
@@ -35,26 +36,44 @@ def settle_config(
 
     if options.get("platform", "auto") == "auto":
         options["platform"] = machine.platform
-    config = _apply_mode(Config(**{**tuning_for(options["platform"]).defaults, **options}), given)
+    config = Config(**{**tuning_for(options["platform"]).defaults, **options})
+    if config.mode == "auto":
+        config = _resolve_mode(config, machine, given)
+    config = _apply_mode(config, given)
     _check_devices(config, machine)
     return config, machine
 
 
+def _resolve_mode(config: Config, machine: Machine, given: Mapping[str, Any]) -> Config:
+    """The planner decides the workers. Batch limits that the user gave still hold."""
+    if config.platform not in ("cpu", machine.platform):
+        return msgspec.structs.replace(config, mode="plain")  # Refused for its missing devices.
+    planned = planned_options(config, machine)
+    planned |= {name: given[name] for name in planned if name in given and "batch" in name}
+    chosen = ", ".join(f"{name}={value}" for name, value in planned.items())
+    _log.warning("With mode=auto, the planner chose %s.", chosen)
+    if planned["mode"] == "plain" and config.lookup:
+        planned |= {"mode": "pooled", "draft_workers": 0}
+    return msgspec.structs.replace(config, **planned)
+
+
 def _apply_mode(config: Config, given: Mapping[str, Any]) -> Config:
     """Sets aside the options that the mode has no use for, so that `mode` can change alone."""
-    mode, unused = config.mode, []
-    no_workers = mode == "pooled" and not config.draft_workers
-    if mode == "plain" or no_workers or not config.draft_model or not config.depth:
-        unused += [name for name in given if "draft" in name or name == "depth"]
-        mode = "pooled" if mode == "pooled" else "plain"
+    mode, unused = config.mode, ["planned_requests"] * (given.get("mode", "auto") != "auto")
+    if mode == "plain" or not config.depth:
+        unused += ["lookup"]
+        config = msgspec.structs.replace(config, lookup=False, draft_model=None)
+    if not config.draft_model or (mode == "pooled" and not config.draft_workers):
+        unused += [name for name in given if "draft" in name] + ["depth"] * (not config.lookup)
+        mode, depth = "pooled" if mode == "pooled" else "plain", config.lookup and config.depth
         config = msgspec.structs.replace(
-            config, mode=mode, draft_model=None, draft_workers=0, depth=0
+            config, mode=mode, draft_model=None, draft_workers=0, depth=depth or 0
         )
     if mode != "pooled":
         unused += ["draft_workers", "policy", "draft_interval_ms", "target_interval_ms", "slack_ms"]
         unused += ["max_draft_batch"] * (mode == "colocated")
     if ignored := [name for name in given if name in unused and given[name]]:
-        how = f"mode={mode}" if config.depth else "decoding without a draft"
+        how = f"mode={mode}" if config.draft_model else "decoding without a draft"
         _log.warning("With %s, ignoring %s.", how, ", ".join(ignored))
     return config
 
@@ -68,7 +87,9 @@ def pick_config(machine: Machine) -> tuple[str, dict[str, Any]]:
         if cards == 1:
             return "rtx4090x4", {"mode": "colocated", "target_workers": 1}
         return "rtx4090x4", {"draft_workers": 1, "target_workers": cards - 1}
-    changes: dict[str, Any] = {"platform": machine.platform} if cards else {}
+    changes: dict[str, Any] = {}
+    if cards:
+        changes |= {"platform": machine.platform, "draft_quantization": "none"}
     if cards == 1:
         changes["mode"] = "colocated"
     if min(machine.device_bytes, default=machine.free_host_bytes) < 7 * GIB:

@@ -63,11 +63,16 @@ def worker_environment(platform: str, device: int, *, native_threads: bool) -> d
     return environment
 
 
+def usable_cores() -> list[int]:
+    """None on a system that cannot confine a process."""
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+
+
 def cores_of(worker: int, workers: int, each: int | None) -> tuple[int, ...]:
     """The cores that `worker` is confined to, if workers are to have `each` to themselves."""
     if each is None:
         return ()
-    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    cores = usable_cores()
     if workers * each > len(cores):
         raise ConfigError(
             f"{workers} workers with worker_cores={each} need {workers * each} cores, but "

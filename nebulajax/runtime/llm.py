@@ -173,6 +173,8 @@ class Stream:
             while unfinished:
                 delta = _unless_error(deltas.get())
                 output = results[delta.prompt_index].outputs[delta.index]
+                if delta.index == 0:
+                    results[delta.prompt_index].num_cached_tokens = delta.num_cached_tokens
                 output.text += delta.text
                 output.token_ids += delta.token_ids
                 output.finish_reason = delta.finish_reason or ""

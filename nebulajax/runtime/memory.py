@@ -8,9 +8,9 @@ from nebulajax.config import Config
 from nebulajax.errors import ConfigError
 from nebulajax.kv.banks import BANKS
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
-from nebulajax.models.weights import Weights, numpy_dtype
 from nebulajax.protocol import Role
 from nebulajax.runtime.devices import Machine
+from nebulajax.runtime.models import Model
 from nebulajax.tuning import GIB, MIB, tuning_for
 
 _PROCESS_BYTES = 600 * MIB  # Python, JAX, compiled programs and activations.
@@ -23,14 +23,9 @@ _LEAST_TOKENS = 256
 class Pool:
     """The workers of one role."""
 
-    weights: Weights
-    dtype: str
+    model: Model
     devices: Sequence[int]
     batch_rows: int
-
-    @property
-    def token_bytes(self) -> int:
-        return math.prod(self.weights.spec.kv_shape) * numpy_dtype(self.dtype).itemsize
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,7 +40,7 @@ def plan_memory(
 ) -> Sizes:
     longest = _longest_context(config, pools[Role.TARGET])
     least = _round_up(config.max_model_len or min(longest, _LEAST_TOKENS))
-    host_token_bytes = sum(pool.token_bytes for pool in pools.values())
+    host_token_bytes = sum(pool.model.token_bytes for pool in pools.values())
     least_host_bytes = (config.host_kv_tokens or least) * host_token_bytes
     workers = {device for pool in pools.values() for device in pool.devices}
     spare = machine.free_host_bytes - len(workers) * _PROCESS_BYTES
@@ -53,8 +48,8 @@ def plan_memory(
     useful = max_active * _round_up(longest)
 
     if config.platform == "cpu":
-        token_bytes = sum(len(pool.devices) * pool.token_bytes for pool in pools.values())
-        spare -= sum(len(pool.devices) * pool.weights.nbytes for pool in pools.values())
+        token_bytes = sum(len(pool.devices) * pool.model.token_bytes for pool in pools.values())
+        spare -= sum(len(pool.devices) * pool.model.weight_bytes for pool in pools.values())
         _require(
             (config.kv_tokens or least) * token_bytes + least_host_bytes - spare,
             machine.free_host_bytes,
@@ -70,8 +65,8 @@ def plan_memory(
         for role, pool in pools.items():
             memory = min(machine.device_bytes[device] for device in pool.devices)
             sharing = [each for each in pools.values() if each.devices == pool.devices]
-            room = memory - sum(p.weights.nbytes + _working_bytes(config, p) for p in sharing)
-            token_bytes = sum(each.token_bytes for each in sharing)
+            room = memory - sum(p.model.weight_bytes + _working_bytes(config, p) for p in sharing)
+            token_bytes = sum(each.model.token_bytes for each in sharing)
             needed = (config.kv_tokens or least) * token_bytes
             _require(needed - room, memory, f"a {role} worker's device memory")
             tokens[role] = config.kv_tokens or min(room // token_bytes, useful)
@@ -93,7 +88,7 @@ def plan_memory(
 
 
 def _longest_context(config: Config, target: Pool) -> int:
-    positions = target.weights.spec.max_positions
+    positions = target.model.weights.spec.max_positions
     if (config.max_model_len or 0) > positions:
         raise ConfigError(
             f"max_model_len={config.max_model_len} is beyond the {positions} positions of "
@@ -105,10 +100,10 @@ def _longest_context(config: Config, target: Pool) -> int:
 def _working_bytes(config: Config, pool: Pool) -> int:
     """What an accelerator needs besides weights and KV."""
     tuning = tuning_for(config.platform)
-    logits = pool.batch_rows * (config.depth + 1) * pool.weights.spec.vocab_size * 4
+    logits = pool.batch_rows * (config.max_depth + 1) * pool.model.weights.spec.vocab_size * 4
     staging = BANKS * tuning.staging_buffers * tuning.chunk_bytes
-    new_kv = BANKS * max(tuning.prefill_tokens, pool.batch_rows * (config.depth + 1))
-    return _LOGIT_COPIES * logits + staging + new_kv * pool.token_bytes + 256 * MIB
+    new_kv = BANKS * max(tuning.prefill_tokens, pool.batch_rows * (config.max_depth + 1))
+    return _LOGIT_COPIES * logits + staging + new_kv * pool.model.token_bytes + 256 * MIB
 
 
 def _require(shortfall: int, available: int, where: str) -> None:

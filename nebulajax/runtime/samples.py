@@ -50,6 +50,7 @@ class Sample:
             text=text,
             token_ids=tokens,
             finish_reason="stop" if self.text.stopped else reason,
+            num_cached_tokens=emit.cached_tokens,
         )
 
 

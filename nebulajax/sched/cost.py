@@ -1,9 +1,12 @@
 """Predicts job and transfer times from a profile table, corrected by the times observed."""
 
+import math
+
 from nebulajax.profile import ModelProfile, Workload
-from nebulajax.protocol import Copied, Job
+from nebulajax.protocol import Copied
 
 _SMOOTHING = 0.25  # The weight of the newest observation.
+_MOST_SURPRISE = 0.5  # As a logarithm, so that one stalled job changes little.
 
 
 class Link:
@@ -27,27 +30,36 @@ class Link:
 
 
 class CostModel:
-    """One model's costs on one worker."""
+    """One model's costs on one worker.
+
+    A small job is bound by memory and a large one by arithmetic, and a table may be wrong about
+    either. So each has its own correction, and a job teaches whichever it depends on. That also
+    moves the knee between them, which is what decides the best depth.
+    """
 
     def __init__(self, profile: ModelProfile) -> None:
         self._profile = profile
         self.restore = Link(profile, profile.restore_gb_per_s)
         self.write_back = Link(profile, profile.write_back_gb_per_s)
-        # Observed over profiled time, for each job and octave of size. The latest covers the rest.
-        self._ratios: dict[tuple[Job, int], float] = {}
-        self._latest_ratio = 1.0
+        self._memory_ratio = self._arithmetic_ratio = 1.0  # Observed over profiled time.
+        self._observations = 0
 
     def job_ns(self, workload: Workload) -> int:
         """The paper's phi, in Eq. 4."""
-        ratio = self._ratios.get(_kind(workload), self._latest_ratio)
-        return round(self._profile.job_ns(workload) * ratio)
+        stretch = self._arithmetic_ratio / self._memory_ratio
+        return round(self._profile.job_ns(workload, stretch) * self._memory_ratio)
 
     def observe(self, workload: Workload, elapsed_ns: int) -> None:
-        if profiled_ns := self._profile.job_ns(workload):
-            seen = elapsed_ns / profiled_ns
-            ratio = self._ratios.get(_kind(workload), seen)
-            self._latest_ratio = self._ratios[_kind(workload)] = ratio + _SMOOTHING * (seen - ratio)
-
-
-def _kind(workload: Workload) -> tuple[Job, int]:
-    return workload.job, workload.tokens.bit_length()
+        predicted_ns = self.job_ns(workload)
+        if predicted_ns <= 0 or elapsed_ns <= 0:
+            return
+        error = math.log(elapsed_ns / predicted_ns)
+        self._observations += 1
+        if self._observations == 1:
+            self._memory_ratio = self._arithmetic_ratio = math.exp(error)
+            return
+        larger_ns = self.job_ns(workload._replace(tokens=2 * workload.tokens))
+        arithmetic = min(max(math.log2(larger_ns / predicted_ns), 0), 1)
+        step = _SMOOTHING * min(max(error, -_MOST_SURPRISE), _MOST_SURPRISE)
+        self._memory_ratio *= math.exp(step * (1 - arithmetic))
+        self._arithmetic_ratio *= math.exp(step * arithmetic)

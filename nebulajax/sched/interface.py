@@ -29,6 +29,10 @@ class Settings:
     max_active_requests: int
     service_interval_ns: Mapping[Role, int]  # The paper's g.
     slack_ns: int  # The paper's Delta.
+    auto_depth: bool = False  # Then `Limits.depth` is only the most.
+    lookup: bool = False
+    cached_pages: int = 0  # Kept in each host store for their prefixes. With 0, none is shared.
+    shared_cores: bool = False  # The workers' jobs slow each other down, as on one device.
 
 
 class Submit(NamedTuple):
@@ -57,6 +61,7 @@ class Emit(msgspec.Struct, frozen=True, gc=False):
     request: int
     tokens: list[int]
     finish_reason: str | None
+    cached_tokens: int = 0  # Of the prompt, which the target did not have to compute.
 
 
 @dataclasses.dataclass(slots=True)
@@ -65,6 +70,7 @@ class Counters:
     proposed_tokens: int = 0
     accepted_tokens: int = 0
     generated_tokens: int = 0
+    cached_tokens: int = 0
     migrations: int = 0
     preemptions: int = 0
     h2d_bytes: int = 0

@@ -5,23 +5,23 @@
 Each stage enters its pool as soon as its predecessor starts, so it can be planned ahead (F.1).
 """
 
-import dataclasses
 import itertools
 
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
-from nebulajax.protocol import DRAFT_CATCH_UP, Job, Role, RowInput
+from nebulajax.protocol import DRAFT_CATCH_UP, Finished, Job, Role, RowInput
 from nebulajax.sched.admission import Admission
 from nebulajax.sched.interface import Counters, Emit, Settings, Submit
+from nebulajax.sched.lookup import NO_MATCH
 from nebulajax.sched.policies.base import Policy
-from nebulajax.sched.state import KV, STAGES, Batch, Request, Row
+from nebulajax.sched.state import STAGES, Batch, Request, Row
 
 
 class Requests:
     def __init__(self, settings: Settings, policy: Policy, counters: Counters) -> None:
-        self.admission = Admission(settings.host_pages, settings.max_active_requests, policy)
+        self.admission = Admission(settings, policy, counters)
         self._placement, self._counters = policy.placement, counters
+        self._speculation, self._shared_cores = policy.speculation, settings.shared_cores
         drafts = [slots[Role.DRAFT].limits for slots in settings.workers if Role.DRAFT in slots]
-        self._depth = min((limits.depth for limits in drafts), default=0)
         self._draft_context = min((limits.context for limits in drafts), default=0)
         self._interrupted = False
         self._arrivals = itertools.count()
@@ -64,11 +64,18 @@ class Requests:
                 if youngest is oldest or self.admission.draining:
                     return
                 self._preempt(youngest)
-        for request in self.admission.admit(lambda each: self._lengths(each, len(each.tokens))):
+        admitted = list(self.admission.admit(lambda each: self._lengths(each, len(each.tokens))))
+        self._speculation.adapt(len(self.admission.active))
+        for request in admitted:
             self._advance(request, now)
 
-    def input_for(self, batch: Batch, row: Row) -> RowInput:
-        """Call once the row's predecessor has finished."""
+    def inputs_for(self, batch: Batch) -> list[RowInput]:
+        """Call once the rows' predecessors have finished."""
+        if batch.job is Job.VERIFY:
+            self._speculation.propose(batch)
+        return [self._input_for(batch, row) for row in batch.rows]
+
+    def _input_for(self, batch: Batch, row: Row) -> RowInput:
         request = row.request
         start, tokens = request.kv[batch.lane.role].valid, request.tokens
         if request.closed:
@@ -77,10 +84,15 @@ class Requests:
             first_token = batch.lane.role is Role.TARGET and row.reach == len(tokens)
             return RowInput(start, tokens[start : row.reach], int(first_token), request.sampling)
         if batch.job is Job.VERIFY:
+            if request.proposals is not request.draft:
+                kept = _agreement(request.draft, request.proposals)
+                request.kv[Role.DRAFT].roll_back(len(tokens) + kept)
             fed = tokens[start:] + request.proposals
             return RowInput(start, fed, len(fed), request.sampling)
-        depth = self._depth_for(request)
-        return RowInput(start, tokens[start:], depth, request.sampling) if depth else RowInput()
+        if not (depth := min(request.depth, self._draft_room(request))):
+            return RowInput()
+        floor = self._speculation.floor_for(request)
+        return RowInput(start, tokens[start:], depth, request.sampling, floor)
 
     def job_started(self, request: Request, batch: Batch, now: int) -> None:
         if batch.job is Job.DRAFT:
@@ -90,30 +102,37 @@ class Requests:
             request.verifying, request.round_open, request.drafted = batch, False, False
             self._advance(request, now)
 
-    def job_finished(
-        self, row: Row, batch: Batch, given: RowInput, chosen: list[int], now: int
-    ) -> Emit | None:
-        request = row.request
-        kv, emit = request.kv[batch.lane.role], None
-        if given.tokens:
-            kv.valid = row.copy.valid = given.end(batch.job)
-        if batch.job is Job.DRAFT:
-            request.proposals = chosen
-        elif batch.job is Job.VERIFY:
-            emit = self._commit(request, self._accept(request, chosen), now)
-        else:
-            kv.prefilling = False
-            if chosen:
-                request.decoding = True
-                emit = self._commit(request, chosen, now)
-        if not request.round_open:
-            self._advance(request, now)
-        return emit
+    def job_finished(self, batch: Batch, report: Finished, now: int) -> list[Emit]:
+        emits, role = [], batch.lane.role
+        results = zip(batch.rows, batch.inputs, report.tokens, strict=True)
+        for index, (row, given, chosen) in enumerate(results):
+            if (request := row.request).closed:
+                continue
+            if given.tokens:
+                request.kv[role].valid = row.copy.valid = given.end(batch.job)
+            if batch.job is Job.DRAFT:
+                request.draft, request.confidences = chosen, report.confidences[index]
+            elif batch.job is Job.VERIFY:
+                emits.append(self._commit(request, self._accept(request, chosen), now))
+            else:
+                request.kv[role].prefilling = False
+                if chosen:
+                    request.decoding = True
+                    emits.append(self._commit(request, chosen, now))
+            if not request.round_open:
+                self._advance(request, now)
+        if batch.job is Job.VERIFY:
+            self._speculation.adapt(len(self.admission.active), batch)
+        return emits
 
-    def job_retired(self, request: Request) -> None:
-        request.batches -= 1
-        if request.closed:
-            self.admission.release_if_retired(request)
+    def job_retired(self, batch: Batch) -> None:
+        for row in batch.rows:
+            request = row.request
+            request.batches -= 1
+            if request.closed:
+                self.admission.release_if_retired(request)
+            elif batch.job is Job.PREFILL:
+                self.admission.publish(request, batch.lane.role, row.reach)
 
     def _advance(self, request: Request, now: int) -> None:
         """Puts the request in the pools of whatever it can do next. Safe to call at any time."""
@@ -123,23 +142,31 @@ class Requests:
         length = len(request.tokens)
         if request.verifying or not request.decoding:
             length += len(request.proposals) + 1
-        depth, draft = self._depth_for(request), request.kv[Role.DRAFT]
+        depth = min(self._speculation.depth_for(request), self._draft_room(request))
+        draft = request.kv[Role.DRAFT]
         draft_behind = depth > 0 and (draft.prefilling or length - draft.valid > DRAFT_CATCH_UP)
+        if not depth and draft.pool is not None:
+            self._placement.leave(request, Role.DRAFT)
+            draft.prefilling = False
+        reach = length + max(depth, self._speculation.lookup_depth)
 
         if not request.decoding:
             self._prefill(request, Role.TARGET, now)
+            if self._shared_cores:
+                return  # The draft's prefill would delay the first token.
         elif request.verifying and (draft_behind or length >= request.max_length):
             return  # What comes next depends on the verdict.
-        elif length + depth > request.reserved:
-            if not self.admission.reserve(request, self._lengths(request, length + depth)):
+        elif reach > request.reserved:
+            if not self.admission.reserve(request, self._lengths(request, reach)):
                 if not request.verifying:
                     self._starved[request] = None
                 return
-            request.reserved = pages_for(length + depth) * PAGE_TOKENS
+            request.reserved = pages_for(reach) * PAGE_TOKENS
         if draft_behind:
             self._prefill(request, Role.DRAFT, now)
         elif request.decoding:
-            request.round_open, request.reach = True, min(length + depth, request.max_length)
+            request.round_open, request.depth = True, depth
+            request.reach = min(reach, request.max_length)
             role = Role.DRAFT if depth else Role.TARGET
             self._placement.enter(request, role, STAGES[role], now, request.verifying)
 
@@ -148,35 +175,30 @@ class Requests:
             request.kv[role].prefilling = True
             self._placement.enter(request, role, Job.PREFILL, now)
 
-    def _depth_for(self, request: Request) -> int:
+    def _draft_room(self, request: Request) -> int:
         """Falls to 0 for the last token, and beyond the draft's context. It never rises."""
-        room = min(request.max_length - 1, self._draft_context + 1) - len(request.tokens)
-        return self._depth if room >= self._depth else max(room, 0)
+        return max(min(request.max_length - 1, self._draft_context + 1) - len(request.tokens), 0)
 
     def _lengths(self, request: Request, length: int) -> dict[Role, int]:
         """The host tokens that each model needs for a request of `length`."""
         lengths = {Role.TARGET: min(length, request.max_length)}
-        if self._depth_for(request):
+        if self._draft_context and self._draft_room(request):
             lengths[Role.DRAFT] = min(length, request.max_length, self._draft_context)
         return lengths
 
     def _accept(self, request: Request, chosen: list[int]) -> list[int]:
         """The proposals that the target chose too, and then its own next token."""
-        accepted = 0
-        while accepted < len(request.proposals) and request.proposals[accepted] == chosen[accepted]:
-            accepted += 1
+        accepted = _agreement(request.proposals, chosen)
         self._counters.rounds += 1
         self._counters.proposed_tokens += len(request.proposals)
         self._counters.accepted_tokens += accepted
-        valid = len(request.tokens) + accepted
         for kv in request.kv.values():
-            if kv.valid > valid:
-                kv.valid = valid
-                for copy in kv.copies.values():
-                    if copy.valid > valid:
-                        copy.valid = valid
-        request.proposals, request.verifying = [], None
-        return chosen[: accepted + 1]
+            kv.roll_back(len(request.tokens) + accepted)
+        committed = chosen[: accepted + 1]
+        self._speculation.observe(request, committed)
+        request.proposals = request.draft = []
+        request.confidences, request.match, request.verifying = [], NO_MATCH, None
+        return committed
 
     def _commit(self, request: Request, tokens: list[int], now: int) -> Emit:
         reason = None
@@ -190,24 +212,22 @@ class Requests:
             reason = "length"
         if reason:
             self._close(request)
-        return Emit(request.id, tokens, reason)
+        return Emit(request.id, tokens, reason, request.cached_tokens or 0)
 
     def _preempt(self, request: Request) -> None:
-        """Its KV is computed again later. The text is the same, as it depends on the seed alone."""
+        """It is admitted again later. The text is the same, as it depends on the seed alone."""
         self._close(request)
         self._counters.preemptions += 1
         self._interrupted = True
-        self.admission.queued[request.id] = dataclasses.replace(
-            request,
-            kv={role: KV() for role in Role},
-            batches=0,
-            reserved=0,
-            drafted=False,
-            proposals=[],
-            verifying=None,
-            decoding=False,
-            round_open=False,
-            closed=False,
+        self.admission.queued[request.id] = Request(
+            id=request.id,
+            arrival=request.arrival,
+            tokens=list(request.tokens),
+            max_length=request.max_length,
+            sampling=request.sampling,
+            stop_token_ids=request.stop_token_ids,
+            committed_ns=request.committed_ns,
+            cached_tokens=request.cached_tokens,
         )
         self.admission.queued.move_to_end(request.id, last=False)
 
@@ -217,3 +237,11 @@ class Requests:
                 self._placement.leave(request, role)
         self._starved.pop(request, None)
         self.admission.close(request)
+
+
+def _agreement(some: list[int], others: list[int]) -> int:
+    """How many tokens both begin with."""
+    for count, (one, other) in enumerate(zip(some, others, strict=False)):
+        if one != other:
+            return count
+    return min(len(some), len(others))

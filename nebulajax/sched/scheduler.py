@@ -10,7 +10,17 @@ from collections.abc import Iterable
 
 from nebulajax.kv.pages import pages_for
 from nebulajax.profile import Workload
-from nebulajax.protocol import Finished, Input, Job, Prepare, Report, Retired, RowLayout, Started
+from nebulajax.protocol import (
+    Finished,
+    Input,
+    Job,
+    Prepare,
+    Report,
+    Retired,
+    RowLayout,
+    Started,
+    as_drafted,
+)
 from nebulajax.sched.interface import Cancel, Counters, Emit, Send, Settings, Submit
 from nebulajax.sched.policies.base import Decision, Policy
 from nebulajax.sched.policies.cohorts import CohortPolicy
@@ -164,7 +174,7 @@ class Scheduler:
 
     def _feed(self, batch: Batch) -> None:
         batch.phase, lane = Phase.FED, batch.lane
-        batch.inputs = [self.requests.input_for(batch, row) for row in batch.rows]
+        batch.inputs = self.requests.inputs_for(batch)
         for row, given in zip(batch.rows, batch.inputs, strict=True):
             row.predecessor = None  # Or every batch would keep all earlier ones alive.
             if given.tokens:
@@ -189,17 +199,15 @@ class Scheduler:
 
     def _finished(self, now: int, batch: Batch, report: Finished) -> list[Emit]:
         batch.phase, batch.end_ns = Phase.FINISHED, now
+        if batch.job is Job.DRAFT:
+            batch.inputs = as_drafted(batch.inputs, report.tokens)
+            batch.workload = Workload.of(batch.job, batch.inputs)
         batch.lane.cost.observe(batch.workload, report.compute_ns)
         for pool in batch.awaited_in:
             pool.predecessor_finished(batch)
         self._to_progress |= batch.awaited_by
         self._wake(batch.lane.worker)
-        return [
-            emit
-            for row, given, chosen in zip(batch.rows, batch.inputs, report.tokens, strict=True)
-            if not row.request.closed
-            and (emit := self.requests.job_finished(row, batch, given, chosen, now))
-        ]
+        return self.requests.job_finished(batch, report, now)
 
     def _retired(self, batch: Batch, report: Retired) -> JobRecord:
         lane = batch.lane
@@ -214,7 +222,7 @@ class Scheduler:
         for row in batch.rows:
             if (kv := row.request.kv[lane.role]).writer is batch:
                 kv.writer = None
-            self.requests.job_retired(row.request)
+        self.requests.job_retired(batch)
         return JobRecord(
             worker=lane.worker.index,
             role=lane.role,

@@ -12,6 +12,7 @@ from nebulajax.protocol import Job, Role, RowInput, Sampling
 from nebulajax.sched.cache import Copy, DeviceCache
 from nebulajax.sched.cost import CostModel
 from nebulajax.sched.interface import ModelSlot
+from nebulajax.sched.lookup import NO_MATCH, Match
 from nebulajax.sched.pool import RequestPool
 
 STAGES = {Role.DRAFT: Job.DRAFT, Role.TARGET: Job.VERIFY}
@@ -32,6 +33,13 @@ class KV:
     pool: RequestPool | None = None  # Where the request waits for this model.
     prefilling: bool = False
 
+    def roll_back(self, length: int) -> None:
+        if self.valid > length:
+            self.valid = length
+            for copy in self.copies.values():
+                if copy.valid > length:
+                    copy.valid = length
+
 
 @dataclasses.dataclass(slots=True, eq=False, kw_only=True)
 class Request:
@@ -45,7 +53,7 @@ class Request:
     stop_token_ids: frozenset[int]
     kv: dict[Role, KV] = dataclasses.field(default_factory=lambda: {role: KV() for role in STAGES})
     batches: int = 0  # Frozen and not yet retired.
-    proposals: list[int] = dataclasses.field(default_factory=list)
+    proposals: list[int] = dataclasses.field(default_factory=list)  # Those sent to be verified.
     verifying: Batch | None = None
     reach: int = 0  # The most positions that the open round can write.
     reserved: int = 0  # The host pages of every model in use hold this many.
@@ -54,6 +62,17 @@ class Request:
     round_open: bool = False  # From entering a pool until the round's verify job starts.
     drafted: bool = False  # From the start of its draft job until then.
     closed: bool = False
+
+    digests: list[bytes] = dataclasses.field(default_factory=list)  # Of its full pages.
+    cached_tokens: int | None = None  # Known once it is admitted.
+
+    depth: int = 0  # The most to draft in the open round.
+    draft: list[int] = dataclasses.field(default_factory=list)
+    confidences: list[float] = dataclasses.field(default_factory=list)  # The draft's, in each.
+    doubt: float = 0  # As in `DraftAcceptance`.
+    scouting: int = 0  # Rounds left in which it drafts though the usual depth is 0.
+    text: str = ""  # Its tokens, in the form that lookup searches.
+    match: Match = NO_MATCH
 
 
 @dataclasses.dataclass(slots=True, eq=False)

@@ -25,6 +25,7 @@ class Reply:
             "model": model,
         }
         self._prompt_tokens, self._completion_tokens = sum(map(len, prompts)), 0
+        self._cached_tokens = [0] * len(prompts)
         self._texts = [""] * (len(prompts) * n)
         self._reasons: list[str | None] = [None] * len(self._texts)
 
@@ -35,6 +36,8 @@ class Reply:
         self._texts[index] += delta.text
         self._reasons[index] = delta.finish_reason
         self._completion_tokens += len(delta.token_ids)
+        if delta.index == 0:
+            self._cached_tokens[delta.prompt_index] = delta.num_cached_tokens
         if not delta.text and not delta.finish_reason:
             return None
         # The role goes with the first text: alone, it would fake the time to first token.
@@ -71,5 +74,6 @@ class Reply:
                 "prompt_tokens": self._prompt_tokens,
                 "completion_tokens": self._completion_tokens,
                 "total_tokens": self._prompt_tokens + self._completion_tokens,
+                "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens)},
             }
         }

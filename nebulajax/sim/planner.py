@@ -3,11 +3,13 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 from nebulajax.errors import ConfigError
 from nebulajax.kv.pages import PAGE_TOKENS
-from nebulajax.profile import Workload
-from nebulajax.protocol import Job, Role
+from nebulajax.protocol import Role
+from nebulajax.sched.pace import Pools, pace_of, tokens_per_round
+from nebulajax.sim.run import simulate
 from nebulajax.sim.scenario import Scenario
 
 _DEPTHS = (1, 2, 3, 4, 6, 8)
@@ -16,7 +18,7 @@ _PER_MODE = 3
 
 def shortlist(workload: Scenario, devices: int) -> list[Scenario]:
     """The most promising few of each mode, which differ in their split or their depth."""
-    best: dict[str, dict[tuple[int, int], Scenario]] = {}
+    best: dict[str, dict[tuple[int, int | str], Scenario]] = {}
     estimated = [(_estimate(each), each) for each in _candidates(workload, devices)]
     for rate, each in sorted(estimated, key=lambda pair: -pair[0]):
         chosen = best.setdefault(each.mode, {})
@@ -27,6 +29,17 @@ def shortlist(workload: Scenario, devices: int) -> list[Scenario]:
             "No request fits the profile's device; lower prompt_tokens or max_tokens."
         )
     return [each for chosen in best.values() for each in chosen.values()]
+
+
+def evaluate(scenario: Scenario) -> dict[str, Any]:
+    """The engine options that make the deployment, and its simulated figures."""
+    names = ["mode", "target_workers", "max_target_batch"]
+    names += ["depth"] * (scenario.mode != "plain")
+    names += ["draft_workers"] * (scenario.mode == "pooled")
+    names += ["max_draft_batch"] * (scenario.mode in ("pooled", "paired"))
+    figures = simulate(scenario).figures
+    kept = ("tokens_per_s", "time_per_token_ms", "longest_wait_s")
+    return {"options": {n: getattr(scenario, n) for n in names}} | {n: figures[n] for n in kept}
 
 
 def _candidates(workload: Scenario, devices: int) -> Iterator[Scenario]:
@@ -70,28 +83,18 @@ def _estimate(scenario: Scenario) -> float:
         pages = scenario.device_pages(scenario.roles[-1])
     except ConfigError:
         return 0
-    depth, targets = scenario.depth, scenario.target_workers
+    depth, targets, profile = scenario.depth, scenario.target_workers, scenario.profile
+    assert isinstance(depth, int)
     context = scenario.prompt_tokens + scenario.max_tokens // 2
-
-    def job_ns(job: Job, rows: int) -> int:
-        if job is Job.DRAFT:
-            workload = Workload(job, rows, depth, rows * context)
-            return scenario.profile.of(Role.DRAFT).job_ns(workload) if depth else 0
-        return scenario.profile.target.job_ns(Workload(job, rows * (depth + 1), 1, rows * context))
-
     held = context if scenario.mode == "pooled" else scenario.prompt_tokens + scenario.max_tokens
-    each = max(min(-(-scenario.requests // targets), pages * PAGE_TOKENS // held), 1)
-    rows, active = min(scenario.max_target_batch, each), min(each * targets, scenario.requests)
-    if scenario.mode == "pooled":
-        draft_rows = min(scenario.max_draft_batch, -(-active // scenario.draft_workers))
-        draft_ns, verify_ns = job_ns(Job.DRAFT, draft_rows), job_ns(Job.VERIFY, rows)
-        rounds = min(
-            scenario.draft_workers * draft_rows / draft_ns,
-            targets * rows / verify_ns,
-            active / (draft_ns + verify_ns),
-        )
-    else:
-        cohort = min(scenario.max_draft_batch, each) if scenario.mode == "paired" else rows
-        cycle_ns = job_ns(Job.DRAFT, cohort) + -(-cohort // rows) * job_ns(Job.VERIFY, rows)
-        rounds = min(targets * cohort, active) / cycle_ns
-    return rounds * sum(scenario.acceptance**accepted for accepted in range(depth + 1))
+    active = min(max(pages * PAGE_TOKENS // held, 1) * targets, scenario.requests)
+    pools = Pools(
+        draft_workers=scenario.draft_workers,
+        target_workers=targets,
+        draft_rows=scenario.max_draft_batch,
+        target_rows=scenario.max_target_batch,
+        in_turns=scenario.mode != "pooled",
+        job_ns={role: profile.of(role).job_ns for held in scenario.roles for role in held},
+    )
+    rounds_per_ns = pace_of(pools, active, context, depth).rounds_per_ns
+    return rounds_per_ns * tokens_per_round(scenario.acceptance, depth)

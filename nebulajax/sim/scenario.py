@@ -1,10 +1,12 @@
 """What to simulate: a deployment on a profile's devices, and a workload."""
 
 import dataclasses
+from typing import Literal
 
 import msgspec
 
 from nebulajax import deployment
+from nebulajax.config import MAX_DEPTH
 from nebulajax.errors import ConfigError
 from nebulajax.kv.banks import BANKS
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
@@ -24,7 +26,7 @@ class Scenario:
     policy: str = "resident"
     draft_workers: int = 2
     target_workers: int = 2
-    depth: int = 4
+    depth: int | Literal["auto"] = 4
     max_draft_batch: int = 128
     max_target_batch: int = 32
     draft_interval_ms: float = 160
@@ -45,6 +47,8 @@ class Scenario:
     def __post_init__(self) -> None:
         if (self.min_tokens or 0) > self.max_tokens:
             raise ConfigError("min_tokens is above max_tokens; lower it.")
+        if self.mode == "auto":
+            raise ConfigError("Timed devices need a mode by name; launch.plan compares them all.")
 
     @property
     def roles(self) -> list[tuple[Role, ...]]:
@@ -68,6 +72,7 @@ class Scenario:
         roles, profile = self.roles, self.effective_profile
         context = self.prompt_tokens + self.max_tokens
         rows = deployment.batch_rows(self.mode, self.max_draft_batch, self.max_target_batch)
+        depth = MAX_DEPTH if self.depth == "auto" else self.depth
         # Twice over, as a request that has ended holds its pages a little longer.
         all_pages = 2 * self.requests * (pages_for(context) + 1)
 
@@ -80,7 +85,7 @@ class Scenario:
                         batch_rows=rows[role],
                         shared_rows=BANKS * rows[role],
                         prefill_tokens=_PREFILL_TOKENS,
-                        depth=self.depth if Role.DRAFT in roles[0] else 0,
+                        depth=depth if Role.DRAFT in roles[0] else 0,
                         pages=min(pages, all_pages),
                         context=context,
                     ),
@@ -98,6 +103,7 @@ class Scenario:
                 Role.TARGET: round(self.target_interval_ms * 1e6),
             },
             slack_ns=round(self.slack_ms * 1e6),
+            auto_depth=self.depth == "auto",
         )
 
     def device_pages(self, held: tuple[Role, ...]) -> int:

@@ -5,7 +5,7 @@ code runs in a worker process and against a fake device.
 """
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from nebulajax.kv.banks import BANKS, BankState
@@ -14,11 +14,13 @@ from nebulajax.protocol import (
     Copied,
     Finished,
     Input,
+    Job,
     Prepare,
     Report,
     Retired,
     Stamps,
     Started,
+    as_drafted,
 )
 
 
@@ -44,6 +46,7 @@ class Restored(NamedTuple):
 class Computed(NamedTuple):
     bank: int
     tokens: list[list[int]]
+    confidences: Sequence[list[float]] = ()
     compiles_after_warmup: int = 0
 
 
@@ -101,8 +104,15 @@ class WorkerControl:
             case Computed():
                 bank.state = bank.state.advance_to(BankState.EXPORTING)
                 bank.times["finished_ns"] = now
-                elapsed, compiles = now - bank.times["started_ns"], event.compiles_after_warmup
-                finished = Finished(bank.prepare.batch, event.tokens, elapsed, compiles)
+                if bank.prepare.job is Job.DRAFT and bank.given:
+                    bank.given = Input(bank.given.batch, as_drafted(bank.given.rows, event.tokens))
+                finished = Finished(
+                    batch=bank.prepare.batch,
+                    tokens=event.tokens,
+                    compute_ns=now - bank.times["started_ns"],
+                    compiles_after_warmup=event.compiles_after_warmup,
+                    confidences=list(event.confidences),
+                )
                 return [finished, *self._export()]
             case Exported():
                 bank.state = bank.state.advance_to(BankState.FREE)

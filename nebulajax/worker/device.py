@@ -42,8 +42,7 @@ class RealDevice:
             case control.Restore(prepare):
                 return control.Restored(bank, executor.restore(prepare))
             case control.Compute(prepare, given):
-                return control.Computed(
-                    bank, executor.compute(prepare, given), self._compiles.count
-                )
+                tokens, confidences = executor.compute(prepare, given)
+                return control.Computed(bank, tokens, confidences, self._compiles.count)
             case control.Export(prepare, given):
                 return control.Exported(bank, executor.write_back(prepare, given))

@@ -23,8 +23,9 @@ from nebulajax.protocol import (
     Setup,
 )
 from nebulajax.tuning import tuning_for
-from nebulajax.worker.packing import pack, shape_of, unpack
-from nebulajax.worker.programs import Programs, load_model
+from nebulajax.worker.loading import load_model
+from nebulajax.worker.packing import Chosen, pack, shape_of, unpack
+from nebulajax.worker.programs import Programs
 from nebulajax.worker.steps import Shape
 
 _LOADING_SHARE = 0.3  # Of the progress bar.
@@ -41,6 +42,7 @@ class Executor:
             kernels,
             setup.dtype,
             lambda share: report(Progress("loading", share * _LOADING_SHARE)),
+            setup.quantization,
         )
         dtype = kernels.stored_dtype(model.dtype)
         self._context = limits.context
@@ -81,11 +83,11 @@ class Executor:
     def restore(self, prepare: Prepare) -> Copied:
         return self._restorers[prepare.bank].restore(prepare.rows)
 
-    def compute(self, prepare: Prepare, given: Input) -> list[list[int]]:
-        """Returns each row's tokens, and keeps the new KV on the device for `write_back`."""
+    def compute(self, prepare: Prepare, given: Input) -> Chosen:
+        """Keeps the new KV on the device for `write_back`."""
         tokens = sum(len(row.tokens) for row in given.rows)
         if not tokens:
-            return [[] for _ in given.rows]
+            return Chosen([[] for _ in given.rows], [[] for _ in given.rows])
         shape = next(
             shape
             for shape in self._shapes[prepare.job]
@@ -110,8 +112,8 @@ class Executor:
 
     def _run(
         self, shape: Shape, layouts: list[RowLayout], rows: list[RowInput]
-    ) -> tuple[list[list[int]], Tokens]:
+    ) -> tuple[Chosen, Tokens]:
         step = pack(layouts, rows, shape, self._context)
         program = functools.partial(self.compiled[shape], self._programs.arrays)
         output = self._pool.update(lambda layers: program(layers, step))
-        return unpack(np.asarray(output.token_ids.block_until_ready()), rows), output.kv
+        return unpack(jax.block_until_ready(output), rows), output.kv

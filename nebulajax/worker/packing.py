@@ -2,18 +2,24 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int
 
 from nebulajax.kernels.ragged import Ragged
 from nebulajax.kv.pages import SPARE_PAGE, pages_for
 from nebulajax.models.sampling import SamplingRows
 from nebulajax.protocol import DRAFT_CATCH_UP, Job, Limits, Role, RowInput, RowLayout
-from nebulajax.worker.steps import Shape, StepInput
+from nebulajax.worker.steps import Shape, StepInput, StepOutput
 
 _PREFILL_TILE_TOKENS = 16
+
+
+class Chosen(NamedTuple):
+    """As in `protocol.Finished`."""
+
+    tokens: list[list[int]]
+    confidences: list[list[float]]
 
 
 def shape_of(role: Role, job: Job, bucket: int, limits: Limits) -> Shape:
@@ -54,6 +60,7 @@ def pack(
             page_table=page_table,
         ),
         samples=padded([row.samples for row in rows], np.int32),
+        floors=padded([row.floor for row in rows], np.float32),
         sampling=SamplingRows(
             temperature=padded([row.sampling.temperature for row in rows], np.float32),
             top_k=padded([row.sampling.top_k for row in rows], np.int32),
@@ -63,6 +70,11 @@ def pack(
     )
 
 
-def unpack(token_ids: Int[np.ndarray, " samples"], rows: Sequence[RowInput]) -> list[list[int]]:
-    flat = iter(token_ids.tolist())
-    return [list(itertools.islice(flat, row.samples)) for row in rows]
+def unpack(output: StepOutput, rows: Sequence[RowInput]) -> Chosen:
+    flat = iter(np.asarray(output.token_ids).tolist())
+    tokens = [[each for each in itertools.islice(flat, row.samples) if each >= 0] for row in rows]
+    if output.confidences is None:
+        return Chosen(tokens, [])
+    flat = iter(np.asarray(output.confidences).tolist())
+    asked = [list(itertools.islice(flat, row.samples)) for row in rows]
+    return Chosen(tokens, [each[: len(own)] for each, own in zip(asked, tokens, strict=True)])

@@ -47,7 +47,9 @@ class _Profiler:
             math.prod(setup.weights.spec.kv_shape) * numpy_dtype(setup.dtype).itemsize
         )
         self.pages = min(setup.host_pages, setup.limits.pages)
-        self.executor = Executor(setup, create_store(self.pages, self.token_bytes), lambda _: None)
+        self.executor = Executor(
+            setup, create_store(setup.host_pages, self.token_bytes), lambda _: None
+        )
 
     def job(self, job: Job, rows: list[RowInput], bank: int = 0) -> tuple[Prepare, Input]:
         """Each row has its own pages while they last, so that no cache flatters the result."""
@@ -140,7 +142,7 @@ def measure(setup: Setup) -> ModelProfile:
         ),
         extra_draft_passes=extra,
         context_token_ns=context_ms * 1e6,
-        weight_bytes=setup.weights.nbytes,
+        weight_bytes=setup.weights.stored_bytes(setup.quantization),
         kv_token_bytes=profiler.token_bytes,
         **_measure_link(
             profiler, profiler.decode_job(min(largest, 4 * width), short, depth), chunk

@@ -1,6 +1,5 @@
-"""Loads a model and compiles its jobs ahead of time, one program for each bucket."""
+"""Compiles a model's jobs ahead of time, one program for each bucket."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,22 +10,9 @@ from jaxtyping import Array
 from nebulajax.kernels.reference import Kernels
 from nebulajax.kv import device
 from nebulajax.models.decoder import Decoder
-from nebulajax.models.weights import Weights
 from nebulajax.protocol import Job
 from nebulajax.worker import steps
 from nebulajax.worker.packing import pack
-
-
-def load_model(
-    weights: Weights, kernels: Kernels, dtype: str, on_progress: Callable[[float], None]
-) -> Decoder:
-    tensors, loaded = {}, 0
-    parameters = weights.spec.parameters
-    for name, tensor in weights.tensors():
-        tensors[name] = kernels.place_matrix(tensor) if tensor.ndim == 2 else jax.device_put(tensor)
-        loaded += tensor.size
-        on_progress(loaded / parameters)
-    return Decoder(weights.spec, tensors, dtype)
 
 
 class Programs:

@@ -13,21 +13,23 @@ from nebulajax.kernels.reference import Kernels
 from nebulajax.kv.device import Layers, Tokens, gather
 from nebulajax.kv.pages import PAGE_TOKENS, SPARE_PAGE
 from nebulajax.models.decoder import Decoder
-from nebulajax.models.sampling import SamplingRows, sample
+from nebulajax.models.sampling import SamplingRows, best, confidence, score
 
 
 class StepInput(NamedTuple):
     token_ids: Int[Array, " tokens"]
     batch: Ragged
     samples: Int[Array, " rows"]  # As in `protocol.RowInput`.
+    floors: Float[Array, " rows"]
     sampling: SamplingRows
 
 
 class StepOutput(NamedTuple):
-    """Both have each row's entries in turn, then padding."""
+    """Each has each row's entries in turn, then padding."""
 
-    token_ids: Int[Array, " samples"]
+    token_ids: Int[Array, " samples"]  # -1 where a draft stopped early.
     kv: Tokens
+    confidences: Float[Array, " samples"] | None = None  # A draft's.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,41 +52,59 @@ def forward(
     )
     chosen = jnp.zeros(0, jnp.int32)
     if shape.samples:
-        chosen = _choose(model, hidden, ops, step.samples, step.sampling, shape.samples)
+        chosen = best(_score(model, hidden, ops, step.samples, step.sampling, shape.samples))
     return layers, StepOutput(chosen, gather(layers, ops.slots))
+
+
+class _Drafting(NamedTuple):
+    layers: Layers
+    proposals: Int[Array, "rows depth"]
+    confidences: Float[Array, "rows depth"]  # 1 where there is no proposal.
+    counts: Int[Array, " rows"]
 
 
 def draft(
     model: Decoder, layers: Layers, step: StepInput, kernels: Kernels, shape: Shape
 ) -> tuple[Layers, StepOutput]:
     """Catches up, then proposes. Depth is a trip count, so it needs no program of its own."""
-    batch, depths = step.batch, step.samples
+    batch, table = step.batch, (shape.rows, shape.samples // shape.rows)
 
-    def propose(
-        layers: Layers, token_ids: Int[Array, " tokens"], batch: Ragged
-    ) -> tuple[Layers, Int[Array, " rows"]]:
+    def propose(so_far: _Drafting, token_ids: Int[Array, " tokens"], batch: Ragged) -> _Drafting:
         row_tokens = len(token_ids) // shape.rows
-        hidden, layers, ops = run_model(model, layers, token_ids, batch, kernels, row_tokens)
+        hidden, layers, ops = run_model(model, so_far.layers, token_ids, batch, kernels, row_tokens)
         wanted = jnp.minimum(batch.counts, 1)
-        chosen = _choose(model, hidden, ops, wanted, step.sampling, shape.rows)
-        return layers, chosen[jnp.cumsum(wanted) - wanted]
+        scores = _score(model, hidden, ops, wanted, step.sampling, shape.rows)
+        source = jnp.cumsum(wanted) - wanted
+        is_new = (jnp.arange(table[1]) == so_far.counts[:, None]) & (wanted[:, None] > 0)
+        return _Drafting(
+            layers,
+            jnp.where(is_new, best(scores)[source, None], so_far.proposals),
+            jnp.where(is_new, confidence(scores)[source, None], so_far.confidences),
+            so_far.counts + wanted,
+        )
 
-    def extend(index: Int[Array, ""], state: tuple[Layers, Array]) -> tuple[Layers, Array]:
-        layers, proposals = state
-        going = (index < depths).astype(jnp.int32)
-        one_each = Ragged(batch.starts + batch.counts + index - 1, going, batch.page_table)
-        last = proposals[spread(going, shape.rows).row, index - 1]
-        layers, proposed = propose(layers, last, one_each)
-        return layers, proposals.at[:, index].set(proposed)
+    def going(so_far: _Drafting) -> Int[Array, " rows"]:
+        is_sure = so_far.confidences.prod(axis=1) >= step.floors
+        return ((so_far.counts < step.samples) & is_sure).astype(jnp.int32)
 
-    layers, first = propose(layers, step.token_ids, batch)
-    proposals = jnp.tile(first[:, None], (1, shape.samples // shape.rows))
-    layers, proposals = jax.lax.fori_loop(1, depths.max(), extend, (layers, proposals))
+    def extend(so_far: _Drafting) -> _Drafting:
+        starts = batch.starts + batch.counts + so_far.counts - 1
+        one_each = Ragged(starts, going(so_far), batch.page_table)
+        rows = spread(one_each.counts, shape.rows).row
+        return propose(so_far, so_far.proposals[rows, so_far.counts[rows] - 1], one_each)
 
-    kept = spread(depths, shape.samples)
-    written = batch._replace(counts=batch.counts + jnp.maximum(depths - 1, 0))
+    empty = _Drafting(layers, jnp.full(table, -1), jnp.ones(table), jnp.zeros_like(batch.counts))
+    first = propose(empty, step.token_ids, batch)
+    done = jax.lax.while_loop(lambda so_far: going(so_far).any(), extend, first)
+
+    asked = spread(step.samples, shape.samples)
+    written = batch._replace(counts=batch.counts + jnp.maximum(done.counts - 1, 0))
     _, slots = _locate(written, shape.tokens + shape.samples - shape.rows)
-    return layers, StepOutput(proposals[kept.row, kept.within], gather(layers, slots))
+    return done.layers, StepOutput(
+        done.proposals[asked.row, asked.within],
+        gather(done.layers, slots),
+        done.confidences[asked.row, asked.within],
+    )
 
 
 def run_model(
@@ -115,15 +135,15 @@ def _locate(batch: Ragged, size: int) -> tuple[Int[Array, " tokens"], Int[Array,
     return positions, pages * PAGE_TOKENS + positions % PAGE_TOKENS
 
 
-def _choose(
+def _score(
     model: Decoder,
     hidden: Float[Array, "tokens hidden"],
     ops: PagedOps,
     samples: Int[Array, " rows"],
     sampling: SamplingRows,
     size: int,
-) -> Int[Array, " samples"]:
-    """The token that follows each of the last `samples[r]` tokens of each row `r`."""
+) -> Float[Array, "samples vocab"]:
+    """For the token that follows each of the last `samples[r]` tokens of each row `r`."""
     batch, picked = ops.batch, spread(samples, size)
     in_row = (batch.counts - samples)[picked.row] + picked.within
     logits = model.logits(
@@ -131,4 +151,4 @@ def _choose(
         dataclasses.replace(ops, live_tokens=samples.sum()),
     )
     positions = batch.starts[picked.row] + in_row + 1
-    return sample(logits, positions, jax.tree.map(lambda column: column[picked.row], sampling))
+    return score(logits, positions, jax.tree.map(lambda column: column[picked.row], sampling))

@@ -10,10 +10,11 @@ import time
 import msgspec
 
 from nebulajax.profile import Profile, Workload
-from nebulajax.protocol import Copied, Emulation, Job
+from nebulajax.protocol import Copied, Emulation, Job, Prepare, RowInput, as_drafted
 from nebulajax.worker import control
 
 _CHOICE, _MISTAKE = 65, 66
+_CONFIDENCE = 0.6  # Whatever the acceptance, which the scheduler must learn as it would in earnest.
 
 
 class TimedDevice:
@@ -28,9 +29,10 @@ class TimedDevice:
         """When `task` ends, and how."""
         prepare, model = task.prepare, self._profile.of(task.prepare.role)
         if isinstance(task, control.Compute):
-            end_ns = now + self._gap_ns + model.job_ns(Workload.of(prepare.job, task.given.rows))
-            tokens = [self._tokens(prepare.job, row.samples) for row in task.given.rows]
-            return end_ns, control.Computed(prepare.bank, tokens)
+            rows, computed = task.given.rows, self._compute(prepare, task.given.rows)
+            if prepare.job is Job.DRAFT:
+                rows = as_drafted(rows, computed.tokens)
+            return now + self._gap_ns + model.job_ns(Workload.of(prepare.job, rows)), computed
 
         if isinstance(task, control.Restore):
             moved = sum([row.restore_end - row.restore_start for row in prepare.rows])
@@ -42,10 +44,17 @@ class TimedDevice:
         self._link_free_ns[restoring] = end_ns
         return end_ns, (control.Restored if restoring else control.Exported)(prepare.bank, copied)
 
-    def _tokens(self, job: Job, count: int) -> list[int]:
-        if job is not Job.DRAFT:
-            return [_CHOICE] * count
-        return [_CHOICE if self._random() < self._acceptance else _MISTAKE for _ in range(count)]
+    def _compute(self, prepare: Prepare, rows: list[RowInput]) -> control.Computed:
+        if prepare.job is not Job.DRAFT:
+            return control.Computed(prepare.bank, [[_CHOICE] * row.samples for row in rows])
+        tokens = [self._draft(row) for row in rows]
+        return control.Computed(prepare.bank, tokens, [[_CONFIDENCE] * len(own) for own in tokens])
+
+    def _draft(self, row: RowInput) -> list[int]:
+        proposals: list[int] = []
+        while len(proposals) < row.samples and _CONFIDENCE ** len(proposals) >= row.floor:
+            proposals.append(_CHOICE if self._random() < self._acceptance else _MISTAKE)
+        return proposals
 
 
 class EmulatedDevice:

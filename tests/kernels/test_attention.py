@@ -1,26 +1,15 @@
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from nebulajax.kernels import gpu
-from nebulajax.kernels.cpu.native import CpuKernels
 from nebulajax.kernels.gpu import GpuKernels
 from nebulajax.kernels.ragged import Ragged
-from nebulajax.kernels.select import select_kernels
 from tests.support.cuda import lower_for_cuda
+from tests.support.kernels import NATIVE_NAMES, kernels_named
 
 PAGES, ROW_PAGES = 70, 12
-
-
-def kernels_named(name):
-    if name == "portable":
-        return dataclasses.replace(kernels_named("auto"), portable_only=True)
-    kernels = select_kernels("cpu", name)
-    assert name != "auto" or isinstance(kernels, CpuKernels), "the C++ kernels were not built"
-    return kernels
 
 
 def random_case(rng, group, head_dim, dtype, longest):
@@ -54,14 +43,14 @@ def oracle(queries, pool, batch):
     return out
 
 
-@pytest.mark.parametrize("name", ["xla", "auto", "portable", "pallas"])
+@pytest.mark.parametrize("name", ["xla", *NATIVE_NAMES, "pallas"])
 @pytest.mark.parametrize(
     ("group", "head_dim", "dtype", "longest", "tile_tokens"),
     [
         (1, 64, jnp.float32, 1, 1),
         (3, 64, jnp.float32, 5, 5),
         (4, 128, jnp.bfloat16, 9, 9),
-        (8, 16, jnp.float32, 40, 16),
+        (8, 16, jnp.float32, 70, 16),
         (2, 20, jnp.float32, 7, 2),
     ],
 )

@@ -1,28 +1,21 @@
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from nebulajax.kernels.select import select_kernels
-
-NATIVE = select_kernels("cpu")
-KERNELS = {
-    "xla": lambda: select_kernels("cpu", "xla"),
-    "native": lambda: dataclasses.replace(NATIVE, portable_only=False),
-    "portable": lambda: dataclasses.replace(NATIVE, portable_only=True),
-}
+from tests.support.kernels import NATIVE, NATIVE_NAMES, kernels_named
 
 
-@pytest.mark.parametrize("name", KERNELS)
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
+@pytest.mark.parametrize("name", ["xla", *NATIVE_NAMES])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32, jnp.int8])
 @pytest.mark.parametrize(("inner", "columns"), [(576, 1552), (7, 19)])
 def test_matches_float64_at_every_row_count(name, dtype, inner, columns):
-    kernels, rng = KERNELS[name](), np.random.default_rng(0)
+    kernels, rng = kernels_named(name), np.random.default_rng(0)
     # The scales reach down to float16's subnormals.
     scales = 10.0 ** rng.integers(-6, 2, (columns, 1))
     matrix = (rng.normal(size=(columns, inner)) * scales).astype(dtype)
+    if dtype == jnp.int8:
+        scales, matrix = np.full_like(scales, 128), rng.integers(-128, 128, matrix.shape, np.int8)
     x = rng.normal(size=(20, inner)).astype(np.float32)
     expected = x.astype(np.float64) @ matrix.astype(np.float64).T
     placed, matmul = kernels.place_matrix(matrix), jax.jit(kernels.matmul)

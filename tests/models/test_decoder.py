@@ -11,7 +11,7 @@ from nebulajax.kernels.ragged import Ragged
 from nebulajax.kernels.select import select_kernels
 from nebulajax.models.checkpoint import open_checkpoint
 from nebulajax.models.decoder import Decoder
-from nebulajax.worker.programs import load_model
+from nebulajax.worker.loading import load_model
 from nebulajax.worker.steps import run_model
 from tests.support import hf
 from tests.support.engines import random_prompt
@@ -143,4 +143,6 @@ def test_with_plain_operations_and_no_cache_the_gradient_is_torchs(qwen):
         oracle(torch.tensor(token_ids[None])).logits.square().mean(),
         oracle.model.layers[0].self_attn.k_proj.weight,
     )
-    np.testing.assert_allclose(ours["layers"][0]["key"]["matrix"][...], expected, atol=1e-5)
+    np.testing.assert_allclose(
+        ours["layers"][0]["attention_in"]["linears"][1]["matrix"][...], expected, atol=1e-5
+    )

@@ -3,10 +3,13 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from nebulajax.models.sampling import SamplingRows, sample, transform
+from nebulajax.models.sampling import SamplingRows, best, score, transform
 from tests.support import hf
 
-sample = jax.jit(sample)
+
+@jax.jit
+def sample(*arguments):
+    return best(score(*arguments))
 
 
 def rows(count, temperature=1.0, top_k=0, top_p=1.0, keys=None):

@@ -125,7 +125,7 @@ def test_costs_follow_the_table_and_then_the_observations():
     assert cost.job_ns(Workload(Job.DRAFT, 1, 4, 0)) == 8 * MS
     cost.observe(small, 6 * MS)
     assert cost.job_ns(large) == 30 * MS
-    for _ in range(50):
+    for _ in range(400):
         cost.observe(small, 4 * MS)
         cost.observe(large, 5 * MS)
         cost.restore.observe(Copied(100, 50 * MS))
@@ -152,7 +152,7 @@ def test_verify_is_prepared_while_its_draft_runs_and_fed_when_it_ends():
     scheduler, draft = drafting()
     (prepare,) = commands(scheduler.step(2, [Started(draft, Copied())]))
     assert isinstance(prepare, Prepare) and prepare.job is Job.VERIFY
-    (given,) = commands(scheduler.step(3, [Finished(draft, [[1, 2, 3, 4]], 1, 0)]))
+    (given,) = commands(scheduler.step(3, [Finished(draft, [[1, 2, 3, 4]], 1, 0, [[1] * 4])]))
     assert (given.batch, given.rows[0].tokens) == (prepare.batch, [8, 1, 2, 3, 4])
 
 

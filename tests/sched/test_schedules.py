@@ -32,7 +32,7 @@ def check_schedule(seed, variant="pooled:paper"):
             assert output == expected[: len(output)]
     cluster.assert_everything_is_free()
     counters = cluster.scheduler.counters
-    if cluster.agreement == 1:
+    if cluster.agreement == 1 and not cluster.settings.lookup:
         assert counters.accepted_tokens == counters.proposed_tokens
     return cluster
 
@@ -49,6 +49,7 @@ def test_random_schedules_end_with_the_right_tokens_and_nothing_held(variant):
         inputs = [send.command for send in cluster.sent if isinstance(send.command, Input)]
         seen["preemptions"] += cluster.scheduler.counters.preemptions
         seen["migrations"] += cluster.scheduler.counters.migrations
+        seen["cached tokens"] += cluster.scheduler.counters.cached_tokens
         seen["masked rows"] += sum(not row.tokens for given in inputs for row in given.rows)
         seen["cut short"] += len(cluster.cancelled - cluster.reasons.keys())
     assert (seen.pop("migrations") > 0) == ("pooled" in variant)

@@ -1,13 +1,16 @@
 """The production scheduler and worker control on a virtual clock, with fake devices.
 
 A fake KV entry is a hash of the whole prefix up to it, and a fake model's choice is a function of
-that. Each job checks every entry that it would read, so a wrong, stale or misplaced copy fails at
-once. Copies move one row at a time in virtual time, which exposes a page that is recycled early.
+that and the row's key. Each job checks every entry that it would read, so a wrong, stale or
+misplaced copy fails at once. Copies move one row at a time in virtual time, which exposes a page
+that is recycled early.
 """
 
 import heapq
 import itertools
 import random
+
+import msgspec
 
 from nebulajax import deployment
 from nebulajax.kv.banks import BankState
@@ -20,6 +23,7 @@ from nebulajax.worker import control
 
 MS = 1_000_000
 VOCAB = 40
+CONFIDENCE = 0.6
 CURVE = (Point(tokens=1, ms=2), Point(tokens=64, ms=6))
 PROFILE = ModelProfile(
     model="fake",
@@ -40,13 +44,14 @@ def settings(
     host_pages=64,
     draft_context=None,
     slack_ns=3 * MS,
+    features=(),
     **limits,
 ):
     mode, _, policy = variant.partition(":")
     roles = deployment.worker_roles(mode, drafts, targets)
     defaults = {"batch_rows": 4, "shared_rows": 8, "prefill_tokens": 32, "pages": 32}
     limits = {**defaults, "context": 128, "depth": 4, **limits}
-    limits["depth"] *= Role.DRAFT in roles[0]
+    limits["depth"] *= Role.DRAFT in roles[0] or dict(features).get("lookup", False)
     contexts = {Role.DRAFT: draft_context or limits["context"], Role.TARGET: limits["context"]}
     slots = {
         role: ModelSlot(limits=Limits(**limits | {"context": context}), profile=PROFILE)
@@ -59,6 +64,7 @@ def settings(
         max_active_requests=12,
         service_interval_ns={Role.DRAFT: 16 * MS, Role.TARGET: 13 * MS},
         slack_ns=slack_ns,
+        **dict(features),
     )
 
 
@@ -71,16 +77,18 @@ def entry_after(entry, token):
     return hash((entry, token))
 
 
-def choice(entry):
-    return entry % VOCAB
+def choice(entry, key):
+    """Every third request says little else than 4 and 5, which gives lookup something to find."""
+    value = hash((entry, key))
+    return 4 + (value % 8 == 0) if key % 3 == 2 else value % VOCAB
 
 
 def plain_decoding(request):
-    entry, output = request.request, []
+    entry, output = 0, []
     for token in request.prompt:
         entry = entry_after(entry, token)
     while len(output) < request.max_tokens and not request.stop_token_ids.intersection(output):
-        output.append(choice(entry))
+        output.append(choice(entry, request.request))
         entry = entry_after(entry, output[-1])
     return output
 
@@ -120,17 +128,16 @@ class FakeModel:
         self.newest, self.held[prepare.bank] = prepare.batch, prepare.rows
         rows, owners = [row for rows in self.held.values() for row in rows], {}
         for row in rows:
-            for place in enumerate(row.device_pages):
-                owner = (row.host_pages[0], place[0])
-                assert owners.setdefault(place[1], owner) == owner, "requests share a device page"
-        assert all(0 < page <= self.limits.pages for page in owners)
+            for page, owner in zip(row.device_pages, row.host_pages, strict=False):
+                assert owners.setdefault(page, owner) == owner, "requests share a device page"
+        assert all(0 < page <= self.limits.pages for row in rows for page in row.device_pages)
         assert len(prepare.rows) <= self.limits.batch_rows
         assert len(rows) <= self.limits.shared_rows
 
     def restore(self, prepare):
         for row in prepare.rows:
             yield self.cluster.delay(1)
-            if row.restore_start < row.restore_end:
+            if row.version and row.restore_start < row.restore_end:
                 assert self.versions[slot(row.host_pages, row.restore_end - 1)[0]] == row.version
             for position in range(row.restore_start, row.restore_end):
                 entry = self.host[slot(row.host_pages, position)]
@@ -142,12 +149,13 @@ class FakeModel:
         assert self.worker.control.bank_states.count(BankState.COMPUTING) == 1
         if prepare.job is Job.PREFILL:
             assert sum(len(row.tokens) for row in given.rows) <= self.limits.prefill_tokens
-        yield self.cluster.delay(8)
+        yield self.cluster.delay(self.cluster.job_ms.get(prepare.job, 8))
         tokens = [
             self.run_row(prepare.job, *pair) for pair in zip(prepare.rows, given.rows, strict=True)
         ]
+        confidences = [[CONFIDENCE] * len(own) for own in tokens]
         self.new_kv[prepare.bank] = dict(self.device)  # As a real job returns it.
-        self.worker.handle(control.Computed(prepare.bank, tokens))
+        self.worker.handle(control.Computed(prepare.bank, tokens, confidences))
 
     def run_row(self, job, layout, row):
         if not row.tokens:
@@ -155,7 +163,9 @@ class FakeModel:
         assert row.end(job) <= self.limits.context
         assert job is not Job.DRAFT or len(row.tokens) <= 2
         assert job is not Job.VERIFY or len(row.tokens) <= self.limits.depth + 1
-        request = entry = row.sampling.key
+        while job is Job.DRAFT and CONFIDENCE ** (row.samples - 1) < row.floor:
+            row = msgspec.structs.replace(row, samples=row.samples - 1)
+        request, entry = row.sampling.key, 0
         for position, token in enumerate(self.cluster.truth[request][: row.start]):
             entry = entry_after(entry, token)
             assert self.device[slot(layout.device_pages, position)] == entry, "wrong KV"
@@ -164,7 +174,7 @@ class FakeModel:
             entry = entry_after(entry, fed[position - row.start])
             self.device[slot(layout.device_pages, position)] = entry
             is_wrong = job is Job.DRAFT and self.cluster.random.random() > self.cluster.agreement
-            chosen.append((choice(entry) + is_wrong) % VOCAB)
+            chosen.append((choice(entry, request) + is_wrong) % VOCAB)
             if position - row.start + 1 == len(fed):
                 fed.append(chosen[-1])
         return chosen[len(chosen) - row.samples :]
@@ -183,15 +193,16 @@ class FakeModel:
 
 
 class Cluster:
-    def __init__(self, settings, seed=0, agreement=0.7, stalls=0.0, replays=0.0):
+    def __init__(self, settings, seed=0, agreement=0.7, stalls=0.0, replays=0.0, job_ms=()):
         """`stalls` is the chance of a very long delay; `replays`, of a message coming again."""
         self.random, self.agreement = random.Random(seed), agreement
-        self.stalls, self.replays = stalls, replays
+        self.stalls, self.replays, self.job_ms = stalls, replays, dict(job_ms)
+        self.settings = settings
         self.scheduler, self.now, self.inbox = Scheduler(settings), 0, []
         self.host, self.versions = ({role: {} for role in Role} for _ in range(2))
         self.workers = [FakeWorker(self, spec) for spec in settings.workers]
         self.truth, self.outputs, self.reasons, self.cancelled = {}, {}, {}, set()
-        self.sent, self.overlaps = [], set()
+        self.sent, self.overlaps, self.cached = [], set(), {}
         self._heap, self._order = [], itertools.count()
 
     def delay(self, typical_ms):
@@ -246,6 +257,7 @@ class Cluster:
         assert not any(scheduler.policy.placement.waiting.values())
         caches = [lane.cache for worker in scheduler.workers for lane in worker.lanes.values()]
         assert all(cache.room == cache.pages.capacity for cache in caches)
+        assert not admission._promised
         for pages in [*admission.pages.values(), *(cache.pages for cache in caches)]:
             assert sorted(pages.take(pages.free)) == list(range(1, pages.capacity + 1))
         assert all(worker.banks == [None, None] for worker in scheduler.workers)
@@ -261,7 +273,8 @@ class Cluster:
                 self.sent.append(action)
                 worker = self.workers[index]
                 worker.inbound_ns = self.send(worker.inbound_ns, worker.handle, command)
-            case Emit(request, tokens, reason):
+            case Emit(request, tokens, reason, cached_tokens):
+                self.cached[request] = cached_tokens
                 assert request not in self.reasons and request not in self.cancelled
                 self.outputs[request] += tokens
                 if reason:
@@ -286,6 +299,12 @@ def random_cluster(seed, variant):
         depth=pick.randint(0, 8),
         pages=least * pick.choice([1, 2, 10]),
         context=context,
+        features={
+            "auto_depth": pick.random() < 0.5,
+            "lookup": pick.random() < 0.5,
+            "shared_cores": pick.random() < 0.3,
+            "cached_pages": pick.choice([0, 2, 100]),
+        },
     )
     cluster = Cluster(
         chosen,
@@ -298,6 +317,11 @@ def random_cluster(seed, variant):
     requests = []
     for index in range(pick.randint(1, 20)):
         prompt = pick.choices(range(VOCAB), k=pick.randint(1, pick.choice([4, context - 1])))
+        if requests and pick.random() < 0.5:
+            earlier = cluster.truth[pick.randrange(index)]
+            prompt = (earlier[: pick.randint(1, context)] + prompt[: pick.randint(0, 9)])[
+                : context - 1
+            ]
         room = context - len(prompt)
         max_tokens = pick.choice([room, pick.randint(1, room)])
         requests.append(submit(index, prompt, max_tokens, pick.choice([(), (), (0,), (1, 2, 3)])))

@@ -11,8 +11,9 @@ from nebulajax.models.checkpoint import open_checkpoint
 from nebulajax.protocol import Job, Limits, Role, RowInput, RowLayout
 from nebulajax.tuning import tuning_for
 from nebulajax.worker.device import CompileCounter
+from nebulajax.worker.loading import load_model
 from nebulajax.worker.packing import pack, shape_of
-from nebulajax.worker.programs import Programs, load_model
+from nebulajax.worker.programs import Programs
 from tests.support.cuda import lower_for_cuda
 
 LIMITS = Limits(batch_rows=4, shared_rows=8, prefill_tokens=64, depth=4, pages=0, context=256)

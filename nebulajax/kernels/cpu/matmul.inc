@@ -1,109 +1,115 @@
 // out = x @ weights, widening the weights in registers and accumulating in float32.
 // Each output is summed in the order of `inner`, so a row's result does not depend on its batch.
 
-constexpr int kMaxTileRows = 6;  // 12 accumulators, two weights and one input: 15 of 16 registers.
-constexpr int kPrefetchBytes = 1024;
+constexpr int kPanel = kPanelVectors * kLanes;
+#ifndef PF
+#define PF 1024
+#endif
+#ifndef LOC
+#define LOC 3
+#endif
+#ifndef P1
+#define P1 2
+#endif
+constexpr int kPrefetchBytes = PF;
 
+// Two vectors of neighbouring columns.
 template <typename Weight>
-INLINE void LoadPanelRow(const Weight* from, Floats& first, Floats& second) {
+INLINE void LoadPair(const Weight* from, Floats& first, Floats& second) {
   first = Load(from);
   second = Load(from + kLanes);
 }
 
-// A shift and a mask widen sixteen bfloat16 values into the even and the odd columns.
-INLINE void LoadPanelRow(const BFloat16* from, Floats& even, Floats& odd) {
+// For bfloat16 a shift and a mask are cheaper, and give the even and the odd columns.
+INLINE void LoadPair(const BFloat16* from, Floats& even, Floats& odd) {
   const Words pairs = Read<Words>(from);
   even = (Floats)(pairs << 16);
   odd = (Floats)(pairs & 0xffff0000u);
 }
 
 template <typename Weight>
-INLINE void StorePanelRow(float* to, Floats a, Floats b) {
-  if constexpr (std::is_same_v<Weight, BFloat16>) {
-    Store(to, Floats{a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]});
-    Store(to + kLanes, Floats{a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]});
-  } else {
-    Store(to, a);
-    Store(to + kLanes, b);
-  }
+INLINE void StorePair(float* to, Floats a, Floats b) {
+  constexpr bool kIsSplit = std::is_same_v<Weight, BFloat16>;
+  Store(to, kIsSplit ? Interleave<0>(a, b, EachLane{}) : a);
+  Store(to + kLanes, kIsSplit ? Interleave<kLanes / 2>(a, b, EachLane{}) : b);
 }
 
-// The loops over rows and panels must unroll fully, or the accumulators leave their registers.
+// One tile's rows against `Panels` panels.
 template <typename Weight, int Rows, int Panels>
-TARGET void MultiplyTile(const Matmul& problem, int64_t row, int64_t panel) {
-  const int64_t inner = problem.inner, columns = problem.columns;
-  const float* __restrict x = problem.x + row * inner;
-  const int64_t depth = inner / kStreams;
+TARGET void MultiplyTile(const Matmul& problem, int64_t tile, int64_t panel) {
+  constexpr int kRowBytes = kPanel * sizeof(Weight);
+  constexpr int kSteps = std::max(1, std::min(2, kLineBytes / kRowBytes));
+  const int64_t columns = problem.columns, depth = problem.inner / kStreams;
+  const int64_t row = problem.FirstRow(tile), stream_size = depth * columns;
+  const float* __restrict x = problem.x + row * problem.inner;
   const Weight* __restrict weights =
       static_cast<const Weight*>(problem.weights) + panel * depth * kPanel;
-  float* __restrict out = problem.out + row * columns + panel * kPanel;
-  Floats sums[Rows][Panels][2] = {};
-  for (int64_t k = 0; k < depth; ++k) {
-#pragma GCC unroll 8
-    for (int stream = 0; stream < kStreams; ++stream) {
-#pragma GCC unroll 8
-      for (int p = 0; p < Panels; ++p) {
-        const Weight* panel_row = weights + stream * depth * columns + (p * depth + k) * kPanel;
-        __builtin_prefetch(reinterpret_cast<const char*>(panel_row) + kPrefetchBytes);
-        Floats first, second;
-        LoadPanelRow(panel_row, first, second);
-#pragma GCC unroll 8
-        for (int r = 0; r < Rows; ++r) {
-          const Floats input = Splat(x[r * inner + k * kStreams + stream]);
-          sums[r][p][0] += input * first;
-          sums[r][p][1] += input * second;
+
+  // A lone tile fetches just ahead of itself. Several each fetch a share of the next panel, so
+  // that memory is busy during them all. The offset counts in 256ths of a byte.
+  const bool is_alone = problem.tiles == 1;
+  const int64_t advance = 256 * kSteps * kRowBytes / problem.tiles;
+  const char* const next =
+      reinterpret_cast<const char*>(weights) + (is_alone ? kPrefetchBytes : depth * kRowBytes);
+  int64_t offset = tile * (depth / kSteps) * advance;
+
+  Floats sums[Rows][Panels][kPanelVectors] = {};
+  for (const Weight* end = weights + depth * kPanel; weights < end; offset += advance) {
+    UNROLL for (int stream = 0; stream < kStreams; ++stream) {
+      UNROLL for (int p = 0; p < Panels; ++p) {
+        const char* line =
+            next + (offset >> 8) + (stream * stream_size + p * depth * kPanel) * sizeof(Weight);
+        UNROLL for (int at = 0; at < kRowBytes; at += kLineBytes) __builtin_prefetch(line + at, 0, LOC);
+      }
+    }
+    UNROLL for (int step = 0; step < kSteps; ++step, weights += kPanel) {
+      UNROLL for (int stream = 0; stream < kStreams; ++stream, x += Rows) {
+        UNROLL for (int p = 0; p < Panels; ++p) {
+          const Weight* from = weights + stream * stream_size + p * depth * kPanel;
+          Floats widened[kPanelVectors];
+          UNROLL for (int v = 0; v < kPanelVectors; v += 2) {
+            LoadPair(from + v * kLanes, widened[v], widened[v + 1]);
+          }
+          UNROLL for (int r = 0; r < Rows; ++r) {
+            UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[r][p][v] += x[r] * widened[v];
+          }
         }
       }
     }
   }
-#pragma GCC unroll 8
-  for (int r = 0; r < Rows; ++r) {
-#pragma GCC unroll 8
-    for (int p = 0; p < Panels; ++p) {
-      StorePanelRow<Weight>(out + r * columns + p * kPanel, sums[r][p][0], sums[r][p][1]);
+  float* out = problem.out + row * columns + panel * kPanel;
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLL for (int p = 0; p < Panels; ++p) {
+      UNROLL for (int v = 0; v < kPanelVectors; v += 2) {
+        StorePair<Weight>(out + r * columns + p * kPanel + v * kLanes, sums[r][p][v],
+                          sums[r][p][v + 1]);
+      }
     }
   }
 }
 
-// One row takes two panels at once, to have enough independent sums to hide FMA latency.
-template <typename Weight, int Rows>
-TARGET void MultiplyRows(const Matmul& problem, int64_t row, int64_t panel, int64_t end) {
-  constexpr int kPanels = Rows == 1 ? 2 : 1;
-  for (; panel + kPanels <= end; panel += kPanels) {
-    MultiplyTile<Weight, Rows, kPanels>(problem, row, panel);
-  }
-  for (; panel < end; ++panel) MultiplyTile<Weight, Rows, 1>(problem, row, panel);
-}
-
-// Reads memory and does nothing else: the floor that a one-row product is measured against.
-template <int Streams>
-TARGET uint32_t ReadOnly(const char* memory, int64_t bytes) {
-  const int64_t length = bytes / Streams;
-  Words seen = {};
-  for (int64_t at = 0; at < length; at += 64) {
-    for (int stream = 0; stream < Streams; ++stream) {
-      const char* line = memory + stream * length + at;
-      __builtin_prefetch(line + kPrefetchBytes);
-      seen ^= Read<Words>(line);
+// Few rows take several panels at once, to have enough independent sums to hide FMA latency.
+template <typename Weight, int Rows = kTileRows>
+TARGET void MultiplyPanels(const Matmul& problem, int64_t tile, int64_t panel, int64_t end) {
+  if constexpr (Rows > 1) {
+    if (problem.FirstRow(tile + 1) - problem.FirstRow(tile) < Rows) {
+      return MultiplyPanels<Weight, Rows - 1>(problem, tile, panel, end);
     }
   }
-  return seen[0];
+  if constexpr (Rows <= 2) {
+    constexpr int kPanels = Rows == 1 ? P1 : 2;
+    for (; panel + kPanels <= end; panel += kPanels) MultiplyTile<Weight, Rows, kPanels>(problem, tile, panel);
+  }
+  for (; panel < end; ++panel) MultiplyTile<Weight, Rows, 1>(problem, tile, panel);
 }
 
 // All rows against the panels in [panel, end).
 template <typename Weight>
 TARGET void Multiply(const Matmul& problem, int64_t panel, int64_t end) {
-  constexpr decltype(&MultiplyRows<Weight, 1>) kByRows[kMaxTileRows] = {
-      MultiplyRows<Weight, 1>, MultiplyRows<Weight, 2>, MultiplyRows<Weight, 3>,
-      MultiplyRows<Weight, 4>, MultiplyRows<Weight, 5>, MultiplyRows<Weight, 6>};
-  const int64_t tiles = (problem.rows + kMaxTileRows - 1) / kMaxTileRows;
-  // With several tiles, one panel at a time stays in the cache for them all.
-  const int64_t stride = tiles > 1 ? 1 : end - panel;
-  for (; panel < end; panel += stride) {
-    for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
-      const int64_t rows = (problem.rows - row) / (tiles - tile);
-      kByRows[rows - 1](problem, row, panel, panel + stride);
-      row += rows;
+  if (problem.tiles == 1) return MultiplyPanels<Weight>(problem, 0, panel, end);
+  for (; panel < end; ++panel) {  // One at a time stays in the cache for all the tiles.
+    for (int64_t tile = 0; tile < problem.tiles; ++tile) {
+      MultiplyPanels<Weight>(problem, tile, panel, panel + 1);
     }
   }
 }

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int, Shaped, UInt8
 from nebulajax.kernels.ragged import Ragged
 from nebulajax.kernels.reference import Kernels, Pool
 
-_PANEL, _STREAMS, _LANES = 16, 2, 8  # As in the C++.
+_STREAMS, _INNER_MULTIPLE = 2, 4  # As in the C++.
 
 Packed = Shaped[Array, "streams panels in/streams panel"]
 
@@ -43,28 +43,33 @@ def allocate(nbytes: int) -> UInt8[np.ndarray, " nbytes"]:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CpuKernels(Kernels):
     library: ctypes.CDLL
-    portable_only: bool = False  # Takes the path for processors without AVX2, to test it.
+    instruction_set: int = 0  # Among those that this processor runs, fastest first.
 
-    def place_matrix(self, matrix: Float[np.ndarray, "out in"]) -> Packed:
-        """Packs 16 outputs side by side, so that the kernel reads memory straight through."""
-        padding = ((0, -len(matrix) % _PANEL), (0, -matrix.shape[1] % _STREAMS))
+    @property
+    def panel(self) -> int:
+        return self.library.NebulaPanel(self.instruction_set)
+
+    def place_matrix(self, matrix: Shaped[np.ndarray, "out in"]) -> Packed:
+        """Packs a panel of outputs side by side, so that the kernel reads straight through."""
+        padding = ((0, -len(matrix) % self.panel), (0, -matrix.shape[1] % _INNER_MULTIPLE))
         matrix = np.pad(matrix, padding) if np.any(padding) else np.ascontiguousarray(matrix)
         packed = allocate(matrix.nbytes).view(self.stored_dtype(matrix.dtype))
-        self.library.NebulaPack(matrix.ctypes, packed.ctypes, *matrix.shape, matrix.itemsize)
-        return jax.device_put(packed.reshape(_STREAMS, len(matrix) // _PANEL, -1, _PANEL))
+        sizes = (*matrix.shape, matrix.itemsize, self.panel)
+        self.library.NebulaPack(matrix.ctypes, packed.ctypes, *sizes)
+        return jax.device_put(packed.reshape(_STREAMS, len(matrix) // self.panel, -1, self.panel))
 
     def embed(self, table: Packed, token_ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
-        rows = table[:, token_ids // _PANEL, :, token_ids % _PANEL]
+        rows = table[:, token_ids // self.panel, :, token_ids % self.panel]
         rows = rows.transpose(0, 2, 1).reshape(len(token_ids), -1)
         return rows.view(jnp.bfloat16) if rows.dtype == jnp.uint16 else rows
 
     def matmul(
         self, x: Float[Array, "tokens in"], matrix: Packed, live_tokens: Int[Array, ""]
     ) -> Float[Array, "tokens out"]:
-        x = jnp.pad(x.astype(jnp.float32), ((0, 0), (0, -x.shape[1] % _STREAMS)))
-        out = jax.ShapeDtypeStruct((len(x), matrix.shape[1] * _PANEL), jnp.float32)
+        x = jnp.pad(x.astype(jnp.float32), ((0, 0), (0, -x.shape[1] % _INNER_MULTIPLE)))
+        out = jax.ShapeDtypeStruct((len(x), matrix.shape[1] * self.panel), jnp.float32)
         call = jax.ffi.ffi_call("NebulaMatmul", out)
-        return call(x, matrix, live_tokens, portable_only=self.portable_only)
+        return call(x, matrix, live_tokens, instruction_set=self.instruction_set)
 
     def attention(
         self,
@@ -73,8 +78,8 @@ class CpuKernels(Kernels):
         batch: Ragged,
         tile_tokens: int,
     ) -> Float[Array, "tokens heads head_dim"]:
-        if queries.shape[2] % _LANES:
+        if queries.shape[2] % self.library.NebulaLanes(self.instruction_set):
             return super().attention(queries, pool, batch, tile_tokens)
         call = jax.ffi.ffi_call("NebulaAttention", jax.ShapeDtypeStruct(queries.shape, jnp.float32))
         operands = (queries.astype(jnp.float32), pool, batch.page_table, batch.starts, batch.counts)
-        return call(*operands, portable_only=self.portable_only).astype(queries.dtype)
+        return call(*operands, instruction_set=self.instruction_set).astype(queries.dtype)

@@ -20,6 +20,7 @@ class Threads {
   // Runs task(0) to task(tasks - 1). The caller works too and tasks are claimed one at a time,
   // so a helper that is asleep, or whose core another worker has taken, delays nothing.
   void Run(int64_t tasks, const std::function<void(int64_t)>& task) {
+    if (tasks == 1) return task(0);
     std::lock_guard<std::mutex> one_kernel(running_);
     task_ = &task;
     tasks_ = tasks;

@@ -1,12 +1,16 @@
-// Eight-lane arithmetic. Included once per instruction set, with TARGET set to its attribute.
+// Arithmetic on vectors of LANES floats.
 
-typedef float Floats __attribute__((vector_size(32)));
-typedef uint32_t Words __attribute__((vector_size(32)));
-typedef int32_t Ints __attribute__((vector_size(32)));
-typedef uint16_t Halves __attribute__((vector_size(16)));
-constexpr int kLanes = 8;
+constexpr int kLanes = LANES;
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+using EachLane = std::make_integer_sequence<int, kLanes>;
 
 #define INLINE TARGET inline __attribute__((always_inline))
+// A loop over an array of vectors must unroll fully, or the array leaves its registers.
+#define UNROLL _Pragma("GCC unroll 16")
 
 template <typename Vector>
 INLINE Vector Read(const void* from) {
@@ -17,7 +21,7 @@ INLINE Vector Read(const void* from) {
 
 INLINE void Store(float* to, Floats vector) { __builtin_memcpy(to, &vector, sizeof vector); }
 
-INLINE Floats Splat(float x) { return Floats{x, x, x, x, x, x, x, x}; }
+INLINE Floats Splat(float x) { return x - Floats{}; }
 
 INLINE Floats Load(const float* from) { return Read<Floats>(from); }
 
@@ -25,9 +29,26 @@ INLINE Floats Load(const BFloat16* from) {
   return (Floats)(__builtin_convertvector(Read<Halves>(from), Words) << 16);
 }
 
+INLINE Floats Load(const int8_t* from) {
+#if defined(HAS_X86_CONVERSIONS) && LANES == 16
+  return (Floats)_mm512_maskz_cvtepi32_ps(-1, _mm512_maskz_cvtepi8_epi32(-1, Read<__m128i>(from)));
+#elif defined(HAS_X86_CONVERSIONS)
+  return (Floats)_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)));
+#elif defined(__aarch64__)
+  const int8x8_t bytes = vreinterpret_s8_s32(vdup_n_s32(Read<int32_t>(from)));
+  return (Floats)vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(bytes))));
+#else
+  return __builtin_convertvector(__builtin_convertvector(Read<Bytes>(from), Ints), Floats);
+#endif
+}
+
 INLINE Floats Load(const Float16* from) {
-#ifdef HAS_F16C
+#if defined(HAS_X86_CONVERSIONS) && LANES == 16
+  return (Floats)_mm512_maskz_cvtph_ps(-1, Read<__m256i>(from));
+#elif defined(HAS_X86_CONVERSIONS)
   return (Floats)_mm256_cvtph_ps(Read<__m128i>(from));
+#elif defined(__aarch64__)
+  return (Floats)vcvt_f32_f16(Read<float16x4_t>(from));
 #else
   // The exponent's bias moves from 15 to 127. Subnormals go by way of integers, since XLA's
   // threads flush subnormal floats to zero.
@@ -40,14 +61,65 @@ INLINE Floats Load(const Float16* from) {
 #endif
 }
 
+// Lanes from kLanes on are those of `b`.
+template <int... Lanes>
+INLINE Floats Shuffle(Floats a, Floats b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Lanes...);
+#else
+  return __builtin_shuffle(a, b, Ints{Lanes...});
+#endif
+}
+
+// Exchanges the lanes whose numbers differ in `Bit`.
+template <int Bit, int... Lane>
+INLINE Floats Swap(Floats v, std::integer_sequence<int, Lane...>) {
+  return Shuffle<(Lane ^ Bit)...>(v, v);
+}
+
+// `b` in the lanes whose number has `Bit`, and `a` in the others.
+template <int Bit, int... Lane>
+INLINE Floats Blend(Floats a, Floats b, std::integer_sequence<int, Lane...>) {
+  return Shuffle<(Lane & Bit ? Lane + kLanes : Lane)...>(a, b);
+}
+
+template <int First, int... Lane>
+INLINE Floats Interleave(Floats a, Floats b, std::integer_sequence<int, Lane...>) {
+  return Shuffle<(First + Lane / 2 + Lane % 2 * kLanes)...>(a, b);
+}
+
+// Lane i is the sum of vectors[i], for `Count` vectors. That is far cheaper than a sum of each.
+template <int Count = kLanes>
+INLINE Floats SumEach(const Floats* vectors) {
+  if constexpr (Count == 1) {
+    return vectors[0];
+  } else {
+    constexpr int kHalf = Count / 2;
+    const Floats a = SumEach<kHalf>(vectors), b = SumEach<kHalf>(vectors + kHalf);
+    return Blend<kHalf>(a, b, EachLane{}) + Swap<kHalf>(Blend<kHalf>(b, a, EachLane{}), EachLane{});
+  }
+}
+
 INLINE float Sum(Floats v) {
-  return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7]));
+  float sum = 0;
+  for (int lane = 0; lane < kLanes; ++lane) sum += v[lane];
+  return sum;
+}
+
+template <int Bit = 1>
+INLINE float Largest(Floats v) {
+  if constexpr (Bit == kLanes) {
+    return v[0];
+  } else {
+    const Floats other = Swap<Bit>(v, EachLane{});
+    return Largest<2 * Bit>(v > other ? v : other);
+  }
 }
 
 // e^x for x <= 0, to float32 rounding. Exactly 0 below -87.
 INLINE Floats Exp(Floats x) {
-  const Ints underflows = x < -87.0f;
-  x = (Floats)((Ints)x & ~underflows);
+  const auto underflows = x < -87.0f;
+  x = underflows ? Floats{} : x;
   const Ints twos = __builtin_convertvector(x * 1.44269504f - 0.5f, Ints);
   const Floats whole = __builtin_convertvector(twos, Floats);
   const Floats rest = x - whole * 0.693359375f + whole * 2.12194440e-4f;  // ln 2 in two parts.
@@ -55,5 +127,5 @@ INLINE Floats Exp(Floats x) {
   for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
     series = series * rest + term;
   }
-  return (Floats)((Ints)(series * (Floats)((twos + 127) << 23)) & ~underflows);
+  return underflows ? Floats{} : series * (Floats)((twos + 127) << 23);
 }

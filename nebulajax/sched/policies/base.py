@@ -8,6 +8,7 @@ from nebulajax.kv.pages import pages_for
 from nebulajax.protocol import Job, Role
 from nebulajax.sched.interface import Settings
 from nebulajax.sched.placement import Placement
+from nebulajax.sched.speculation import Speculation
 from nebulajax.sched.state import Lane, Request, Row, Worker
 
 
@@ -25,13 +26,14 @@ class Policy:
     def __init__(self, settings: Settings, workers: list[Worker]) -> None:
         self.settings, self.workers = settings, workers
         self.placement = Placement(keeps_kv=self.keeps_kv)
+        self.speculation = Speculation(settings, workers)
 
     def admit(self, request: Request) -> bool:
-        """Whether the request may become active now."""
+        """Whether the request may become active now. If it may, it does."""
         return True
 
     def dismiss(self, request: Request) -> None:
-        """Undoes `admit`."""
+        """The request is no longer active."""
 
     def bind_ns(self, worker: Worker) -> int:
         """The earliest time to plan the batch that follows the one just started."""

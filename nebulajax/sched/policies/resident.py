@@ -8,6 +8,9 @@ Four rules, whose constants are ratios of predicted times:
 2. A worker takes another's request only if it would start it sooner, restore included.
 3. A batch waits, for a late row or for a restore, only if that raises its rows a second.
 4. A batch is bound as late as still hides its restore, unless it is full.
+
+Where workers share cores, nothing is gained by overlapping their jobs, and each extra verify job
+reads the target's weights again. So there a verify job waits until it is full or has everyone.
 """
 
 import bisect
@@ -21,7 +24,7 @@ from nebulajax.sched.cost import Link
 from nebulajax.sched.interface import Settings
 from nebulajax.sched.policies.base import Decision, Fit, Policy, missing_tokens, need_of
 from nebulajax.sched.pool import Waiting
-from nebulajax.sched.state import STAGES, Lane, Row, Worker
+from nebulajax.sched.state import STAGES, Lane, Phase, Row, Worker
 
 _RESTORE_WEIGHT = 400
 _PATIENCE = 64  # A batch always waits its own time over this for late rows,
@@ -44,20 +47,21 @@ class ResidentPolicy(Policy):
         return worker.available_ns - self._restore_ns[worker] - _MARGIN_NS
 
     def build(self, now: int, lane: Lane, job: Job) -> Decision | None:
+        if job is Job.VERIFY and self.settings.shared_cores and self._more_are_coming(lane):
+            return Decision([])
         free_ns, link = max(now, lane.worker.available_ns), lane.cost.restore
-        job_ns = _job_ns(lane, job, lane.limits.batch_rows)
+        job_ns = self._job_ns(lane, job, lane.limits.batch_rows)
         candidates = self._candidates(lane, job, free_ns, job_ns)
         if not candidates:
             return None
         times = sorted([waiting.ready_ns for waiting in candidates])[: lane.limits.batch_rows]
         start_ns = max(free_ns, times[0])
         slack_ns = self.settings.slack_ns
-        if self._has_spare_capacity(
-            lane.role
-        ):  # Then small batches only make the next ones larger.
+        if self._has_spare_capacity(lane.role):  # Small batches only make the next ones larger.
             slack_ns = min(slack_ns, job_ns // _PATIENCE)
         last_ns = _worth_waiting_until(times, start_ns, job_ns, slack_ns)
-        weight = _RESTORE_WEIGHT * link.token_ns
+        # What a prefill restores is mostly a cached prefix, which must not count against it.
+        weight = 0 if job is Job.PREFILL else _RESTORE_WEIGHT * link.token_ns
         ranked = [waiting for waiting in candidates if waiting.ready_ns <= last_ns]
         ranked.sort(key=lambda each: each.ready_ns + weight * missing_tokens(each.request, lane))
 
@@ -84,16 +88,34 @@ class ResidentPolicy(Policy):
             return Decision([], retry_ns=min(bind_ns, soon_ns))
         self._restore_ns[lane.worker] = max(restore_ns, usual_ns * 15 // 16)
         return Decision(
-            fit.rows, max(start_ns, now + restore_ns) + _job_ns(lane, job, len(fit.rows))
+            fit.rows, max(start_ns, now + restore_ns) + self._job_ns(lane, job, len(fit.rows))
         )
+
+    def _more_are_coming(self, lane: Lane) -> bool:
+        waiting = self.placement.waiting
+        if waiting[Role.TARGET, Job.VERIFY] >= lane.limits.batch_rows:
+            return False
+        drafts = [batch for each in self._lanes[Role.DRAFT] for batch in each.worker.banks]
+        running = [lane.worker.latest, *(b for b in drafts if b and b.job is Job.DRAFT)]
+        is_busy = any(batch and batch.phase < Phase.FINISHED for batch in running)
+        return is_busy or waiting[Role.DRAFT, Job.DRAFT] > 0
+
+    def _job_ns(self, lane: Lane, job: Job, rows: int) -> int:
+        """Roughly, as the rows' inputs are not known yet."""
+        depth = self.speculation.depth
+        if job is Job.DRAFT:
+            return lane.cost.job_ns(Workload(job, rows, max(depth, 1), 0))
+        tokens = lane.limits.prefill_tokens if job is Job.PREFILL else rows * (depth + 1)
+        return lane.cost.job_ns(Workload(job, tokens, 1, 0))
 
     def _has_spare_capacity(self, role: Role) -> bool:
         """Eq. 2 and 3: whether the other pool is clearly the slower."""
         rates = {}
         for each, lanes in self._lanes.items():
-            if lanes:
+            if lanes and (each is role or self.speculation.depth):
                 rows = lanes[0].limits.batch_rows
-                rates[each] = len(lanes) * rows / max(_job_ns(lanes[0], STAGES[each], rows), 1)
+                job_ns = self._job_ns(lanes[0], STAGES[each], rows)
+                rates[each] = len(lanes) * rows / max(job_ns, 1)
         return rates[role] > _SPARE * min(rates.values())
 
     def _candidates(self, lane: Lane, job: Job, free_ns: int, job_ns: int) -> list[Waiting]:
@@ -175,12 +197,3 @@ def _spare(home: Lane, lane: Lane, job: Job, free_ns: int, job_ns: int) -> Itera
         restore_ns = lane.cost.restore.time_ns(missing_tokens(waiting.request, lane))
         if max(free_ns, waiting.ready_ns) + restore_ns < at_home_ns:
             yield waiting
-
-
-def _job_ns(lane: Lane, job: Job, rows: int) -> int:
-    """Roughly, as the rows' inputs are not known yet."""
-    limits = lane.limits
-    if job is Job.DRAFT:
-        return lane.cost.job_ns(Workload(job, rows, limits.depth, 0))
-    tokens = limits.prefill_tokens if job is Job.PREFILL else rows * (limits.depth + 1)
-    return lane.cost.job_ns(Workload(job, tokens, 1, 0))

@@ -1,0 +1,83 @@
+"""A config's models: their checkpoints, types and sizes, and what their jobs should cost."""
+
+import dataclasses
+import math
+
+from nebulajax.config import Config
+from nebulajax.errors import ConfigError
+from nebulajax.models.checkpoint import Checkpoint, open_checkpoint
+from nebulajax.models.weights import Weights, numpy_dtype
+from nebulajax.profile import ModelProfile, Point, read_profile
+from nebulajax.protocol import Role
+from nebulajax.tuning import tuning_for
+
+_KNEE = 4  # How sharply a pass turns from being bound by memory to being bound by arithmetic.
+_ROOFLINE_TOKENS = sorted({base * 2**power for base in (4, 5, 6, 7) for power in range(9)} | {1})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Model:
+    checkpoint: Checkpoint
+    dtype: str  # Of activations and KV.
+    quantization: str
+
+    @property
+    def weights(self) -> Weights:
+        return self.checkpoint.weights
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.weights.stored_bytes(self.quantization)
+
+    @property
+    def token_bytes(self) -> int:
+        return math.prod(self.weights.spec.kv_shape) * numpy_dtype(self.dtype).itemsize
+
+
+def open_models(config: Config) -> dict[Role, Model]:
+    def model(checkpoint: Checkpoint, quantization: str) -> Model:
+        dtype = _dtype(config, checkpoint.weights)
+        return Model(checkpoint=checkpoint, dtype=dtype, quantization=quantization)
+
+    models, target = {}, open_checkpoint(config.model)
+    if config.draft_model is not None:
+        draft = open_checkpoint(config.draft_model)
+        if difference := target.tokenizer.first_difference(draft.tokenizer):
+            raise ConfigError(
+                f"{config.model} and {config.draft_model} have different tokenizers "
+                f"({difference}); choose a draft_model from the target's family."
+            )
+        models[Role.DRAFT] = model(draft, config.draft_quantization)
+    return models | {Role.TARGET: model(target, "none")}
+
+
+def profile_of(config: Config, role: Role, model: Model) -> ModelProfile:
+    """The config's profile, or else a roofline: a pass reads the weights and multiplies by them."""
+    if config.profile:
+        return read_profile(config.profile).of(role)
+    tuning = tuning_for(config.platform)
+    read_ms = model.weight_bytes / tuning.memory_bytes_per_ns / 1e6
+    token_ms = 2 * model.weights.spec.parameters / tuning.flops_per_ns / 1e6
+    curve = tuple(
+        Point(tokens=tokens, ms=(read_ms**_KNEE + (tokens * token_ms) ** _KNEE) ** (1 / _KNEE))
+        for tokens in _ROOFLINE_TOKENS
+    )
+    return ModelProfile(
+        model="",
+        decode=curve,
+        prefill=curve,
+        context_token_ns=model.token_bytes / tuning.memory_bytes_per_ns,
+        weight_bytes=model.weight_bytes,
+        kv_token_bytes=model.token_bytes,
+        restore_gb_per_s=tuning.link_bytes_per_ns,
+        write_back_gb_per_s=tuning.link_bytes_per_ns,
+        copy_latency_ms=tuning.link_latency_ns / 1e6,
+    )
+
+
+def _dtype(config: Config, weights: Weights) -> str:
+    """`auto` never rounds the weights. The CPU computes in float32 at no extra cost."""
+    if config.dtype != "auto":
+        return config.dtype
+    native = {"cpu": (), "tpu": ("bfloat16",), "gpu": ("bfloat16", "float16")}[config.platform]
+    return weights.dtype if weights.dtype in native else "float32"

@@ -1,0 +1,88 @@
+"""How likely the target is to accept a proposal, learned from its verdicts."""
+
+import math
+
+from nebulajax.sched.lookup import LONGEST_MATCH, Match
+from nebulajax.sched.state import Request
+
+_TYPICAL = 0.7
+_PRIOR_TRIES = 8
+_FADING = 1 - 1 / 256
+_SUREST = 0.99
+_SHARED_STEP, _OWN_STEP, _MOST_DOUBT = 0.03, 0.1, 3.0
+
+
+class _Frequency:
+    """A share of successes, in which old tries fade."""
+
+    def __init__(self, prior: float) -> None:
+        self.value, self.tries = prior, float(_PRIOR_TRIES)
+
+    def observe(self, succeeded: bool) -> None:
+        self.tries = self.tries * _FADING + 1
+        self.value += (succeeded - self.value) / self.tries
+
+
+class DraftAcceptance:
+    """A proposal's chance is the draft's confidence in it, to a power that fits the verdicts.
+
+    The power's logarithm is the doubt. All requests share one part, and each has its own.
+    """
+
+    def __init__(self) -> None:
+        self._overall = _Frequency(_TYPICAL)
+        self._doubt = math.log(_TYPICAL)
+
+    @property
+    def rate(self) -> float:
+        return self._overall.value
+
+    def loosen(self) -> None:
+        """Lets the next few verdicts outweigh the earlier ones."""
+        self._overall.tries = _PRIOR_TRIES
+
+    def power(self, request: Request) -> float:
+        return math.exp(self._doubt + request.doubt)
+
+    def chances(self, request: Request) -> list[float]:
+        power = self.power(request)
+        return [(each if each < _SUREST else _SUREST) ** power for each in request.confidences]
+
+    def observe(self, request: Request, committed: list[int]) -> None:
+        """The first proposal that was not sent is judged too, by the target's own next token."""
+        surprise = 0.0
+        for token, chance, truth in zip(
+            request.draft, self.chances(request), committed, strict=False
+        ):
+            self._overall.observe(token == truth)
+            surprise += chance - (token == truth)
+            if token != truth:
+                break
+        self._doubt = _bounded(self._doubt + _SHARED_STEP * surprise)
+        request.doubt = _bounded(request.doubt + _OWN_STEP * surprise)
+
+
+class LookupAcceptance:
+    """A token's chance depends on how many before it have matched."""
+
+    def __init__(self) -> None:
+        self._by_length = [_Frequency(length / (length + 4)) for length in range(LONGEST_MATCH + 1)]
+
+    def chances(self, match: Match) -> list[float]:
+        return [min(each.value, _SUREST) for each in self._frequencies(match)]
+
+    def observe(self, match: Match, committed: list[int]) -> None:
+        for token, frequency, truth in zip(
+            match.tokens, self._frequencies(match), committed, strict=False
+        ):
+            frequency.observe(token == truth)
+            if token != truth:
+                break
+
+    def _frequencies(self, match: Match) -> list[_Frequency]:
+        lengths = range(match.length, match.length + len(match.tokens))
+        return [self._by_length[min(length, LONGEST_MATCH)] for length in lengths]
+
+
+def _bounded(doubt: float) -> float:
+    return max(-_MOST_DOUBT, min(doubt, _MOST_DOUBT))

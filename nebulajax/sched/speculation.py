@@ -1,0 +1,161 @@
+"""How far to speculate: the depth of the next drafts, and which proposals are worth verifying.
+
+With a fixed depth, everything is drafted and verified. With `auto` there are three decisions, each
+for the most tokens a second at the costs observed:
+
+1. The usual depth, from the load and the overall acceptance. At 0 the draft pool is skipped.
+2. Where one request's draft stops: when its chance of being right so far falls below what the
+   usual depth leaves.
+3. Which proposals a verify job takes: the likeliest, for as long as they pay for their time.
+"""
+
+import itertools
+import operator
+
+from nebulajax.profile import Workload
+from nebulajax.protocol import Job, Role
+from nebulajax.sched.acceptance import DraftAcceptance, LookupAcceptance
+from nebulajax.sched.interface import Settings
+from nebulajax.sched.lookup import as_text, look_up
+from nebulajax.sched.pace import Pools, pace_of, tokens_per_round
+from nebulajax.sched.state import Batch, Request, Worker
+
+_GAIN_TO_CHANGE = 1.01
+_GAIN_TO_START = 1.05  # Leaving depth 0 costs a prefill of all that the draft has missed.
+_EXTRA_PROPOSALS = 8  # In a draft job, beyond the usual depth, for rows that are still sure.
+_HOPED_ACCEPTANCE = 0.85
+_SCOUT_ROUNDS = 8
+_SCOUT_SHARE = 0.015  # Of the time at depth 0.
+_LEAST_SCOUT_GAP = 64  # Verify jobs.
+_TRIM_STEPS = 16
+
+
+class Speculation:
+    def __init__(self, settings: Settings, workers: list[Worker]) -> None:
+        drafts, targets = ([w.lanes[role] for w in workers if role in w.lanes] for role in Role)
+        self._is_auto, self.most = settings.auto_depth, targets[0].limits.depth
+        self.lookup_depth = self.most if settings.lookup else 0
+        self._deepest = self.most if drafts else 0
+        self.depth = self._cap = 0 if self._is_auto else self._deepest
+        self._pools = Pools(
+            draft_workers=len(drafts),
+            target_workers=1 if settings.shared_cores else len(targets),
+            draft_rows=drafts[0].limits.batch_rows if drafts else 0,
+            target_rows=targets[0].limits.batch_rows,
+            in_turns=settings.shared_cores or settings.policy == "cohorts",
+            job_ns={lane.role: lane.cost.job_ns for lane in drafts + targets},
+        )
+        self._drafts, self._lookups = DraftAcceptance(), LookupAcceptance()
+        self._requests, self._context, self._idle_ns = 0, 0, 0.0
+        self._plain_jobs, self._wants_scout = 0, False
+
+    def adapt(self, requests: int, finished: Batch | None = None) -> None:
+        """Decision 1. Call it when the load changes, and when a verify job has finished."""
+        if not (self._is_auto and self._deepest and requests):
+            return
+        if finished:
+            self._context = finished.workload.context // len(finished.rows)
+        elif requests == self._requests:
+            return
+        self._requests = requests
+        paces = [pace_of(self._pools, requests, self._context, d) for d in range(self.most + 1)]
+
+        def best_depth(acceptance: float) -> int:
+            rates = [p.rounds_per_ns * tokens_per_round(acceptance, d) for d, p in enumerate(paces)]
+            rates[self.depth] *= _GAIN_TO_CHANGE if self.depth else _GAIN_TO_START
+            return rates.index(max(rates))
+
+        self.depth = best_depth(self._drafts.rate)
+        self._idle_ns = paces[self.depth].idle_ns
+        self._cap = self.depth and min(self.depth + _EXTRA_PROPOSALS // requests, self.most)
+        self._plain_jobs = 0 if self.depth else self._plain_jobs + bool(finished)
+        self._wants_scout = self._is_scout_due() and best_depth(_HOPED_ACCEPTANCE) > 0
+
+    def depth_for(self, request: Request) -> int:
+        """The most to draft in the request's next round.
+
+        At depth 0 nothing would show that the draft had become useful, so now and then one
+        request scouts: it drafts a token in each of a few rounds.
+        """
+        if self._wants_scout and request.decoding:
+            self._wants_scout, self._plain_jobs, request.scouting = False, 0, _SCOUT_ROUNDS
+            self._drafts.loosen()
+        return self._cap or min(request.scouting, 1)
+
+    def floor_for(self, request: Request) -> float:
+        """Decision 2, as `RowInput.floor`."""
+        if not self._is_auto:
+            return 0
+        return self._drafts.rate ** (max(self.depth - 0.5, 0) / self._drafts.power(request))
+
+    def propose(self, batch: Batch) -> None:
+        """Sets the proposals of a verify job's rows."""
+        if not (self._is_auto or self.lookup_depth):
+            for row in batch.rows:
+                row.request.proposals = row.request.draft
+            return
+        rows = [row for row in batch.rows if not row.request.closed]
+        survivals = [self._gather(row.request, row.reach) for row in rows]
+        if self._is_auto and any(survivals):
+            context = sum([len(row.request.tokens) for row in rows])
+            counts = self._worth_verifying(survivals, batch, context)
+            for row, count in zip(rows, counts, strict=True):
+                row.request.proposals = row.request.proposals[:count]
+
+    def observe(self, request: Request, committed: list[int]) -> None:
+        if request.draft and (self._is_auto or self.lookup_depth):
+            self._drafts.observe(request, committed)
+            request.scouting = max(request.scouting - 1, 0)
+        if request.match.tokens:
+            self._lookups.observe(request.match, committed)
+
+    def _is_scout_due(self) -> bool:
+        if self._plain_jobs < _LEAST_SCOUT_GAP:
+            return False
+        job_ns = self._pools.job_ns
+        scout_ns = _SCOUT_ROUNDS * job_ns[Role.DRAFT](Workload(Job.DRAFT, 1, 1, 0))
+        plain_ns = self._plain_jobs * job_ns[Role.TARGET](Workload(Job.VERIFY, 1, 1, 0))
+        return scout_ns <= _SCOUT_SHARE * plain_ns
+
+    def _gather(self, request: Request, reach: int) -> list[float]:
+        """Takes the draft, extended by lookup, or else the lookup alone if that is likelier.
+
+        Returns each proposal's chance of being accepted, along with all before it.
+        """
+        request.proposals, chances = request.draft, self._drafts.chances(request)
+        if not self.lookup_depth:
+            return _survivals(chances)
+        room = min(self.most, min(reach, request.max_length - 1) - len(request.tokens))
+        request.text += as_text(request.tokens[len(request.text) :])
+        request.match = look_up(request.text, room)
+        alone = _survivals(self._lookups.chances(request.match))
+        if request.draft:
+            extension = look_up(request.text + as_text(request.draft), room - len(request.draft))
+            extended = _survivals(chances + self._lookups.chances(extension))
+            if sum(extended) >= sum(alone):
+                request.proposals = request.draft + extension.tokens
+                return extended
+        request.proposals = request.match.tokens
+        return alone
+
+    def _worth_verifying(
+        self, survivals: list[list[float]], batch: Batch, context: int
+    ) -> list[int]:
+        """Decision 3: how many of each row's proposals."""
+        rows = len(survivals)
+        ranked = sorted([(-each, row) for row, own in enumerate(survivals) for each in own])
+        tokens = list(itertools.accumulate([-each for each, _ in ranked], initial=float(rows)))
+
+        def rate(taken: int) -> float:
+            verify_ns = batch.lane.cost.job_ns(Workload(Job.VERIFY, rows + taken, 1, context))
+            return tokens[taken] / (self._idle_ns + max(verify_ns, 1))
+
+        step = -(-len(ranked) // _TRIM_STEPS)
+        counts = [0] * rows
+        for _, row in ranked[: max([*range(len(ranked), 0, -step), 0], key=rate)]:
+            counts[row] += 1
+        return counts
+
+
+def _survivals(chances: list[float]) -> list[float]:
+    return list(itertools.accumulate(chances, operator.mul))

@@ -1,0 +1,40 @@
+"""Prefix caching. The fake devices check every KV entry that a request inherits."""
+
+import pytest
+
+from tests.support.cluster import MS, VARIANTS, Cluster, plain_decoding, settings, submit
+
+PROMPT = [index % 37 for index in range(100)]
+LATER = 10_000 * MS
+
+
+def cached_tokens(prompts, gap_ns=LATER, cached_pages=64, **options):
+    cluster = Cluster(settings(features={"cached_pages": cached_pages}, **options))
+    requests = [submit(index, prompt, 20) for index, prompt in enumerate(prompts)]
+    for request in requests:
+        cluster.submit(request.request * gap_ns, request)
+    cluster.run().assert_everything_is_free()
+    assert list(cluster.outputs.values()) == [plain_decoding(request) for request in requests]
+    return [cluster.cached[request.request] for request in requests]
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_whole_pages_of_a_common_beginning_are_reused(variant):
+    prompts = [PROMPT, PROMPT, PROMPT[:96], [*PROMPT[:40], 39], [39, *PROMPT[1:]]]
+    assert cached_tokens(prompts, variant=variant, targets=2) == [0, 96, 80, 32, 0]
+
+
+def test_the_next_turn_of_a_chat_reuses_the_answer_too():
+    answer = plain_decoding(submit(0, PROMPT[:30], 20))
+    assert cached_tokens([PROMPT[:30], [*PROMPT[:30], *answer, 1, 2]]) == [0, 48]
+
+
+def test_requests_that_arrive_together_compute_a_long_prompt_once():
+    assert cached_tokens([PROMPT] * 4, gap_ns=0) == [0, 96, 96, 96]
+
+
+def test_the_least_recently_used_prefix_is_evicted_from_its_end():
+    other = PROMPT[::-1]
+    assert cached_tokens([PROMPT, other, PROMPT], host_pages=12) == [0, 0, 64]
+    assert cached_tokens([PROMPT, PROMPT], cached_pages=2) == [0, 32]
+    assert cached_tokens([PROMPT, PROMPT], cached_pages=0) == [0, 0]

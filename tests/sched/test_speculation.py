@@ -1,0 +1,106 @@
+"""Automatic depth and lookup, on the virtual clock."""
+
+import random
+
+import pytest
+
+from nebulajax.profile import ModelProfile, Point, Profile, read_profile
+from nebulajax.protocol import Job, Prepare, Role
+from nebulajax.sched.lookup import LONGEST_MATCH, as_text, look_up
+from nebulajax.sim.run import simulate
+from nebulajax.sim.scenario import Scenario
+from tests.support.cluster import MS, Cluster, plain_decoding, settings, submit
+
+
+def model(flat_ms, token_ms):
+    knee = round(flat_ms / token_ms)
+    times = {1: flat_ms, knee: flat_ms * 1.1, 512: 512 * token_ms}
+    curve = tuple(Point(tokens=tokens, ms=ms) for tokens, ms in times.items())
+    sizes = {"weight_bytes": 1, "kv_token_bytes": 1}
+    rates = {"restore_gb_per_s": 1, "write_back_gb_per_s": 1}
+    return ModelProfile(model="", decode=curve, prefill=curve, **sizes, **rates)
+
+
+# Like a CPU: beyond six tokens a pass is bound by arithmetic.
+SMALL = Profile(version=1, device="", memory_bytes=9**9, target=model(120, 20), draft=model(8, 2))
+
+
+def run(profile, depth, requests, **options):
+    options = {"window": "closed_loop", "max_tokens": 64} | options
+    return simulate(Scenario(profile=profile, depth=depth, requests=requests, **options))
+
+
+@pytest.mark.parametrize("requests", [1, 3, 24])
+@pytest.mark.parametrize("acceptance", [0, 0.8])
+def test_auto_is_near_the_best_fixed_depth(requests, acceptance):
+    options = {"mode": "colocated", "target_workers": 1, "acceptance": acceptance}
+    options["max_tokens"] = 1200 // requests
+    rates = {
+        depth: run(SMALL, depth, requests, **options).figures["tokens_per_s"]
+        for depth in ["auto", 0, 1, 3, 5, 8]
+    }
+    assert rates["auto"] > 0.95 * max(rates.values()) > 1.3 * min(rates.values())
+
+
+def test_on_the_papers_profile_one_request_skips_the_draft_pool_and_many_use_it():
+    paper = read_profile("paper")
+    few, many = (run(paper, "auto", requests).trace.jobs for requests in (1, 256))
+    assert not any(job.role is Role.DRAFT for job in few)
+    assert any(job.workload.job is Job.DRAFT and job.workload.passes >= 2 for job in many)
+
+
+def test_depth_falls_to_0_with_a_useless_draft_and_returns_with_a_good_one():
+    chosen = settings(variant="pooled:resident", features={"auto_depth": True})
+    cluster = Cluster(chosen, agreement=0, job_ms={Job.DRAFT: 0.5})
+    for index in range(40):
+        cluster.submit(index * 600 * MS, submit(3 * index, [1], 100))
+    depths = {}
+
+    def note(name):
+        depths[name] = cluster.scheduler.policy.speculation.depth
+
+    cluster.at(6000 * MS, note, "useless")
+    cluster.at(6000 * MS, setattr, cluster, "agreement", 1)
+    cluster.run()
+    note("good")
+    assert depths["useless"] == 0 and depths["good"] > 0
+
+
+def slow_look_up(tokens, count):
+    for length in range(LONGEST_MATCH, 1, -1):
+        for end in range(len(tokens) - 1, length - 1, -1):
+            if tokens[end - length : end] == tokens[-length:]:
+                grown = list(tokens)
+                for index in range(count):
+                    grown.append(grown[end + index])
+                return grown[len(tokens) :], length
+    return [], 0
+
+
+def test_lookup_continues_the_longest_and_then_the_latest_match():
+    pick = random.Random(0)
+    for _ in range(2000):
+        tokens = pick.choices([0, 0xD800, 151_935][: pick.randint(1, 3)], k=pick.randint(1, 60))
+        count = pick.randint(1, 8)
+        assert look_up(as_text(tokens), count) == slow_look_up(tokens, count)
+
+
+@pytest.mark.parametrize("auto_depth", [False, True])
+def test_lookup_saves_rounds_on_repetitive_text_with_no_draft(auto_depth):
+    cluster = Cluster(settings(drafts=0, features={"lookup": True, "auto_depth": auto_depth}))
+    cluster.submit(0, request := submit(2, [1], 120))
+    assert cluster.run().outputs[2] == plain_decoding(request)
+    assert cluster.scheduler.counters.rounds < 80
+
+
+def test_on_shared_cores_requests_that_arrive_apart_are_verified_together():
+    def verified_rows(shared_cores):
+        features = {"shared_cores": shared_cores}
+        cluster = Cluster(settings(variant="pooled:resident", slack_ns=0, features=features), 0, 0)
+        for index in range(3):
+            cluster.submit(index * 13 * MS, submit(index, [1], 100))
+        sent = [send.command for send in cluster.run().sent]
+        rows = [len(s.rows) for s in sent if isinstance(s, Prepare) and s.job is Job.VERIFY]
+        return sum(rows) / len(rows)
+
+    assert verified_rows(True) > 2.8 > verified_rows(False)

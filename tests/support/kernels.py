@@ -1,0 +1,17 @@
+import dataclasses
+
+from nebulajax.kernels.cpu.native import CpuKernels
+from nebulajax.kernels.select import select_kernels
+
+NATIVE = select_kernels("cpu")
+assert isinstance(NATIVE, CpuKernels), "the C++ kernels were not built"
+
+# Every instruction set that this processor runs.
+NATIVE_NAMES = {f"{NATIVE.library.NebulaLanes(n)} lanes": n for n in range(3)}
+NATIVE_NAMES.pop("0 lanes", None)
+
+
+def kernels_named(name):
+    if name in NATIVE_NAMES:
+        return dataclasses.replace(NATIVE, instruction_set=NATIVE_NAMES[name])
+    return select_kernels("cpu", name)
