@@ -17,7 +17,8 @@ from jax.experimental.pallas import triton as pltriton
 from jaxtyping import Array, Float, Int
 
 from nebulajax.kernels.ragged import Ragged, spread, tile
-from nebulajax.kernels.reference import MASKED, Kernels, Pool, precision_for
+from nebulajax.kernels.reference import MASKED, Kernels, precision_for
+from nebulajax.kv.layout import Pool
 
 Ref = Any
 

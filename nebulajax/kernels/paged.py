@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from nebulajax.kernels.ragged import Ragged
-from nebulajax.kernels.reference import Kernels, Pool
+from nebulajax.kernels.reference import Kernels
+from nebulajax.kv.layout import Pool, write
 
 
 @jax.tree_util.register_dataclass
@@ -32,7 +33,7 @@ class PagedOps:
         values: Float[Array, "tokens kv_heads head_dim"],
         cache: Pool,
     ) -> tuple[Float[Array, "tokens heads head_dim"], Pool]:
-        kv = jnp.stack([keys, values], axis=2).reshape(len(keys), *cache.shape[2:])
+        kv = jnp.stack([keys, values], axis=2).reshape(len(keys), -1, keys.shape[2])
         # Write, then read only the result: reading the old pool would make XLA copy it.
-        cache = cache.at[jnp.divmod(self.slots, cache.shape[1])].set(kv.view(cache.dtype))
+        cache = write(cache, self.slots, kv.view(cache.dtype))
         return self.kernels.attention(queries, cache, self.batch, self.tile_tokens), cache

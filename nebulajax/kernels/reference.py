@@ -7,12 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Float, Int
 
 from nebulajax.kernels.ragged import Ragged, spread, tile
-
-# A token has each head's key and then its value, which is the order that TPU kernels expect.
-Pool = Shaped[Array, "pages page_tokens kv_heads*2 head_dim"]
+from nebulajax.kv.layout import ByToken, Pool, pool_shape
 
 MASKED = -1e30  # Finite, so that a query which sees nothing yields no NaN.
 _BLOCK_PAGES = 8
@@ -33,6 +31,18 @@ class Kernels:
         """For large arrays. JAX 0.10 on the CPU widens a whole bfloat16 array to index it."""
         as_bits = self.platform == "cpu" and dtype == jnp.bfloat16
         return jnp.dtype(jnp.uint16 if as_bits else dtype)
+
+    def reads_by_head(self, head_dim: int) -> bool:
+        """Which layout of the pool `attention` takes."""
+        return False
+
+    def pool_shapes(
+        self, pages: int, kv_shape: tuple[int, int, int], dtype: DTypeLike
+    ) -> list[jax.ShapeDtypeStruct]:
+        """One for each layer. `pages` includes the spare one."""
+        layers, planes, head_dim = kv_shape
+        shape = pool_shape(pages, planes, head_dim, by_head=self.reads_by_head(head_dim))
+        return [jax.ShapeDtypeStruct(shape, self.stored_dtype(dtype))] * layers
 
     def place_matrix(self, matrix: Float[np.ndarray, "out in"]) -> Array:
         """Moves a matrix to the device, in the form that `matmul` and `embed` read."""
@@ -88,7 +98,7 @@ class Kernels:
 
 def _attend_tiles(
     queries: Float[Array, "tiles tokens kv_heads group head_dim"],
-    pool: Pool,
+    pool: ByToken,
     page_table: Int[Array, "tiles pages"],
     positions: Int[Array, "tiles tokens"],
     contexts: Int[Array, " tiles"],

@@ -47,8 +47,8 @@ class Executor:
         dtype = kernels.stored_dtype(model.dtype)
         self._context = limits.context
         self._store = HostStore(store, setup.host_pages, spec.kv_shape, dtype)
-        self._pool = DevicePool(limits.pages, spec.kv_shape, dtype)
-        self._programs = Programs(model, kernels, self._pool.shapes, limits.context)
+        self._programs = Programs(model, kernels, limits.pages, limits.context)
+        self._pool = DevicePool(self._programs.pool)
         self._new_kv: list[Tokens | None] = [None] * BANKS
 
         stage = Job.DRAFT if setup.role is Role.DRAFT else Job.VERIFY

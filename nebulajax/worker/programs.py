@@ -18,12 +18,11 @@ from nebulajax.worker.packing import pack
 class Programs:
     """The model as a flat list of arrays: walking its modules would cost each call milliseconds."""
 
-    def __init__(
-        self, model: Decoder, kernels: Kernels, pool: list[jax.ShapeDtypeStruct], context: int
-    ) -> None:
+    def __init__(self, model: Decoder, kernels: Kernels, pages: int, context: int) -> None:
         self._graph, state = nnx.split(model)
         self.arrays, self._structure = jax.tree.flatten(state)
-        self._kernels, self._pool, self._context = kernels, pool, context
+        self._kernels, self._context, self._kv_shape = kernels, context, model.spec.kv_shape
+        self.pool = kernels.pool_shapes(pages + 1, self._kv_shape, model.dtype)
 
     def trace_job(self, job: Job, shape: steps.Shape) -> jax.stages.Traced:
         """The program takes `arrays`, the pool and a `StepInput`."""
@@ -34,10 +33,9 @@ class Programs:
             return step_function(model, layers, step, self._kernels, shape)
 
         empty = pack([], [], shape, self._context)
-        return jax.jit(program, donate_argnums=1).trace(self.arrays, self._pool, empty)
+        return jax.jit(program, donate_argnums=1).trace(self.arrays, self.pool, empty)
 
     def trace_scatter(self, tokens: int) -> jax.stages.Traced:
-        layer = self._pool[0]
-        kv = jax.ShapeDtypeStruct((tokens, len(self._pool), *layer.shape[2:]), layer.dtype)
+        kv = jax.ShapeDtypeStruct((tokens, *self._kv_shape), self.pool[0].dtype)
         slots = jax.ShapeDtypeStruct((tokens,), np.int32)
-        return jax.jit(device.scatter, donate_argnums=0).trace(self._pool, slots, kv)
+        return jax.jit(device.scatter, donate_argnums=0).trace(self.pool, slots, kv)

@@ -72,12 +72,12 @@ void CheckAttention(Attender attend, int head_dim, int first, int tokens) {
     std::vector<double> sums(head_dim);
     double total = 0;
     for (int at = 0; at <= first + query / heads; ++at) {
-      const int slot = pages[at / kPage] * kPage + at % kPage;
-      const double* key = &exact[(slot * kv_heads + query % heads / group) * 2 * head_dim];
+      const int block = pages[at / kPage] * kv_heads + query % heads / group;
+      const double* key = &exact[(block * 2 * kPage + at % kPage) * head_dim];
       double score = 0;
       for (int d = 0; d < head_dim; ++d) score += queries[query * head_dim + d] * key[d];
       const double weight = std::exp(score / std::sqrt(head_dim));
-      for (int d = 0; d < head_dim; ++d) sums[d] += weight * key[head_dim + d];
+      for (int d = 0; d < head_dim; ++d) sums[d] += weight * key[kPage * head_dim + d];
       total += weight;
     }
     for (int d = 0; d < head_dim; ++d) Compare(out[query * head_dim + d] - sums[d] / total);

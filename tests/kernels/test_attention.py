@@ -7,7 +7,7 @@ from nebulajax.kernels import gpu
 from nebulajax.kernels.gpu import GpuKernels
 from nebulajax.kernels.ragged import Ragged
 from tests.support.cuda import lower_for_cuda
-from tests.support.kernels import NATIVE_NAMES, kernels_named
+from tests.support.kernels import NATIVE, NATIVE_NAMES, kernels_named
 
 PAGES, ROW_PAGES = 70, 12
 
@@ -26,6 +26,13 @@ def random_case(rng, group, head_dim, dtype, longest):
     queries = 2 * rng.normal(size=(tokens, kv_heads * group, head_dim))
     batch = Ragged(*(x.astype(np.int32) for x in (starts, counts, table)))
     return queries.astype(dtype), pool.astype(dtype), batch
+
+
+def stored(pool, kernels):
+    pool = pool.view(kernels.stored_dtype(pool.dtype))
+    if not kernels.reads_by_head(pool.shape[3]):
+        return pool
+    return pool.transpose(0, 2, 1, 3).reshape(PAGES, -1, 2, 16, pool.shape[3])
 
 
 def oracle(queries, pool, batch):
@@ -59,7 +66,7 @@ def test_matches_a_float64_oracle(name, group, head_dim, dtype, longest, tile_to
     attention = jax.jit(kernels.attention, static_argnums=3)
     for _ in range(4):
         queries, pool, batch = random_case(rng, group, head_dim, dtype, longest)
-        out = attention(queries, pool.view(kernels.stored_dtype(dtype)), batch, tile_tokens)
+        out = attention(queries, stored(pool, kernels), batch, tile_tokens)
         tolerance = 2e-5 if dtype == jnp.float32 else 3e-2
         np.testing.assert_allclose(
             out.astype(np.float32), oracle(queries, pool, batch), atol=tolerance
@@ -96,4 +103,4 @@ def test_the_native_kernel_refuses_a_page_outside_the_pool():
     queries, pool, batch = random_case(np.random.default_rng(0), 1, 64, jnp.float32, 3)
     batch.page_table[:, 0] = PAGES
     with pytest.raises(Exception, match="outside its pages"):
-        jax.block_until_ready(kernels_named("auto").attention(queries, pool, batch, 3))
+        jax.block_until_ready(NATIVE.attention(queries, stored(pool, NATIVE), batch, 3))

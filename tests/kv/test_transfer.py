@@ -22,6 +22,10 @@ def views():
     os.close(descriptor)
 
 
+def empty_pool():
+    return device.DevicePool([jax.ShapeDtypeStruct((7, 16, *TOKEN[1:]), DTYPE)] * TOKEN[0])
+
+
 def restorer(store, pool, chunks):
     def scatter(layers, slots, kv):
         chunks.append(len(slots))
@@ -37,7 +41,7 @@ def test_suffixes_written_by_one_worker_are_restored_by_another_in_bounded_chunk
     padded = np.concatenate([kv[30:], rejected])
     assert write_back(views[0], padded, slots_of(HOST_PAGES, 30, 50), 2).nbytes == 20 * TOKEN_BYTES
 
-    pool, chunks = device.DevicePool(6, TOKEN, DTYPE), []
+    pool, chunks = empty_pool(), []
     copied = restorer(views[1], pool, chunks).restore(
         [RowLayout(HOST_PAGES, DEVICE_PAGES, 1, 50, 2)]
     )
@@ -53,7 +57,7 @@ def test_a_stale_restore_and_a_late_write_back_are_refused(views):
     write_back(views[0], kv, slots, 7)
     with pytest.raises(StaleKVError, match="version 7, not 8"):
         row = RowLayout(HOST_PAGES, DEVICE_PAGES, 0, 4, 8)
-        restorer(views[1], device.DevicePool(6, TOKEN, DTYPE), []).restore([row])
+        restorer(views[1], empty_pool(), []).restore([row])
     with pytest.raises(StaleKVError):
         write_back(views[1], 2 * kv, slots, 6)
     views[0].read(slots, out=kv)

@@ -23,8 +23,8 @@ def our_logits(name, token_ids, kernels="auto", dtype="float32"):
     """In chunks, so that later tokens read earlier ones from shuffled pages."""
     kernels, weights = select_kernels("cpu", kernels), open_checkpoint(str(name)).weights
     model = load_model(weights, kernels, dtype, lambda share: None)
-    layers, *head = weights.spec.kv_shape
-    pool = [jnp.zeros((5, 16, *head), kernels.stored_dtype(model.dtype))] * layers
+    shapes = kernels.pool_shapes(5, weights.spec.kv_shape, model.dtype)
+    pool = [jnp.zeros(each.shape, each.dtype) for each in shapes]
 
     @jax.jit
     def step(model, pool, chunk, start):

@@ -7,12 +7,13 @@ import pytest
 
 from nebulajax.kernels.gpu import GpuKernels
 from nebulajax.kernels.select import select_kernels
+from nebulajax.kv import layout
 from nebulajax.models.checkpoint import open_checkpoint
 from nebulajax.protocol import Job, Limits, Role, RowInput, RowLayout
 from nebulajax.tuning import tuning_for
 from nebulajax.worker.device import CompileCounter
 from nebulajax.worker.loading import load_model
-from nebulajax.worker.packing import pack, shape_of
+from nebulajax.worker.packing import pack, shape_of, unpack
 from nebulajax.worker.programs import Programs
 from tests.support.cuda import lower_for_cuda
 
@@ -28,9 +29,8 @@ JOBS = [
 def programs_for(kernels, dtype, pages):
     weights = open_checkpoint("random:tiny-draft").weights
     model = load_model(weights, kernels, dtype, lambda share: None)
-    layers, *head = weights.spec.kv_shape
-    layer = jax.ShapeDtypeStruct((pages, 16, *head), kernels.stored_dtype(model.dtype))
-    return Programs(model, kernels, [layer] * layers, LIMITS.context), [layer] * layers
+    programs = Programs(model, kernels, pages, LIMITS.context)
+    return programs, programs.pool
 
 
 @pytest.mark.parametrize(
@@ -61,9 +61,29 @@ def test_padding_and_masked_rows_write_only_to_the_spare_page():
     program = programs.trace_job(Job.DRAFT, shape).lower().compile()
     empty = [jnp.zeros(layer.shape) for layer in pool]
     layers, output = program(programs.arrays, empty, pack(layouts, rows, shape, LIMITS.context))
-    written = np.argwhere(np.asarray(layers[1])[1:].any(axis=(2, 3))) + np.array([1, 0])
-    assert written.tolist() == [[1, 0], *([4, position] for position in range(5))]
-    np.testing.assert_array_equal(output.kv[:6, 1], np.vstack([layers[1][4, :5], layers[1][1, :1]]))
+    entries = np.asarray(layout.read(layers[1], np.arange(6 * 16)))
+    assert (16 + np.flatnonzero(entries[16:].any(axis=(1, 2)))).tolist() == [16, *range(64, 69)]
+    np.testing.assert_array_equal(output.kv[:6, 1], entries[[*range(64, 69), 16]])
+
+
+def test_a_draft_stops_once_the_product_of_its_confidences_is_below_the_floor():
+    programs, pool = programs_for(select_kernels("cpu"), "float32", pages=5)
+    shape = shape_of(Role.DRAFT, Job.DRAFT, 4, LIMITS)
+    program = programs.trace_job(Job.DRAFT, shape).lower().compile()
+
+    def draft(floors):
+        layouts = [RowLayout([], [page], 0, 0, 0) for page in (1, 2, 3, 4)]
+        rows = [RowInput(0, [5, 6], 4, floor=floor) for floor in floors]
+        empty = [jnp.zeros(layer.shape) for layer in pool]
+        _, output = program(programs.arrays, empty, pack(layouts, rows, shape, LIMITS.context))
+        return unpack(output, rows), np.asarray(output.kv)
+
+    whole, whole_kv = draft([0] * 4)
+    products = np.cumprod(whole.confidences[0])
+    assert 0 < products[3] < products[0] < 1
+    cut, cut_kv = draft([1.001 * products[1], 1, 0, 1.001 * products[2]])
+    assert cut.tokens == [whole.tokens[0][:count] for count in (2, 1, 4, 3)]
+    np.testing.assert_array_equal(cut_kv[:14], np.vstack([whole_kv[:n] for n in (3, 2, 5, 4)]))
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])

@@ -5,50 +5,53 @@ struct Softmax {
   float peak = -INFINITY, totals[kLanes] = {};
 };
 
-// Fetches some heads' part of the next page in the order of memory, a few lines at a time.
+// Fetches half of each of the next two blocks while this one is used. Bursts stall the core, so
+// `Lines` at a time are spread evenly over all the queries' steps.
+template <int Lines>
 struct Lookahead {
-  const char* run = nullptr;  // One token's part.
-  int64_t run_bytes = 0, token_bytes = 0, tokens = 0, at = 0, lines_a_call = 0;
+  const char *next, *after_next;
+  int64_t stride;
 
   INLINE void Fetch() {
-    for (int64_t wanted = lines_a_call * kLineBytes; wanted > 0 && tokens > 0;) {
-      const int64_t end = at + wanted < run_bytes ? at + wanted : run_bytes;
-      wanted -= end - at;
-      for (; at < end; at += kLineBytes) __builtin_prefetch(run + at, 0, 2);
-      if (at >= run_bytes) at = 0, run += token_bytes, --tokens;
+    UNROLL for (int line = 0; line < Lines; ++line, next += stride, after_next += stride) {
+      __builtin_prefetch(next);
+      __builtin_prefetch(after_next);
     }
   }
 };
 
 // out = out * decay + weights @ values, in blocks of `Vectors` and then in smaller ones.
-template <int Vectors>
-INLINE void AddValues(const float* weights, const float* __restrict values, int visible,
-                      int64_t head_dim, int64_t d, float decay, float* __restrict out) {
+template <int Vectors, typename Element, int Lines>
+INLINE void AddValues(const float* weights, const Element* __restrict values, int visible,
+                      int64_t head_dim, int64_t d, float decay, Lookahead<Lines>& lookahead,
+                      float* __restrict out) {
   for (; d + Vectors * kLanes <= head_dim; d += Vectors * kLanes) {
     Floats sums[Vectors];
     UNROLL for (int v = 0; v < Vectors; ++v) sums[v] = Load(out + d + v * kLanes) * decay;
     for (int token = 0; token < visible; ++token) {
-      const float* value = values + token * 2 * head_dim + d;
+      lookahead.Fetch();
+      const Element* value = values + token * head_dim + d;
       UNROLL for (int v = 0; v < Vectors; ++v) sums[v] += weights[token] * Load(value + v * kLanes);
     }
     UNROLL for (int v = 0; v < Vectors; ++v) Store(out + d + v * kLanes, sums[v]);
   }
   if constexpr (Vectors > 1) {
-    AddValues<Vectors / 2>(weights, values, visible, head_dim, d, decay, out);
+    AddValues<Vectors / 2>(weights, values, visible, head_dim, d, decay, lookahead, out);
   }
 }
 
-// Adds the first `visible` tokens of `page`, which is [kPage, 2, head_dim], to one query.
-INLINE void AttendToPage(const float* __restrict query, const float* __restrict page, int visible,
-                         int64_t head_dim, float scale, Softmax& softmax, Lookahead& lookahead,
-                         float* __restrict out) {
+// Adds the first `visible` tokens of one head's `block`, which is [2, kPage, head_dim], to a query.
+template <typename Element, int Lines>
+INLINE void AttendToBlock(const float* __restrict query, const Element* __restrict block,
+                          int visible, int64_t head_dim, float scale, Softmax& softmax,
+                          Lookahead<Lines>& lookahead, float* __restrict out) {
   float scores[kPage];
   for (int first = 0; first < kPage; first += kLanes) {
-    lookahead.Fetch();
     Floats products[kLanes] = {};
     for (int64_t d = 0; d < head_dim; d += kLanes) {
+      lookahead.Fetch();
       UNROLL for (int t = 0; t < kLanes; ++t) {
-        products[t] += Load(query + d) * Load(page + (first + t) * 2 * head_dim + d);
+        products[t] += Load(query + d) * Load(block + (first + t) * head_dim + d);
       }
     }
     Store(scores + first, SumEach(products) * scale);
@@ -69,53 +72,44 @@ INLINE void AttendToPage(const float* __restrict query, const float* __restrict 
   }
   softmax.peak = peak;
   Store(softmax.totals, totals);
-  lookahead.Fetch();
-  AddValues<8>(scores, page + head_dim, visible, head_dim, 0, decay, out);
+  AddValues<8>(scores, block + kPage * head_dim, visible, head_dim, 0, decay, lookahead, out);
 }
 
 // One tile's queries for the KV heads in [first_head, end_head). The output starts at zero.
-template <typename Element>
-TARGET void Attend(const Attention& problem, const QueryTile& tile, int64_t first_head,
-                   int64_t end_head) {
-  const int64_t head_dim = problem.head_dim, group = problem.group, own = end_head - first_head;
-  const int64_t heads = problem.kv_heads * group, token_size = 2 * problem.kv_heads * head_dim;
-  const int64_t context = tile.first_position + tile.tokens;
+template <typename Element, int HeadDim, int Lines>
+TARGET void AttendTile(const Attention& problem, const QueryTile& tile, int64_t first_head,
+                       int64_t end_head) {
+  const int64_t head_dim = HeadDim ? HeadDim : problem.head_dim, group = problem.group;
+  const int64_t own = end_head - first_head, heads = problem.kv_heads * group;
+  const int64_t context = tile.first_position + tile.tokens, block_size = 2 * kPage * head_dim;
+  const int64_t steps = kPage * head_dim / (kLanes * kLanes) + kPage * (1 + (head_dim - 1) / (8 * kLanes));
+  const int64_t half_bytes = block_size * sizeof(Element) / 2;
+  const int64_t stride = half_bytes / (group * tile.tokens * steps * Lines);
   const float scale = 1 / std::sqrt(static_cast<float>(head_dim));
   std::vector<Softmax> softmaxes(own * group * tile.tokens);
-  // A head's tokens lie a power of two apart in the pool, and would evict each other from L1.
-  std::vector<float> storage(kPage * 2 * head_dim + kLineBytes);
-  float* const page = storage.data() + -reinterpret_cast<uintptr_t>(storage.data()) % kLineBytes / 4;
-
-  const auto page_at = [&](int64_t start) {
+  // The two halves of the heads take turns, which makes two streams of memory.
+  const auto head_at = [&](int64_t turn) { return turn / 2 + turn % 2 * ((own + 1) / 2); };
+  const auto block_at = [&](int64_t position, int64_t turn) {
+    for (; turn >= own; turn -= own) position += kPage;
+    const int64_t page = tile.pages[std::min(position, context - 1) / kPage];
     return static_cast<const Element*>(problem.pool) +
-           tile.pages[start / kPage] * kPage * token_size + first_head * 2 * head_dim;
+           (page * problem.kv_heads + first_head + head_at(turn)) * block_size;
   };
-  Lookahead lookahead;
-  lookahead.run_bytes = own * 2 * head_dim * sizeof(Element);
-  lookahead.token_bytes = token_size * sizeof(Element);
-  const int64_t calls = softmaxes.size() * (kPage / kLanes + 1);
-  lookahead.lines_a_call = kPage * lookahead.run_bytes / kLineBytes / calls + 1;
 
   for (int64_t start = 0; start < context; start += kPage) {
-    lookahead.at = 0;
-    lookahead.tokens = std::min<int64_t>(kPage, context - start - kPage);
-    if (lookahead.tokens > 0) lookahead.run = reinterpret_cast<const char*>(page_at(start + kPage));
-    for (int64_t kv_head = 0; kv_head < own; ++kv_head) {
-      for (int64_t token = 0; token < kPage && start + token < context; ++token) {
-        const Element* from = page_at(start) + token * token_size + kv_head * 2 * head_dim;
-        for (int64_t d = 0; d < head_dim; d += kLanes) {
-          Store(page + token * 2 * head_dim + d, Load(from + d));
-          Store(page + (token * 2 + 1) * head_dim + d, Load(from + head_dim + d));
-        }
-      }
+    for (int64_t turn = 0; turn < own; ++turn) {
+      const int64_t kv_head = head_at(turn);
+      const Element* block = block_at(start, turn);
+      Lookahead<Lines> lookahead{reinterpret_cast<const char*>(block_at(start, turn + 1)) + half_bytes,
+                                 reinterpret_cast<const char*>(block_at(start, turn + 2)), stride};
       for (int64_t token = 0; token < tile.tokens; ++token) {
         const int64_t visible = tile.first_position + token + 1 - start;
         if (visible <= 0) continue;
         for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
           const int64_t at = (tile.first_token + token) * heads + first_head * group + head;
-          AttendToPage(problem.queries + at * head_dim, page, visible < kPage ? visible : kPage,
-                       head_dim, scale, softmaxes[head * tile.tokens + token], lookahead,
-                       problem.out + at * head_dim);
+          AttendToBlock(problem.queries + at * head_dim, block, visible < kPage ? visible : kPage,
+                        head_dim, scale, softmaxes[head * tile.tokens + token], lookahead,
+                        problem.out + at * head_dim);
         }
       }
     }
@@ -128,4 +122,19 @@ TARGET void Attend(const Attention& problem, const QueryTile& tile, int64_t firs
       for (int64_t d = 0; d < head_dim; d += kLanes) Store(out + d, Load(out + d) / total);
     }
   }
+}
+
+// The usual sizes of a head are compiled in, which frees registers.
+template <typename Element, int Lines>
+constexpr Attender ForHead(int64_t head_dim) {
+  return head_dim == 64    ? AttendTile<Element, 64, Lines>
+         : head_dim == 128 ? AttendTile<Element, 128, Lines>
+                           : AttendTile<Element, 0, Lines>;
+}
+
+template <typename Element>
+void Attend(const Attention& problem, const QueryTile& tile, int64_t first_head, int64_t end_head) {
+  const bool has_few_queries = tile.tokens * problem.group < 2;
+  const auto attend = has_few_queries ? ForHead<Element, kLanes / 4> : ForHead<Element, 1>;
+  attend(problem.head_dim)(problem, tile, first_head, end_head);
 }

@@ -48,7 +48,7 @@ ffi::Error AttentionHandler(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer pool
                             int64_t instruction_set) {
   const InstructionSet& set = sets.at(instruction_set);
   const auto shape = pool.dimensions();
-  if (shape.size() != 4 || shape[1] != kPage || shape[3] % set.lanes != 0) {
+  if (shape.size() != 5 || shape[2] != 2 || shape[3] != kPage || shape[4] % set.lanes != 0) {
     return ffi::Error::InvalidArgument("attention: unsupported pool shape");
   }
   const int64_t rows = page_table.dimensions()[0], row_pages = page_table.dimensions()[1];
@@ -67,9 +67,9 @@ ffi::Error AttentionHandler(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer pool
     }
     token += count;
   }
-  const int64_t kv_heads = shape[2] / 2;
+  const int64_t kv_heads = shape[1];
   const Attention problem{queries.typed_data(), pool.untyped_data(), out->typed_data(),
-                          kv_heads, queries.dimensions()[1] / kv_heads, shape[3]};
+                          kv_heads, queries.dimensions()[1] / kv_heads, shape[4]};
   std::fill_n(problem.out, out->element_count(), 0.0f);
   switch (pool.element_type()) {
     case ffi::U16: RunAttention(*threads, set.attend_bfloat16, problem, tiles); break;

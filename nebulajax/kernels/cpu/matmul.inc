@@ -2,16 +2,7 @@
 // Each output is summed in the order of `inner`, so a row's result does not depend on its batch.
 
 constexpr int kPanel = kPanelVectors * kLanes;
-#ifndef PF
-#define PF 1024
-#endif
-#ifndef LOC
-#define LOC 3
-#endif
-#ifndef P1
-#define P1 2
-#endif
-constexpr int kPrefetchBytes = PF;
+constexpr int kPrefetchBytes = 1024;
 
 // Two vectors of neighbouring columns.
 template <typename Weight>
@@ -59,7 +50,7 @@ TARGET void MultiplyTile(const Matmul& problem, int64_t tile, int64_t panel) {
       UNROLL for (int p = 0; p < Panels; ++p) {
         const char* line =
             next + (offset >> 8) + (stream * stream_size + p * depth * kPanel) * sizeof(Weight);
-        UNROLL for (int at = 0; at < kRowBytes; at += kLineBytes) __builtin_prefetch(line + at, 0, LOC);
+        UNROLL for (int at = 0; at < kRowBytes; at += kLineBytes) __builtin_prefetch(line + at);
       }
     }
     UNROLL for (int step = 0; step < kSteps; ++step, weights += kPanel) {
@@ -69,9 +60,15 @@ TARGET void MultiplyTile(const Matmul& problem, int64_t tile, int64_t panel) {
           Floats widened[kPanelVectors];
           UNROLL for (int v = 0; v < kPanelVectors; v += 2) {
             LoadPair(from + v * kLanes, widened[v], widened[v + 1]);
+            Pin(widened[v]), Pin(widened[v + 1]);
           }
           UNROLL for (int r = 0; r < Rows; ++r) {
-            UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[r][p][v] += x[r] * widened[v];
+            Floats input = Splat(x[r]);
+            Pin(input);
+            UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+              sums[r][p][v] += input * widened[v];
+              Pin(sums[r][p][v]);
+            }
           }
         }
       }
@@ -88,7 +85,7 @@ TARGET void MultiplyTile(const Matmul& problem, int64_t tile, int64_t panel) {
   }
 }
 
-// Few rows take several panels at once, to have enough independent sums to hide FMA latency.
+// Few rows take two panels at once, to have enough independent sums to hide FMA latency.
 template <typename Weight, int Rows = kTileRows>
 TARGET void MultiplyPanels(const Matmul& problem, int64_t tile, int64_t panel, int64_t end) {
   if constexpr (Rows > 1) {
@@ -97,8 +94,7 @@ TARGET void MultiplyPanels(const Matmul& problem, int64_t tile, int64_t panel, i
     }
   }
   if constexpr (Rows <= 2) {
-    constexpr int kPanels = Rows == 1 ? P1 : 2;
-    for (; panel + kPanels <= end; panel += kPanels) MultiplyTile<Weight, Rows, kPanels>(problem, tile, panel);
+    for (; panel + 2 <= end; panel += 2) MultiplyTile<Weight, Rows, 2>(problem, tile, panel);
   }
   for (; panel < end; ++panel) MultiplyTile<Weight, Rows, 1>(problem, tile, panel);
 }

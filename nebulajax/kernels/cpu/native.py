@@ -14,7 +14,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int, Shaped, UInt8
 
 from nebulajax.kernels.ragged import Ragged
-from nebulajax.kernels.reference import Kernels, Pool
+from nebulajax.kernels.reference import Kernels
+from nebulajax.kv.layout import Pool
 
 _STREAMS, _INNER_MULTIPLE = 2, 4  # As in the C++.
 
@@ -49,6 +50,9 @@ class CpuKernels(Kernels):
     def panel(self) -> int:
         return self.library.NebulaPanel(self.instruction_set)
 
+    def reads_by_head(self, head_dim: int) -> bool:
+        return head_dim % self.library.NebulaLanes(self.instruction_set) == 0
+
     def place_matrix(self, matrix: Shaped[np.ndarray, "out in"]) -> Packed:
         """Packs a panel of outputs side by side, so that the kernel reads straight through."""
         padding = ((0, -len(matrix) % self.panel), (0, -matrix.shape[1] % _INNER_MULTIPLE))
@@ -78,7 +82,7 @@ class CpuKernels(Kernels):
         batch: Ragged,
         tile_tokens: int,
     ) -> Float[Array, "tokens heads head_dim"]:
-        if queries.shape[2] % self.library.NebulaLanes(self.instruction_set):
+        if not self.reads_by_head(queries.shape[2]):
             return super().attention(queries, pool, batch, tile_tokens)
         call = jax.ffi.ffi_call("NebulaAttention", jax.ShapeDtypeStruct(queries.shape, jnp.float32))
         operands = (queries.astype(jnp.float32), pool, batch.page_table, batch.starts, batch.counts)

@@ -7,9 +7,6 @@
 #include "problems.h"
 #include "threads.h"
 
-#ifndef TPT
-#define TPT 8
-#endif
 constexpr int kInnerMultiple = 2 * kStreams;  // The matmul's loop takes two steps at a time.
 
 // Rearranges a [columns, inner] matrix as `Matmul::weights`.
@@ -53,7 +50,7 @@ inline void RunMatmul(Threads& threads, const InstructionSet& set, Multiplier mu
   std::vector<int64_t> firsts = {0};
   while (firsts.back() < panels) {
     const int64_t share = (panels - firsts.back()) / (2 * threads.count());
-    firsts.push_back(std::min(panels, firsts.back() + std::max<int64_t>(P1, share / P1 * P1)));
+    firsts.push_back(std::min(panels, firsts.back() + std::max<int64_t>(2, share / 2 * 2)));
   }
   threads.Run(firsts.size() - 1,
               [&](int64_t task) { multiply(problem, firsts[task], firsts[task + 1]); });
@@ -61,7 +58,8 @@ inline void RunMatmul(Threads& threads, const InstructionSet& set, Multiplier mu
 
 inline void RunAttention(Threads& threads, Attender attend, const Attention& problem,
                          const std::vector<QueryTile>& tiles) {
-  const int64_t parts = std::min<int64_t>(problem.kv_heads, 2 * threads.count());
+  const bool divides = problem.kv_heads % threads.count() == 0;
+  const int64_t parts = std::min<int64_t>(problem.kv_heads, threads.count() * (divides ? 1 : 2));
   threads.Run(tiles.size() * parts, [&](int64_t task) {
     const int64_t part = task % parts;
     attend(problem, tiles[task / parts], part * problem.kv_heads / parts,

@@ -8,10 +8,7 @@ struct Float16 { uint16_t bits; };
 
 // A core reads two streams of memory faster than one, so the weights of even and of odd inputs
 // are packed apart.
-#ifndef STREAMS
-#define STREAMS 2
-#endif
-constexpr int kStreams = STREAMS;
+constexpr int kStreams = 2;
 constexpr int kPage = 16;  // Tokens in a page of KV.
 constexpr int kLineBytes = 64;
 
@@ -28,7 +25,7 @@ struct Matmul {
 
 struct Attention {
   const float* queries;  // [tokens, kv_heads * group, head_dim]
-  const void* pool;      // [pages, kPage, 2 * kv_heads, head_dim]
+  const void* pool;      // [pages, kv_heads, 2, kPage, head_dim]
   float* out;            // As queries.
   int64_t kv_heads, group, head_dim;
 };

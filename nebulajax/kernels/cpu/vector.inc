@@ -21,6 +21,13 @@ INLINE Vector Read(const void* from) {
 
 INLINE void Store(float* to, Floats vector) { __builtin_memcpy(to, &vector, sizeof vector); }
 
+// Keeps a value in its register and its turn. Without it GCC reorders a tile's FMAs, and spills.
+INLINE void Pin([[maybe_unused]] Floats& value) {
+#if defined(HAS_X86_CONVERSIONS) && !defined(__clang__)
+  asm volatile("" : "+v"(value));
+#endif
+}
+
 INLINE Floats Splat(float x) { return x - Floats{}; }
 
 INLINE Floats Load(const float* from) { return Read<Floats>(from); }
