@@ -4,6 +4,7 @@ python -m launch.bench --config=tiny --compare=pooled,pooled:paper,plain --concu
 """
 
 import contextlib
+import itertools
 import statistics
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from nebulajax.bench.targets import EngineTarget, Target, UrlTarget, emulated_ll
 _ENGINE_OPTIONS = common.define_engine_flags()
 _WORKLOAD = scenario_flags.define_workload_flags(requests=None)
 _TRACE_FILES = scenario_flags.define_trace_flags()
-_COMPARE = flags.DEFINE_list("compare", [], "modes to compare, each as mode or mode:policy")
+_COMPARE = flags.DEFINE_list("compare", [], "engines, each as mode[:policy][:option=value...]")
 _URLS = flags.DEFINE_multi_string("url", [], "a server to drive; repeat the flag for more")
 _EMULATE = flags.DEFINE_bool("emulate", False, "workers only sleep for the profile's times")
 _PROMPTS = flags.DEFINE_string("prompts", None, "a text or JSON Lines file of users' turns")
@@ -33,14 +34,21 @@ _WINDOW = flags.DEFINE_enum("window", None, ["whole", "authors"], "authors if em
 _JSON = flags.DEFINE_bool("json", False, "print one JSON object")
 
 
+def _variant(name: str) -> dict[str, str]:
+    words = [part for part in name.split(":") if "=" not in part]
+    if len(words) > 2:
+        raise ConfigError(f"Cannot compare {name!r}; write mode[:policy][:option=value...].")
+    options = dict(part.split("=", 1) for part in name.split(":") if "=" in part)
+    return dict(zip(("mode", "policy"), words, strict=False)) | options
+
+
 def _open_targets(workload: dict[str, Any], stack: contextlib.ExitStack) -> dict[str, Target]:
     """All stay up for the whole benchmark, so that their repeats can take turns."""
     options = _ENGINE_OPTIONS()
     targets: dict[str, Target] = {url: UrlTarget(url) for url in _URLS.value}
     wants_engine = options or _EMULATE.value or not targets
     for name in _COMPARE.value or (["nebulajax"] if wants_engine else []):
-        variant = dict(zip(("mode", "policy"), name.split(":", 1), strict=False))
-        chosen = options | (variant if _COMPARE.value else {})
+        chosen = options | (_variant(name) if _COMPARE.value else {})
         if _EMULATE.value:
             llm = emulated_llm(
                 scenario_flags.make_scenario(chosen, transfers="profiled", **workload)
@@ -52,7 +60,8 @@ def _open_targets(workload: dict[str, Any], stack: contextlib.ExitStack) -> dict
 
 
 def _prompts(workload: dict[str, Any]) -> list[Any]:
-    count, seed = workload["requests"], workload["seed"]
+    """Each repeat gets its own, or a prefix cache would answer all but the first."""
+    count, seed = workload["requests"] * _REPEATS.value, workload["seed"]
     if not _PROMPTS.value:
         return prompt_sources.synthetic_prompts(count, workload["prompt_tokens"], seed)
     if _EMULATE.value:
@@ -75,23 +84,25 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         targets = _open_targets(workload, stack)
         runs: dict[str, list[dict[str, Any]]] = {name: [] for name in targets}
-        for name in tqdm.tqdm([*targets] * _REPEATS.value, desc="Benchmarking"):
-            load: dict[str, Any] = {
-                "concurrency": _CONCURRENCY.value,
-                "rate": _RATE.value,
-                "seed": workload["seed"],
-            }
-            trace = run_load(targets[name], prompts, params, **load)
-            window_ns = metrics.window_of(trace, window, len(prompts))
+        count = workload["requests"]
+        load: dict[str, Any] = {"concurrency": _CONCURRENCY.value, "rate": _RATE.value}
+        turns = list(itertools.product(range(0, len(prompts), count), targets))
+        for first, name in tqdm.tqdm(turns, desc="Benchmarking"):
+            own = prompts[first : first + count]
+            trace = run_load(targets[name], own, params, seed=workload["seed"], **load)
+            window_ns = metrics.window_of(trace, window, count)
             runs[name].append(metrics.summarize(trace, *window_ns, targets[name].workers))
     if trace.jobs:
         save(trace, window_ns)
 
-    results = {}
+    results, first_runs = {}, next(iter(runs.values()))
     for name, repeats in runs.items():
         rates = [run["tokens_per_s"] for run in repeats]
-        middle = repeats[rates.index(statistics.median_low(rates))]
-        results[name] = middle | {"tokens_per_s_range": {"min": min(rates), "max": max(rates)}}
+        ratios = [rate / run["tokens_per_s"] for rate, run in zip(rates, first_runs, strict=True)]
+        results[name] = repeats[rates.index(statistics.median_low(rates))] | {
+            "tokens_per_s_range": {"min": min(rates), "max": max(rates)},
+            "rate_over_first": statistics.median(ratios),
+        }
     kind = "emulated" if _EMULATE.value else "measured"
     if _JSON.value:
         common.print_json({"kind": kind, "window": window, "results": results, "runs": runs})

@@ -1,10 +1,13 @@
-"""Measures a CPU config: start-up, memory, speculation's gain, and a step against the floor.
+"""Measures a CPU config: start-up, memory, speculation's gain, a long prompt, and one step.
 
 python -m launch.bench_cpu --config=cpu
 """
 
+import asyncio
+import itertools
 import json
 import os
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -18,10 +21,13 @@ from absl import flags
 from launch import common
 from nebulajax import LLM, ConfigError, SamplingParams
 from nebulajax.bench.profiling import measure_in_worker
+from nebulajax.bench.prompts import synthetic_prompts
 from nebulajax.kernels.cpu.library import find_library
 from nebulajax.kv.pages import PAGE_TOKENS
 from nebulajax.runtime.choice import settle_config
 from nebulajax.runtime.plan import Plan, make_plan
+
+_LONG_PROMPT, _USUAL_ROUNDS = 1000, 20
 
 _ENGINE_OPTIONS = common.define_engine_flags()
 _PROMPTS = flags.DEFINE_multi_string(
@@ -70,6 +76,34 @@ def _compare(speculative: LLM, plain: LLM) -> dict[str, float]:
     }
 
 
+async def _long_prompt(llm: LLM) -> dict[str, float]:
+    """Its first token, fresh and cached, and then what its prefill does to a running stream."""
+    first, second = synthetic_prompts(2, min(_LONG_PROMPT, llm.max_model_len - 1), seed=0)
+
+    async def first_token_s(prompt: list[int]) -> float:
+        began = time.perf_counter()
+        await asyncio.to_thread(llm.generate, prompt, SamplingParams(max_tokens=1), use_tqdm=False)
+        return time.perf_counter() - began
+
+    fresh_s, cached_s = await first_token_s(first), await first_token_s(first)
+    times, prefill = [], None
+    messages = [{"role": "user", "content": _PROMPTS.value[0]}]
+    params = SamplingParams(temperature=0, max_tokens=llm.max_model_len, ignore_eos=True)
+    async for _ in llm.stream_chat(messages, params):
+        times.append(time.perf_counter())
+        if len(times) == _USUAL_ROUNDS + 1:
+            prefill = asyncio.create_task(first_token_s(second))
+        if prefill and prefill.done():
+            break
+    waits = [after - before for before, after in itertools.pairwise(times)]
+    return {
+        "first_token_s": fresh_s,
+        "cached_first_token_s": cached_s,
+        "usual_round_s": statistics.median(waits[:_USUAL_ROUNDS]),
+        "longest_wait_in_prefill_s": max(waits[_USUAL_ROUNDS:]),
+    }
+
+
 def _memory(llm: LLM, plan: Plan) -> dict[str, float]:
     """Each role's peak resident memory, host store included, beside its weights and its KV."""
     report = {}
@@ -77,7 +111,7 @@ def _memory(llm: LLM, plan: Plan) -> dict[str, float]:
         setup, status = planned.start.setups[-1], Path(f"/proc/{worker['pid']}/status").read_text()
         kv_bytes = setup.limits.pages * PAGE_TOKENS * plan.token_bytes[setup.role]
         report[f"{setup.role}_peak_mb"] = int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
-        report[f"{setup.role}_weights_mb"] = setup.weights.nbytes / 1e6
+        report[f"{setup.role}_weights_mb"] = setup.weights.stored_bytes(setup.quantization) / 1e6
         report[f"{setup.role}_kv_mb"] = kv_bytes / 1e6
     return report
 
@@ -90,12 +124,13 @@ def main() -> None:
     if (
         config.platform != "cpu"
         or config.mode != "pooled"
-        or not config.depth
+        or not config.draft_model
+        or config.max_depth < 4
         or not psutil.LINUX
         or not find_library()
     ):
         raise ConfigError(
-            "This needs Linux, the C++ kernels, and a pooled CPU config with a draft."
+            "This needs Linux, the C++ kernels, and a pooled CPU config that drafts 4 or more."
         )
     options = msgspec.structs.asdict(config)
     with tempfile.TemporaryDirectory() as empty_cache:
@@ -105,6 +140,7 @@ def main() -> None:
         plain = {"model": config.model, "platform": "cpu", "dtype": config.dtype}
         with llm, LLM(**plain, max_model_len=llm.max_model_len) as plain_llm:
             report = _compare(llm, plain_llm) | _memory(llm, plan)
+            report |= asyncio.run(_long_prompt(llm))
         llm, warm_s = _start(options)
         llm.close()
         report |= {"cold_start_s": cold_s, "warm_start_s": warm_s}

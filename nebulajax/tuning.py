@@ -19,6 +19,7 @@ class Tuning:
     # Shapes.
     prefill_tokens: int
     bucket_growth: int
+    smallest_tokens: int
     smallest_draft_rows: int
     chunk_bytes: int  # Of one restore.
     staging_buffers: int  # For each bank.
@@ -31,11 +32,11 @@ class Tuning:
             return self._ladder(32, limits.prefill_tokens)
         # A target's prefill and verify jobs are one program, so they share their buckets.
         smaller, larger = sorted([limits.batch_rows * (limits.depth + 1), limits.prefill_tokens])
-        return sorted({smaller, *self._ladder(8, larger)})
+        return sorted({smaller, *self._ladder(self.smallest_tokens, larger)})
 
     def _ladder(self, size: int, largest: int) -> list[int]:
         sizes = []
-        while size < largest:
+        while 3 * size <= 2 * largest:  # A size close to the largest is not worth its compile.
             sizes.append(size)
             size *= self.bucket_growth
         return [*sizes, largest]
@@ -48,8 +49,9 @@ _CPU = Tuning(
     flops_per_ns=150,
     link_bytes_per_ns=4,
     link_latency_ns=100_000,
-    prefill_tokens=48,
-    bucket_growth=4,
+    prefill_tokens=54,
+    bucket_growth=3,
+    smallest_tokens=6,
     smallest_draft_rows=1,
     chunk_bytes=4 * MIB,
     staging_buffers=2,
@@ -62,6 +64,7 @@ _ACCELERATOR = Tuning(
     link_latency_ns=400_000,
     prefill_tokens=512,
     bucket_growth=2,
+    smallest_tokens=8,
     smallest_draft_rows=8,
     chunk_bytes=32 * MIB,
     staging_buffers=12,

@@ -10,7 +10,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from nebulajax.kernels.ragged import Ragged, spread, tile
-from nebulajax.kv.layout import ByToken, Pool, pool_shape
+from nebulajax.kv.device import Layers, Tokens
+from nebulajax.kv.layout import ByToken, Pool, pool_shape, read
 
 MASKED = -1e30  # Finite, so that a query which sees nothing yields no NaN.
 _BLOCK_PAGES = 8
@@ -94,6 +95,10 @@ class Kernels:
         token = spread(batch.counts, tokens)
         flat = attended.reshape(-1, heads, head_dim)[padded.offsets[token.row] + token.within]
         return jnp.where(token.live[:, None, None], flat, 0).astype(queries.dtype)
+
+    def gather(self, layers: Layers, slots: Int[Array, " tokens"]) -> Tokens:
+        """The KV at `slots`, for write-back. Those in the spare page may give anything."""
+        return jnp.stack([read(layer, slots) for layer in layers], axis=1)
 
 
 def _attend_tiles(

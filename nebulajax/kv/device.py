@@ -29,10 +29,6 @@ class DevicePool:
         return result
 
 
-def gather(layers: Layers, slots: Int[Array, " tokens"]) -> Tokens:
-    return jnp.stack([layout.read(layer, slots) for layer in layers], axis=1)
-
-
 def scatter(layers: Layers, slots: Int[Array, " tokens"], kv: Tokens) -> tuple[Layers, Array]:
     """Also returns a small array to wait on, since the layers are soon donated again."""
     layers = [layout.write(layer, slots, kv[:, index]) for index, layer in enumerate(layers)]

@@ -157,9 +157,17 @@ class Decoder(nnx.Module):
 
 
 def _rotation(spec: ModelSpec, positions: Int[Array, " tokens"]) -> Rotation:
-    frequencies = jnp.asarray(spec.rope.frequencies(spec.head_dim), jnp.float32)
-    angles = positions.astype(jnp.float32)[:, None, None] * frequencies
-    return jnp.cos(angles) * spec.rope.amplitude, jnp.sin(angles) * spec.rope.amplitude
+    def compute() -> Rotation:
+        frequencies = jnp.asarray(spec.rope.frequencies(spec.head_dim), jnp.float32)
+        angles = positions.astype(jnp.float32)[:, None, None] * frequencies
+        return jnp.cos(angles) * spec.rope.amplitude, jnp.sin(angles) * spec.rope.amplitude
+
+    # Left alone, XLA computes these again for every head of every layer. On the CPU, JAX 0.10
+    # fuses through a barrier, but not through a branch.
+    return jax.lax.platform_dependent(
+        cpu=lambda: jax.lax.cond(positions[0] >= 0, compute, compute),
+        default=lambda: jax.lax.optimization_barrier(compute()),
+    )
 
 
 def _rotate(

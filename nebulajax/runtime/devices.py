@@ -55,6 +55,8 @@ def worker_environment(platform: str, device: int, *, native_threads: bool) -> d
     }
     if native_threads:
         environment["PJRT_NPROC"] = "1"  # XLA's pool would fight the kernels' for the cores.
+    if platform == "cpu":  # Huge pages for XLA's arrays: fewer faults, and fewer TLB misses.
+        environment.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     if platform == "gpu":
         environment["CUDA_VISIBLE_DEVICES"] = _visible("CUDA_VISIBLE_DEVICES", device)
     if platform == "tpu":

@@ -11,7 +11,7 @@ from nebulajax.profile import ModelProfile, Point, read_profile
 from nebulajax.protocol import Role
 from nebulajax.tuning import tuning_for
 
-_KNEE = 4  # How sharply a pass turns from being bound by memory to being bound by arithmetic.
+_KNEE = 6  # How sharply a pass turns from being bound by memory to being bound by arithmetic.
 _ROOFLINE_TOKENS = sorted({base * 2**power for base in (4, 5, 6, 7) for power in range(9)} | {1})
 
 

@@ -10,6 +10,7 @@ for the most tokens a second at the costs observed:
 """
 
 import itertools
+import math
 import operator
 
 from nebulajax.profile import Workload
@@ -22,7 +23,7 @@ from nebulajax.sched.state import Batch, Request, Worker
 
 _GAIN_TO_CHANGE = 1.01
 _GAIN_TO_START = 1.05  # Leaving depth 0 costs a prefill of all that the draft has missed.
-_EXTRA_PROPOSALS = 8  # In a draft job, beyond the usual depth, for rows that are still sure.
+_FRACTIONS = (0.25, 0.5)  # All draft one token, and only this share of them is verified.
 _HOPED_ACCEPTANCE = 0.85
 _SCOUT_ROUNDS = 8
 _SCOUT_SHARE = 0.015  # Of the time at depth 0.
@@ -47,6 +48,7 @@ class Speculation:
         )
         self._drafts, self._lookups = DraftAcceptance(), LookupAcceptance()
         self._requests, self._context, self._idle_ns = 0, 0, 0.0
+        self._proposals: float = 0  # Verified, in a usual round.
         self._plain_jobs, self._wants_scout = 0, False
 
     def adapt(self, requests: int, finished: Batch | None = None) -> None:
@@ -58,18 +60,20 @@ class Speculation:
         elif requests == self._requests:
             return
         self._requests = requests
-        paces = [pace_of(self._pools, requests, self._context, d) for d in range(self.most + 1)]
+        choices = [0, *_FRACTIONS, *range(1, self.most + 1)]
+        paces = {each: pace_of(self._pools, requests, self._context, each) for each in choices}
 
-        def best_depth(acceptance: float) -> int:
-            rates = [p.rounds_per_ns * tokens_per_round(acceptance, d) for d, p in enumerate(paces)]
-            rates[self.depth] *= _GAIN_TO_CHANGE if self.depth else _GAIN_TO_START
-            return rates.index(max(rates))
+        def best(acceptance: float) -> float:
+            rates = {n: paces[n].rounds_per_ns * tokens_per_round(acceptance, n) for n in choices}
+            rates[self._proposals] *= _GAIN_TO_CHANGE if self.depth else _GAIN_TO_START
+            return max(choices, key=rates.__getitem__)
 
-        self.depth = best_depth(self._drafts.rate)
-        self._idle_ns = paces[self.depth].idle_ns
-        self._cap = self.depth and min(self.depth + _EXTRA_PROPOSALS // requests, self.most)
+        self._proposals = best(self._drafts.rate)
+        self.depth, self._idle_ns = math.ceil(self._proposals), paces[self._proposals].idle_ns
+        # A job lasts as long as its deepest row, so only a few rows may go far beyond the usual.
+        self._cap = self.depth and min(self.depth + self.most // requests**2, self.most)
         self._plain_jobs = 0 if self.depth else self._plain_jobs + bool(finished)
-        self._wants_scout = self._is_scout_due() and best_depth(_HOPED_ACCEPTANCE) > 0
+        self._wants_scout = self._is_scout_due() and best(_HOPED_ACCEPTANCE) > 0
 
     def depth_for(self, request: Request) -> int:
         """The most to draft in the request's next round.
@@ -114,6 +118,7 @@ class Speculation:
             return False
         job_ns = self._pools.job_ns
         scout_ns = _SCOUT_ROUNDS * job_ns[Role.DRAFT](Workload(Job.DRAFT, 1, 1, 0))
+        scout_ns += job_ns[Role.DRAFT](Workload(Job.PREFILL, self._context, 1, 0))
         plain_ns = self._plain_jobs * job_ns[Role.TARGET](Workload(Job.VERIFY, 1, 1, 0))
         return scout_ns <= _SCOUT_SHARE * plain_ns
 

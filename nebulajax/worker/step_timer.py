@@ -17,12 +17,14 @@ from nebulajax.kernels.cpu import native
 from nebulajax.kernels.cpu.library import find_library
 from nebulajax.kv.host import create_store
 from nebulajax.kv.pages import pages_for
+from nebulajax.models.weights import numpy_dtype
 from nebulajax.protocol import Input, Job, Prepare, RowInput, RowLayout, Setup
 from nebulajax.tuning import MIB
 from nebulajax.worker.executor import Executor
 
-_CONTEXT = 128
-_TURNS = 21
+_CONTEXT, _LONG_CONTEXT = 200, 2000
+_ROWS = 5
+_TURNS = 61
 
 
 def _milliseconds(work: Callable[[], object]) -> float:
@@ -35,33 +37,37 @@ def main() -> None:
     setup = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Setup)
     path = find_library()
     assert path is not None, "the floor is measured by the C++ kernels"
-    store = create_store(setup.host_pages, 4 * math.prod(setup.weights.spec.kv_shape))
+    token_bytes = numpy_dtype(setup.dtype).itemsize * math.prod(setup.weights.spec.kv_shape)
+    store = create_store(setup.host_pages, token_bytes)
     executor = Executor(setup, store, lambda progress: None)
     mebibytes = -(-setup.weights.nbytes // MIB)
     memory = native.allocate(mebibytes * MIB)
     memory[:] = 1
     read = functools.partial(native.load(path).NebulaRead, memory.ctypes, mebibytes)
-    layout = RowLayout([], list(range(1, 1 + pages_for(_CONTEXT + 16))), 0, 0, 0)
+    long = min(_LONG_CONTEXT, setup.limits.context - _ROWS)
+    layout = RowLayout([], list(range(1, 1 + pages_for(long + _ROWS))), 0, 0, 0)
 
-    def run(job: Job, row: RowInput) -> None:
-        executor.compute(Prepare(1, 0, setup.role, job, [layout]), Input(1, [row]))
+    def verify(rows: int, context: int) -> float:
+        given = Input(1, [RowInput(context, [1] * rows, rows)])
+        prepare = Prepare(1, 0, setup.role, Job.VERIFY, [layout])
+        return _milliseconds(lambda: executor.compute(prepare, given))
 
-    def verify(rows: int) -> float:
-        return _milliseconds(lambda: run(Job.VERIFY, RowInput(_CONTEXT, [1] * rows, rows)))
+    def turn() -> dict[str, float]:
+        floor = min(_milliseconds(functools.partial(read, streams)) for streams in (4, 8))
+        five, one, at_long = verify(_ROWS, _CONTEXT), verify(1, _CONTEXT), verify(1, long)
+        added_kv = floor * (long - _CONTEXT) * token_bytes / memory.nbytes
+        return {
+            "memory_floor_ms": floor,
+            "one_row_ms": one,
+            "five_rows_ms": five,
+            "long_context_ms": at_long,
+            "one_row_over_floor": one / floor,
+            "five_rows_over_one": five / one,
+            "growth_over_kv_read": (at_long - one) / added_kv,
+        }
 
-    run(Job.PREFILL, RowInput(0, list(range(_CONTEXT)), 1))
-    turns = [
-        (
-            min(_milliseconds(functools.partial(read, streams)) for streams in (4, 8)),
-            verify(1),
-            verify(setup.limits.depth + 1),
-        )
-        for _ in range(_TURNS)
-    ]
-    names = ("memory_floor_ms", "one_row_ms", "verify_ms")
-    report = dict(zip(names, map(statistics.median, zip(*turns, strict=True)), strict=True))
-    report["one_row_over_floor"] = statistics.median(one / floor for floor, one, _ in turns)
-    print(json.dumps(report))
+    turns = [turn() for _ in range(_TURNS)]
+    print(json.dumps({name: statistics.median(each[name] for each in turns) for name in turns[0]}))
 
 
 if __name__ == "__main__":

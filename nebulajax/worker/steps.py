@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from nebulajax.kernels.paged import PagedOps
 from nebulajax.kernels.ragged import Ragged, spread
 from nebulajax.kernels.reference import Kernels
-from nebulajax.kv.device import Layers, Tokens, gather
+from nebulajax.kv.device import Layers, Tokens
 from nebulajax.kv.pages import PAGE_TOKENS, SPARE_PAGE
 from nebulajax.models.decoder import Decoder
 from nebulajax.models.sampling import SamplingRows, best, confidence, score
@@ -53,7 +53,7 @@ def forward(
     chosen = jnp.zeros(0, jnp.int32)
     if shape.samples:
         chosen = best(_score(model, hidden, ops, step.samples, step.sampling, shape.samples))
-    return layers, StepOutput(chosen, gather(layers, ops.slots))
+    return layers, StepOutput(chosen, kernels.gather(layers, ops.slots))
 
 
 class _Drafting(NamedTuple):
@@ -102,7 +102,7 @@ def draft(
     _, slots = _locate(written, shape.tokens + shape.samples - shape.rows)
     return done.layers, StepOutput(
         done.proposals[asked.row, asked.within],
-        gather(done.layers, slots),
+        kernels.gather(done.layers, slots),
         done.confidences[asked.row, asked.within],
     )
 

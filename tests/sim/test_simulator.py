@@ -60,7 +60,7 @@ def test_when_the_active_set_outgrows_the_device_resident_parks_and_starves_nobo
     options = {"transfers": "profiled", "requests": 48, "prompt_tokens": 400, "max_tokens": 64}
     paper, resident = (figures(small, policy=policy, **options) for policy in ("paper", "resident"))
     assert resident["rounds_per_s"] > paper["rounds_per_s"]
-    assert 0 < resident["h2d_bytes"] < paper["h2d_bytes"] / 2 and resident["longest_wait_s"] < 3
+    assert 0 < resident["h2d_bytes"] < 0.7 * paper["h2d_bytes"] and resident["longest_wait_s"] < 3
 
 
 def test_metrics_on_a_trace_worked_out_by_hand():

@@ -2,6 +2,7 @@
 // bfloat16 arrives as U16, for the reason that `Kernels.stored_dtype` gives.
 
 #include <algorithm>
+#include <cstring>
 #include <vector>
 
 #include "instruction_sets.h"
@@ -79,6 +80,30 @@ ffi::Error AttentionHandler(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer pool
   return ffi::Error::Success();
 }
 
+// As `Kernels.gather`. Padding lies in page 0, and its part of the output is never touched.
+ffi::Error GatherHandler(ffi::BufferR1<ffi::S32> slots, ffi::RemainingArgs pools,
+                         ffi::Result<ffi::AnyBuffer> out) {
+  const auto shape = out->dimensions();
+  const int64_t layers = shape[1], planes = shape[2];
+  const int64_t row_bytes = shape[3] * ffi::ByteWidth(out->element_type());
+  for (int64_t layer = 0; layer < layers; ++layer) {
+    const auto pool = pools.get<ffi::AnyBuffer>(layer);
+    if (pool.has_error()) return pool.error();
+    for (int64_t token = 0; token < shape[0]; ++token) {
+      const int64_t slot = slots.typed_data()[token], page = slot / kPage;
+      if (page <= 0 || page >= pool->dimensions()[0]) continue;
+      const char* from = static_cast<const char*>(pool->untyped_data()) +
+                         (page * planes * kPage + slot % kPage) * row_bytes;
+      char* to = static_cast<char*>(out->untyped_data()) +
+                 (token * layers + layer) * planes * row_bytes;
+      for (int64_t plane = 0; plane < planes; ++plane) {
+        std::memcpy(to + plane * row_bytes, from + plane * kPage * row_bytes, row_bytes);
+      }
+    }
+  }
+  return ffi::Error::Success();
+}
+
 }  // namespace
 
 #pragma GCC visibility push(default)
@@ -122,5 +147,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaAttention, AttentionHandler,
                                   .Arg<ffi::BufferR1<ffi::S32>>()
                                   .Ret<ffi::BufferR3<ffi::F32>>()
                                   .Attr<int64_t>("instruction_set"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    NebulaGather, GatherHandler,
+    ffi::Ffi::Bind().Arg<ffi::BufferR1<ffi::S32>>().RemainingArgs().Ret<ffi::AnyBuffer>());
 
 #pragma GCC visibility pop

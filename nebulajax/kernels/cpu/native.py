@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int, Shaped, UInt8
 
 from nebulajax.kernels.ragged import Ragged
 from nebulajax.kernels.reference import Kernels
+from nebulajax.kv.device import Layers, Tokens
 from nebulajax.kv.layout import Pool
 
 _STREAMS, _INNER_MULTIPLE = 2, 4  # As in the C++.
@@ -28,7 +29,7 @@ def load(path: Path) -> ctypes.CDLL:
     library = ctypes.CDLL(str(path))
     has_affinity = hasattr(os, "sched_getaffinity")
     library.NebulaStartThreads(len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count())
-    for name in ("NebulaMatmul", "NebulaAttention"):
+    for name in ("NebulaMatmul", "NebulaAttention", "NebulaGather"):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     return library
 
@@ -87,3 +88,11 @@ class CpuKernels(Kernels):
         call = jax.ffi.ffi_call("NebulaAttention", jax.ShapeDtypeStruct(queries.shape, jnp.float32))
         operands = (queries.astype(jnp.float32), pool, batch.page_table, batch.starts, batch.counts)
         return call(*operands, instruction_set=self.instruction_set).astype(queries.dtype)
+
+    def gather(self, layers: Layers, slots: Int[Array, " tokens"]) -> Tokens:
+        if not self.reads_by_head(layers[0].shape[-1]):
+            return super().gather(layers, slots)
+        _, kv_heads, _, _, head_dim = layers[0].shape
+        shape = (len(slots), len(layers), 2 * kv_heads, head_dim)
+        call = jax.ffi.ffi_call("NebulaGather", jax.ShapeDtypeStruct(shape, layers[0].dtype))
+        return call(slots, *layers)
