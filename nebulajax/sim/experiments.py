@@ -220,6 +220,20 @@ def resident_against_paper(run: Run, plot: Plot) -> str:
     return _table([*head, "`paper`, longest wait, s", "`resident`, longest wait, s"], rows)
 
 
+def automatic_depth(run: Run, plot: Plot) -> str:
+    depths, rows = range(9), []
+    for requests in (1, 8, 32, 64, 128, 192, 256, 384, 512):
+        load = {"transfers": "profiled", "requests": requests}
+        cases = [*({"depth": depth} for depth in depths), {"depth": "auto"}]
+        cases.append({"depth": "auto", "acceptance": 0})
+        *fixed, auto, useless = (each["tokens_per_s"] for each in run(load | c for c in cases))
+        best = max(depths, key=fixed.__getitem__)
+        ratios = (f"{auto / fixed[best]:.3f}", f"{useless / fixed[0]:.3f}")
+        rows.append([requests, f"{fixed[0]:,.0f}", best, f"{fixed[best]:,.0f}", *ratios])
+    head = ["Requests", "Depth 0, tokens/s", "Best fixed depth", "Its tokens/s", "`auto` over it"]
+    return _table([*head, "`auto` with a useless draft, over depth 0"], rows)
+
+
 EXPERIMENTS = {
     experiment.__name__: experiment
     for experiment in (
@@ -230,5 +244,6 @@ EXPERIMENTS = {
         figure_10,
         figure_11,
         resident_against_paper,
+        automatic_depth,
     )
 }

@@ -16,6 +16,7 @@ def launch(name, *flags):
 
 def test_generate_on_the_tiny_config_shows_progress_and_prints_one_json_object():
     flags = ["--config=tiny", "--max_draft_batch=1", "--max_target_batch=1", "--json"]
+    flags += ["--depth=4", "--lookup", "--draft_quantization=int8"]
     done = launch(
         "generate",
         *flags,
@@ -86,12 +87,16 @@ def test_a_measured_profile_feeds_the_simulator_and_the_planner(tmp_path, qwen):
 
 def test_bench_compares_emulated_modes_with_repeats():
     workload = ["--requests=6", "--max_tokens=8", "--concurrency=3", "--repeats=2"]
-    report = report_of("bench", "--emulate", "--compare=pooled:paper,colocated", *workload)
+    report = report_of(
+        "bench", "--emulate", "--compare=pooled:paper,colocated:depth=auto", *workload
+    )
     assert report["kind"] == "emulated"
     for runs in report["runs"].values():
         assert [run["tokens_per_s"] * run["seconds"] for run in runs] == pytest.approx([48, 48])
     paper, colocated = report["results"].values()
-    assert paper["h2d_bytes"] > colocated["h2d_bytes"] == 6 * 19 * (112 + 144) * 1024
+    # At this load `auto` skips the draft, so only the target restores the prompts.
+    assert paper["h2d_bytes"] > colocated["h2d_bytes"] == 6 * 19 * 144 * 1024
+    assert paper["rate_over_first"] == 1
 
 
 def test_reproduce_rewrites_only_its_own_part_of_the_page(tmp_path):

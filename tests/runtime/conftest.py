@@ -5,8 +5,8 @@ from tests.support import engines
 
 @pytest.fixture(scope="package")
 def plain(qwen):
-    """Decoding with no draft: the oracle for everything that speculates."""
-    with engines.start(qwen) as llm:
+    """Decoding with no draft and no prefix cache: the oracle for every feature."""
+    with engines.start(qwen, enable_prefix_caching=False) as llm:
         yield llm
 
 

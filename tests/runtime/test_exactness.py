@@ -74,6 +74,7 @@ def test_smollm2_with_two_workers_a_pool_equals_transformers():
     questions = ["Why is the sky blue?", "What is 2+2? Be brief.", "Write a haiku about rain 🌧️."]
     questions += ["Say hello in Chinese and in Japanese.", "Count on: " + "one, two, " * 40]
     options = engines.SMALL | {"draft_workers": 2, "target_workers": 2, "policy": "paper"}
+    options["depth"] = 4
     with LLM(hf.SMOL_360M, draft_model=hf.SMOL_135M, **options) as llm:
         conversations = [[{"role": "user", "content": question}] for question in questions]
         results = llm.chat(conversations, SamplingParams(temperature=0, max_tokens=24))
@@ -105,6 +106,40 @@ def test_depth_4_with_a_draft_that_is_often_wrong(near, plain, expected):
     assert 0.15 < assert_exact(near, plain, expected) < 0.85
 
 
+def test_auto_depth_lookup_and_an_int8_draft_together(qwen, plain, expected):
+    options = {"depth": "auto", "lookup": True, "draft_quantization": "int8"}
+    with engines.start(qwen, qwen, **options) as llm:
+        assert_exact(llm, plain, expected)
+        assert llm.stats()["cached_tokens"] > 0
+
+
+def test_an_int8_copy_of_the_target_is_nearly_always_accepted(qwen, plain, expected):
+    with engines.start(qwen, qwen, depth=5, draft_quantization="int8") as llm:
+        assert 0.6 < assert_exact(llm, plain, expected) < 1
+
+
+def test_lookup_with_no_draft_model(qwen, plain, expected):
+    with engines.start(qwen, depth=5, lookup=True) as llm:
+        assert_exact(llm, plain, expected)
+        prompts, before = PROMPTS[:6], llm.stats()
+        assert token_ids(llm, prompts, greedy(250)) == token_ids(plain, prompts, greedy(250))
+        seen = changes(llm, before)
+        assert seen["proposed_tokens"] > seen["accepted_tokens"] > 0
+        assert [worker["role"] for worker in llm.stats()["workers"]] == ["target"]
+
+
+def test_any_worker_reuses_a_prefix_that_another_computed(self_draft, plain):
+    common = random_prompt(100, seed=7)
+    prompts = [[*common, *random_prompt(length, seed=8)] for length in range(1, 13)]
+    before = self_draft.stats()
+    results = self_draft.generate(prompts, greedy(20), use_tqdm=False)
+    assert [result.num_cached_tokens for result in results] == [0, *[96] * 11]
+    assert [r.outputs[0].token_ids for r in results] == token_ids(plain, prompts, greedy(20))
+    seen = changes(self_draft, before)
+    assert seen["cached_tokens"] == 96 * 11 and plain.stats()["cached_tokens"] == 0
+    assert seen["accepted_tokens"] >= 0.97 * seen["proposed_tokens"] > 0
+
+
 def test_depth_8_with_an_unrelated_draft(qwen, unrelated_draft, plain, expected):
     with engines.start(qwen, unrelated_draft, depth=8) as llm:
         assert assert_exact(llm, plain, expected) < 0.15
@@ -130,7 +165,7 @@ def test_resident_gives_the_same_tokens_with_a_tenth_of_the_papers_traffic(
     [("paired", ["draft", "target"]), ("colocated", ["both"]), ("plain", ["target"])],
 )
 def test_the_baselines_give_the_same_tokens_and_restore_nothing(qwen, plain, expected, mode, roles):
-    with engines.start(qwen, qwen, depth=5, mode=mode) as llm:
+    with engines.start(qwen, qwen, depth=5, mode=mode, enable_prefix_caching=False) as llm:
         assert assert_exact(llm, plain, expected) >= (0 if mode == "plain" else 0.97)
         stats = llm.stats()
     assert [worker["role"] for worker in stats["workers"]] == roles

@@ -6,14 +6,17 @@ import shutil
 
 import pytest
 
-from nebulajax import LLM, ConfigError
+from nebulajax import LLM, ConfigError, deployment
 from nebulajax.config import read_config
 from nebulajax.models.checkpoint import Checkpoint
 from nebulajax.models.spec import read_spec
 from nebulajax.models.tiny import byte_tokenizer
 from nebulajax.models.weights import Weights
-from nebulajax.runtime import choice, devices, plan
+from nebulajax.profile import read_profile
+from nebulajax.runtime import choice, devices, models, plan
 from nebulajax.runtime.devices import Machine
+from nebulajax.sim import planner
+from nebulajax.sim.scenario import Scenario
 from nebulajax.tuning import GIB
 
 RTX_4090 = int(0.92 * 23.6 * GIB)
@@ -41,7 +44,7 @@ def planned(monkeypatch):
 
     def make(machine, config=None, **options):
         monkeypatch.setattr(choice, "inspect_machine", lambda platform: machine)
-        monkeypatch.setattr(plan, "open_checkpoint", qwen3)
+        monkeypatch.setattr(models, "open_checkpoint", qwen3)
         return plan.make_plan(*choice.settle_config(config, options))
 
     return make
@@ -144,6 +147,29 @@ def test_the_mode_can_change_alone(planned, caplog, mode, roles, ignored):
     made = planned(gpus(4), "rtx4090x4", mode=mode, draft_workers=1, policy="paper")
     assert "".join(role[0] for worker in made.workers for role in worker.roles) == roles
     assert made.settings.policy == "cohorts" and ignored in caplog.text
+
+
+@pytest.mark.parametrize("requests", [2, 8])
+def test_mode_auto_takes_the_planners_choice(planned, caplog, requests):
+    made = planned(gpus(2), "rtx4090x4", mode="auto", planned_requests=requests)
+    workload = Scenario(profile=read_profile("paper"), transfers="profiled", requests=requests)
+    results = map(planner.evaluate, planner.shortlist(workload, 2))
+    best = max(results, key=lambda each: each["tokens_per_s"])["options"]
+    assert f"the planner chose mode={best['mode']}," in caplog.text
+    assert [worker.roles for worker in made.workers] == deployment.worker_roles(
+        best["mode"], best.get("draft_workers", 0), best["target_workers"]
+    )
+
+
+def test_only_the_draft_is_quantized_and_plain_mode_drops_lookup(planned):
+    machine = Machine(free_host_bytes=16 * GIB)
+    made = planned(machine, "cpu")
+    assert [worker.start.setups[0].quantization for worker in made.workers] == ["int8", "none"]
+    assert made.settings.auto_depth and made.settings.lookup
+    assert planned(machine, "cpu", draft_workers=0).settings.lookup
+    assert not planned(machine, "cpu", mode="plain").settings.lookup
+    assert not planned(machine, "cpu", depth="0").settings.lookup
+    assert not planned(gpus(4), "rtx4090x4").settings.auto_depth
 
 
 def test_without_the_compiled_kernels_there_is_a_warning(planned, caplog, monkeypatch):

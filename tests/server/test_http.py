@@ -108,7 +108,8 @@ def test_chat_whole_and_streamed_with_usage(http, qwen):
         "assistant",
         *[None] * len(deltas[1:]),
     ]
-    assert (last.choices, last.usage) == ([], reply.usage)
+    assert (last.choices, last.usage.total_tokens) == ([], reply.usage.total_tokens)
+    assert last.usage.prompt_tokens_details.cached_tokens == 16
 
 
 def test_usage_ends_at_a_stop_inside_a_run(http, qwen):
