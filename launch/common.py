@@ -1,5 +1,6 @@
 """What the entry points share: the engine's flags, logging, and errors without a traceback."""
 
+import gc
 import json
 import logging
 import os
@@ -68,6 +69,8 @@ def run(main: Callable[[], None]) -> NoReturn:
             raise app.UsageError(f"Unexpected argument {arguments[1]!r}; write --name=value.")
         logging.basicConfig(format="%(message)s", level=logging.WARNING, force=True)
         logging.getLogger("nebulajax").setLevel(logging.INFO)
+        # At the default of 700, collecting costs as much as scheduling thousands of requests.
+        gc.set_threshold(100_000)
         try:
             main()
         except NebulaError as error:

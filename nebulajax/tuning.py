@@ -29,10 +29,11 @@ class Tuning:
         if job is Job.DRAFT:
             return self._ladder(self.smallest_draft_rows, limits.batch_rows)
         if role is Role.DRAFT:
-            return self._ladder(32, limits.prefill_tokens)
+            return self._ladder(4 * self.smallest_tokens, limits.prefill_tokens)
         # A target's prefill and verify jobs are one program, so they share their buckets.
         smaller, larger = sorted([limits.batch_rows * (limits.depth + 1), limits.prefill_tokens])
-        return sorted({smaller, *self._ladder(self.smallest_tokens, larger)})
+        above = [size for size in self._ladder(self.smallest_tokens, larger) if size > smaller]
+        return self._ladder(self.smallest_tokens, smaller) + above
 
     def _ladder(self, size: int, largest: int) -> list[int]:
         sizes = []

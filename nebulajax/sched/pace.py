@@ -45,7 +45,7 @@ def pace_of(pools: Pools, requests: int, context: int, proposals: float) -> Pace
         rounds = min(targets * rows, requests) / verify_ns
     elif pools.in_turns:
         cohort = min(pools.draft_rows, each)
-        cycle_ns = draft_ns(cohort) + -(-cohort // rows) * verify_ns
+        cycle_ns: float = draft_ns(cohort) + -(-cohort // rows) * verify_ns
         rounds = min(targets * cohort, requests) / cycle_ns
     else:
         draft_rows = min(pools.draft_rows, -(-requests // pools.draft_workers))

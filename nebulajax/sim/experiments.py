@@ -223,8 +223,8 @@ def resident_against_paper(run: Run, plot: Plot) -> str:
 def automatic_depth(run: Run, plot: Plot) -> str:
     depths, rows = range(9), []
     for requests in (1, 8, 32, 64, 128, 192, 256, 384, 512):
-        load = {"transfers": "profiled", "requests": requests}
-        cases = [*({"depth": depth} for depth in depths), {"depth": "auto"}]
+        load: Options = {"transfers": "profiled", "requests": requests}
+        cases: list[Options] = [{"depth": depth} for depth in [*depths, "auto"]]
         cases.append({"depth": "auto", "acceptance": 0})
         *fixed, auto, useless = (each["tokens_per_s"] for each in run(load | c for c in cases))
         best = max(depths, key=fixed.__getitem__)
