@@ -32,7 +32,7 @@ class Tuning:
             return self._ladder(4 * self.smallest_tokens, limits.prefill_tokens)
         # A target's prefill and verify jobs are one program, so they share their buckets.
         smaller, larger = sorted([limits.batch_rows * (limits.depth + 1), limits.prefill_tokens])
-        above = [size for size in self._ladder(self.smallest_tokens, larger) if size > smaller]
+        above = self._ladder(smaller * self.bucket_growth, larger) if larger > smaller else []
         return self._ladder(self.smallest_tokens, smaller) + above
 
     def _ladder(self, size: int, largest: int) -> list[int]:
@@ -44,13 +44,14 @@ class Tuning:
 
 
 # The CPU's kernels skip padding, so few buckets do. Its chunks stay in the cache between copies.
+# Its sizes are whole tiles of six rows, and a prefill chunk takes about six one-row steps.
 _CPU = Tuning(
     defaults={"max_draft_batch": 32, "max_target_batch": 32},
     memory_bytes_per_ns=25,
     flops_per_ns=150,
     link_bytes_per_ns=4,
     link_latency_ns=100_000,
-    prefill_tokens=54,
+    prefill_tokens=42,
     bucket_growth=3,
     smallest_tokens=6,
     smallest_draft_rows=1,

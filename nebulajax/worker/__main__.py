@@ -1,7 +1,6 @@
 """A worker process: `python -m nebulajax.worker SOCKET_DESCRIPTOR ENGINE_PID`."""
 
 import contextlib
-import ctypes
 import gc
 import os
 import socket
@@ -13,6 +12,7 @@ from typing import NoReturn
 
 from nebulajax.framing import Unframer, frame
 from nebulajax.protocol import Command, Event, Failed, Ready, Role, Start
+from nebulajax.worker.heap import trim_heap
 from nebulajax.worker.service import Device, Service
 from nebulajax.worker.timed import EmulatedDevice
 
@@ -61,8 +61,7 @@ def _exit_with_engine(engine_pid: int) -> NoReturn:
 def _release_startup_memory() -> None:
     gc.collect()
     gc.freeze()  # Later collections then skip JAX's many objects, and do not stall a batch.
-    with contextlib.suppress(AttributeError):  # Only glibc has it.
-        ctypes.CDLL(None).malloc_trim(0)
+    trim_heap()
 
 
 def _open_device(link: _Link) -> Device:

@@ -23,6 +23,7 @@ from nebulajax.protocol import (
     Setup,
 )
 from nebulajax.tuning import tuning_for
+from nebulajax.worker.heap import trim_heap
 from nebulajax.worker.loading import load_model
 from nebulajax.worker.packing import Chosen, pack, shape_of, unpack
 from nebulajax.worker.programs import Programs
@@ -66,6 +67,7 @@ class Executor:
             report(Progress("compiling", _LOADING_SHARE + share * (1 - _LOADING_SHARE)))
             self.compiled[shape] = self._programs.trace_job(job, shape).lower().compile()
             self._run(shape, [], [])
+            trim_heap()
 
         chunk = min(max(tuning.chunk_bytes // self._store.token_bytes, 1), limits.context)
         self.scatters = {

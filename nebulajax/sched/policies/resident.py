@@ -47,7 +47,7 @@ class ResidentPolicy(Policy):
         return worker.available_ns - self._restore_ns[worker] - _MARGIN_NS
 
     def build(self, now: int, lane: Lane, job: Job) -> Decision | None:
-        if job is Job.VERIFY and self.settings.shared_cores and self._more_are_coming(lane):
+        if self.settings.shared_cores and lane.role is Role.TARGET and self._holds(lane, job):
             return Decision([])
         free_ns, link = max(now, lane.worker.available_ns), lane.cost.restore
         job_ns = self._job_ns(lane, job, lane.limits.batch_rows)
@@ -91,12 +91,14 @@ class ResidentPolicy(Policy):
             fit.rows, max(start_ns, now + restore_ns) + self._job_ns(lane, job, len(fit.rows))
         )
 
-    def _more_are_coming(self, lane: Lane) -> bool:
-        waiting = self.placement.waiting
+    def _holds(self, lane: Lane, job: Job) -> bool:
+        waiting, latest = self.placement.waiting, lane.worker.latest
+        if job is Job.PREFILL:  # Or two chunks would run while a stream is only being drafted.
+            return bool(latest and latest.job is job and latest.phase < Phase.FINISHED)
         if waiting[Role.TARGET, Job.VERIFY] >= lane.limits.batch_rows:
             return False
         drafts = [batch for each in self._lanes[Role.DRAFT] for batch in each.worker.banks]
-        running = [lane.worker.latest, *(b for b in drafts if b and b.job is Job.DRAFT)]
+        running = [latest, *(b for b in drafts if b and b.job is Job.DRAFT)]
         is_busy = any(batch and batch.phase < Phase.FINISHED for batch in running)
         return is_busy or waiting[Role.DRAFT, Job.DRAFT] > 0
 
