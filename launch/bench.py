@@ -3,9 +3,11 @@
 python -m launch.bench --config=tiny --compare=pooled,pooled:paper,plain --concurrency=4
 """
 
+import collections
 import contextlib
 import itertools
 import statistics
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +27,9 @@ _COMPARE = flags.DEFINE_list("compare", [], "engines, each as mode[:policy][:opt
 _URLS = flags.DEFINE_multi_string("url", [], "a server to drive; repeat the flag for more")
 _EMULATE = flags.DEFINE_bool("emulate", False, "workers only sleep for the profile's times")
 _PROMPTS = flags.DEFINE_string("prompts", None, "a text or JSON Lines file of users' turns")
-_CONCURRENCY = flags.DEFINE_integer("concurrency", None, "the most requests outstanding", 1)
+_CONCURRENCY = flags.DEFINE_multi_integer(
+    "concurrency", [], "most requests outstanding; repeatable", 1
+)
 _RATE = flags.DEFINE_float("rate", None, "Poisson arrivals a second", 1e-3)
 _REPEATS = flags.DEFINE_integer("repeats", 3, "runs of each, which take turns", 1)
 _TEMPERATURE = flags.DEFINE_float("temperature", 0, "0 is greedy")
@@ -59,21 +63,38 @@ def _open_targets(workload: dict[str, Any], stack: contextlib.ExitStack) -> dict
     return targets
 
 
-def _prompts(workload: dict[str, Any]) -> list[Any]:
-    """Each repeat gets its own, or a prefix cache would answer all but the first."""
-    count, seed = workload["requests"] * _REPEATS.value, workload["seed"]
+def _prompts(count: int, workload: dict[str, Any]) -> Iterator[Any]:
+    """Each run gets its own, or a prefix cache would answer all but the first."""
+    seed = workload["seed"]
     if not _PROMPTS.value:
-        return prompt_sources.synthetic_prompts(count, workload["prompt_tokens"], seed)
+        return iter(prompt_sources.synthetic_prompts(count, workload["prompt_tokens"], seed))
     if _EMULATE.value:
         raise ConfigError("Emulated devices read no text; use --prompt_tokens, not --prompts.")
-    return prompt_sources.draw_prompts(
-        prompt_sources.read_prompts(Path(_PROMPTS.value)), count, seed
-    )
+    texts = prompt_sources.read_prompts(Path(_PROMPTS.value))
+    return iter(prompt_sources.draw_prompts(texts, count, seed))
+
+
+def _loads(requests: int | None) -> list[tuple[int | None, int]]:
+    """Each concurrency, with its number of requests."""
+    if len(_CONCURRENCY.value) > 1:
+        return [(each, requests or each) for each in dict.fromkeys(_CONCURRENCY.value)]
+    return [(next(iter(_CONCURRENCY.value), None), requests or (512 if _EMULATE.value else 16))]
+
+
+def _result(repeats: list[dict[str, Any]], first: list[dict[str, Any]]) -> dict[str, Any]:
+    rates = [run["tokens_per_s"] for run in repeats]
+    ratios = [rate / run["tokens_per_s"] for rate, run in zip(rates, first, strict=True)]
+    return repeats[rates.index(statistics.median_low(rates))] | {
+        "tokens_per_s_range": {"min": min(rates), "max": max(rates)},
+        "rate_over_first": statistics.median(ratios),
+    }
 
 
 def main() -> None:
-    workload, save = {"requests": 512 if _EMULATE.value else 16} | _WORKLOAD(), _TRACE_FILES()
-    prompts = _prompts(workload)
+    workload, save = _WORKLOAD(), _TRACE_FILES()
+    loads = _loads(workload.get("requests"))
+    workload["requests"] = max(count for _, count in loads)
+    prompts = _prompts(_REPEATS.value * sum(count for _, count in loads), workload)
     params = SamplingParams(
         max_tokens=workload["max_tokens"],
         temperature=_TEMPERATURE.value,
@@ -81,28 +102,23 @@ def main() -> None:
     )
     all_at_once = not _CONCURRENCY.value and not _RATE.value
     window = _WINDOW.value or ("authors" if _EMULATE.value and all_at_once else "whole")
+    runs: dict[str, list[dict[str, Any]]] = collections.defaultdict(list)
+    results = {}
     with contextlib.ExitStack() as stack:
         targets = _open_targets(workload, stack)
-        runs: dict[str, list[dict[str, Any]]] = {name: [] for name in targets}
-        count = workload["requests"]
-        load: dict[str, Any] = {"concurrency": _CONCURRENCY.value, "rate": _RATE.value}
-        turns = list(itertools.product(range(0, len(prompts), count), targets))
-        for first, name in tqdm.tqdm(turns, desc="Benchmarking"):
-            own = prompts[first : first + count]
-            trace = run_load(targets[name], own, params, seed=workload["seed"], **load)
-            window_ns = metrics.window_of(trace, window, count)
-            runs[name].append(metrics.summarize(trace, *window_ns, targets[name].workers))
+        turns = [load for load in loads for _ in range(_REPEATS.value)]
+        for concurrency, count in tqdm.tqdm(turns, desc="Benchmarking"):
+            own = list(itertools.islice(prompts, count))
+            columns = [f"{name} x{concurrency}" if len(loads) > 1 else name for name in targets]
+            for column, target in zip(columns, targets.values(), strict=True):
+                arrivals: dict[str, Any] = {"concurrency": concurrency, "rate": _RATE.value}
+                trace = run_load(target, own, params, seed=workload["seed"], **arrivals)
+                window_ns = metrics.window_of(trace, window, count)
+                runs[column].append(metrics.summarize(trace, *window_ns, target.workers))
+                results[column] = _result(runs[column], runs[columns[0]])
     if trace.jobs:
         save(trace, window_ns)
 
-    results, first_runs = {}, next(iter(runs.values()))
-    for name, repeats in runs.items():
-        rates = [run["tokens_per_s"] for run in repeats]
-        ratios = [rate / run["tokens_per_s"] for rate, run in zip(rates, first_runs, strict=True)]
-        results[name] = repeats[rates.index(statistics.median_low(rates))] | {
-            "tokens_per_s_range": {"min": min(rates), "max": max(rates)},
-            "rate_over_first": statistics.median(ratios),
-        }
     kind = "emulated" if _EMULATE.value else "measured"
     if _JSON.value:
         common.print_json({"kind": kind, "window": window, "results": results, "runs": runs})

@@ -3,34 +3,42 @@
 from typing import Any
 
 from nebulajax.config import Config
+from nebulajax.errors import ConfigError
 from nebulajax.profile import FILE_VERSION, Profile
 from nebulajax.protocol import Role
 from nebulajax.runtime.devices import Machine, usable_cores
 from nebulajax.runtime.models import open_models, profile_of
 from nebulajax.sim import planner
 from nebulajax.sim.scenario import Scenario
+from nebulajax.tuning import GIB
 
 _REQUESTS_A_DEVICE = 4
+_CPU_WORKER_BYTES = 2 * GIB  # Besides weights: the process, and some KV.
 
 
 def planned_options(config: Config, machine: Machine) -> dict[str, Any]:
     """The winner of `launch.plan`, but for its depth, which the scheduler chooses better."""
+    models = {role: profile_of(config, role, each) for role, each in open_models(config).items()}
     if config.platform == "cpu":
-        devices = max(len(usable_cores()) // config.worker_cores, 1) if config.worker_cores else 1
+        each_bytes = sum(model.weight_bytes for model in models.values()) + _CPU_WORKER_BYTES
+        by_cores = len(usable_cores()) // config.worker_cores if config.worker_cores else 1
+        devices = max(min(by_cores, machine.free_host_bytes // each_bytes), 1)
         memory_bytes = machine.free_host_bytes // devices
     else:
         devices, memory_bytes = len(machine.device_bytes), min(machine.device_bytes)
-    models = {role: profile_of(config, role, each) for role, each in open_models(config).items()}
     profile = Profile(
         version=FILE_VERSION,
         device=config.platform,
         memory_bytes=memory_bytes,
         target=models[Role.TARGET],
-        draft=models.get(Role.DRAFT) if config.depth else None,
+        draft=models.get(Role.DRAFT) if config.depth and config.draft_workers else None,
     )
     requests = config.planned_requests or _REQUESTS_A_DEVICE * devices
     workload = Scenario(profile=profile, transfers="profiled", requests=requests)
-    results = map(planner.evaluate, planner.shortlist(workload, devices))
+    try:
+        results = map(planner.evaluate, planner.shortlist(workload, devices))
+    except ConfigError:  # Nothing fits, which the memory plan explains better.
+        return {"mode": "plain", "target_workers": 1}
     options = max(results, key=lambda each: each["tokens_per_s"])["options"]
     options.pop("depth", None)
     for limit in options.keys() & {"max_draft_batch", "max_target_batch"}:

@@ -38,28 +38,29 @@ def settle_config(
         options["platform"] = machine.platform
     config = Config(**{**tuning_for(options["platform"]).defaults, **options})
     if config.mode == "auto":
-        config = _resolve_mode(config, machine, given)
+        config = _resolve_mode(config, machine, options)
+        given.pop("planned_requests", None)
     config = _apply_mode(config, given)
     _check_devices(config, machine)
     return config, machine
 
 
-def _resolve_mode(config: Config, machine: Machine, given: Mapping[str, Any]) -> Config:
-    """The planner decides the workers. Batch limits that the user gave still hold."""
+def _resolve_mode(config: Config, machine: Machine, options: Mapping[str, Any]) -> Config:
+    """The planner decides the workers. Batch limits in `options` still hold."""
     if config.platform not in ("cpu", machine.platform):
         return msgspec.structs.replace(config, mode="plain")  # Refused for its missing devices.
     planned = planned_options(config, machine)
-    planned |= {name: given[name] for name in planned if name in given and "batch" in name}
+    planned |= {name: options[name] for name in planned if name in options and "batch" in name}
+    if planned["mode"] == "plain" and config.lookup:  # The same workers, but they may look up.
+        planned |= {"mode": "pooled", "draft_workers": 0}
     chosen = ", ".join(f"{name}={value}" for name, value in planned.items())
     _log.warning("With mode=auto, the planner chose %s.", chosen)
-    if planned["mode"] == "plain" and config.lookup:
-        planned |= {"mode": "pooled", "draft_workers": 0}
     return msgspec.structs.replace(config, **planned)
 
 
 def _apply_mode(config: Config, given: Mapping[str, Any]) -> Config:
     """Sets aside the options that the mode has no use for, so that `mode` can change alone."""
-    mode, unused = config.mode, ["planned_requests"] * (given.get("mode", "auto") != "auto")
+    mode, unused = config.mode, ["planned_requests"]
     if mode == "plain" or not config.depth:
         unused += ["lookup"]
         config = msgspec.structs.replace(config, lookup=False, draft_model=None)
@@ -94,6 +95,7 @@ def pick_config(machine: Machine) -> tuple[str, dict[str, Any]]:
         changes["mode"] = "colocated"
     if min(machine.device_bytes, default=machine.free_host_bytes) < 7 * GIB:
         changes |= {"model": "HuggingFaceTB/SmolLM2-360M-Instruct", "draft_workers": 0}
+        changes.pop("mode", None)
     return "cpu", changes
 
 

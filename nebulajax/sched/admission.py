@@ -1,7 +1,7 @@
 """Who holds pages in the host store: admission, shared prefixes, growth and release."""
 
 import collections
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
 from nebulajax.kv.prefixes import SharedPages, extend_digests
@@ -22,26 +22,35 @@ class Admission:
             for role, count in settings.host_pages.items()
         }
         self.queued: collections.OrderedDict[int, Request] = collections.OrderedDict()
-        self.active: dict[int, Request] = {}  # Oldest first.
+        self.active: dict[int, Request] = {}  # In order of admission.
         self.draining: set[Request] = set()  # Closed, but a copy may still touch their pages.
         self._max_active, self._policy = settings.max_active_requests, policy
         self._shares_prefixes, self._counters = settings.cached_pages > 0, counters
         self._promised: dict[bytes, Request] = {}  # Pages that a target's prefill will publish.
 
-    def admit(self, lengths: Callable[[Request], Mapping[Role, int]]) -> Iterator[Request]:
-        """In order of arrival, while every active request could still grow by a page."""
-        while self.queued and len(self.active) < self._max_active:
-            request = next(iter(self.queued.values()))
+    def admit(self, lengths: Callable[[Request], Mapping[Role, int]]) -> list[Request]:
+        """In order of arrival, while every active request could still grow by a page.
+
+        One that waits for another's prefill keeps its place, and lets the rest pass.
+        """
+        admitted = []
+        for request in self.queued.values():
+            if len(self.active) >= self._max_active:
+                break
+            if request.awaited_digest in self._promised:
+                continue
             needed = lengths(request)
             found = self._find_prefixes(request, needed)
-            if self._is_promised_more(request, len(found[Role.TARGET])):
-                return
+            request.awaited_digest = self._worth_awaiting(request, len(found[Role.TARGET]))
+            if request.awaited_digest in self._promised:
+                continue
             if not self._has_room(needed, found) or not self._policy.admit(request):
-                return
+                break
             self._adopt(request, found)
             self.reserve(request, needed)
-            self.active[request.id] = self.queued.pop(request.id)
-            yield request
+            self.active[request.id] = request
+            admitted.append(request)
+        return [self.queued.pop(request.id) for request in admitted]
 
     def reserve(self, request: Request, lengths: Mapping[Role, int]) -> bool:
         """Grows each model's pages to hold `lengths` tokens, or else changes nothing."""
@@ -94,10 +103,11 @@ class Admission:
             for role, length in lengths.items()
         }
 
-    def _is_promised_more(self, request: Request, found: int) -> bool:
-        """Whether another request is still computing a long prefix of this one's prompt."""
+    def _worth_awaiting(self, request: Request, found: int) -> bytes:
+        """The digest of the next page that it could share, if that makes a long prefix."""
         page = max(found, _WORTH_WAITING_PAGES - 1)
-        return page < len(request.digests) and request.digests[page] in self._promised
+        is_usable = page < min(len(request.digests), (len(request.tokens) - 1) // PAGE_TOKENS)
+        return request.digests[page] if is_usable else b""
 
     def _has_room(self, lengths: Mapping[Role, int], found: Mapping[Role, list[int]]) -> bool:
         return all(

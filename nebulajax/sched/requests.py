@@ -60,11 +60,11 @@ class Requests:
             del self._starved[oldest]
             self._advance(oldest, now)
             if oldest in self._starved:
-                youngest = next(reversed(self.admission.active.values()))
+                youngest = max(self.admission.active.values(), key=lambda request: request.arrival)
                 if youngest is oldest or self.admission.draining:
                     return
                 self._preempt(youngest)
-        admitted = list(self.admission.admit(lambda each: self._lengths(each, len(each.tokens))))
+        admitted = self.admission.admit(lambda each: self._lengths(each, len(each.tokens)))
         self._speculation.adapt(len(self.admission.active))
         for request in admitted:
             self._advance(request, now)
@@ -142,7 +142,7 @@ class Requests:
         length = len(request.tokens)
         if request.verifying or not request.decoding:
             length += len(request.proposals) + 1
-        depth = min(self._speculation.depth_for(request), self._draft_room(request))
+        depth = self._speculation.depth_for(request, self._draft_room(request))
         draft = request.kv[Role.DRAFT]
         draft_behind = depth > 0 and (draft.prefilling or length - draft.valid > DRAFT_CATCH_UP)
         if not depth and draft.pool is not None:

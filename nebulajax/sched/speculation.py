@@ -24,10 +24,10 @@ from nebulajax.sched.state import Batch, Request, Worker
 _GAIN_TO_CHANGE = 1.01
 _GAIN_TO_START = 1.05  # Leaving depth 0 costs a prefill of all that the draft has missed.
 _FRACTIONS = (0.25, 0.5)  # All draft one token, and only this share of them is verified.
-_HOPED_ACCEPTANCE = 0.85
+_HIGHEST_RATE = 0.95  # For the floor, which would otherwise rise above any confidence.
 _SCOUT_ROUNDS = 8
 _SCOUT_SHARE = 0.015  # Of the time at depth 0.
-_LEAST_SCOUT_GAP = 64  # Verify jobs.
+_LEAST_SCOUT_GAP, _MOST_SCOUT_GAP = 64, 4096  # Verify jobs.
 _TRIM_STEPS = 16
 
 
@@ -38,13 +38,14 @@ class Speculation:
         self.lookup_depth = self.most if settings.lookup else 0
         self._deepest = self.most if drafts else 0
         self.depth = self._cap = 0 if self._is_auto else self._deepest
+        self._job_ns = {lane.role: lane.cost.job_ns for lane in drafts + targets}
         self._pools = Pools(
             draft_workers=len(drafts),
             target_workers=1 if settings.shared_cores else len(targets),
             draft_rows=drafts[0].limits.batch_rows if drafts else 0,
             target_rows=targets[0].limits.batch_rows,
             in_turns=settings.shared_cores or settings.policy == "cohorts",
-            job_ns={lane.role: lane.cost.job_ns for lane in drafts + targets},
+            job_ns=self._job_ns,
         )
         self._drafts, self._lookups = DraftAcceptance(), LookupAcceptance()
         self._requests, self._context, self._idle_ns = 0, 0, 0.0
@@ -57,40 +58,41 @@ class Speculation:
             return
         if finished:
             self._context = finished.workload.context // len(finished.rows)
+            for role, kv in finished.rows[0].request.kv.items():
+                if kv.last_run:  # An unused worker's costs have never been corrected.
+                    self._job_ns[role] = kv.last_run.cost.job_ns
         elif requests == self._requests:
             return
         self._requests = requests
         choices = [0, *_FRACTIONS, *range(1, self.most + 1)]
         paces = {each: pace_of(self._pools, requests, self._context, each) for each in choices}
-
-        def best(acceptance: float) -> float:
-            rates = {n: paces[n].rounds_per_ns * tokens_per_round(acceptance, n) for n in choices}
-            rates[self._proposals] *= _GAIN_TO_CHANGE if self.depth else _GAIN_TO_START
-            return max(choices, key=rates.__getitem__)
-
-        self._proposals = best(self._drafts.rate)
+        rate = self._drafts.rate
+        rates = {n: pace.rounds_per_ns * tokens_per_round(rate, n) for n, pace in paces.items()}
+        rates[self._proposals] *= _GAIN_TO_CHANGE if self.depth else _GAIN_TO_START
+        self._proposals = max(rates, key=rates.__getitem__)
         self.depth, self._idle_ns = math.ceil(self._proposals), paces[self._proposals].idle_ns
         # A job lasts as long as its deepest row, so only a few rows may go far beyond the usual.
         self._cap = self.depth and min(self.depth + self.most // requests**2, self.most)
         self._plain_jobs = 0 if self.depth else self._plain_jobs + bool(finished)
-        self._wants_scout = self._is_scout_due() and best(_HOPED_ACCEPTANCE) > 0
+        self._wants_scout = self._is_scout_due()
 
-    def depth_for(self, request: Request) -> int:
+    def depth_for(self, request: Request, room: int) -> int:
         """The most to draft in the request's next round.
 
-        At depth 0 nothing would show that the draft had become useful, so now and then one
+        At depth 0 nothing would show that the draft had become useful or cheap, so now and then one
         request scouts: it drafts a token in each of a few rounds.
         """
-        if self._wants_scout and request.decoding:
+        if self._wants_scout and request.decoding and room >= _SCOUT_ROUNDS:
             self._wants_scout, self._plain_jobs, request.scouting = False, 0, _SCOUT_ROUNDS
             self._drafts.loosen()
-        return self._cap or min(request.scouting, 1)
+        return min(self._cap or min(request.scouting, 1), room)
 
     def floor_for(self, request: Request) -> float:
         """Decision 2, as `RowInput.floor`."""
         if not self._is_auto:
             return 0
-        return self._drafts.rate ** (max(self.depth - 0.5, 0) / self._drafts.power(request))
+        rate = min(self._drafts.rate, _HIGHEST_RATE)
+        return rate ** (max(self.depth - 0.5, 0) / self._drafts.power(request))
 
     def propose(self, batch: Batch) -> None:
         """Sets the proposals of a verify job's rows."""
@@ -114,9 +116,9 @@ class Speculation:
             self._lookups.observe(request.match, committed)
 
     def _is_scout_due(self) -> bool:
-        if self._plain_jobs < _LEAST_SCOUT_GAP:
-            return False
-        job_ns = self._pools.job_ns
+        if not _LEAST_SCOUT_GAP <= self._plain_jobs < _MOST_SCOUT_GAP:
+            return self._plain_jobs >= _MOST_SCOUT_GAP
+        job_ns = self._job_ns
         scout_ns = _SCOUT_ROUNDS * job_ns[Role.DRAFT](Workload(Job.DRAFT, 1, 1, 0))
         scout_ns += job_ns[Role.DRAFT](Workload(Job.PREFILL, self._context, 1, 0))
         plain_ns = self._plain_jobs * job_ns[Role.TARGET](Workload(Job.VERIFY, 1, 1, 0))

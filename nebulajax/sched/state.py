@@ -64,6 +64,7 @@ class Request:
     closed: bool = False
 
     digests: list[bytes] = dataclasses.field(default_factory=list)  # Of its full pages.
+    awaited_digest: bytes = b""  # It stays queued while another request is computing this page.
     cached_tokens: int | None = None  # Known once it is admitted.
 
     depth: int = 0  # The most to draft in the open round.

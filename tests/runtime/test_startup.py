@@ -113,6 +113,7 @@ def test_a_machine_that_is_too_small_is_refused(planned, machine, config, messag
         (gpus(3), "rtx4090x4", "Qwen3-8B", "d t t"),
         (gpus(1), "rtx4090x4", "Qwen3-8B", "dt"),
         (gpus(2, 6 * GIB), "cpu", "360M", "t"),
+        (gpus(1, 6 * GIB), "cpu", "360M", "t"),
         (gpus(2, 8 * GIB), "cpu", "1.7B", "d t"),
         (Machine(free_host_bytes=16 * GIB), "cpu", "1.7B", "d t"),
         (Machine(free_host_bytes=4 * GIB), "cpu", "360M", "t"),
@@ -159,6 +160,14 @@ def test_mode_auto_takes_the_planners_choice(planned, caplog, requests):
     assert [worker.roles for worker in made.workers] == deployment.worker_roles(
         best["mode"], best.get("draft_workers", 0), best["target_workers"]
     )
+
+
+def test_mode_auto_respects_the_users_limits_and_the_machines(planned):
+    options = {"mode": "auto", "draft_workers": 0, "max_target_batch": 2}
+    (worker,) = planned(Machine(free_host_bytes=16 * GIB), "cpu", **options).workers
+    assert [(s.role, s.limits.batch_rows) for s in worker.start.setups] == [("target", 2)]
+    with pytest.raises(ConfigError, match="Too little memory"):
+        planned(Machine(free_host_bytes=GIB), "cpu", mode="auto")
 
 
 def test_only_the_draft_is_quantized_and_plain_mode_drops_lookup(planned):

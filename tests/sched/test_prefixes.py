@@ -38,3 +38,16 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
     assert cached_tokens([PROMPT, other, PROMPT], host_pages=12) == [0, 0, 64]
     assert cached_tokens([PROMPT, PROMPT], cached_pages=2) == [0, 32]
     assert cached_tokens([PROMPT, PROMPT], cached_pages=0) == [0, 0]
+
+
+def test_a_request_that_waits_for_a_prefix_holds_up_no_other():
+    cluster = Cluster(settings(targets=2, prefill_tokens=4, features={"cached_pages": 64}))
+    for index, prompt in enumerate([PROMPT, PROMPT, [39]]):
+        cluster.submit(0, submit(index, prompt, 1))
+    assert next(iter(cluster.run().reasons)) == 2 and cluster.cached[1] == 96
+
+
+def test_requests_do_not_wait_for_a_last_page_that_they_could_not_share():
+    cluster = Cluster(settings(features={"cached_pages": 64}))
+    cluster.scheduler.step(0, [submit(index, PROMPT[:64], 1) for index in range(4)])
+    assert len(cluster.scheduler.requests.admission.active) == 4

@@ -42,6 +42,12 @@ def test_auto_is_near_the_best_fixed_depth(requests, acceptance):
     assert rates["auto"] > 0.95 * max(rates.values()) > 1.3 * min(rates.values())
 
 
+def test_a_perfect_draft_stays_deep():
+    result = run(SMALL, "auto", 1, mode="colocated", acceptance=1, max_tokens=3000)
+    depths = [job.workload.passes for job in result.trace.jobs if job.workload.job is Job.DRAFT]
+    assert min(depths[-50:-5]) >= 5
+
+
 def test_on_the_papers_profile_one_request_skips_the_draft_pool_and_many_use_it():
     paper = read_profile("paper")
     few, many = (run(paper, "auto", requests).trace.jobs for requests in (1, 256))
