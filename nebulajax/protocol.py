@@ -104,6 +104,7 @@ class Limits(_Record, frozen=True, kw_only=True):
     batch_rows: int
     shared_rows: int  # For both banks together.
     prefill_tokens: int
+    long_prefill_tokens: int | None = None  # A smaller chunk, for the rest of a long prompt.
     depth: int
     pages: int
     context: int

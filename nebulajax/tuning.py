@@ -18,6 +18,7 @@ class Tuning:
     link_latency_ns: int
     # Shapes.
     prefill_tokens: int
+    long_prefill_tokens: int | None = None  # As in `Limits`.
     bucket_growth: int
     smallest_tokens: int
     smallest_draft_rows: int
@@ -44,7 +45,7 @@ class Tuning:
 
 
 # The CPU's kernels skip padding, so few buckets do. Its chunks stay in the cache between copies.
-# Its sizes are whole tiles of six rows, and a prefill chunk takes about six one-row steps.
+# Its sizes are whole tiles of six rows, and a prefill chunk takes under ten one-row steps.
 _CPU = Tuning(
     defaults={"max_draft_batch": 32, "max_target_batch": 32},
     memory_bytes_per_ns=25,
@@ -52,6 +53,7 @@ _CPU = Tuning(
     link_bytes_per_ns=4,
     link_latency_ns=100_000,
     prefill_tokens=42,
+    long_prefill_tokens=30,
     bucket_growth=3,
     smallest_tokens=6,
     smallest_draft_rows=1,

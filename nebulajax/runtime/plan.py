@@ -129,6 +129,7 @@ def _setup(config: Config, role: Role, pool: Pool, sizes: Sizes) -> Setup:
         batch_rows=pool.batch_rows,
         shared_rows=BANKS * pool.batch_rows,
         prefill_tokens=tuning_for(config.platform).prefill_tokens,
+        long_prefill_tokens=tuning_for(config.platform).long_prefill_tokens,
         depth=config.max_depth,
         pages=pages,
         context=context,

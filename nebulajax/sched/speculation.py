@@ -28,6 +28,8 @@ _HIGHEST_RATE = 0.95  # For the floor, which would otherwise rise above any conf
 _SCOUT_ROUNDS = 8
 _SCOUT_SHARE = 0.015  # Of the time at depth 0.
 _LEAST_SCOUT_GAP, _MOST_SCOUT_GAP = 64, 4096  # Verify jobs.
+_LIKELY_SAVING = 0.2  # Of a token's time, from drafting.
+_LONG_CHUNK = 512
 _TRIM_STEPS = 16
 
 
@@ -85,6 +87,8 @@ class Speculation:
         if self._wants_scout and request.decoding and room >= _SCOUT_ROUNDS:
             self._wants_scout, self._plain_jobs, request.scouting = False, 0, _SCOUT_ROUNDS
             self._drafts.loosen()
+        if self._cap and self._is_auto and not self._is_worth_catching_up(request, room):
+            return 0
         return min(self._cap or min(request.scouting, 1), room)
 
     def floor_for(self, request: Request) -> float:
@@ -114,6 +118,16 @@ class Speculation:
             request.scouting = max(request.scouting - 1, 0)
         if request.match.tokens:
             self._lookups.observe(request.match, committed)
+
+    def _is_worth_catching_up(self, request: Request, room: int) -> bool:
+        """A request that is near its end cannot earn back a long prefill of the draft."""
+        missed = len(request.tokens) - request.kv[Role.DRAFT].valid
+        if missed <= 2 * self.most:
+            return True
+        rows = min(self._requests, self._pools.target_rows)
+        plain_ns = self._job_ns[Role.TARGET](Workload(Job.VERIFY, rows, 1, 0)) / rows
+        chunk_ns = self._job_ns[Role.DRAFT](Workload(Job.PREFILL, _LONG_CHUNK, 1, 0))
+        return missed * chunk_ns / _LONG_CHUNK <= room * plain_ns * _LIKELY_SAVING
 
     def _is_scout_due(self) -> bool:
         if not _LEAST_SCOUT_GAP <= self._plain_jobs < _MOST_SCOUT_GAP:

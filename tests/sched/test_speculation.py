@@ -42,6 +42,13 @@ def test_auto_is_near_the_best_fixed_depth(requests, acceptance):
     assert rates["auto"] > 0.95 * max(rates.values()) > 1.3 * min(rates.values())
 
 
+@pytest.mark.parametrize(("max_tokens", "drafts"), [(10, False), (200, True)])
+def test_the_draft_reads_a_long_prompt_only_for_an_answer_that_repays_it(max_tokens, drafts):
+    options = {"prompt_tokens": 1000, "max_tokens": max_tokens, "prefilled": False}
+    jobs = run(SMALL, "auto", 1, mode="colocated", **options).trace.jobs
+    assert any(job.role is Role.DRAFT for job in jobs) == drafts
+
+
 def test_a_perfect_draft_stays_deep():
     result = run(SMALL, "auto", 1, mode="colocated", acceptance=1, max_tokens=3000)
     depths = [job.workload.passes for job in result.trace.jobs if job.workload.job is Job.DRAFT]

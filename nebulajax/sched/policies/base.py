@@ -11,6 +11,8 @@ from nebulajax.sched.placement import Placement
 from nebulajax.sched.speculation import Speculation
 from nebulajax.sched.state import Lane, Request, Row, Worker
 
+_LONG_PROMPT = 128  # Beyond it, attention makes a chunk slower, and streams wait for many chunks.
+
 
 class Decision(NamedTuple):
     """The rows to freeze. With none, the worker is asked again at `retry_ns`, or at any event."""
@@ -65,7 +67,8 @@ def need_of(request: Request, lane: Lane, job: Job) -> Need:
     if job is Job.PREFILL:
         # The draft leaves the last token to its first draft job, which needs one to feed.
         goal = len(request.tokens) - (lane.role is Role.DRAFT)
-        reach = min(goal, kv.valid + limits.prefill_tokens)
+        smaller = kv.valid >= _LONG_PROMPT and limits.long_prefill_tokens
+        reach = min(goal, kv.valid + (smaller or limits.prefill_tokens))
         prefill_tokens = reach - kv.valid
     copy, pages = kv.copies.get(lane), pages_for(reach)
     if copy is None:
