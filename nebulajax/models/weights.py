@@ -35,6 +35,9 @@ class Weights:
     def stored_bytes(self, quantization: str) -> int:
         return self.spec.parameters if quantization == "int8" else self.nbytes
 
+    def kv_token_bytes(self, dtype: str) -> int:
+        return math.prod(self.spec.kv_shape) * numpy_dtype(dtype).itemsize
+
     def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
         """Yields one tensor at a time, so that loading never holds the model twice."""
         for name, shape in self.spec.tensor_shapes().items():

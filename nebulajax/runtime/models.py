@@ -1,12 +1,11 @@
 """A config's models: their checkpoints, types and sizes, and what their jobs should cost."""
 
 import dataclasses
-import math
 
 from nebulajax.config import Config
 from nebulajax.errors import ConfigError
 from nebulajax.models.checkpoint import Checkpoint, open_checkpoint
-from nebulajax.models.weights import Weights, numpy_dtype
+from nebulajax.models.weights import Weights
 from nebulajax.profile import ModelProfile, Point, read_profile
 from nebulajax.protocol import Role
 from nebulajax.tuning import tuning_for
@@ -31,7 +30,7 @@ class Model:
 
     @property
     def token_bytes(self) -> int:
-        return math.prod(self.weights.spec.kv_shape) * numpy_dtype(self.dtype).itemsize
+        return self.weights.kv_token_bytes(self.dtype)
 
 
 def open_models(config: Config) -> dict[Role, Model]:

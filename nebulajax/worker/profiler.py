@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import itertools
-import math
 import statistics
 import sys
 import time
@@ -15,7 +14,6 @@ import numpy as np
 
 from nebulajax.kv.host import create_store
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
-from nebulajax.models.weights import numpy_dtype
 from nebulajax.profile import ModelProfile, Point, Slowdown
 from nebulajax.protocol import Input, Job, Prepare, Role, RowInput, RowLayout, Setup
 from nebulajax.tuning import MIB
@@ -43,9 +41,7 @@ class _Profiler:
     def __init__(self, setup: Setup) -> None:
         self.limits, self.role = setup.limits, setup.role
         self.stage = Job.DRAFT if setup.role is Role.DRAFT else Job.VERIFY
-        self.token_bytes = (
-            math.prod(setup.weights.spec.kv_shape) * numpy_dtype(setup.dtype).itemsize
-        )
+        self.token_bytes = setup.weights.kv_token_bytes(setup.dtype)
         self.pages = min(setup.host_pages, setup.limits.pages)
         self.executor = Executor(
             setup, create_store(setup.host_pages, self.token_bytes), lambda _: None

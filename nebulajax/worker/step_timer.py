@@ -5,7 +5,6 @@ The two take turns in one process, so that a noisy machine slows both alike.
 
 import functools
 import json
-import math
 import statistics
 import sys
 import time
@@ -17,7 +16,6 @@ from nebulajax.kernels.cpu import native
 from nebulajax.kernels.cpu.library import find_library
 from nebulajax.kv.host import create_store
 from nebulajax.kv.pages import pages_for
-from nebulajax.models.weights import numpy_dtype
 from nebulajax.protocol import Input, Job, Prepare, RowInput, RowLayout, Setup
 from nebulajax.tuning import MIB
 from nebulajax.worker.executor import Executor
@@ -37,7 +35,7 @@ def main() -> None:
     setup = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Setup)
     path = find_library()
     assert path is not None, "the floor is measured by the C++ kernels"
-    token_bytes = numpy_dtype(setup.dtype).itemsize * math.prod(setup.weights.spec.kv_shape)
+    token_bytes = setup.weights.kv_token_bytes(setup.dtype)
     store = create_store(setup.host_pages, token_bytes)
     executor = Executor(setup, store, lambda progress: None)
     mebibytes = -(-setup.weights.nbytes // MIB)
