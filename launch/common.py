@@ -39,6 +39,8 @@ def print_table(columns: Mapping[str, Mapping[str, Any]]) -> None:
         for name, value in figures.items():
             if isinstance(value, Mapping):
                 yield from cells(value, f"{prefix}{name}.")
+            elif isinstance(value, bool):
+                yield f"{prefix}{name}", str(value)
             elif isinstance(value, float):
                 yield f"{prefix}{name}", f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
             elif value is not None:
@@ -46,9 +48,13 @@ def print_table(columns: Mapping[str, Mapping[str, Any]]) -> None:
 
     flat = {title: dict(cells(figures)) for title, figures in columns.items()}
     width = 2 + max(len(text) for title in flat for text in [title, *flat[title].values()])
-    print(" " * 32 + "".join(title.rjust(width) for title in flat))
-    for name in dict.fromkeys(name for column in flat.values() for name in column):
-        print(name.ljust(32) + "".join(each.get(name, "-").rjust(width) for each in flat.values()))
+    names = dict.fromkeys(name for column in flat.values() for name in column)
+    left = max([32, *map(len, names)])
+    print(" " * left + "".join(title.rjust(width) for title in flat))
+    for name in names:
+        print(
+            name.ljust(left) + "".join(each.get(name, "-").rjust(width) for each in flat.values())
+        )
 
 
 def output_path(name: str | None) -> Path | None:

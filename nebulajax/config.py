@@ -49,6 +49,16 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     platform: Annotated[
         Literal["auto", "cpu", "gpu", "tpu"], _help("where workers run: auto, cpu, gpu or tpu")
     ] = "auto"
+    worker_devices: Annotated[
+        tuple[Annotated[int, Meta(ge=0, le=255)] | Literal["cpu"], ...] | None,
+        _help("each worker's device, the drafts' first, as in 0,0,1 or cpu,0"),
+    ] = None
+    gpu_memory_utilization: Annotated[
+        float, Meta(gt=0, le=1), _help("the share of each accelerator's memory to use, up to 1")
+    ] = 0.92
+    load_format: Annotated[
+        Literal["auto", "dummy"], _help("where weights come from: auto, or dummy for random ones")
+    ] = "auto"
     draft_workers: Annotated[int, Meta(ge=0, le=256), _help("draft processes, 0 to 256")] = 1
     target_workers: Annotated[int, Meta(ge=1, le=256), _help("target processes, 1 to 256")] = 1
     depth: Annotated[
@@ -69,7 +79,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         _help("the type of activations and KV: auto, bfloat16 or float32"),
     ] = "auto"
     kernels: Annotated[
-        Literal["auto", "xla", "pallas"], _help("which kernels to use: auto, xla or pallas")
+        Literal["auto", "xla", "gpu", "tpu"], _help("whose kernels to use: auto, xla, gpu or tpu")
     ] = "auto"
     worker_cores: Annotated[
         Annotated[int, Meta(ge=1)] | None,
@@ -97,11 +107,11 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         return MAX_DEPTH if self.depth == "auto" else self.depth
 
 
+_QWEN3 = {"model": "Qwen/Qwen3-8B", "draft_model": "Qwen/Qwen3-0.6B", "platform": "gpu"}
+
 NAMED_CONFIGS: dict[str, dict[str, Any]] = {
     "rtx4090x4": {
-        "model": "Qwen/Qwen3-8B",
-        "draft_model": "Qwen/Qwen3-0.6B",
-        "platform": "gpu",
+        **_QWEN3,
         "profile": "paper",
         "draft_workers": 2,
         "target_workers": 2,
@@ -111,6 +121,15 @@ NAMED_CONFIGS: dict[str, dict[str, Any]] = {
         "draft_interval_ms": 160,
         "target_interval_ms": 130,
         "slack_ms": 30,
+    },
+    "rtx4090": {**_QWEN3, "mode": "colocated", "max_target_batch": 16},
+    "h100": {**_QWEN3, "mode": "colocated", "max_target_batch": 64},
+    "h100x8": {**_QWEN3, "draft_workers": 3, "target_workers": 5, "max_target_batch": 64},
+    "v5e": {
+        **_QWEN3,
+        "model": "Qwen/Qwen3-1.7B",  # The 8B's weights alone would fill a chip.
+        "platform": "tpu",
+        "target_workers": 3,
     },
     "cpu": {
         "model": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
@@ -144,8 +163,10 @@ def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
         if value is None:
             continue
         plain = os.fspath(value) if isinstance(value, os.PathLike) else value
-        if name == "depth" and isinstance(value, str) and value.isdecimal():
-            plain = int(value)  # msgspec would try a string only as `auto`.
+        if name == "depth":
+            plain = _as_number(value)
+        if name == "worker_devices" and isinstance(value, str):
+            plain = [_as_number(each.strip().lower()) for each in value.split(",")]
         try:
             checked[name] = msgspec.convert(plain, OPTION_TYPES[name], strict=False)
         except msgspec.ValidationError:
@@ -153,6 +174,11 @@ def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
                 f"{name} cannot be {value!r}. It is {describe_option(name)}."
             ) from None
     return checked
+
+
+def _as_number(value: Any) -> Any:
+    """msgspec would try a string only against the words that an option also takes."""
+    return int(value) if isinstance(value, str) and value.isdecimal() else value
 
 
 def read_config(source: str | os.PathLike[str]) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Modes as data: which models each worker holds, and which policy builds their batches."""
 
+from collections.abc import Iterable, Mapping
+
 from nebulajax.protocol import Role
 
 MODES = ("pooled", "paired", "colocated", "plain")
@@ -26,6 +28,6 @@ def batch_rows(mode: str, draft_batch: int, target_batch: int) -> dict[Role, int
     }
 
 
-def max_active_requests(roles: list[tuple[Role, ...]], rows: dict[Role, int]) -> int:
-    """Admitting more than a few batches for each worker only takes memory."""
-    return _ACTIVE_BATCHES * sum(rows[role] for held in roles for role in held)
+def max_active_requests(rows: Iterable[Mapping[Role, int]]) -> int:
+    """Given each worker's batch limits. Admitting more than a few batches only takes memory."""
+    return _ACTIVE_BATCHES * sum(sum(own.values()) for own in rows)

@@ -10,6 +10,7 @@ import enum
 
 import msgspec
 
+from nebulajax.cards import Card
 from nebulajax.models.weights import Weights
 
 # After a round that accepted everything, the draft has seen neither of the last two tokens.
@@ -25,6 +26,9 @@ class Job(enum.StrEnum):
     PREFILL = "prefill"
     DRAFT = "draft"
     VERIFY = "verify"
+
+
+STAGES = {Role.DRAFT: Job.DRAFT, Role.TARGET: Job.VERIFY}
 
 
 class _Record(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -115,12 +119,14 @@ class Setup(_Record, frozen=True, kw_only=True):
 
     role: Role
     weights: Weights
-    platform: str
+    card: Card
     kernels: str
     dtype: str
     quantization: str = "none"
     limits: Limits
     host_pages: int
+    pinned_pages: int = 0  # How many of the first of them to register with the device.
+    staging_buffers: int = 2  # For each bank.
 
 
 class Emulation(_Record, frozen=True):

@@ -1,6 +1,8 @@
 import os
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+# Compiling is most of the tests' time. This spares LLVM's passes, and leaves XLA's own as they are.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 import hypothesis

@@ -19,11 +19,11 @@ from nebulajax.runtime.devices import Machine, python_command
 from nebulajax.runtime.plan import WorkerPlan, make_plan
 
 
-def measure_in_worker(module: str, worker: WorkerPlan, model: int = -1) -> bytes:
+def measure_in_worker(module: str, worker: WorkerPlan, model: int = -1, *arguments: str) -> bytes:
     """Runs `nebulajax.worker.<module>` on one of the worker's models, and returns its output."""
     pin = functools.partial(os.sched_setaffinity, 0, worker.cores) if worker.cores else None
     done = subprocess.run(
-        python_command(f"nebulajax.worker.{module}"),
+        [*python_command(f"nebulajax.worker.{module}"), *arguments],
         env=worker.environment,
         input=msgspec.msgpack.encode(worker.start.setups[model]),
         stdout=subprocess.PIPE,
@@ -43,9 +43,10 @@ def measure_profile(config: Config, machine: Machine) -> Profile:
         measured = msgspec.json.decode(printed, type=ModelProfile)
         models[role] = msgspec.structs.replace(measured, model=names[role])
     cores = f", {config.worker_cores} a worker" if config.worker_cores else ""
+    card = plan.workers[-1].start.setups[-1].card
     return Profile(
         version=FILE_VERSION,
-        device=f"{config.platform} on {platform.machine()} with {os.cpu_count()} cores{cores}",
+        device=f"{card.name} on {platform.machine()} with {os.cpu_count()} cores{cores}",
         memory_bytes=sum(
             models[setup.role].weight_bytes
             + setup.limits.pages * PAGE_TOKENS * plan.token_bytes[setup.role]

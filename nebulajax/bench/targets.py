@@ -60,7 +60,7 @@ def emulated_llm(scenario: Scenario) -> LLM:
         WorkerPlan(
             roles=held,
             start=Start([], Emulation(profile, scenario.acceptance, 1000 * scenario.seed + index)),
-            environment=worker_environment("cpu", index, native_threads=False),
+            environment=worker_environment("cpu"),
         )
         for index, held in enumerate(scenario.roles)
     ]

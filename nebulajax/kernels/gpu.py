@@ -1,136 +1,194 @@
 """Paged attention for NVIDIA GPUs, in Pallas on its Triton back end.
 
-One program takes a tile of one row's queries for one KV head. The tile's lanes are (token, member
-of the head's group) pairs, so a group need not be a power of two, and all the queries of a verify
-row meet each page in one read.
+A tile is some of one row's queries. Its lanes are (token, member of a KV head's group) pairs, so a
+group need not be a power of two, and all the queries of a verify row meet each page in one read.
+A prefill chunk is many tiles, each of which stops at its own last position.
+
+Each tile's context is cut into spans, and one program takes a span for one KV head. The cuts are
+made at run time, to give every core work whether a batch is one long row or many short ones. A
+second kernel merges each token's spans.
 """
 
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
+from nebulajax.cards import Card
 from nebulajax.kernels.ragged import Ragged, spread, tile
-from nebulajax.kernels.reference import MASKED, Kernels, precision_for
+from nebulajax.kernels.reference import MASKED, Kernels, Queries, precision_for
 from nebulajax.kv.layout import Pool
 
 Ref = Any
 
 _MIN_DOT = 16  # Tensor cores need every dimension of a dot to be at least this.
 _MAX_LANES = 128
-# A tile's queries and two stages of keys and values then fit an RTX 4090's 99 KiB of shared memory.
-_QUERY_BYTES = 32 * 1024
-_KEY_BYTES = 16 * 1024
+_QUERY_BYTES = 32 * 1024  # Beyond it, a tile's sums no longer fit in registers.
+_PROGRAMS_A_CORE = 4
+_MERGED_SPANS, _MERGED_HEADS = 8, 4  # At a time.
+
+
+class Blocks(NamedTuple):
+    tokens: int  # In a tile.
+    lanes: int
+    keys: int  # In one step of a program's loop.
+    warps: int
+    stages: int  # Of the pipeline that loads later keys meanwhile.
+
+
+def blocks_for(card: Card, tile_tokens: int, group: int, head_bytes: int) -> Blocks:
+    """Two programs fit a core's shared memory, so that one can load while the other multiplies."""
+    lanes = min(pl.next_power_of_2(tile_tokens * group), _QUERY_BYTES // head_bytes, _MAX_LANES)
+    lanes = max(lanes, pl.next_power_of_2(group), _MIN_DOT)
+    room = card.shared_bytes // 2 - lanes * head_bytes
+    keys = next((n for n in (64, 32) if 2 * n * head_bytes <= room), _MIN_DOT)
+    # Looking a page up takes a stage and loading it another, so each pair buffers one block.
+    stages = 5 if 4 * keys * head_bytes <= room else 3
+    warps = 8 if lanes * head_bytes > 16 * 1024 else 4
+    return Blocks(min(tile_tokens, lanes // group), lanes, keys, warps, stages)
+
+
+class _Spans(NamedTuple):
+    row: Int[Array, " spans"]
+    first_token: Int[Array, " spans"]  # Of its tile, as are the next two.
+    first_position: Int[Array, " spans"]
+    tokens: Int[Array, " spans"]
+    first_block: Int[Array, " spans"]
+    end_block: Int[Array, " spans"]  # The first, for padding.
+
+
+class _Parts(NamedTuple):
+    """Where each token's results lie."""
+
+    first_span: Int[Array, " tokens"]
+    spans: Int[Array, " tokens"]  # 0 for padding.
+    in_tile: Int[Array, " tokens"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GpuKernels(Kernels):
+    card: Card
     interpret: bool = False
 
-    def attention(
-        self,
-        queries: Float[Array, "tokens heads head_dim"],
-        pool: Pool,
-        batch: Ragged,
-        tile_tokens: int,
-    ) -> Float[Array, "tokens heads head_dim"]:
-        tokens, heads, head_dim = queries.shape
+    def arrange(self, shape: tuple[int, ...], pool: Pool, batch: Ragged, tile_tokens: int) -> Any:
+        tokens, kv_heads, group, head_dim = shape
         if head_dim < _MIN_DOT or head_dim != pl.next_power_of_2(head_dim):
+            return batch
+        blocks = blocks_for(self.card, tile_tokens, group, head_dim * pool.dtype.itemsize)
+        wanted = pl.cdiv(_PROGRAMS_A_CORE * self.card.cores, kv_heads)
+        spans, parts = _cut(batch, tokens, blocks.tokens, blocks.keys, wanted)
+        # Nothing checks a page id on the device, so a wrong one must still be in bounds.
+        return spans, parts, jnp.clip(batch.page_table, 0, len(pool) - 1)
+
+    def attention(self, queries: Queries, pool: Pool, batch: Any, tile_tokens: int) -> Queries:
+        if isinstance(batch, Ragged):
             return super().attention(queries, pool, batch, tile_tokens)
-        kv_heads = pool.shape[2] // 2
-        group = heads // kv_heads
-        head_bytes = head_dim * pool.dtype.itemsize
-        lanes = min(pl.next_power_of_2(tile_tokens * group), _QUERY_BYTES // head_bytes, _MAX_LANES)
-        lanes = max(lanes, pl.next_power_of_2(group), _MIN_DOT)
-        tile_tokens = lanes // group
-        tiles = tile(batch.counts, tokens, tile_tokens)
-        done = tiles.within * tile_tokens
-        kernel = functools.partial(
-            _attend_tile,
-            lanes=lanes,
-            block_tokens=min(max(_KEY_BYTES // head_bytes, _MIN_DOT), 64),
-        )
-        attended = pl.pallas_call(
-            kernel,
-            grid=(len(done), kv_heads),
-            out_shape=jax.ShapeDtypeStruct(queries.shape, queries.dtype),
-            compiler_params=pltriton.CompilerParams(num_warps=4 + 4 * (lanes > 64), num_stages=2),
+        (spans, parts, page_table), (tokens, kv_heads, group, head_dim) = batch, queries.shape
+        blocks = blocks_for(self.card, tile_tokens, group, head_dim * pool.dtype.itemsize)
+        heads = kv_heads * group
+        partial = (len(spans.row), blocks.tokens, heads)
+        means, log_totals = pl.pallas_call(
+            functools.partial(_attend_span, blocks=blocks),
+            grid=(kv_heads, len(spans.row)),
+            out_shape=[
+                jax.ShapeDtypeStruct((*partial, head_dim), jnp.float32),
+                jax.ShapeDtypeStruct(partial, jnp.float32),
+            ],
+            compiler_params=pltriton.CompilerParams(
+                num_warps=blocks.warps, num_stages=blocks.stages
+            ),
             interpret=self.interpret,
             name="paged_attention",
-        )(
-            tiles.row,
-            batch.offsets[tiles.row] + done,
-            batch.starts[tiles.row] + done,
-            jnp.where(tiles.live, jnp.minimum(batch.counts[tiles.row] - done, tile_tokens), 0),
-            # Nothing checks a page id on the device, so a wrong one must still be in bounds.
-            jnp.clip(batch.page_table, 0, len(pool) - 1),
-            queries,
-            pool,
-        )
-        # No program writes the padding tokens.
-        return jnp.where(spread(batch.counts, tokens).live[:, None, None], attended, 0)
+        )(spans, page_table, queries, pool)
+        merged = pl.pallas_call(
+            _merge_spans,
+            grid=(tokens, pl.cdiv(heads, _MERGED_HEADS)),
+            out_shape=jax.ShapeDtypeStruct((tokens, heads, head_dim), queries.dtype),
+            compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=1),
+            interpret=self.interpret,
+            name="merge_attention",
+        )(parts, means, log_totals)
+        return merged.reshape(queries.shape)
 
 
-def _attend_tile(
-    row_ref: Ref,  # [tiles], as are the next three.
-    first_token_ref: Ref,
-    first_position_ref: Ref,
-    count_ref: Ref,
-    page_table_ref: Ref,  # [rows, pages]
-    queries_ref: Ref,  # [tokens, heads, head_dim]
-    pool_ref: Ref,  # [pages, page_tokens, 2 * kv_heads, head_dim]
-    out_ref: Ref,  # As the queries.
+def _cut(
+    batch: Ragged, tokens: int, tile_tokens: int, block_keys: int, wanted: int
+) -> tuple[_Spans, _Parts]:
+    """Into about `wanted` spans of equal length, or one for each tile if there are more tiles."""
+    tiles = tile(batch.counts, tokens, tile_tokens)
+    done = tiles.within * tile_tokens
+    first_position = batch.starts[tiles.row] + done
+    count = jnp.minimum(batch.counts[tiles.row] - done, tile_tokens)
+    blocks = jnp.where(tiles.live, -(-(first_position + count) // block_keys), 0)
+    span_blocks = jnp.maximum(-(-blocks.sum() // wanted), 1)
+    cuts = -(-blocks // span_blocks)
+
+    span = spread(cuts, len(cuts) + wanted)
+    first_block = span.within * span_blocks
+    spans = _Spans(
+        row=tiles.row[span.row],
+        first_token=(batch.offsets[tiles.row] + done)[span.row],
+        first_position=first_position[span.row],
+        tokens=count[span.row],
+        first_block=first_block,
+        end_block=jnp.where(span.live, jnp.minimum(first_block + span_blocks, blocks[span.row]), 0),
+    )
+    token = spread(jnp.where(tiles.live, count, 0), tokens)
+    first_span = (jnp.cumsum(cuts) - cuts)[token.row]
+    return spans, _Parts(first_span, jnp.where(token.live, cuts[token.row], 0), token.within)
+
+
+def _attend_span(
+    spans: _Spans,  # Of references, as are the rest.
+    page_table: Ref,  # [rows, pages]
+    queries: Ref,  # [tokens, kv_heads, group, head_dim]
+    pool: Ref,  # [pages, page_tokens, 2 * kv_heads, head_dim]
+    means: Ref,  # [spans, tile_tokens, heads, head_dim]: attention over the span alone.
+    log_totals: Ref,  # [spans, tile_tokens, heads]: of its weights, to base 2.
     *,
-    lanes: int,
-    block_tokens: int,
+    blocks: Blocks,
 ) -> None:
-    tile_id, kv_head = pl.program_id(0), pl.program_id(1)
-    _, page_tokens, planes, head_dim = pool_ref.shape
-    group = queries_ref.shape[1] // (planes // 2)
-    dtype = queries_ref.dtype
+    kv_head, index = pl.program_id(0), pl.program_id(1)
+    span = _Spans(*(column[index] for column in spans))
+    page_tokens, (_, _, group, head_dim), dtype = pool.shape[1], queries.shape, queries.dtype
     dot = functools.partial(
         jnp.dot, precision=precision_for(dtype), preferred_element_type=jnp.float32
     )
-    row, count = row_ref[tile_id], count_ref[tile_id]
 
-    @pl.when(count > 0)
+    @pl.when(span.first_block < span.end_block)
     def attend() -> None:
-        lane = jnp.arange(lanes)
+        lane, dims = jnp.arange(blocks.lanes), jnp.arange(head_dim)[None, :]
         token, member = jax.lax.div(lane, group), jax.lax.rem(lane, group)
-        live = (token < count)[:, None]
-        dims = jnp.arange(head_dim)[None, :]
-        # Idle lanes point past the tile, where the masks keep them from reading or writing.
-        at = (
-            (first_token_ref[tile_id] + token)[:, None],
-            (kv_head * group + member)[:, None],
-            dims,
+        live = token < span.tokens  # Idle lanes point past the tile, and must not read or write.
+        tiled = pltriton.load(
+            queries.at[span.first_token + token[:, None], kv_head, member[:, None], dims],
+            mask=live[:, None],
+            other=0.0,
         )
-        queries = pltriton.load(queries_ref.at[at], mask=live, other=0.0)
-        positions = first_position_ref[tile_id] + token
-        context = first_position_ref[tile_id] + count
+        positions, context = span.first_position + token, span.first_position + span.tokens
 
         def add_block(block: Int[Array, ""], state: tuple[Array, ...]) -> tuple[Array, ...]:
             peak, total, weighted = state
-            key_positions = block * block_tokens + jnp.arange(block_tokens)
+            key_positions = block * blocks.keys + jnp.arange(blocks.keys)
             stored = key_positions < context
             columns = jnp.where(stored, jax.lax.div(key_positions, page_tokens), 0)
-            pages = page_table_ref[row, columns][:, None]
+            pages = page_table[span.row, columns][:, None]
             in_page = jax.lax.rem(key_positions, page_tokens)[:, None]
             keys, values = (
                 pltriton.load(
-                    pool_ref.at[pages, in_page, 2 * kv_head + plane, dims],
+                    pool.at[pages, in_page, 2 * kv_head + plane, dims],
                     mask=stored[:, None],
-                    other=jnp.zeros((), pool_ref.dtype),
+                    other=jnp.zeros((), pool.dtype),
                 ).view(dtype)
                 for plane in (0, 1)
             )
-            scores = dot(queries, keys.T) * (math.log2(math.e) / math.sqrt(head_dim))
+            scores = dot(tiled, keys.T) * (math.log2(math.e) / math.sqrt(head_dim))
             scores = jnp.where(key_positions[None, :] <= positions[:, None], scores, MASKED)
             new_peak = jnp.maximum(peak, scores.max(axis=1))
             decay, weights = jnp.exp2(peak - new_peak), jnp.exp2(scores - new_peak[:, None])
@@ -140,7 +198,45 @@ def _attend_tile(
                 weighted * decay[:, None] + dot(weights.astype(dtype), values),
             )
 
-        zeros = jnp.zeros(lanes, jnp.float32)
-        start = (zeros + MASKED, zeros, jnp.zeros((lanes, head_dim), jnp.float32))
-        _, total, weighted = jax.lax.fori_loop(0, pl.cdiv(context, block_tokens), add_block, start)
-        pltriton.store(out_ref.at[at], (weighted / total[:, None]).astype(dtype), mask=live)
+        zeros = jnp.zeros(blocks.lanes, jnp.float32)
+        start = (zeros + MASKED, zeros, jnp.zeros((blocks.lanes, head_dim), jnp.float32))
+        peak, total, weighted = jax.lax.fori_loop(
+            span.first_block, span.end_block, add_block, start
+        )
+        head = kv_head * group + member
+        at = means.at[index, token[:, None], head[:, None], dims]
+        pltriton.store(at, weighted / total[:, None], mask=live[:, None])
+        pltriton.store(log_totals.at[index, token, head], peak + jnp.log2(total), mask=live)
+
+
+def _merge_spans(parts: _Parts, means: Ref, log_totals: Ref, out: Ref) -> None:
+    token, (_, heads, head_dim) = pl.program_id(0), out.shape
+    own = _Parts(*(column[token] for column in parts))
+    head = pl.program_id(1) * _MERGED_HEADS + jnp.arange(_MERGED_HEADS)
+    dims = jnp.arange(head_dim)
+
+    def add_spans(step: Int[Array, ""], state: tuple[Array, ...]) -> tuple[Array, ...]:
+        peak, total, weighted = state
+        nth = step * _MERGED_SPANS + jnp.arange(_MERGED_SPANS)[:, None]
+        span, live = own.first_span + nth, (nth < own.spans) & (head < heads)[None, :]
+        logs = pltriton.load(
+            log_totals.at[span, own.in_tile, head[None, :]], mask=live, other=MASKED
+        )
+        values = pltriton.load(
+            means.at[span[:, :, None], own.in_tile, head[None, :, None], dims[None, None, :]],
+            mask=live[:, :, None],
+            other=0.0,
+        )
+        new_peak = jnp.maximum(peak, logs.max(axis=0))
+        decay, weights = jnp.exp2(peak - new_peak), jnp.exp2(logs - new_peak[None, :])
+        return (
+            new_peak,
+            total * decay + weights.sum(axis=0),
+            weighted * decay[:, None] + (weights[:, :, None] * values).sum(axis=0),
+        )
+
+    zeros = jnp.zeros(_MERGED_HEADS, jnp.float32)
+    start = (zeros + MASKED, zeros, jnp.zeros((_MERGED_HEADS, head_dim), jnp.float32))
+    _, total, weighted = jax.lax.fori_loop(0, pl.cdiv(own.spans, _MERGED_SPANS), add_spans, start)
+    merged = (weighted / jnp.maximum(total, 1e-30)[:, None]).astype(out.dtype)
+    pltriton.store(out.at[token, head[:, None], dims[None, :]], merged, mask=head[:, None] < heads)

@@ -1,6 +1,7 @@
 """Gives the decoder its operations for one ragged batch over paged KV."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ class PagedOps:
     kernels: Kernels = dataclasses.field(metadata={"static": True})
     tile_tokens: int = dataclasses.field(metadata={"static": True})
     batch: Ragged
+    arranged: Any  # By `Kernels.arrange`.
     slots: Int[Array, " tokens"]  # Where each token's KV goes.
     live_tokens: Int[Array, ""]
 
@@ -36,4 +38,6 @@ class PagedOps:
         kv = jnp.stack([keys, values], axis=2).reshape(len(keys), -1, keys.shape[2])
         # Write, then read only the result: reading the old pool would make XLA copy it.
         cache = write(cache, self.slots, kv.view(cache.dtype))
-        return self.kernels.attention(queries, cache, self.batch, self.tile_tokens), cache
+        grouped = queries.reshape(*keys.shape[:2], -1, keys.shape[2])
+        attended = self.kernels.attention(grouped, cache, self.arranged, self.tile_tokens)
+        return attended.reshape(queries.shape), cache

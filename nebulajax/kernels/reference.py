@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +12,13 @@ from jaxtyping import Array, Float, Int
 
 from nebulajax.kernels.ragged import Ragged, spread, tile
 from nebulajax.kv.device import Layers, Tokens
-from nebulajax.kv.layout import ByToken, Pool, pool_shape, read
+from nebulajax.kv.layout import ByToken, Layout, Pool, read
 
 MASKED = -1e30  # Finite, so that a query which sees nothing yields no NaN.
 _BLOCK_PAGES = 8
+_MOST_TILE_TOKENS = 16  # Every row is padded to whole tiles.
+
+Queries = Float[Array, "tokens kv_heads group head_dim"]
 
 
 def precision_for(dtype: DTypeLike) -> jax.lax.Precision | None:
@@ -33,21 +37,25 @@ class Kernels:
         as_bits = self.platform == "cpu" and dtype == jnp.bfloat16
         return jnp.dtype(jnp.uint16 if as_bits else dtype)
 
-    def reads_by_head(self, head_dim: int) -> bool:
-        """Which layout of the pool `attention` takes."""
-        return False
+    def layout(self, head_dim: int) -> Layout:
+        """Of the pool that `attention` takes."""
+        return Layout.BY_TOKEN
 
     def pool_shapes(
         self, pages: int, kv_shape: tuple[int, int, int], dtype: DTypeLike
     ) -> list[jax.ShapeDtypeStruct]:
         """One for each layer. `pages` includes the spare one."""
         layers, planes, head_dim = kv_shape
-        shape = pool_shape(pages, planes, head_dim, by_head=self.reads_by_head(head_dim))
+        shape = self.layout(head_dim).shape(pages, planes, head_dim)
         return [jax.ShapeDtypeStruct(shape, self.stored_dtype(dtype))] * layers
 
     def place_matrix(self, matrix: Float[np.ndarray, "out in"]) -> Array:
         """Moves a matrix to the device, in the form that `matmul` and `embed` read."""
         return jax.device_put(matrix)
+
+    def placed_shape(self, matrix: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        """What `place_matrix` would give."""
+        return matrix
 
     def embed(self, table: Array, token_ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
         return table[token_ids]
@@ -68,24 +76,22 @@ class Kernels:
         )
         return product[:tokens]
 
-    def attention(
-        self,
-        queries: Float[Array, "tokens heads head_dim"],
-        pool: Pool,
-        batch: Ragged,
-        tile_tokens: int,
-    ) -> Float[Array, "tokens heads head_dim"]:
+    def arrange(self, shape: tuple[int, ...], pool: Pool, batch: Ragged, tile_tokens: int) -> Any:
+        """The batch as `attention` takes it, for queries of `shape`. All layers share it."""
+        return batch
+
+    def attention(self, queries: Queries, pool: Pool, batch: Any, tile_tokens: int) -> Queries:
         """Causal attention over `pool`, which already holds these tokens' own keys and values.
 
         Up to `tile_tokens` queries of a row share one read of its pages. Padding gives zeros, and
         what the pool holds beyond a row's last token, NaN included, has no effect.
         """
-        tokens, heads, head_dim = queries.shape
+        tokens, tile_tokens = len(queries), min(tile_tokens, _MOST_TILE_TOKENS)
         tiles = tile(batch.counts, tokens, tile_tokens)
         in_row = tiles.within[:, None] * tile_tokens + jnp.arange(tile_tokens)
         tiled = queries.at[batch.offsets[tiles.row, None] + in_row].get(mode="clip")
         attended = _attend_tiles(
-            tiled.reshape(*in_row.shape, pool.shape[2] // 2, -1, head_dim),
+            tiled,
             pool,
             batch.page_table[tiles.row],
             positions=batch.starts[tiles.row, None] + in_row,
@@ -93,8 +99,8 @@ class Kernels:
         )
         padded = batch._replace(counts=-(-batch.counts // tile_tokens) * tile_tokens)
         token = spread(batch.counts, tokens)
-        flat = attended.reshape(-1, heads, head_dim)[padded.offsets[token.row] + token.within]
-        return jnp.where(token.live[:, None, None], flat, 0).astype(queries.dtype)
+        flat = attended.reshape(-1, *queries.shape[1:])[padded.offsets[token.row] + token.within]
+        return jnp.where(token.live[:, None, None, None], flat, 0).astype(queries.dtype)
 
     def gather(self, layers: Layers, slots: Int[Array, " tokens"]) -> Tokens:
         """The KV at `slots`, for write-back. Those in the spare page may give anything."""

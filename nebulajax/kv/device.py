@@ -29,7 +29,10 @@ class DevicePool:
         return result
 
 
-def scatter(layers: Layers, slots: Int[Array, " tokens"], kv: Tokens) -> tuple[Layers, Array]:
+def scatter(
+    layers: Layers, slots: Int[Array, " tokens"], pieces: list[Tokens]
+) -> tuple[Layers, Array]:
     """Also returns a small array to wait on, since the layers are soon donated again."""
+    kv = jnp.concatenate(pieces)
     layers = [layout.write(layer, slots, kv[:, index]) for index, layer in enumerate(layers)]
     return layers, jnp.stack([layer[(0,) * layer.ndim] for layer in layers])

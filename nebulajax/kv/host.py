@@ -52,6 +52,9 @@ class HostStore:
         self._tokens = np.frombuffer(memory, dtype, math.prod(shape)).reshape(shape)
         self._versions = np.frombuffer(memory, _VERSION, pages + 1, self._tokens.nbytes)
 
+    def view(self, first_page: int, pages: int) -> Shaped[np.ndarray, "tokens *kv"]:
+        return self._tokens[first_page * PAGE_TOKENS : (first_page + pages) * PAGE_TOKENS]
+
     def check_version(self, page: int, version: int) -> None:
         if (found := self._versions[page]) != version:
             raise StaleKVError(f"host page {page} has version {found}, not {version}")

@@ -1,8 +1,11 @@
 """Copies between the host store and a device pool."""
 
 import itertools
+import math
+import mmap
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,25 +16,50 @@ from nebulajax.kv.host import HostStore, slots_of
 from nebulajax.kv.pages import PAGE_TOKENS, SPARE_PAGE
 from nebulajax.protocol import Copied, RowLayout
 
+Slots = Int[np.ndarray, " tokens"]
+
+
+class Chunk(NamedTuple):
+    """The shape of one scatter's input."""
+
+    pieces: int
+    piece_tokens: int
+
+
+class Chunks(NamedTuple):
+    small: Chunk  # These two are gathered into a staging buffer.
+    large: Chunk
+    direct: Chunk | None  # Whole pages, which the device reads from the store itself.
+
+    @classmethod
+    def of(cls, tokens: int, *, direct: bool) -> "Chunks":
+        pages = Chunk(max(tokens // PAGE_TOKENS, 1), PAGE_TOKENS) if direct else None
+        return cls(Chunk(1, max(tokens // 8, 1)), Chunk(1, tokens), pages)
+
 
 class Restorer:
     """One bank's staging buffers. Restores go through them in bounded chunks (appendix E.5).
 
-    `scatters` has a compiled `kv.device.scatter` for each chunk size. A scatter queues behind the
-    running job, so `buffers` chunks can cross the link while that job computes.
+    `scatters` has a compiled `kv.device.scatter` for each of `chunks`. A scatter queues behind the
+    running job, so `buffers` chunks can cross the link while that job computes. Whole pages below
+    `pinned_pages` skip the buffers.
     """
 
     def __init__(
         self,
         store: HostStore,
         pool: DevicePool,
-        scatters: Mapping[int, jax.stages.Compiled],
+        chunks: Chunks,
+        scatters: Mapping[Chunk, Callable[..., tuple[list[Array], Array]]],
         buffers: int,
+        pinned_pages: int = 0,
     ) -> None:
-        self._store, self._pool, self._scatters = store, pool, scatters
-        self._chunk_tokens = max(scatters)
-        shape = (self._chunk_tokens, *store.token_shape)
-        self._buffers = [_aligned_zeros(shape, store.dtype) for _ in range(buffers)]
+        self._store, self._pool, self._chunks, self._scatters = store, pool, chunks, scatters
+        self._pinned_pages = pinned_pages
+        shape = (buffers, chunks.large.piece_tokens, *store.token_shape)
+        # Page-aligned, which a GPU needs to register it, and JAX on the CPU to use it in place.
+        memory = mmap.mmap(-1, math.prod(shape) * store.dtype.itemsize, flags=mmap.MAP_PRIVATE)
+        self.staging = np.frombuffer(memory, store.dtype).reshape(shape)
         self._readers: list[Array | None] = [None] * buffers
         self._turns = itertools.cycle(range(buffers))
 
@@ -48,31 +76,48 @@ class Restorer:
         if not host:
             return Copied()
         sources, targets = np.concatenate(host), np.concatenate(device)
-        busy_ns = 0
-        for first in range(0, len(sources), self._chunk_tokens):
-            chunk = slice(first, first + self._chunk_tokens)
-            busy_ns += self.restore_chunk(sources[chunk], targets[chunk])
-        return Copied(len(sources) * self._store.token_bytes, busy_ns)
+        nbytes, busy_ns = len(sources) * self._store.token_bytes, 0
+        if direct := self._chunks.direct:
+            taken = self._in_whole_pages(sources, direct.pieces)
+            for each in taken:
+                busy_ns += self.restore_chunk(direct, sources[each], targets[each])
+            sources, targets = np.delete(sources, taken), np.delete(targets, taken)
+        small, large = self._chunks.small, self._chunks.large
+        for first in range(0, len(sources), large.piece_tokens):
+            part = slice(first, first + large.piece_tokens)
+            chunk = small if len(sources) - first <= small.piece_tokens else large
+            busy_ns += self.restore_chunk(chunk, sources[part], targets[part])
+        return Copied(nbytes, busy_ns)
 
-    def restore_chunk(
-        self, sources: Int[np.ndarray, " tokens"], targets: Int[np.ndarray, " tokens"]
-    ) -> int:
+    def restore_chunk(self, chunk: Chunk, sources: Slots, targets: Slots) -> int:
         """Returns the nanoseconds that it took to reach the device."""
         turn = next(self._turns)
-        # On the CPU the device array is the buffer itself, until the scatter has read it.
+        # That bounds the chunks on the device. On the CPU they are the buffers themselves.
         jax.block_until_ready(self._readers[turn])
         began = time.monotonic_ns()
-        size = min(size for size in self._scatters if size >= len(sources))
-        staged = self._buffers[turn][:size]
-        self._store.read(sources, out=staged[: len(sources)])
-        slots = np.full(size, SPARE_PAGE * PAGE_TOKENS, np.int32)
+        if chunk is self._chunks.direct:
+            pieces = [self._store.view(slot // PAGE_TOKENS, 1) for slot in sources[::PAGE_TOKENS]]
+        else:
+            pieces = [self.staging[turn, : chunk.piece_tokens]]
+            self._store.read(sources, out=pieces[0][: len(sources)])
+        slots = np.full(chunk.pieces * chunk.piece_tokens, SPARE_PAGE * PAGE_TOKENS, np.int32)
         slots[: len(targets)] = targets
         # One chunk on the link at a time lets the other bank's write-back in between.
-        kv = jax.device_put(staged).block_until_ready()
+        kv = jax.block_until_ready(jax.device_put(pieces))
         busy_ns = time.monotonic_ns() - began
-        scatter = self._scatters[size]
+        scatter = self._scatters[chunk]
         self._readers[turn] = self._pool.update(lambda layers: scatter(layers, slots, kv))
         return busy_ns
+
+    def _in_whole_pages(self, sources: Slots, pages: int) -> Int[np.ndarray, "chunks tokens"]:
+        """The places in `sources` of as many full chunks of pinned pages as it has."""
+        starts = np.flatnonzero(
+            sources[: max(len(sources) - PAGE_TOKENS + 1, 0)] % PAGE_TOKENS == 0
+        )
+        places = starts[:, None] + np.arange(PAGE_TOKENS)
+        is_whole = (np.diff(sources[places], axis=1) == 1).all(axis=1)
+        places = places[is_whole & (sources[starts] < self._pinned_pages * PAGE_TOKENS)]
+        return places[: len(places) // pages * pages].reshape(-1, pages * PAGE_TOKENS)
 
 
 def write_back(
@@ -82,11 +127,3 @@ def write_back(
     began = time.monotonic_ns()
     store.write(slots, np.asarray(kv)[: len(slots)], version)
     return Copied(len(slots) * store.token_bytes, time.monotonic_ns() - began)
-
-
-def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Aligned to 64 bytes, which lets JAX on the CPU use it without a copy."""
-    nbytes = int(np.prod(shape)) * dtype.itemsize
-    raw = np.zeros(nbytes + 64, np.uint8)
-    skip = -raw.ctypes.data % 64
-    return raw[skip : skip + nbytes].view(dtype).reshape(shape)

@@ -12,7 +12,7 @@ import huggingface_hub.errors
 import tokenizers
 
 from nebulajax.errors import ConfigError
-from nebulajax.models import tiny
+from nebulajax.models import known, tiny
 from nebulajax.models.spec import read_spec
 from nebulajax.models.tokenizer import Tokenizer
 from nebulajax.models.weights import Weights, find_weights
@@ -30,37 +30,51 @@ class Checkpoint:
     sampling_defaults: Mapping[str, Any]  # From `generation_config.json`.
 
 
-def open_checkpoint(name: str) -> Checkpoint:
-    """`name` is a folder, a Hugging Face id, or one of the built-in random models."""
-    if name in tiny.SPECS:
-        return Checkpoint(
-            weights=Weights(spec=tiny.SPECS[name], dtype="bfloat16"),
-            tokenizer=tiny.byte_tokenizer(),
-            eos_token_ids=frozenset([tiny.EOS_TOKEN_ID]),
-            sampling_defaults={},
-        )
+def open_checkpoint(name: str, *, dummy: bool = False) -> Checkpoint:
+    """`name` is a folder, a Hugging Face id, or one of the built-in random models.
+
+    A dummy has the model's shape and type, with random weights and a token for each byte.
+    """
     try:
-        folder = Path(name).expanduser()
-        return _read_folder(folder if folder.is_dir() else _download(name))
+        if dummy or name in tiny.SPECS:
+            return Checkpoint(
+                weights=_random_weights(name),
+                tokenizer=tiny.byte_tokenizer(),
+                eos_token_ids=frozenset([tiny.EOS_TOKEN_ID]),
+                sampling_defaults={},
+            )
+        return _read_folder(_folder_of(name, with_weights=True))
     except ConfigError as error:
         raise ConfigError(f"Cannot load model {name!r}: {error}.") from None
 
 
-def _download(name: str) -> Path:
-    if Path(name).exists():
+def _random_weights(name: str) -> Weights:
+    if spec := (tiny.SPECS | known.SPECS).get(name):
+        return Weights(spec=spec, dtype="bfloat16")
+    config = _read_json(_folder_of(name, with_weights=False) / "config.json")
+    dtype = config.get("dtype") or config.get("torch_dtype")
+    is_usual = dtype in ("float16", "float32")
+    return Weights(spec=read_spec(config), dtype=str(dtype) if is_usual else "bfloat16")
+
+
+def _folder_of(name: str, *, with_weights: bool) -> Path:
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    if folder.exists():
         raise ConfigError("it is a file; name a folder with config.json and safetensors weights")
     try:
         # The config comes first, so that an unsupported model is refused before its weights come.
-        read_spec(_read_json(Path(huggingface_hub.hf_hub_download(name, "config.json"))))
+        config = Path(huggingface_hub.hf_hub_download(name, "config.json"))
+        read_spec(_read_json(config))
+        if not with_weights:
+            return config.parent
         wanted = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors*"]
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
     except huggingface_hub.errors.HFValidationError:
         raise ConfigError("there is no such folder; check the path") from None
     except ConfigError:
         raise
-    except (
-        Exception
-    ) as error:  # The hub's HTTP client has errors of its own, which vary by version.
+    except Exception as error:  # The hub's HTTP client has its own, which vary by version.
         raise ConfigError(
             f"it is no folder, and Hugging Face did not supply it ({type(error).__name__}); check "
             "the name and the connection, and set HF_TOKEN if the model is gated"

@@ -14,6 +14,8 @@ from nebulajax.errors import ConfigError
 from nebulajax.models.spec import ModelSpec
 
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+# Repeating the values is many times quicker than drawing more. With a prime, no two rows are alike.
+_RANDOM_PERIOD = 262_147
 
 
 def numpy_dtype(name: str) -> np.dtype:
@@ -27,6 +29,7 @@ class Weights:
     spec: ModelSpec
     dtype: str
     files: dict[str, str] | None = None  # Tensor name to path.
+    other_dtypes: dict[str, str] = dataclasses.field(default_factory=dict)  # By tensor name.
 
     @property
     def nbytes(self) -> int:
@@ -42,7 +45,7 @@ class Weights:
         """Yields one tensor at a time, so that loading never holds the model twice."""
         for name, shape in self.spec.tensor_shapes().items():
             if self.files is None:
-                yield name, _random_tensor(name, shape).astype(numpy_dtype(self.dtype))
+                yield name, _random_tensor(name, shape, numpy_dtype(self.dtype))
             else:
                 yield name, _read_tensor(self.files[name], name)
 
@@ -71,7 +74,8 @@ def find_weights(spec: ModelSpec, paths: Sequence[Path]) -> Weights:
     if missing := [name for name in shapes if name not in files]:
         raise ConfigError(f"the weights lack {missing[0]}; download or export them again")
     largest = max(shapes, key=lambda name: math.prod(shapes[name]))
-    return Weights(spec=spec, dtype=dtypes[largest], files=files)
+    others = {name: dtype for name, dtype in dtypes.items() if dtype != dtypes[largest]}
+    return Weights(spec=spec, dtype=dtypes[largest], files=files, other_dtypes=others)
 
 
 def _has_its_own_head(headers: Mapping[Path, Container[str]]) -> bool:
@@ -98,12 +102,13 @@ def _read_header(path: Path) -> dict[str, tuple[tuple[int, ...], str]]:
         raise ConfigError(f"cannot read {path.name} ({error}); download it again") from None
 
 
-def _random_tensor(name: str, shape: tuple[int, ...]) -> np.ndarray:
+def _random_tensor(name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Seeded by name, so a shallower model shares its layers with a deeper one and drafts well."""
-    values = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, np.float32)
+    generator = np.random.default_rng(zlib.crc32(name.encode()))
+    values = generator.standard_normal(min(math.prod(shape), _RANDOM_PERIOD), np.float32)
     if len(shape) == 1:
         # Sharp attention makes the output depend on the whole context.
-        return (3.0 if "q_norm" in name else 1.0) + 0.1 * values
+        return ((3.0 if "q_norm" in name else 1.0) + 0.1 * values).astype(dtype)
     # Each layer changes less than the one before, as in a trained model.
     gain = 1.2 / (1 + int(name.split(".")[2])) if ".layers." in name else 4.0
-    return values * gain / math.sqrt(shape[1])
+    return np.resize((values * gain / math.sqrt(shape[1])).astype(dtype), shape)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from nebulajax.cards import CPU, GIB
 from nebulajax.config import Config
 from nebulajax.errors import ConfigError
 from nebulajax.profile import FILE_VERSION, Profile
@@ -10,7 +11,6 @@ from nebulajax.runtime.devices import Machine, usable_cores
 from nebulajax.runtime.models import open_models, profile_of
 from nebulajax.sim import planner
 from nebulajax.sim.scenario import Scenario
-from nebulajax.tuning import GIB
 
 _REQUESTS_A_DEVICE = 4
 _CPU_WORKER_BYTES = 2 * GIB  # Besides weights: the process, and some KV.
@@ -18,14 +18,17 @@ _CPU_WORKER_BYTES = 2 * GIB  # Besides weights: the process, and some KV.
 
 def planned_options(config: Config, machine: Machine) -> dict[str, Any]:
     """The winner of `launch.plan`, but for its depth, which the scheduler chooses better."""
-    models = {role: profile_of(config, role, each) for role, each in open_models(config).items()}
+    smallest = min(machine.devices, key=lambda device: device.free_bytes, default=None)
+    card = smallest.card if smallest and config.platform != "cpu" else CPU
+    models = {role: profile_of(config, role, m, card) for role, m in open_models(config).items()}
     if config.platform == "cpu":
         each_bytes = sum(model.weight_bytes for model in models.values()) + _CPU_WORKER_BYTES
         by_cores = len(usable_cores()) // config.worker_cores if config.worker_cores else 1
         devices = max(min(by_cores, machine.free_host_bytes // each_bytes), 1)
         memory_bytes = machine.free_host_bytes // devices
     else:
-        devices, memory_bytes = len(machine.device_bytes), min(machine.device_bytes)
+        devices = len(machine.devices)
+        memory_bytes = int(config.gpu_memory_utilization * card.memory_bytes)
     profile = Profile(
         version=FILE_VERSION,
         device=config.platform,

@@ -7,25 +7,25 @@ from typing import Any
 
 import msgspec
 
+from nebulajax.cards import GIB
 from nebulajax.config import NAMED_CONFIGS, Config, check_options, read_config
-from nebulajax.deployment import worker_roles
 from nebulajax.errors import ConfigError
 from nebulajax.runtime.auto_mode import planned_options
 from nebulajax.runtime.devices import Machine, inspect_machine
-from nebulajax.tuning import GIB, tuning_for
+from nebulajax.tuning import tuning_for
 
 _log = logging.getLogger(__name__)
 
-_EXTRAS = {"gpu": "cuda12 or cuda13", "tpu": "tpu"}
-
 
 def settle_config(
-    source: str | os.PathLike[str] | None, overrides: Mapping[str, Any]
+    source: str | os.PathLike[str] | None,
+    overrides: Mapping[str, Any],
+    machine: Machine | None = None,
 ) -> tuple[Config, Machine]:
     """In the result neither `platform` nor `mode` is `auto`, and a draft is in use or absent."""
     given = check_options(overrides)
     options = given if source is None else read_config(source) | given
-    machine = inspect_machine(options.get("platform", "auto"))
+    machine = machine or inspect_machine(options.get("platform", "auto"))
     if "model" not in options:
         if source is not None:
             raise ConfigError(f"Config {source} names no model; add one, or pass model.")
@@ -40,15 +40,15 @@ def settle_config(
     if config.mode == "auto":
         config = _resolve_mode(config, machine, options)
         given.pop("planned_requests", None)
-    config = _apply_mode(config, given)
-    _check_devices(config, machine)
-    return config, machine
+    return _apply_mode(config, given), machine
 
 
 def _resolve_mode(config: Config, machine: Machine, options: Mapping[str, Any]) -> Config:
     """The planner decides the workers. Batch limits in `options` still hold."""
     if config.platform not in ("cpu", machine.platform):
         return msgspec.structs.replace(config, mode="plain")  # Refused for its missing devices.
+    if config.worker_devices:
+        raise ConfigError("mode=auto decides the workers; choose a mode, or drop worker_devices.")
     planned = planned_options(config, machine)
     planned |= {name: options[name] for name in planned if name in options and "batch" in name}
     if planned["mode"] == "plain" and config.lookup:  # The same workers, but they may look up.
@@ -81,40 +81,24 @@ def _apply_mode(config: Config, given: Mapping[str, Any]) -> Config:
 
 def pick_config(machine: Machine) -> tuple[str, dict[str, Any]]:
     """A named config for `machine`, and the changes that make it fit."""
-    cards = len(machine.device_bytes)
-    if machine.platform == "gpu" and min(machine.device_bytes) >= 20 * GIB:
-        if cards >= 4:
-            return "rtx4090x4", {}
-        if cards == 1:
-            return "rtx4090x4", {"mode": "colocated", "target_workers": 1}
-        return "rtx4090x4", {"draft_workers": 1, "target_workers": cards - 1}
+    sizes = [device.free_bytes for device in machine.devices]
+    cards, least = len(sizes), min(sizes, default=machine.free_host_bytes)
+    few: dict[str, Any] = {"draft_workers": 1, "target_workers": cards - 1}
+    if cards == 1:
+        few = {"mode": "colocated", "target_workers": 1}
+    if machine.platform == "tpu":
+        return "v5e", {} if cards == 4 else few
+    if machine.platform == "gpu" and least >= 20 * GIB:
+        one, many, count = (
+            ("h100", "h100x8", 8) if least > 60 * GIB else ("rtx4090", "rtx4090x4", 4)
+        )
+        return (one, {}) if cards == 1 else (many, {} if cards >= count else few)
     changes: dict[str, Any] = {}
     if cards:
         changes |= {"platform": machine.platform, "draft_quantization": "none"}
     if cards == 1:
         changes["mode"] = "colocated"
-    if min(machine.device_bytes, default=machine.free_host_bytes) < 7 * GIB:
+    if least < 7 * GIB:
         changes |= {"model": "HuggingFaceTB/SmolLM2-360M-Instruct", "draft_workers": 0}
         changes.pop("mode", None)
     return "cpu", changes
-
-
-def _check_devices(config: Config, machine: Machine) -> None:
-    if config.platform == "gpu" and not machine.has_bfloat16 and config.kernels != "xla":
-        raise ConfigError(
-            "These GPUs are older than Ampere, which the attention kernel and bfloat16 need; set "
-            "kernels=xla and dtype=float32, or use config=cpu."
-        )
-    needed = len(worker_roles(config.mode, config.draft_workers, config.target_workers))
-    found = len(machine.device_bytes) if machine.platform == config.platform else 0
-    if config.platform == "cpu" or found >= needed:
-        return
-    remedy = (
-        f"Lower draft_workers and target_workers to {found} in all, or use mode=colocated."
-        if found
-        else f"Check the driver and the {_EXTRAS[config.platform]} extra, or use config=cpu."
-    )
-    raise ConfigError(
-        f"The workers need {needed} {config.platform.upper()} devices, but JAX sees {found}. "
-        + remedy
-    )

@@ -1,40 +1,42 @@
 """Finds the machine's devices without loading JAX, and gives each worker its own."""
 
 import dataclasses
-import functools
 import importlib.metadata
 import importlib.util
-import json
 import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
+import msgspec
 import psutil
 
+from nebulajax.cards import Device
 from nebulajax.errors import ConfigError
 
 _PROBE_TIMEOUT_S = 120
+_FIRST_TPU_PORT = 8476
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Machine:
     free_host_bytes: int
-    platform: str = "cpu"
-    device_bytes: tuple[int, ...] = ()  # What JAX may use of each accelerator.
-    has_bfloat16: bool = True
+    devices: tuple[Device, ...] = ()  # The visible accelerators, in order.
+
+    @property
+    def platform(self) -> str:
+        return self.devices[0].card.platform if self.devices else "cpu"
 
 
 def inspect_machine(platform: str) -> Machine:
     """Looks for accelerators, unless `platform` is `cpu`."""
-    machine = Machine(free_host_bytes=psutil.virtual_memory().available)
     has_plugin = importlib.metadata.entry_points(group="jax_plugins")
     is_possible = has_plugin or importlib.util.find_spec("libtpu")
-    if platform == "cpu" or not is_possible or os.environ.get("JAX_PLATFORMS") == "cpu":
-        return machine
-    found = _probe()
-    return machine if found["platform"] == "cpu" else dataclasses.replace(machine, **found)
+    is_wanted = platform != "cpu" and os.environ.get("JAX_PLATFORMS") != "cpu"
+    return Machine(
+        free_host_bytes=psutil.virtual_memory().available,
+        devices=_probe() if is_possible and is_wanted else (),
+    )
 
 
 def python_command(module: str) -> list[str]:
@@ -42,8 +44,13 @@ def python_command(module: str) -> list[str]:
     return [sys.executable, "-P", "-m", module]
 
 
-def worker_environment(platform: str, device: int, *, native_threads: bool) -> dict[str, str]:
-    """JAX reads all of this as it loads, so it must be set from outside."""
+def worker_environment(
+    platform: str, device: int = 0, *, share: float = 1, native_threads: bool = False
+) -> dict[str, str]:
+    """JAX reads all of this as it loads, so it must be set from outside.
+
+    `device` counts among the visible ones, and `share` is of a GPU's memory.
+    """
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nebulajax" / "xla"
     environment = {
         "JAX_COMPILATION_CACHE_DIR": str(cache),
@@ -59,9 +66,15 @@ def worker_environment(platform: str, device: int, *, native_threads: bool) -> d
         environment.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     if platform == "gpu":
         environment["CUDA_VISIBLE_DEVICES"] = _visible("CUDA_VISIBLE_DEVICES", device)
+        environment["XLA_CLIENT_MEM_FRACTION"] = f"{share:.4f}"
+        environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"  # One piece cannot fragment.
     if platform == "tpu":
         environment["TPU_VISIBLE_CHIPS"] = _visible("TPU_VISIBLE_CHIPS", device)
         environment["TPU_CHIPS_PER_PROCESS_BOUNDS"] = environment["TPU_PROCESS_BOUNDS"] = "1,1,1"
+        port = str(_FIRST_TPU_PORT + int(environment["TPU_VISIBLE_CHIPS"]))
+        environment["TPU_PROCESS_PORT"] = port
+        environment["TPU_PROCESS_ADDRESSES"] = f"localhost:{port}"
+        environment |= {"CLOUD_TPU_TASK_ID": "0", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
     return environment
 
 
@@ -91,18 +104,16 @@ def _visible(variable: str, device: int) -> str:
 def _child_environment() -> dict[str, str]:
     # The child must import the same packages, however this process found them.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    if "XLA_CLIENT_MEM_FRACTION" not in environment:
-        # JAX's 75% of an RTX 4090 leaves Qwen3-8B almost no room for KV.
-        environment.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+    environment.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)  # JAX refuses it beside its new name.
     return environment
 
 
-@functools.cache
-def _probe() -> dict[str, Any]:
+def _probe() -> tuple[Device, ...]:
+    unreserved = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_CLIENT_MEM_FRACTION": "1"}
     try:
         probe = subprocess.run(
             python_command("nebulajax.worker.probe"),
-            env=_child_environment() | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
+            env=_child_environment() | unreserved,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -115,5 +126,4 @@ def _probe() -> dict[str, Any]:
             f"JAX cannot open this machine's devices ({last_line}); check the driver, or set "
             "platform=cpu."
         ) from None
-    found = json.loads(probe.stdout.splitlines()[-1])
-    return found | {"device_bytes": tuple(found["device_bytes"])}
+    return msgspec.json.decode(probe.stdout.splitlines()[-1], type=tuple[Device, ...])

@@ -1,118 +1,229 @@
-"""Sizes the KV on each worker and in the host store, or refuses before any weight loads."""
+"""Sizes each worker's KV, buffers and share of its device, and the host store.
+
+A config that cannot fit is refused here, before any weight loads.
+"""
 
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
+from nebulajax.cards import GIB, MIB
 from nebulajax.config import Config
 from nebulajax.errors import ConfigError
 from nebulajax.kv.banks import BANKS
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
-from nebulajax.protocol import Role
+from nebulajax.protocol import DRAFT_CATCH_UP, Role
 from nebulajax.runtime.devices import Machine
 from nebulajax.runtime.models import Model
-from nebulajax.tuning import GIB, MIB, tuning_for
+from nebulajax.runtime.seats import Seat
+from nebulajax.tuning import tuning_for
 
 _PROCESS_BYTES = 600 * MIB  # Python, JAX, compiled programs and activations.
-_LOGIT_COPIES = 6  # Alive at once while sampling.
+_ACCELERATOR_PROCESS_BYTES = 2 * GIB  # With the driver's libraries, and a tensor on its way.
+_CUDA_PROCESS_BYTES = 768 * MIB  # On the card, outside JAX's share: context, code and graphs.
+_LOGIT_COPIES = 5  # Alive at once while sampling.
+_SPAN_BYTES = 192 * MIB  # Attention's partial results, and the libraries' workspaces.
+_STAGING_SHARE = 0.02  # Of a device, for each bank at most.
+_MOST_PINNED_BYTES = 16 * GIB  # For each store. Pinning commits it, and takes seconds.
 _CPU_KV_TOKENS = 8192  # A CPU worker's pool is resident from the start, so it is kept modest.
 _LEAST_TOKENS = 256
 
+Models = Mapping[Role, Model]
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Pool:
-    """The workers of one role."""
+class Allowance:
+    """What one model may use of a worker's device."""
 
-    model: Model
-    devices: Sequence[int]
-    batch_rows: int
+    weight_bytes: int
+    job_bytes: int = 0  # The temporaries and results of its jobs.
+    staging_buffers: int = 2  # For each bank.
+    staging_bytes: int = 0
+    token_bytes: int
+
+    @property
+    def fixed_bytes(self) -> int:
+        spare_page = PAGE_TOKENS * self.token_bytes
+        return self.weight_bytes + self.job_bytes + self.staging_bytes + spare_page
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Budget:
+    """One worker's."""
+
+    models: Mapping[Role, Allowance]
+    pages: int  # For each of them.
+    share_bytes: int = 0  # Of an accelerator.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sizes:
     context: int
-    device_pages: Mapping[Role, int]
+    budgets: Mapping[Seat, Budget]
     host_pages: int
+    pinned_pages: int  # Of each store, for GPUs.
 
 
 def plan_memory(
-    config: Config, machine: Machine, pools: Mapping[Role, Pool], max_active: int
+    config: Config, machine: Machine, models: Models, seats: Sequence[Seat], max_active: int
 ) -> Sizes:
-    longest = _longest_context(config, pools[Role.TARGET])
+    longest = _longest_context(config, models[Role.TARGET], seats)
     least = _round_up(config.max_model_len or min(longest, _LEAST_TOKENS))
-    host_token_bytes = sum(pool.model.token_bytes for pool in pools.values())
-    least_host_bytes = (config.host_kv_tokens or least) * host_token_bytes
-    workers = {device for pool in pools.values() for device in pool.devices}
-    spare = machine.free_host_bytes - len(workers) * _PROCESS_BYTES
-
     useful = max_active * _round_up(longest)
+    host_token_bytes = sum(model.token_bytes for model in models.values())
+    least_host_bytes = (config.host_kv_tokens or least) * host_token_bytes
 
-    if config.platform == "cpu":
-        token_bytes = sum(len(pool.devices) * pool.model.token_bytes for pool in pools.values())
-        spare -= sum(len(pool.devices) * pool.model.weight_bytes for pool in pools.values())
-        _require(
-            (config.kv_tokens or least) * token_bytes + least_host_bytes - spare,
-            machine.free_host_bytes,
-            "host memory",
+    budgets: dict[Seat, Budget] = {}
+    spare = machine.free_host_bytes
+    for device in {seat.device for seat in seats} - {None}:
+        assert device is not None
+        sharing = {s: _allowances(config, models, s) for s in seats if s.device == device}
+        budgets |= _share_accelerator(
+            config, machine.devices[device].free_bytes, sharing, least, useful
         )
+        spare -= len(sharing) * _ACCELERATOR_PROCESS_BYTES
+        spare -= sum(each.staging_bytes for own in sharing.values() for each in own.values())
+
+    on_cpu = {seat: _allowances(config, models, seat) for seat in seats if seat.device is None}
+    held = [each for own in on_cpu.values() for each in own.values()]
+    token_bytes = sum(each.token_bytes for each in held)
+    spare -= len(on_cpu) * _PROCESS_BYTES + sum(each.weight_bytes for each in held)
+    if (shortfall := (config.kv_tokens or least) * token_bytes + least_host_bytes - spare) > 0:
+        raise _too_little(
+            machine.free_host_bytes,
+            shortfall,
+            "host memory",
+            "Use a smaller model or fewer workers, or lower max_model_len, kv_tokens or "
+            "host_kv_tokens.",
+        )
+    if on_cpu:
         # A power of two, or each start would find other free memory, and compile afresh.
         share = 2 ** int(math.log2(max((spare - least_host_bytes) // 2 // token_bytes, 1)))
-        wanted = min(share, _CPU_KV_TOKENS, useful)
-        tokens = dict.fromkeys(pools, config.kv_tokens or max(wanted, least))
-        spare -= tokens[Role.TARGET] * token_bytes
-    else:
-        tokens = {}
-        for role, pool in pools.items():
-            memory = min(machine.device_bytes[device] for device in pool.devices)
-            sharing = [each for each in pools.values() if each.devices == pool.devices]
-            room = memory - sum(p.model.weight_bytes + _working_bytes(config, p) for p in sharing)
-            token_bytes = sum(each.model.token_bytes for each in sharing)
-            needed = (config.kv_tokens or least) * token_bytes
-            _require(needed - room, memory, f"a {role} worker's device memory")
-            tokens[role] = config.kv_tokens or min(room // token_bytes, useful)
-        _require(least_host_bytes - spare, machine.free_host_bytes, "host memory")
+        tokens = config.kv_tokens or max(min(share, _CPU_KV_TOKENS, useful), least)
+        budgets |= {s: Budget(models=on_cpu[s], pages=tokens // PAGE_TOKENS) for s in on_cpu}
+        spare -= tokens * token_bytes
 
-    share = min(spare * 3 // 4 // host_token_bytes, useful)
-    host_tokens = config.host_kv_tokens or max(share, least)
-    held = min(tokens[Role.TARGET], host_tokens) // PAGE_TOKENS * PAGE_TOKENS
-    if config.max_model_len and held < config.max_model_len:
+    host_tokens = config.host_kv_tokens or max(
+        min(spare * 3 // 4 // host_token_bytes, useful), least
+    )
+    host_pages = host_tokens // PAGE_TOKENS
+    pages = min(host_pages, *(budgets[seat].pages for seat in seats if Role.TARGET in seat.rows))
+    if config.max_model_len and pages * PAGE_TOKENS < config.max_model_len:
         raise ConfigError(
-            f"The KV holds {held} tokens, fewer than max_model_len={config.max_model_len}; "
-            f"lower it, or raise kv_tokens and host_kv_tokens to {least} or more."
+            f"The KV holds {pages * PAGE_TOKENS} tokens, fewer than max_model_len="
+            f"{config.max_model_len}; lower it, or raise kv_tokens and host_kv_tokens to {least} "
+            "or more."
         )
+    widest = max(model.token_bytes for model in models.values())
+    pinned_tokens = min(_MOST_PINNED_BYTES // widest, max(spare, 0) // 4 // host_token_bytes)
     return Sizes(
-        context=min(longest, held),
-        device_pages={role: count // PAGE_TOKENS for role, count in tokens.items()},
-        host_pages=host_tokens // PAGE_TOKENS,
+        context=min(longest, pages * PAGE_TOKENS),
+        budgets=budgets,
+        host_pages=host_pages,
+        pinned_pages=min(pinned_tokens // PAGE_TOKENS, host_pages),
     )
 
 
-def _longest_context(config: Config, target: Pool) -> int:
-    positions = target.model.weights.spec.max_positions
+def _share_accelerator(
+    config: Config,
+    free_bytes: int,
+    sharing: Mapping[Seat, Mapping[Role, Allowance]],
+    least: int,
+    useful: int,
+) -> dict[Seat, Budget]:
+    """Every model on a device gets KV for the same number of tokens."""
+    card = next(iter(sharing)).card
+    usable = int(config.gpu_memory_utilization * card.memory_bytes)
+    if card.platform == "gpu":
+        # In coarse steps, or each start would find other free memory, and compile afresh.
+        idle = (free_bytes - _CUDA_PROCESS_BYTES) // (256 * MIB) * 256 * MIB
+        usable = max(min(usable, idle) - (len(sharing) - 1) * _CUDA_PROCESS_BYTES, 0)
+    held = [each for own in sharing.values() for each in own.values()]
+    room = usable - sum(each.fixed_bytes for each in held)
+    token_bytes = sum(each.token_bytes for each in held)
+    if (shortfall := (config.kv_tokens or least) * token_bytes - room) > 0:
+        weights = sum(each.weight_bytes for each in held)
+        remedy = f"The weights take {weights / GIB:.1f} GiB; use a smaller model"
+        remedy += ", or fewer workers on the card." if len(held) > 1 else "."
+        if (fitting := room // token_bytes // PAGE_TOKENS * PAGE_TOKENS) > 0:
+            option = "kv_tokens" if config.kv_tokens else "max_model_len"
+            remedy = f"Lower {option} to {fitting}."
+        elif weights + _SPAN_BYTES + GIB // 2 < usable:
+            remedy = "Lower max_target_batch, max_draft_batch or depth."
+        if free_bytes < 0.9 * card.memory_bytes:
+            remedy += f" Other programs hold {(card.memory_bytes - free_bytes) / GIB:.1f} GiB."
+        raise _too_little(usable, shortfall, f"each {card.name}", remedy)
+    pages = (config.kv_tokens or min(room // token_bytes, useful)) // PAGE_TOKENS
+    unused = room - pages * PAGE_TOKENS * token_bytes
+    return {
+        seat: Budget(
+            models=own,
+            pages=pages,
+            share_bytes=unused // len(sharing)
+            + sum(m.fixed_bytes + pages * PAGE_TOKENS * m.token_bytes for m in own.values()),
+        )
+        for seat, own in sharing.items()
+    }
+
+
+def _allowances(config: Config, models: Models, seat: Seat) -> dict[Role, Allowance]:
+    return {role: _allowance(config, role, models[role], seat) for role in seat.rows}
+
+
+def _allowance(config: Config, role: Role, model: Model, seat: Seat) -> Allowance:
+    """`launch.check` holds these estimates against what the compiler reports."""
+    card, spec, rows = seat.card, model.weights.spec, seat.rows[role]
+    token_bytes = model.token_bytes
+    if seat.device is None:
+        return Allowance(weight_bytes=model.weight_bytes, token_bytes=token_bytes)
+    tuning, round_tokens = tuning_for(card.platform), rows * (config.max_depth + 1)
+    is_draft = role is Role.DRAFT
+    logits = (rows if is_draft else round_tokens) * spec.vocab_size * 4
+    pass_tokens = max(tuning.prefill_tokens, rows * DRAFT_CATCH_UP if is_draft else round_tokens)
+    activations = 4 * pass_tokens * (6 * spec.mlp_size + 8 * spec.hidden_size)
+    # Each bank keeps its job's new KV for the write-back, and gathering it takes a third copy.
+    new_kv = (BANKS + 1) * max(tuning.prefill_tokens, round_tokens) * token_bytes
+    # Enough buffers to keep the link busy for as long as a job runs.
+    job_ns = (
+        model.weight_bytes / card.memory_bytes_per_ns * (config.max_depth + 1 if is_draft else 1)
+    )
+    wanted = min(job_ns * card.link_bytes_per_ns, _STAGING_SHARE * card.memory_bytes)
+    buffers = max(math.ceil(wanted / tuning.chunk_bytes), 2)
+    return Allowance(
+        weight_bytes=model.weight_bytes,
+        job_bytes=_LOGIT_COPIES * logits + activations + new_kv + _SPAN_BYTES,
+        staging_buffers=buffers,
+        staging_bytes=BANKS * buffers * tuning.chunk_bytes,
+        token_bytes=token_bytes,
+    )
+
+
+def longest_row(seat: Seat, role: Role) -> int:
+    """The most tokens that a job's page table can have room for."""
+    return tuning_for(seat.card.platform).page_table_entries // seat.rows[role] * PAGE_TOKENS
+
+
+def _longest_context(config: Config, target: Model, seats: Sequence[Seat]) -> int:
+    positions = target.weights.spec.max_positions
     if (config.max_model_len or 0) > positions:
         raise ConfigError(
             f"max_model_len={config.max_model_len} is beyond the {positions} positions of "
             f"{config.model}; lower it."
         )
-    return config.max_model_len or positions
-
-
-def _working_bytes(config: Config, pool: Pool) -> int:
-    """What an accelerator needs besides weights and KV."""
-    tuning = tuning_for(config.platform)
-    logits = pool.batch_rows * (config.max_depth + 1) * pool.model.weights.spec.vocab_size * 4
-    staging = BANKS * tuning.staging_buffers * tuning.chunk_bytes
-    new_kv = BANKS * max(tuning.prefill_tokens, pool.batch_rows * (config.max_depth + 1))
-    return _LOGIT_COPIES * logits + staging + new_kv * pool.model.token_bytes + 256 * MIB
-
-
-def _require(shortfall: int, available: int, where: str) -> None:
-    if shortfall > 0:
+    listed = min(longest_row(seat, Role.TARGET) for seat in seats if Role.TARGET in seat.rows)
+    if (config.max_model_len or 0) > listed:
         raise ConfigError(
-            f"Too little memory: this config needs {(available + shortfall) / GIB:.1f} GiB of "
-            f"{where}, and {available / GIB:.1f} GiB is free. Use a smaller model or fewer "
-            "workers, or lower max_model_len, kv_tokens or host_kv_tokens."
+            f"At this batch size the attention kernel takes {listed} tokens a request; lower "
+            "max_model_len or max_target_batch."
         )
+    return config.max_model_len or min(positions, listed)
+
+
+def _too_little(available: int, shortfall: int, where: str, remedy: str) -> ConfigError:
+    return ConfigError(
+        f"Too little memory: this config needs {(available + shortfall) / GIB:.1f} GiB of {where}, "
+        f"and {available / GIB:.1f} GiB is free. {remedy}"
+    )
 
 
 def _round_up(tokens: int) -> int:

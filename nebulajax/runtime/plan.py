@@ -12,8 +12,9 @@ from nebulajax.kv.pages import PAGE_TOKENS
 from nebulajax.models.checkpoint import Checkpoint
 from nebulajax.protocol import Limits, Role, Setup, Start
 from nebulajax.runtime.devices import Machine, cores_of, worker_environment
-from nebulajax.runtime.memory import Pool, Sizes, plan_memory
-from nebulajax.runtime.models import open_models, profile_of
+from nebulajax.runtime.memory import Budget, Sizes, longest_row, plan_memory
+from nebulajax.runtime.models import Model, open_models, profile_of
+from nebulajax.runtime.seats import Seat, seat_workers
 from nebulajax.sched.interface import ModelSlot, Settings
 from nebulajax.tuning import tuning_for
 
@@ -26,6 +27,12 @@ class WorkerPlan:
     start: Start
     environment: Mapping[str, str] = dataclasses.field(repr=False)
     cores: tuple[int, ...] = ()  # With none, it shares them all.
+    device: int | None = None  # As in `Seat`.
+    budget: Budget | None = None  # An emulated worker has none.
+
+    @property
+    def role(self) -> str:
+        return "both" if len(self.roles) > 1 else self.roles[0].value
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,46 +48,55 @@ class Plan:
 
 def make_plan(config: Config, machine: Machine) -> Plan:
     """`config` comes from `settle_config`."""
-    models = open_models(config)
+    seats, models = seat_workers(config, machine), open_models(config)
     target = models[Role.TARGET].checkpoint
-    roles = deployment.worker_roles(config.mode, config.draft_workers, config.target_workers)
-    assert config.max_draft_batch and config.max_target_batch
-    rows = deployment.batch_rows(config.mode, config.max_draft_batch, config.max_target_batch)
-    pools = {
-        role: Pool(
-            model=model,
-            devices=[index for index, held in enumerate(roles) if role in held],
-            batch_rows=rows[role],
-        )
-        for role, model in models.items()
-    }
-    max_active = deployment.max_active_requests(roles, rows)
-    sizes = plan_memory(config, machine, pools, max_active)
+    max_active = deployment.max_active_requests([seat.rows for seat in seats])
+    sizes = plan_memory(config, machine, models, seats, max_active)
     if not config.max_model_len and sizes.context < target.weights.spec.max_positions:
         _log.warning(
             "The context is %d tokens, which is what the KV holds; set max_model_len for more.",
             sizes.context,
         )
 
-    native = _has_native_kernels(config)
-    setups = {role: _setup(config, role, pool, sizes) for role, pool in pools.items()}
-    slots = {
-        role: ModelSlot(limits=setups[role].limits, profile=profile_of(config, role, model))
-        for role, model in models.items()
-    }
-    workers = [
-        WorkerPlan(
-            roles=held,
-            start=Start([setups[role] for role in held]),
-            environment=worker_environment(config.platform, index, native_threads=native),
-            cores=cores_of(index, len(roles), config.worker_cores),
+    on_cpu = [seat for seat in seats if seat.device is None]
+    native = bool(on_cpu) and _has_native_kernels(config)
+    workers, slots = [], []
+    for seat in seats:
+        setups = [_setup(config, role, models[role], seat, sizes) for role in seat.rows]
+        budget = sizes.budgets[seat]
+        environment = worker_environment(
+            seat.card.platform,
+            seat.device or 0,
+            share=budget.share_bytes / max(seat.card.memory_bytes, 1),
+            native_threads=native and seat in on_cpu,
         )
-        for index, held in enumerate(roles)
-    ]
+        cores = (
+            cores_of(on_cpu.index(seat), len(on_cpu), config.worker_cores) if seat in on_cpu else ()
+        )
+        workers.append(
+            WorkerPlan(
+                roles=tuple(seat.rows),
+                start=Start(setups),
+                environment=environment,
+                cores=cores,
+                device=seat.device,
+                budget=budget,
+            )
+        )
+        slots.append(
+            {
+                each.role: ModelSlot(
+                    limits=each.limits,
+                    profile=profile_of(config, each.role, models[each.role], seat.card),
+                )
+                for each in setups
+            }
+        )
+    is_one_device = len({seat.device for seat in seats}) == 1
     settings = Settings(
         policy=deployment.policy_name(config.mode, config.policy),
-        workers=tuple({role: slots[role] for role in held} for held in roles),
-        host_pages=dict.fromkeys(pools, sizes.host_pages),
+        workers=tuple(slots),
+        host_pages=dict.fromkeys(models, sizes.host_pages),
         max_active_requests=max_active,
         service_interval_ns={
             Role.DRAFT: _nanoseconds(config.draft_interval_ms),
@@ -90,7 +106,7 @@ def make_plan(config: Config, machine: Machine) -> Plan:
         auto_depth=config.depth == "auto",
         lookup=config.lookup,
         cached_pages=_cached_pages(config, sizes),
-        shared_cores=config.platform == "cpu" and not config.worker_cores,
+        shared_cores=is_one_device and (not config.worker_cores if on_cpu else len(seats) > 1),
     )
     return Plan(
         model=config.model,
@@ -106,12 +122,12 @@ def _cached_pages(config: Config, sizes: Sizes) -> int:
     """Unless the user sized the host store, idle prefixes must not take all the host's memory."""
     if not config.enable_prefix_caching:
         return 0
-    on_devices = config.target_workers * sizes.device_pages[Role.TARGET]
+    on_devices = sum(each.pages for each in sizes.budgets.values() if Role.TARGET in each.models)
     return sizes.host_pages if config.host_kv_tokens else on_devices
 
 
 def _has_native_kernels(config: Config) -> bool:
-    if config.platform != "cpu" or config.kernels != "auto":
+    if config.kernels != "auto":
         return False
     if find_library() is None:
         _log.warning(
@@ -122,27 +138,34 @@ def _has_native_kernels(config: Config) -> bool:
     return True
 
 
-def _setup(config: Config, role: Role, pool: Pool, sizes: Sizes) -> Setup:
-    pages = sizes.device_pages[role]
-    context = min(sizes.context, pool.model.weights.spec.max_positions, pages * PAGE_TOKENS)
+def _setup(config: Config, role: Role, model: Model, seat: Seat, sizes: Sizes) -> Setup:
+    budget, tuning = sizes.budgets[seat], tuning_for(seat.card.platform)
+    # Any worker of a pool must be able to take any of its requests.
+    peers = [
+        min(each.pages * PAGE_TOKENS, longest_row(peer, role))
+        for peer, each in sizes.budgets.items()
+        if role in peer.rows
+    ]
     limits = Limits(
-        batch_rows=pool.batch_rows,
-        shared_rows=BANKS * pool.batch_rows,
-        prefill_tokens=tuning_for(config.platform).prefill_tokens,
-        long_prefill_tokens=tuning_for(config.platform).long_prefill_tokens,
+        batch_rows=seat.rows[role],
+        shared_rows=BANKS * seat.rows[role],
+        prefill_tokens=tuning.prefill_tokens,
+        long_prefill_tokens=tuning.long_prefill_tokens,
         depth=config.max_depth,
-        pages=pages,
-        context=context,
+        pages=budget.pages,
+        context=min(sizes.context, model.weights.spec.max_positions, *peers),
     )
     return Setup(
         role=role,
-        weights=pool.model.weights,
-        platform=config.platform,
+        weights=model.weights,
+        card=seat.card,
         kernels=config.kernels,
-        dtype=pool.model.dtype,
-        quantization=pool.model.quantization,
+        dtype=model.dtype,
+        quantization=model.quantization,
         limits=limits,
         host_pages=sizes.host_pages,
+        pinned_pages=sizes.pinned_pages if seat.card.platform == "gpu" else 0,
+        staging_buffers=budget.models[role].staging_buffers,
     )
 
 

@@ -23,7 +23,7 @@ _READ_BYTES = 1 << 18
 
 class WorkerProcess:
     def __init__(self, plan: WorkerPlan, stores: list[int]) -> None:
-        self.role = "both" if len(plan.roles) > 1 else plan.roles[0].value
+        self.role = plan.role
         self.state = "starting"
         self.socket, theirs = socket.socketpair()
         socket.send_fds(self.socket, [b"\0"], stores)

@@ -1,10 +1,10 @@
 """Where requests wait, and which devices hold their KV."""
 
 from nebulajax.kv.pages import pages_for
-from nebulajax.protocol import Job, Role
+from nebulajax.protocol import STAGES, Job, Role
 from nebulajax.sched.cache import Copy
 from nebulajax.sched.pool import RequestPool
-from nebulajax.sched.state import STAGES, Batch, Lane, Request
+from nebulajax.sched.state import Batch, Lane, Request
 
 
 class Placement:

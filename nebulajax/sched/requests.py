@@ -8,12 +8,12 @@ Each stage enters its pool as soon as its predecessor starts, so it can be plann
 import itertools
 
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
-from nebulajax.protocol import DRAFT_CATCH_UP, Finished, Job, Role, RowInput
+from nebulajax.protocol import DRAFT_CATCH_UP, STAGES, Finished, Job, Role, RowInput
 from nebulajax.sched.admission import Admission
 from nebulajax.sched.interface import Counters, Emit, Settings, Submit
 from nebulajax.sched.lookup import NO_MATCH
 from nebulajax.sched.policies.base import Policy
-from nebulajax.sched.state import STAGES, Batch, Request, Row
+from nebulajax.sched.state import Batch, Request, Row
 
 
 class Requests:

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from nebulajax.kv.pages import pages_for
 from nebulajax.profile import Workload
 from nebulajax.protocol import (
+    STAGES,
     Finished,
     Input,
     Job,
@@ -27,7 +28,7 @@ from nebulajax.sched.policies.cohorts import CohortPolicy
 from nebulajax.sched.policies.paper import PaperPolicy
 from nebulajax.sched.policies.resident import ResidentPolicy
 from nebulajax.sched.requests import Requests
-from nebulajax.sched.state import STAGES, Batch, Lane, Phase, Row, Worker
+from nebulajax.sched.state import Batch, Lane, Phase, Row, Worker
 from nebulajax.trace import JobRecord
 
 _POLICIES: dict[str, type[Policy]] = {

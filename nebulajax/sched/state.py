@@ -8,14 +8,12 @@ from collections.abc import Mapping
 
 from nebulajax.kv.banks import BANKS
 from nebulajax.profile import Workload
-from nebulajax.protocol import Job, Role, RowInput, Sampling
+from nebulajax.protocol import STAGES, Job, Role, RowInput, Sampling
 from nebulajax.sched.cache import Copy, DeviceCache
 from nebulajax.sched.cost import CostModel
 from nebulajax.sched.interface import ModelSlot
 from nebulajax.sched.lookup import NO_MATCH, Match
 from nebulajax.sched.pool import RequestPool
-
-STAGES = {Role.DRAFT: Job.DRAFT, Role.TARGET: Job.VERIFY}
 
 
 @dataclasses.dataclass(slots=True, eq=False)

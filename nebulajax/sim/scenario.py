@@ -97,7 +97,9 @@ class Scenario:
             policy=deployment.policy_name(self.mode, self.policy),
             workers=tuple(map(slots, roles)),
             host_pages={role: all_pages for held in roles for role in held},
-            max_active_requests=deployment.max_active_requests(roles, rows),
+            max_active_requests=deployment.max_active_requests(
+                {r: rows[r] for r in held} for held in roles
+            ),
             service_interval_ns={
                 Role.DRAFT: round(self.draft_interval_ms * 1e6),
                 Role.TARGET: round(self.target_interval_ms * 1e6),

@@ -32,7 +32,8 @@ class RealDevice:
             done = len(self._executors) + progress.fraction
             report(Progress(progress.activity, done / len(setups)))
 
-        for setup, store in zip(setups, stores, strict=True):
+        # The target first, since it needs the more room to compile.
+        for setup, store in reversed(list(zip(setups, stores, strict=True))):
             self._executors[setup.role] = Executor(setup, store, report_overall)
         self._compiles = CompileCounter()
 

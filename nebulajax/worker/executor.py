@@ -1,100 +1,125 @@
 """The device's side of a worker: restore, compute and write back one bank."""
 
+import concurrent.futures
 import functools
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import numpy as np
 
-from nebulajax.kernels.select import select_kernels
 from nebulajax.kv.banks import BANKS
 from nebulajax.kv.device import DevicePool, Tokens
 from nebulajax.kv.host import HostStore, slots_of
+from nebulajax.kv.pinning import pin
 from nebulajax.kv.transfer import Restorer, write_back
-from nebulajax.protocol import (
-    Copied,
-    Input,
-    Job,
-    Prepare,
-    Progress,
-    Role,
-    RowInput,
-    RowLayout,
-    Setup,
-)
-from nebulajax.tuning import tuning_for
+from nebulajax.protocol import Copied, Input, Prepare, Progress, RowInput, RowLayout, Setup
 from nebulajax.worker.heap import trim_heap
 from nebulajax.worker.loading import load_model
-from nebulajax.worker.packing import Chosen, pack, shape_of, unpack
-from nebulajax.worker.programs import Programs
+from nebulajax.worker.packing import Chosen, pack, shape_for, shapes_of, unpack
+from nebulajax.worker.programs import (
+    Programs,
+    arrays_of,
+    chunks_of,
+    compiler_options,
+    graph_options,
+)
 from nebulajax.worker.steps import Shape
 
-_LOADING_SHARE = 0.3  # Of the progress bar.
+_log = logging.getLogger(__name__)
+
+_COMPILING_SHARE = 0.7  # Of the progress bar.
+_COMPILE_THREADS = 4  # On an accelerator's host.
 
 
 class Executor:
     """Each bank's calls come in order from one thread. The two banks' calls overlap."""
 
     def __init__(self, setup: Setup, store: int, report: Callable[[Progress], None]) -> None:
-        spec, limits, tuning = setup.weights.spec, setup.limits, tuning_for(setup.platform)
-        kernels = select_kernels(setup.platform, setup.kernels)
-        model = load_model(
-            setup.weights,
-            kernels,
-            setup.dtype,
-            lambda share: report(Progress("loading", share * _LOADING_SHARE)),
-            setup.quantization,
-        )
-        dtype = kernels.stored_dtype(model.dtype)
-        self._context = limits.context
-        self._store = HostStore(store, setup.host_pages, spec.kv_shape, dtype)
-        self._programs = Programs(model, kernels, limits.pages, limits.context)
-        self._pool = DevicePool(self._programs.pool)
+        self._setup, self._report, self._shapes = setup, report, shapes_of(setup)
+        self._programs = Programs(setup)
         self._new_kv: list[Tokens | None] = [None] * BANKS
+        self._arrays: list[jax.Array] = []
+        self._pool: DevicePool
+        options = graph_options(setup.card.platform)
+        try:
+            self._prepare(options)
+        except jax.errors.JaxRuntimeError as error:
+            if not options or "RESOURCE_EXHAUSTED" in str(error):
+                raise
+            _log.warning("Whole-job CUDA graphs failed (%s). Using XLA's default ones.", error)
+            self._pool = DevicePool([])
+            self._prepare({})
+        self._open_store(store)
 
-        stage = Job.DRAFT if setup.role is Role.DRAFT else Job.VERIFY
-        self._shapes = {
-            job: [
-                shape_of(setup.role, job, bucket, limits)
-                for bucket in tuning.buckets(setup.role, job, limits)
-            ]
-            for job in (Job.PREFILL, stage)
-        }
-        self.compiled: dict[Shape, jax.stages.Compiled] = {}
-        jobs = {shape: job for job, shapes in self._shapes.items() for shape in shapes}
-        for shape, job in jobs.items():
-            share = len(self.compiled) / len(jobs)
-            report(Progress("compiling", _LOADING_SHARE + share * (1 - _LOADING_SHARE)))
-            self.compiled[shape] = self._programs.trace_job(job, shape).lower().compile()
+    def _prepare(self, options: Mapping[str, Any]) -> None:
+        # First, while the device is empty: XLA tries its matmuls out on copies of their operands.
+        self._compile({**compiler_options(self._setup.card.platform), **options})
+        self._arrays = self._arrays or self._load()
+        self._pool = DevicePool(self._programs.pool)
+        # A CUDA graph is built by a program's first run, and updated by its second.
+        for shape in [*self._compiled] * (2 if self._setup.card.platform == "gpu" else 1):
             self._run(shape, [], [])
-            trim_heap()
 
-        chunk = min(max(tuning.chunk_bytes // self._store.token_bytes, 1), limits.context)
-        self.scatters = {
-            size: self._programs.trace_scatter(size).lower().compile()
-            for size in {chunk, max(chunk // 8, 1)}
+    def _load(self) -> list[jax.Array]:
+        def report(done: float) -> None:
+            self._report(Progress("loading", _COMPILING_SHARE + done * (1 - _COMPILING_SHARE)))
+
+        setup, kernels = self._setup, self._programs.kernels
+        return arrays_of(
+            load_model(setup.weights, kernels, setup.dtype, report, setup.quantization)
+        )
+
+    def _compile(self, options: Mapping[str, Any]) -> None:
+        jobs = {shape: job for job, shapes in self._shapes.items() for shape in shapes}
+
+        def compile_job(shape: Shape) -> jax.stages.Compiled:
+            compiled = self._programs.trace_job(jobs[shape], shape).lower().compile(dict(options))
+            trim_heap()
+            return compiled
+
+        self._compiled: dict[Shape, jax.stages.Compiled] = {}
+        self._report(Progress("compiling", 0))
+        is_cpu = self._setup.card.platform == "cpu"
+        with concurrent.futures.ThreadPoolExecutor(_COMPILE_THREADS) as threads:
+            programs = map(compile_job, jobs) if is_cpu else threads.map(compile_job, jobs)
+            for shape, compiled in zip(jobs, programs, strict=True):
+                self._compiled[shape] = compiled
+                share = len(self._compiled) / len(jobs)
+                self._report(Progress("compiling", share * _COMPILING_SHARE))
+
+    def _open_store(self, descriptor: int) -> None:
+        setup, dtype = self._setup, self._programs.pool[0].dtype
+        self._store = HostStore(descriptor, setup.host_pages, setup.weights.spec.kv_shape, dtype)
+        self.is_pinned = setup.pinned_pages > 0 and pin(self._store.view(0, setup.pinned_pages))
+        if setup.pinned_pages and not self.is_pinned:
+            _log.warning("The host store could not be pinned, so restores take an extra copy.")
+        chunks = chunks_of(setup, direct=self.is_pinned)
+        scatters = {
+            chunk: self._programs.trace_scatter(chunk).lower().compile()
+            for chunk in filter(None, chunks)
         }
         self._restorers = [
-            Restorer(self._store, self._pool, self.scatters, tuning.staging_buffers)
+            Restorer(
+                self._store, self._pool, chunks, scatters, setup.staging_buffers, setup.pinned_pages
+            )
             for _ in range(BANKS)
         ]
-        for size in self.scatters:
-            spare = np.zeros(size, np.int32)
-            self._restorers[0].restore_chunk(spare, spare)
+        for restorer in self._restorers if self.is_pinned else ():
+            pin(restorer.staging)
+        for chunk in filter(None, chunks):
+            spare = np.zeros(chunk.pieces * chunk.piece_tokens, np.int32)
+            self._restorers[0].restore_chunk(chunk, spare, spare)
 
     def restore(self, prepare: Prepare) -> Copied:
         return self._restorers[prepare.bank].restore(prepare.rows)
 
     def compute(self, prepare: Prepare, given: Input) -> Chosen:
         """Keeps the new KV on the device for `write_back`."""
-        tokens = sum(len(row.tokens) for row in given.rows)
-        if not tokens:
+        if not any(row.tokens for row in given.rows):
             return Chosen([[] for _ in given.rows], [[] for _ in given.rows])
-        shape = next(
-            shape
-            for shape in self._shapes[prepare.job]
-            if shape.tokens >= tokens and shape.rows >= len(given.rows)
-        )
+        shape = shape_for(self._shapes[prepare.job], given.rows)
         chosen, self._new_kv[prepare.bank] = self._run(shape, prepare.rows, given.rows)
         return chosen
 
@@ -115,7 +140,7 @@ class Executor:
     def _run(
         self, shape: Shape, layouts: list[RowLayout], rows: list[RowInput]
     ) -> tuple[Chosen, Tokens]:
-        step = pack(layouts, rows, shape, self._context)
-        program = functools.partial(self.compiled[shape], self._programs.arrays)
+        step = pack(layouts, rows, shape, self._setup.limits.context)
+        program = functools.partial(self._compiled[shape], self._arrays)
         output = self._pool.update(lambda layers: program(layers, step))
         return unpack(jax.block_until_ready(output), rows), output.kv

@@ -1,5 +1,6 @@
 """Pads a batch's rows into a bucket, and unpacks the result."""
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,10 +10,11 @@ import numpy as np
 from nebulajax.kernels.ragged import Ragged
 from nebulajax.kv.pages import SPARE_PAGE, pages_for
 from nebulajax.models.sampling import SamplingRows
-from nebulajax.protocol import DRAFT_CATCH_UP, Job, Limits, Role, RowInput, RowLayout
+from nebulajax.protocol import DRAFT_CATCH_UP, STAGES, Job, Limits, Role, RowInput, RowLayout, Setup
+from nebulajax.tuning import tuning_for
 from nebulajax.worker.steps import Shape, StepInput, StepOutput
 
-_PREFILL_TILE_TOKENS = 16
+_PREFILL_TILE_TOKENS = 64
 
 
 class Chosen(NamedTuple):
@@ -20,6 +22,32 @@ class Chosen(NamedTuple):
 
     tokens: list[list[int]]
     confidences: list[list[float]]
+
+
+def shapes_of(setup: Setup) -> dict[Job, list[Shape]]:
+    """All the programs of one model. A batch takes the first of its job's that it fits."""
+    role, tuning = setup.role, tuning_for(setup.card.platform)
+    shapes: dict[Job, list[Shape]] = {Job.PREFILL: [], STAGES[role]: []}
+    for job, own in shapes.items():
+        for bucket in tuning.buckets(role, job, setup.limits):
+            shape = shape_of(role, job, bucket, setup.limits)
+            # Sampling's branches cost little beside a prefill chunk, which is not worth a compile.
+            if tuning.greedy_programs and shape.tile_tokens != _PREFILL_TILE_TOKENS:
+                own.append(dataclasses.replace(shape, greedy=True))
+            own.append(shape)
+            if job is Job.VERIFY and bucket >= setup.limits.batch_rows * (setup.limits.depth + 1):
+                break
+    return shapes
+
+
+def shape_for(shapes: Sequence[Shape], rows: Sequence[RowInput]) -> Shape:
+    tokens = sum([len(row.tokens) for row in rows])
+    is_greedy = not any(row.sampling.temperature for row in rows)
+    return next(
+        shape
+        for shape in shapes
+        if shape.tokens >= tokens and shape.rows >= len(rows) and is_greedy >= shape.greedy
+    )
 
 
 def shape_of(role: Role, job: Job, bucket: int, limits: Limits) -> Shape:
@@ -52,6 +80,12 @@ def pack(
     for pages, layout in zip(page_table, layouts, strict=False):
         pages[: len(layout.device_pages)] = layout.device_pages
     keys = padded([row.sampling.key for row in rows], np.uint64)
+    sampling = SamplingRows(
+        temperature=padded([row.sampling.temperature for row in rows], np.float32),
+        top_k=padded([row.sampling.top_k for row in rows], np.int32),
+        top_p=padded([row.sampling.top_p for row in rows], np.float32, fill=1),
+        key=keys.view(np.uint32).reshape(-1, 2),
+    )
     return StepInput(
         token_ids=padded([token for row in rows for token in row.tokens], np.int32, shape.tokens),
         batch=Ragged(
@@ -61,12 +95,7 @@ def pack(
         ),
         samples=padded([row.samples for row in rows], np.int32),
         floors=padded([row.floor for row in rows], np.float32),
-        sampling=SamplingRows(
-            temperature=padded([row.sampling.temperature for row in rows], np.float32),
-            top_k=padded([row.sampling.top_k for row in rows], np.int32),
-            top_p=padded([row.sampling.top_p for row in rows], np.float32, fill=1),
-            key=keys.view(np.uint32).reshape(-1, 2),
-        ),
+        sampling=None if shape.greedy else sampling,
     )
 
 

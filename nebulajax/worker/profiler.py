@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import msgspec
 import numpy as np
 
+from nebulajax.cards import MIB
 from nebulajax.kv.host import create_store
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
 from nebulajax.profile import ModelProfile, Point, Slowdown
-from nebulajax.protocol import Input, Job, Prepare, Role, RowInput, RowLayout, Setup
-from nebulajax.tuning import MIB
+from nebulajax.protocol import STAGES, Input, Job, Prepare, Role, RowInput, RowLayout, Setup
 from nebulajax.worker.executor import Executor
 
 _REPEATS = 5
@@ -24,7 +24,7 @@ _SHORT_CONTEXT, _LONG_CONTEXT = 32, 512
 _SLOWDOWN_MIB = (2, 32, 128)
 
 
-def _median_ms(work: Callable[[], object]) -> float:
+def median_ms(work: Callable[[], object]) -> float:
     times = []
     for _ in range(_REPEATS):
         began = time.perf_counter()
@@ -37,10 +37,10 @@ def _sizes(largest: int) -> list[int]:
     return sorted({min(2**n, largest) for n in range(largest.bit_length() + 1)})
 
 
-class _Profiler:
+class Profiler:
     def __init__(self, setup: Setup) -> None:
         self.limits, self.role = setup.limits, setup.role
-        self.stage = Job.DRAFT if setup.role is Role.DRAFT else Job.VERIFY
+        self.stage = STAGES[setup.role]
         self.token_bytes = setup.weights.kv_token_bytes(setup.dtype)
         self.pages = min(setup.host_pages, setup.limits.pages)
         self.executor = Executor(
@@ -62,7 +62,7 @@ class _Profiler:
         return self.job(self.stage, [RowInput(context, [1] * count, count) for count in counts])
 
     def job_ms(self, job: tuple[Prepare, Input]) -> float:
-        return _median_ms(lambda: self.executor.compute(*job))
+        return median_ms(lambda: self.executor.compute(*job))
 
     def restore(self, tokens: int) -> None:
         pages = list(range(1, pages_for(tokens) + 1))
@@ -94,7 +94,7 @@ class _Profiler:
 
 
 def measure(setup: Setup) -> ModelProfile:
-    profiler, limits = _Profiler(setup), setup.limits
+    profiler, limits = Profiler(setup), setup.limits
     is_draft = setup.role is Role.DRAFT
     depth = limits.depth if is_draft else 1
     short, long = (
@@ -146,7 +146,7 @@ def measure(setup: Setup) -> ModelProfile:
     )
 
 
-def _measure_link(profiler: _Profiler, job: tuple[Prepare, Input], chunk: int) -> dict[str, Any]:
+def _measure_link(profiler: Profiler, job: tuple[Prepare, Input], chunk: int) -> dict[str, Any]:
     token_bytes, capacity = profiler.token_bytes, profiler.pages * PAGE_TOKENS
 
     def tokens_in(mib: int) -> int:
@@ -164,8 +164,8 @@ def _measure_link(profiler: _Profiler, job: tuple[Prepare, Input], chunk: int) -
             write_back_percent=profiler.slowdown_percent(job, lambda: np.array(fresh.pop())),
         )
 
-    latency_ms, many = _median_ms(lambda: profiler.restore(1)), tokens_in(256)
-    restore_ms = _median_ms(lambda: profiler.restore(many))
+    latency_ms, many = median_ms(lambda: profiler.restore(1)), tokens_in(256)
+    restore_ms = median_ms(lambda: profiler.restore(many))
     sizes = sorted({tokens_in(mib) for mib in _SLOWDOWN_MIB})
     return {
         "copy_latency_ms": latency_ms,

@@ -1,5 +1,6 @@
-"""Compiles a model's jobs ahead of time, one program for each bucket."""
+"""Compiles a model's jobs ahead of time, one program for each bucket. It needs no weights."""
 
+import os
 from typing import Any
 
 import jax
@@ -7,35 +8,74 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from nebulajax.kernels.reference import Kernels
+from nebulajax.kernels.select import select_kernels
 from nebulajax.kv import device
+from nebulajax.kv.transfer import Chunk, Chunks
 from nebulajax.models.decoder import Decoder
-from nebulajax.protocol import Job
+from nebulajax.protocol import Job, Setup
+from nebulajax.tuning import tuning_for
 from nebulajax.worker import steps
+from nebulajax.worker.loading import outline_model
 from nebulajax.worker.packing import pack
+
+_GRAPH_OPTION = "xla_gpu_enable_command_buffer"
+_MOST_CHUNK_TOKENS = 1024  # Each page of a direct chunk is an argument of its program.
+
+
+def arrays_of(model: Decoder) -> list[Array]:
+    """A program takes the model as a flat list: walking its modules would cost milliseconds."""
+    return jax.tree.leaves(nnx.state(model))
+
+
+def graph_options(platform: str) -> dict[str, Any]:
+    """Makes each job one CUDA graph. By default XLA leaves loops and short runs outside."""
+    if platform != "gpu" or _GRAPH_OPTION in os.environ.get("XLA_FLAGS", ""):
+        return {}
+    kinds = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"
+    return {_GRAPH_OPTION: kinds, "xla_gpu_graph_min_graph_size": 1}
+
+
+def compiler_options(platform: str) -> dict[str, Any]:
+    """Once weights and KV pass 80% of a card, XLA would compute matmuls twice to save megabytes."""
+    return {"xla_disable_hlo_passes": "rematerialization"} if platform == "gpu" else {}
+
+
+def chunks_of(setup: Setup, *, direct: bool) -> Chunks:
+    token_bytes = setup.weights.kv_token_bytes(setup.dtype)
+    tokens = min(tuning_for(setup.card.platform).chunk_bytes // token_bytes, _MOST_CHUNK_TOKENS)
+    return Chunks.of(min(max(tokens, 1), setup.limits.context), direct=direct)
 
 
 class Programs:
-    """The model as a flat list of arrays: walking its modules would cost each call milliseconds."""
+    """With a `sharding`, they are for that device, which need not be there."""
 
-    def __init__(self, model: Decoder, kernels: Kernels, pages: int, context: int) -> None:
+    def __init__(self, setup: Setup, sharding: jax.sharding.Sharding | None = None) -> None:
+        self.kernels = select_kernels(setup.card, setup.kernels)
+        model = outline_model(setup.weights, self.kernels, setup.dtype, setup.quantization)
         self._graph, state = nnx.split(model)
-        self.arrays, self._structure = jax.tree.flatten(state)
-        self._kernels, self._context, self._kv_shape = kernels, context, model.spec.kv_shape
-        self.pool = kernels.pool_shapes(pages + 1, self._kv_shape, model.dtype)
+        self.weights, self._structure = jax.tree.flatten(state)
+        self._context, self._kv_shape = setup.limits.context, model.spec.kv_shape
+        self.pool = self.kernels.pool_shapes(setup.limits.pages + 1, self._kv_shape, model.dtype)
+        self._sharding = sharding
 
     def trace_job(self, job: Job, shape: steps.Shape) -> jax.stages.Traced:
-        """The program takes `arrays`, the pool and a `StepInput`."""
+        """The program takes `arrays_of` the model, the pool and a `StepInput`."""
         step_function = steps.draft if job is Job.DRAFT else steps.forward
 
         def program(arrays: list[Array], layers: device.Layers, step: steps.StepInput) -> Any:
             model = nnx.merge(self._graph, jax.tree.unflatten(self._structure, arrays))
-            return step_function(model, layers, step, self._kernels, shape)
+            return step_function(model, layers, step, self.kernels, shape)
 
-        empty = pack([], [], shape, self._context)
-        return jax.jit(program, donate_argnums=1).trace(self.arrays, self.pool, empty)
+        inputs = (self.weights, self.pool, pack([], [], shape, self._context))
+        return jax.jit(program, donate_argnums=1).trace(*self._on_device(inputs))
 
-    def trace_scatter(self, tokens: int) -> jax.stages.Traced:
-        kv = jax.ShapeDtypeStruct((tokens, *self._kv_shape), self.pool[0].dtype)
-        slots = jax.ShapeDtypeStruct((tokens,), np.int32)
-        return jax.jit(device.scatter, donate_argnums=0).trace(self.pool, slots, kv)
+    def trace_scatter(self, chunk: Chunk) -> jax.stages.Traced:
+        piece = jax.ShapeDtypeStruct((chunk.piece_tokens, *self._kv_shape), self.pool[0].dtype)
+        slots = jax.ShapeDtypeStruct((chunk.pieces * chunk.piece_tokens,), np.int32)
+        inputs = self._on_device((self.pool, slots, [piece] * chunk.pieces))
+        return jax.jit(device.scatter, donate_argnums=0).trace(*inputs)
+
+    def _on_device(self, inputs: Any) -> Any:
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._sharding), inputs
+        )

@@ -12,12 +12,12 @@ from collections.abc import Callable
 
 import msgspec
 
+from nebulajax.cards import MIB
 from nebulajax.kernels.cpu import native
 from nebulajax.kernels.cpu.library import find_library
 from nebulajax.kv.host import create_store
 from nebulajax.kv.pages import pages_for
 from nebulajax.protocol import Input, Job, Prepare, RowInput, RowLayout, Setup
-from nebulajax.tuning import MIB
 from nebulajax.worker.executor import Executor
 
 _CONTEXT, _LONG_CONTEXT = 200, 2000

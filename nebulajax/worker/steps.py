@@ -21,7 +21,7 @@ class StepInput(NamedTuple):
     batch: Ragged
     samples: Int[Array, " rows"]  # As in `protocol.RowInput`.
     floors: Float[Array, " rows"]
-    sampling: SamplingRows
+    sampling: SamplingRows | None  # None in a greedy program.
 
 
 class StepOutput(NamedTuple):
@@ -40,6 +40,7 @@ class Shape:
     rows: int
     samples: int
     tile_tokens: int
+    greedy: bool = False  # It has no code for sampling.
 
 
 def forward(
@@ -53,7 +54,7 @@ def forward(
     chosen = jnp.zeros(0, jnp.int32)
     if shape.samples:
         chosen = best(_score(model, hidden, ops, step.samples, step.sampling, shape.samples))
-    return layers, StepOutput(chosen, kernels.gather(layers, ops.slots))
+    return layers, StepOutput(chosen, _new_kv(model, kernels, layers, ops.slots))
 
 
 class _Drafting(NamedTuple):
@@ -102,7 +103,7 @@ def draft(
     _, slots = _locate(written, shape.tokens + shape.samples - shape.rows)
     return done.layers, StepOutput(
         done.proposals[asked.row, asked.within],
-        kernels.gather(done.layers, slots),
+        _new_kv(model, kernels, done.layers, slots),
         done.confidences[asked.row, asked.within],
     )
 
@@ -116,15 +117,24 @@ def run_model(
     tile_tokens: int,
 ) -> tuple[Float[Array, "tokens hidden"], Layers, PagedOps]:
     positions, slots = _locate(batch, len(token_ids))
+    spec = model.spec
+    queries = (len(token_ids), spec.kv_heads, spec.heads // spec.kv_heads, spec.head_dim)
     ops = PagedOps(
         kernels=kernels,
         tile_tokens=tile_tokens,
         batch=batch,
+        arranged=kernels.arrange(queries, layers[0], batch, tile_tokens),
         slots=slots,
         live_tokens=batch.counts.sum(),
     )
     hidden, layers = model(token_ids, positions, layers, ops)
     return hidden, layers, ops
+
+
+def _new_kv(
+    model: Decoder, kernels: Kernels, layers: Layers, slots: Int[Array, " tokens"]
+) -> Tokens:
+    return kernels.gather(layers, slots).reshape(-1, *model.spec.kv_shape)
 
 
 def _locate(batch: Ragged, size: int) -> tuple[Int[Array, " tokens"], Int[Array, " tokens"]]:
@@ -140,7 +150,7 @@ def _score(
     hidden: Float[Array, "tokens hidden"],
     ops: PagedOps,
     samples: Int[Array, " rows"],
-    sampling: SamplingRows,
+    sampling: SamplingRows | None,
     size: int,
 ) -> Float[Array, "samples vocab"]:
     """For the token that follows each of the last `samples[r]` tokens of each row `r`."""
@@ -150,5 +160,7 @@ def _score(
         hidden[batch.offsets[picked.row] + in_row],
         dataclasses.replace(ops, live_tokens=samples.sum()),
     )
+    if sampling is None:
+        return logits
     positions = batch.starts[picked.row] + in_row + 1
     return score(logits, positions, jax.tree.map(lambda column: column[picked.row], sampling))

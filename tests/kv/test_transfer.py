@@ -7,7 +7,7 @@ import pytest
 from nebulajax.kv import device
 from nebulajax.kv.host import HostStore, StaleKVError, create_store, slots_of
 from nebulajax.kv.pages import PageAllocator
-from nebulajax.kv.transfer import Restorer, write_back
+from nebulajax.kv.transfer import Chunk, Chunks, Restorer, write_back
 from nebulajax.protocol import RowLayout
 
 TOKEN, DTYPE, TOKEN_BYTES = (3, 4, 8), np.dtype(np.float32), 3 * 4 * 8 * 4
@@ -26,15 +26,27 @@ def empty_pool():
     return device.DevicePool([jax.ShapeDtypeStruct((7, 16, *TOKEN[1:]), DTYPE)] * TOKEN[0])
 
 
-def restorer(store, pool, chunks):
-    def scatter(layers, slots, kv):
-        chunks.append(len(slots))
-        return jax.jit(device.scatter, donate_argnums=0)(layers, slots, kv)
+def restorer(store, pool, seen, pinned_pages=0):
+    def scatter(layers, slots, pieces):
+        seen.append([len(piece) for piece in pieces])
+        return jax.jit(device.scatter, donate_argnums=0)(layers, slots, pieces)
 
-    return Restorer(store, pool, {2: scatter, 8: scatter}, buffers=2)
+    chunks = Chunks(Chunk(1, 2), Chunk(1, 8), Chunk(2, 16) if pinned_pages else None)
+    return Restorer(store, pool, chunks, dict.fromkeys(chunks, scatter), 2, pinned_pages)
 
 
-def test_suffixes_written_by_one_worker_are_restored_by_another_in_bounded_chunks(views):
+@pytest.mark.parametrize(
+    ("start", "pinned_pages", "expected"),
+    [
+        (1, 0, [[8]] * 6 + [[2]]),
+        (1, 8, [[16, 16], [8], [8], [2]]),
+        (0, 6, [[16, 16], [8], [8], [2]]),
+        (1, 6, [[8]] * 6 + [[2]]),
+    ],
+)
+def test_what_one_worker_wrote_is_restored_by_another_in_bounded_chunks(
+    views, start, pinned_pages, expected
+):
     kv = np.random.default_rng(0).normal(size=(50, *TOKEN)).astype(DTYPE)
     rejected = np.full((9, *TOKEN), np.nan, DTYPE)
     write_back(views[0], np.concatenate([kv[:30], rejected]), slots_of(HOST_PAGES, 0, 39), 1)
@@ -42,14 +54,13 @@ def test_suffixes_written_by_one_worker_are_restored_by_another_in_bounded_chunk
     assert write_back(views[0], padded, slots_of(HOST_PAGES, 30, 50), 2).nbytes == 20 * TOKEN_BYTES
 
     pool, chunks = empty_pool(), []
-    copied = restorer(views[1], pool, chunks).restore(
-        [RowLayout(HOST_PAGES, DEVICE_PAGES, 1, 50, 2)]
-    )
-    assert (copied.nbytes, chunks) == (49 * TOKEN_BYTES, [8] * 6 + [2])
+    row = RowLayout(HOST_PAGES, DEVICE_PAGES, start, 50, 2)
+    copied = restorer(views[1], pool, chunks, pinned_pages).restore([row])
+    assert (copied.nbytes, chunks) == ((50 - start) * TOKEN_BYTES, expected)
     pages = np.stack(pool.update(lambda layers: (layers, layers)), axis=2)
     sequence = pages[DEVICE_PAGES].reshape(-1, *TOKEN)
-    np.testing.assert_array_equal(sequence[1:50], kv[1:])
-    assert not (sequence[0].any() or sequence[50:].any() or pages[[2, 5]].any())
+    np.testing.assert_array_equal(sequence[start:50], kv[start:])
+    assert not (sequence[:start].any() or sequence[50:].any() or pages[[2, 5]].any())
 
 
 def test_a_stale_restore_and_a_late_write_back_are_refused(views):

@@ -1,17 +1,11 @@
 import json
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from tests.support import engines
-
-
-def launch(name, *flags):
-    command = [sys.executable, "-m", f"launch.{name}", *flags]
-    return subprocess.run(command, capture_output=True, text=True, timeout=200)
+from tests.support.launching import launch
 
 
 def test_generate_on_the_tiny_config_shows_progress_and_prints_one_json_object():

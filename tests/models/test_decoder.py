@@ -7,6 +7,7 @@ import pytest
 import torch
 from flax import nnx
 
+from nebulajax.cards import CPU
 from nebulajax.kernels.ragged import Ragged
 from nebulajax.kernels.select import select_kernels
 from nebulajax.models.checkpoint import open_checkpoint
@@ -21,7 +22,7 @@ CHUNK = 20
 
 def our_logits(name, token_ids, kernels="auto", dtype="float32"):
     """In chunks, so that later tokens read earlier ones from shuffled pages."""
-    kernels, weights = select_kernels("cpu", kernels), open_checkpoint(str(name)).weights
+    kernels, weights = select_kernels(CPU, kernels), open_checkpoint(str(name)).weights
     model = load_model(weights, kernels, dtype, lambda share: None)
     shapes = kernels.pool_shapes(5, weights.spec.kv_shape, model.dtype)
     pool = [jnp.zeros(each.shape, each.dtype) for each in shapes]
@@ -54,7 +55,7 @@ def test_smollm2(name):
     assert_parity(name, open_checkpoint(name).tokenizer.encode(text * 3, 99)[: 2 * CHUNK], 1e-3)
 
 
-@pytest.mark.parametrize("kernels", ["auto", "xla", "pallas"])
+@pytest.mark.parametrize("kernels", ["auto", "xla", "gpu", "tpu"])
 def test_qwen3_on_each_set_of_kernels(qwen, kernels):
     assert_parity(qwen, kernels=kernels)
 

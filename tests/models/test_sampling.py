@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from nebulajax.models.sampling import SamplingRows, best, score, transform
+from nebulajax.models.sampling import SamplingRows, best, by_rank, largest, score, transform
 from tests.support import hf
 
 
@@ -22,17 +22,28 @@ def rows(count, temperature=1.0, top_k=0, top_p=1.0, keys=None):
     )
 
 
-def test_each_row_of_a_mixed_batch_is_transformed_as_in_transformers():
+@pytest.mark.parametrize("vocab", [300, 17_001])
+def test_each_row_of_a_mixed_batch_is_transformed_as_in_transformers(vocab):
     rng = np.random.default_rng(0)
-    logits = (3 * rng.normal(size=(200, 300))).astype(np.float32)
+    logits = (3 * rng.normal(size=(200, vocab))).astype(np.float32)
     options = [
         rng.choice(values, 200)
-        for values in ([0.1, 0.6, 1, 2.5], [0, 1, 5, 299], [0, 0.3, 0.8, 0.95, 1])
+        for values in ([0.1, 0.6, 1, 2.5], [0, 1, 5, 64, 65, 299], [0, 0.3, 0.8, 0.95, 1])
     ]
     ours = jax.nn.softmax(transform(logits, rows(200, *options)))
     for row, temperature, top_k, top_p, got in zip(logits, *options, ours, strict=True):
         expected = hf.probabilities(row[None], temperature, int(top_k), top_p)[0]
         np.testing.assert_allclose(got, expected, atol=2e-5)
+
+
+@pytest.mark.parametrize(("find", "vocab"), [(largest, 40_001), (by_rank, 700)])
+def test_the_best_scores_are_those_of_a_sort(find, vocab):
+    scores = np.random.default_rng(4).normal(size=(3, vocab)).astype(np.float32)
+    scores[1], scores[2, 100:300] = scores[1].round(1), 5 + scores[2, 100:300]  # Ties, and a clump.
+    values, ids = jax.jit(find, static_argnums=1)(scores, 64)
+    np.testing.assert_array_equal(values, -np.sort(-scores)[:, :64])
+    np.testing.assert_array_equal(np.take_along_axis(scores, np.asarray(ids), 1), values)
+    assert all(len(set(row)) == 64 for row in ids.tolist())
 
 
 @pytest.mark.parametrize("varied", ["key", "position"])

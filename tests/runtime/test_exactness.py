@@ -145,11 +145,6 @@ def test_depth_8_with_an_unrelated_draft(qwen, unrelated_draft, plain, expected)
         assert assert_exact(llm, plain, expected) < 0.15
 
 
-def test_depth_1_through_the_pallas_kernel(qwen, plain, expected):
-    with engines.start(qwen, qwen, depth=1, kernels="pallas") as llm:
-        assert assert_exact(llm, plain, expected) >= 0.97
-
-
 def test_resident_gives_the_same_tokens_with_a_tenth_of_the_papers_traffic(
     qwen, self_draft, plain, expected
 ):

@@ -1,53 +1,48 @@
 """Choosing a config, planning memory, and refusing before any worker starts."""
 
-import dataclasses
 import json
+import re
 import shutil
+from pathlib import Path
 
+import huggingface_hub
+import msgspec
 import pytest
 
 from nebulajax import LLM, ConfigError, deployment
+from nebulajax.cards import CARDS, GIB, Device
 from nebulajax.config import read_config
-from nebulajax.models.checkpoint import Checkpoint
+from nebulajax.models import known
 from nebulajax.models.spec import read_spec
-from nebulajax.models.tiny import byte_tokenizer
-from nebulajax.models.weights import Weights
 from nebulajax.profile import read_profile
-from nebulajax.runtime import choice, devices, models, plan
+from nebulajax.runtime import choice, devices, plan
 from nebulajax.runtime.devices import Machine
 from nebulajax.sim import planner
 from nebulajax.sim.scenario import Scenario
-from nebulajax.tuning import GIB
-
-RTX_4090 = int(0.92 * 23.6 * GIB)
 
 
-def gpus(count, memory=RTX_4090):
-    return Machine(free_host_bytes=128 * GIB, platform="gpu", device_bytes=(memory,) * count)
+def device(name="rtx4090", **changes):
+    card = msgspec.structs.replace(CARDS[name], **changes)
+    return Device(card, card.memory_bytes)
 
 
-@pytest.fixture
-def planned(monkeypatch):
-    """Plans for a machine that we lack, with Qwen3's real shapes and no download."""
+def machine_of(*devices):
+    return Machine(free_host_bytes=256 * GIB, devices=devices)
 
-    def qwen3(name):
-        layers, hidden, mlp, heads = (36, 4096, 12288, 32) if "8B" in name else (28, 1024, 3072, 16)
-        config = {"model_type": "qwen3", "num_key_value_heads": 8, "vocab_size": 151_936}
-        config |= {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": mlp}
-        config |= {"num_attention_heads": heads, "max_position_embeddings": 40_960}
-        return Checkpoint(
-            weights=Weights(spec=read_spec(config), dtype="bfloat16"),
-            tokenizer=byte_tokenizer(),
-            eos_token_ids=frozenset(),
-            sampling_defaults={},
-        )
 
-    def make(machine, config=None, **options):
-        monkeypatch.setattr(choice, "inspect_machine", lambda platform: machine)
-        monkeypatch.setattr(models, "open_checkpoint", qwen3)
-        return plan.make_plan(*choice.settle_config(config, options))
+def gpus(count, name="rtx4090", **changes):
+    return machine_of(*[device(name, **changes)] * count)
 
-    return make
+
+def planned(machine, config=None, **options):
+    """For a machine that we lack, with the models' real shapes and no download."""
+    return plan.make_plan(
+        *choice.settle_config(config, options | {"load_format": "dummy"}, machine)
+    )
+
+
+def setups(made):
+    return [worker.start.setups[-1] for worker in made.workers]
 
 
 @pytest.mark.parametrize(
@@ -56,7 +51,7 @@ def planned(monkeypatch):
         ({"config": "tiny", "draft_wrkers": 2}, "'draft_wrkers'; did you mean draft_workers?"),
         ({"config": "tiny", "depth": 9}, "depth cannot be 9.*0 to 8"),
         ({"config": "tiny", "dtype": "half"}, "bfloat16 or float32"),
-        ({"config": "huge"}, "Unknown config 'huge'; use rtx4090x4, cpu, tiny"),
+        ({"config": "huge"}, "Unknown config 'huge'; use rtx4090x4, rtx4090, h100"),
         ({"model": "/no/such/model"}, "'/no/such/model'.*no such folder; check the path"),
         ({"config": "rtx4090x4"}, "need 4 GPU devices, but JAX sees 0.*config=cpu"),
         ({"config": "tiny", "kv_tokens": 2**30}, "Too little memory.*GiB is free.*kv_tokens"),
@@ -80,7 +75,7 @@ def test_two_swapped_token_ids_are_refused(qwen, tmp_path):
         LLM(qwen, draft_model=draft)
 
 
-def test_the_papers_config_gives_each_worker_its_own_card(planned, monkeypatch):
+def test_the_papers_config_gives_each_worker_its_own_card(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,5,3,1,0")
     made = planned(gpus(5), "rtx4090x4")
     assert [w.environment["CUDA_VISIBLE_DEVICES"] for w in made.workers] == ["7", "5", "3", "1"]
@@ -89,19 +84,19 @@ def test_the_papers_config_gives_each_worker_its_own_card(planned, monkeypatch):
     assert dict(made.settings.service_interval_ns) == {"draft": 160e6, "target": 130e6}
     target = made.workers[-1].start.setups[-1]
     assert target.weights.spec.parameters == 8_190_735_360 and target.dtype == "bfloat16"
-    assert 2 * 32 * 160 < 16 * target.limits.pages < (RTX_4090 - target.weights.nbytes) / 147_456
+    assert 2 * 32 * 160 < 16 * target.limits.pages < (24 * GIB - target.weights.nbytes) / 147_456
 
 
 @pytest.mark.parametrize(
     ("machine", "config", "message"),
     [
-        (dataclasses.replace(gpus(4), has_bfloat16=False), "rtx4090x4", "Ampere.*kernels=xla"),
+        (gpus(4, capability=(7, 5)), "rtx4090x4", "Ampere.*kernels=xla"),
         (gpus(3), "rtx4090x4", "need 4 GPU devices, but JAX sees 3. Lower draft_workers"),
-        (gpus(4, 15 * GIB), "rtx4090x4", "target worker's device memory, and 15.0 GiB is free"),
+        (gpus(4, memory_bytes=15 * GIB), "rtx4090x4", "13.8 GiB is free. The weights take 15.3"),
         (Machine(free_host_bytes=2 * GIB), "cpu", "host memory, and 2.0 GiB is free"),
     ],
 )
-def test_a_machine_that_is_too_small_is_refused(planned, machine, config, message):
+def test_a_machine_that_is_too_small_is_refused(machine, config, message):
     with pytest.raises(ConfigError, match=message):
         planned(machine, config)
 
@@ -111,25 +106,109 @@ def test_a_machine_that_is_too_small_is_refused(planned, machine, config, messag
     [
         (gpus(8), "rtx4090x4", "Qwen3-8B", "d d t t"),
         (gpus(3), "rtx4090x4", "Qwen3-8B", "d t t"),
-        (gpus(1), "rtx4090x4", "Qwen3-8B", "dt"),
-        (gpus(2, 6 * GIB), "cpu", "360M", "t"),
-        (gpus(1, 6 * GIB), "cpu", "360M", "t"),
-        (gpus(2, 8 * GIB), "cpu", "1.7B", "d t"),
+        (gpus(1), "rtx4090", "Qwen3-8B", "dt"),
+        (gpus(1, "h100"), "h100", "Qwen3-8B", "dt"),
+        (gpus(8, "a100"), "h100x8", "Qwen3-8B", "d d d t t t t t"),
+        (gpus(4, "v5e"), "v5e", "Qwen3-1.7B", "d t t t"),
+        (gpus(1, "v5e"), "v5e", "Qwen3-1.7B", "dt"),
+        (gpus(2, memory_bytes=6 * GIB), "cpu", "360M", "t"),
+        (gpus(1, memory_bytes=6 * GIB), "cpu", "360M", "t"),
+        (gpus(2, memory_bytes=8 * GIB), "cpu", "1.7B", "d t"),
         (Machine(free_host_bytes=16 * GIB), "cpu", "1.7B", "d t"),
         (Machine(free_host_bytes=4 * GIB), "cpu", "360M", "t"),
     ],
 )
-def test_with_no_config_one_that_fits_is_picked_and_named(
-    planned, caplog, machine, name, model, roles
-):
+def test_with_no_config_one_that_fits_is_picked_and_named(caplog, machine, name, model, roles):
     made = planned(machine)
-    assert model in made.model and f"config={name}" in caplog.text
+    assert model in made.model and re.search(rf"config={name}\b", caplog.text)
     assert " ".join("".join(role[0] for role in w.roles) for w in made.workers) == roles
-    assert made.workers[0].start.setups[-1].platform == machine.platform
+    assert made.workers[0].start.setups[-1].card.platform == machine.platform
 
 
-def test_a_model_alone_inherits_no_draft_and_unused_options_are_logged(planned, caplog):
-    made = planned(Machine(free_host_bytes=16 * GIB), model="mine", max_draft_batch=2)
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_model_len": 40_960}, r"each NVIDIA GeForce RTX 4090.*Lower max_model_len to (\d+)"),
+        ({"kv_tokens": 100_000}, r"Lower kv_tokens to (\d+)"),
+    ],
+)
+def test_the_value_that_a_refusal_suggests_is_the_most_that_fits(options, message):
+    with pytest.raises(ConfigError, match=message) as caught:
+        planned(gpus(4), "rtx4090x4", **options)
+    (name,), fitting = options, int(re.search(message, str(caught.value))[1])
+    assert 16 * setups(planned(gpus(4), "rtx4090x4", **{name: fitting}))[-1].limits.pages == fitting
+    with pytest.raises(ConfigError):
+        planned(gpus(4), "rtx4090x4", **{name: fitting + 16})
+
+
+@pytest.mark.parametrize(
+    ("machine", "config", "options", "message"),
+    [
+        (gpus(4), "rtx4090x4", {"max_target_batch": 1024}, "Lower max_target_batch"),
+        (gpus(2), "rtx4090x4", {"worker_devices": "0,0,1,1"}, "fewer workers on the card"),
+        (gpus(2), "rtx4090x4", {"worker_devices": "0,1"}, "names 2 devices, but there are 4"),
+        (gpus(2), "rtx4090x4", {"worker_devices": "0,0,1,2"}, "JAX sees 2.*count them from 0"),
+        (gpus(2), "rtx4090x4", {"worker_devices": "0,gpu"}, "worker_devices cannot be"),
+        (gpus(4, "v5e"), "v5e", {"worker_devices": "0,0,1,2"}, "belongs to one process"),
+        (gpus(4, "v5e"), "v5e", {"model": "Qwen/Qwen3-8B"}, "weights take 15.3 GiB"),
+        (gpus(4, "v5e"), "v5e", {"max_target_batch": 128, "max_model_len": 30_000}, "takes 24576"),
+        (machine_of(Device(CARDS["rtx4090"], 12 * GIB)), "rtx4090", {}, "programs hold 11.5 GiB"),
+    ],
+)
+def test_a_placement_that_cannot_work_says_what_to_change(machine, config, options, message):
+    with pytest.raises(ConfigError, match=message):
+        planned(machine, config, **options)
+
+
+def test_workers_that_share_a_card_split_it():
+    made = planned(gpus(1), "rtx4090x4", draft_workers=1, target_workers=1, worker_devices="0,0")
+    shares = [float(w.environment["XLA_CLIENT_MEM_FRACTION"]) for w in made.workers]
+    assert 0.85 < sum(shares) < 0.9 and made.settings.shared_cores
+    for share, setup in zip(shares, setups(made), strict=True):
+        needed = setup.weights.nbytes + 16 * setup.limits.pages * made.token_bytes[setup.role]
+        assert needed + GIB / 2 < share * CARDS["rtx4090"].memory_bytes < needed + 2 * GIB
+
+
+def test_a_cpu_draft_for_a_gpu_target_has_its_own_type_limits_and_costs():
+    made = planned(
+        gpus(1), "rtx4090x4", draft_workers=1, target_workers=1, worker_devices=["cpu", 0]
+    )
+    assert [w.environment["JAX_PLATFORMS"] for w in made.workers] == ["cpu", "cuda"]
+    facts = [(s.dtype, s.limits.batch_rows, s.pinned_pages > 0) for s in setups(made)]
+    assert facts == [("float32", 32, False), ("bfloat16", 32, True)]
+    assert made.settings.workers[0]["draft"].profile.decode[0].ms > 40
+    assert not made.settings.shared_cores
+
+
+def test_unlike_gpus_get_their_own_pools_and_costs_and_targets_get_the_largest():
+    machine = machine_of(device("h100"), device(), device(memory_bytes=8 * GIB))
+    made = planned(machine, "h100x8", draft_workers=1, target_workers=2, max_target_batch=32)
+    assert [w.environment["CUDA_VISIBLE_DEVICES"] for w in made.workers] == ["2", "1", "0"]
+    small, large = (slots["target"] for slots in made.settings.workers[1:])
+    assert large.limits.pages > 10 * small.limits.pages
+    assert large.limits.context == small.limits.context == 16 * small.limits.pages
+    assert small.profile.decode[0].ms > 3 * large.profile.decode[0].ms
+
+
+def test_each_tpu_worker_gets_its_own_chip_and_port():
+    made = planned(gpus(4, "v5e"), "v5e")
+    for name in ("TPU_VISIBLE_CHIPS", "TPU_PROCESS_PORT"):
+        assert len({worker.environment[name] for worker in made.workers}) == 4
+
+
+@pytest.mark.parametrize("name", [name for name in known.SPECS if "SmolLM2" in name])
+def test_a_known_shape_is_the_hubs(name):
+    config = Path(huggingface_hub.hf_hub_download(name, "config.json")).read_text()
+    assert known.SPECS[name] == read_spec(json.loads(config))
+
+
+def test_qwen3s_known_shapes_have_the_published_sizes():
+    sizes = [spec.parameters for name, spec in known.SPECS.items() if "Qwen3" in name]
+    assert sizes[:3] == [596_049_920, 1_720_574_976, 8_190_735_360]
+
+
+def test_a_model_alone_inherits_no_draft_and_unused_options_are_logged(caplog):
+    made = planned(Machine(free_host_bytes=16 * GIB), model="Qwen/Qwen3-0.6B", max_draft_batch=2)
     assert [(w.start.setups[-1].role, w.start.setups[-1].limits.depth) for w in made.workers] == [
         ("target", 0)
     ]
@@ -144,14 +223,14 @@ def test_a_model_alone_inherits_no_draft_and_unused_options_are_logged(planned, 
         ("plain", "tt", "policy"),
     ],
 )
-def test_the_mode_can_change_alone(planned, caplog, mode, roles, ignored):
+def test_the_mode_can_change_alone(caplog, mode, roles, ignored):
     made = planned(gpus(4), "rtx4090x4", mode=mode, draft_workers=1, policy="paper")
     assert "".join(role[0] for worker in made.workers for role in worker.roles) == roles
     assert made.settings.policy == "cohorts" and ignored in caplog.text
 
 
 @pytest.mark.parametrize("requests", [2, 8])
-def test_mode_auto_takes_the_planners_choice(planned, caplog, requests):
+def test_mode_auto_takes_the_planners_choice(caplog, requests):
     made = planned(gpus(2), "rtx4090x4", mode="auto", planned_requests=requests)
     workload = Scenario(profile=read_profile("paper"), transfers="profiled", requests=requests)
     results = map(planner.evaluate, planner.shortlist(workload, 2))
@@ -162,7 +241,7 @@ def test_mode_auto_takes_the_planners_choice(planned, caplog, requests):
     )
 
 
-def test_mode_auto_respects_the_users_limits_and_the_machines(planned):
+def test_mode_auto_respects_the_users_limits_and_the_machines():
     options = {"mode": "auto", "draft_workers": 0, "max_target_batch": 2}
     (worker,) = planned(Machine(free_host_bytes=16 * GIB), "cpu", **options).workers
     assert [(s.role, s.limits.batch_rows) for s in worker.start.setups] == [("target", 2)]
@@ -170,7 +249,7 @@ def test_mode_auto_respects_the_users_limits_and_the_machines(planned):
         planned(Machine(free_host_bytes=GIB), "cpu", mode="auto")
 
 
-def test_only_the_draft_is_quantized_and_plain_mode_drops_lookup(planned):
+def test_only_the_draft_is_quantized_and_plain_mode_drops_lookup():
     machine = Machine(free_host_bytes=16 * GIB)
     made = planned(machine, "cpu")
     assert [worker.start.setups[0].quantization for worker in made.workers] == ["int8", "none"]
@@ -181,14 +260,14 @@ def test_only_the_draft_is_quantized_and_plain_mode_drops_lookup(planned):
     assert not planned(gpus(4), "rtx4090x4").settings.auto_depth
 
 
-def test_without_the_compiled_kernels_there_is_a_warning(planned, caplog, monkeypatch):
+def test_without_the_compiled_kernels_there_is_a_warning(caplog, monkeypatch):
     monkeypatch.setattr(plan, "find_library", lambda: None)
     planned(Machine(free_host_bytes=16 * GIB), "cpu")
     assert "falls back to XLA" in caplog.text
 
 
 def test_the_probe_process_reports_what_jax_sees():
-    assert devices._probe() == {"platform": "cpu", "has_bfloat16": True, "device_bytes": (0,)}
+    assert devices._probe() == ()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -1,9 +1,10 @@
 import dataclasses
 
+from nebulajax.cards import CPU
 from nebulajax.kernels.cpu.native import CpuKernels
 from nebulajax.kernels.select import select_kernels
 
-NATIVE = select_kernels("cpu")
+NATIVE = select_kernels(CPU)
 assert isinstance(NATIVE, CpuKernels), "the C++ kernels were not built"
 
 # Every instruction set that this processor runs.
@@ -14,4 +15,4 @@ NATIVE_NAMES.pop("0 lanes", None)
 def kernels_named(name):
     if name in NATIVE_NAMES:
         return dataclasses.replace(NATIVE, instruction_set=NATIVE_NAMES[name])
-    return select_kernels("cpu", name)
+    return select_kernels(CPU, name)

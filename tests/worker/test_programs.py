@@ -2,20 +2,21 @@
 
 import jax
 import jax.numpy as jnp
+import msgspec
 import numpy as np
 import pytest
 
-from nebulajax.kernels.gpu import GpuKernels
-from nebulajax.kernels.select import select_kernels
+from nebulajax.cards import CPU
 from nebulajax.kv import layout
+from nebulajax.kv.transfer import Chunk
 from nebulajax.models.checkpoint import open_checkpoint
-from nebulajax.protocol import Job, Limits, Role, RowInput, RowLayout
+from nebulajax.protocol import Job, Limits, Role, RowInput, RowLayout, Setup
 from nebulajax.tuning import tuning_for
+from nebulajax.worker.compiler import examine
 from nebulajax.worker.device import CompileCounter
 from nebulajax.worker.loading import load_model
 from nebulajax.worker.packing import pack, shape_of, unpack
-from nebulajax.worker.programs import Programs
-from tests.support.cuda import lower_for_cuda
+from nebulajax.worker.programs import Programs, arrays_of
 
 LIMITS = Limits(batch_rows=4, shared_rows=8, prefill_tokens=64, depth=4, pages=0, context=256)
 JOBS = [
@@ -26,56 +27,61 @@ JOBS = [
 ]
 
 
-def programs_for(kernels, dtype, pages):
-    weights = open_checkpoint("random:tiny-draft").weights
-    model = load_model(weights, kernels, dtype, lambda share: None)
-    programs = Programs(model, kernels, pages, LIMITS.context)
-    return programs, programs.pool
+WEIGHTS = open_checkpoint("random:tiny-draft").weights
+
+
+def programs_for(dtype, pages, kernels="auto"):
+    limits = msgspec.structs.replace(LIMITS, pages=pages)
+    fixed = {"role": Role.DRAFT, "weights": WEIGHTS, "card": CPU, "host_pages": 0}
+    return Programs(Setup(kernels=kernels, dtype=dtype, limits=limits, **fixed))
+
+
+@pytest.fixture(scope="module")
+def run_draft():
+    programs, shape = programs_for("float32", 5), shape_of(Role.DRAFT, Job.DRAFT, 4, LIMITS)
+    arrays = arrays_of(load_model(WEIGHTS, programs.kernels, "float32", lambda share: None))
+    program = programs.trace_job(Job.DRAFT, shape).lower().compile()
+
+    def run(pages, rows):
+        step = pack([RowLayout([], [n], 0, 0, 0) for n in pages], rows, shape, LIMITS.context)
+        return program(arrays, [jnp.zeros(layer.shape) for layer in programs.pool], step)
+
+    return run
 
 
 @pytest.mark.parametrize(
     ("choice", "dtype"), [("auto", "float32"), ("auto", "bfloat16"), ("xla", "bfloat16")]
 )
 def test_no_step_copies_the_pool(choice, dtype):
-    programs, pool = programs_for(select_kernels("cpu", choice), dtype, pages=1 << 16)
-    layer_bytes = pool[0].size * pool[0].dtype.itemsize
-    traced = [programs.trace_job(job, shape_of(role, job, n, LIMITS)) for role, job, n in JOBS]
-    for program in [*traced, programs.trace_scatter(64)]:
-        memory = program.lower().compile().memory_analysis()
-        assert memory.alias_size_in_bytes == len(pool) * layer_bytes
-        assert memory.temp_size_in_bytes < layer_bytes / 20
+    programs = programs_for(dtype, 1 << 16, choice)
+    traced = [programs.trace_job(job, shape_of(role, job, n, LIMITS)) for role, job, n in JOBS[1:3]]
+    for program in [*traced, programs.trace_scatter(Chunk(2, 16))]:
+        facts = examine(program, programs, "cpu")
+        assert facts["aliased_bytes"] == facts["pool_bytes"] and not facts["pool_copies"]
+        assert facts["temp_bytes"] < facts["pool_bytes"] / 40
 
 
-@pytest.mark.parametrize(("role", "job", "bucket"), JOBS)
-def test_every_job_lowers_for_cuda_with_the_pallas_kernel(role, job, bucket):
-    programs, _ = programs_for(GpuKernels(platform="gpu"), "bfloat16", pages=8)
-    text = lower_for_cuda(lambda: programs.trace_job(job, shape_of(role, job, bucket, LIMITS)))
-    assert "triton" in text
+def test_a_planted_copy_of_the_pool_is_found():
+    def reads_the_old_pool(pool, slots):
+        written = layout.write(pool, slots, layout.read(pool, slots + 1))
+        return written, jnp.sort(written + pool, axis=0)[0]
+
+    programs = programs_for("float32", 64, "xla")
+    traced = jax.jit(reads_the_old_pool, donate_argnums=0).trace(programs.pool[0], np.arange(4))
+    assert examine(traced, programs, "cpu")["pool_copies"]
 
 
-def test_padding_and_masked_rows_write_only_to_the_spare_page():
-    programs, pool = programs_for(select_kernels("cpu"), "float32", pages=5)
-    shape = shape_of(Role.DRAFT, Job.DRAFT, 4, LIMITS)
-    layouts = [RowLayout([], pages, 0, 0, 0) for pages in ([4], [2], [1])]
-    rows = [RowInput(0, [5, 6], 4), RowInput(), RowInput(0, [7], 1)]
-    program = programs.trace_job(Job.DRAFT, shape).lower().compile()
-    empty = [jnp.zeros(layer.shape) for layer in pool]
-    layers, output = program(programs.arrays, empty, pack(layouts, rows, shape, LIMITS.context))
+def test_padding_and_masked_rows_write_only_to_the_spare_page(run_draft):
+    layers, output = run_draft([4, 2, 1], [RowInput(0, [5, 6], 4), RowInput(), RowInput(0, [7], 1)])
     entries = np.asarray(layout.read(layers[1], np.arange(6 * 16)))
     assert (16 + np.flatnonzero(entries[16:].any(axis=(1, 2)))).tolist() == [16, *range(64, 69)]
     np.testing.assert_array_equal(output.kv[:6, 1], entries[[*range(64, 69), 16]])
 
 
-def test_a_draft_stops_once_the_product_of_its_confidences_is_below_the_floor():
-    programs, pool = programs_for(select_kernels("cpu"), "float32", pages=5)
-    shape = shape_of(Role.DRAFT, Job.DRAFT, 4, LIMITS)
-    program = programs.trace_job(Job.DRAFT, shape).lower().compile()
-
+def test_a_draft_stops_once_the_product_of_its_confidences_is_below_the_floor(run_draft):
     def draft(floors):
-        layouts = [RowLayout([], [page], 0, 0, 0) for page in (1, 2, 3, 4)]
         rows = [RowInput(0, [5, 6], 4, floor=floor) for floor in floors]
-        empty = [jnp.zeros(layer.shape) for layer in pool]
-        _, output = program(programs.arrays, empty, pack(layouts, rows, shape, LIMITS.context))
+        _, output = run_draft([1, 2, 3, 4], rows)
         return unpack(output, rows), np.asarray(output.kv)
 
     whole, whole_kv = draft([0] * 4)

@@ -14,9 +14,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int, Shaped, UInt8
 
 from nebulajax.kernels.ragged import Ragged
-from nebulajax.kernels.reference import Kernels
+from nebulajax.kernels.reference import Kernels, Queries
 from nebulajax.kv.device import Layers, Tokens
-from nebulajax.kv.layout import Pool
+from nebulajax.kv.layout import Layout, Pool
 
 _STREAMS, _INNER_MULTIPLE = 2, 4  # As in the C++.
 
@@ -51,8 +51,9 @@ class CpuKernels(Kernels):
     def panel(self) -> int:
         return self.library.NebulaPanel(self.instruction_set)
 
-    def reads_by_head(self, head_dim: int) -> bool:
-        return head_dim % self.library.NebulaLanes(self.instruction_set) == 0
+    def layout(self, head_dim: int) -> Layout:
+        fills_vectors = head_dim % self.library.NebulaLanes(self.instruction_set) == 0
+        return Layout.BY_HEAD if fills_vectors else Layout.BY_TOKEN
 
     def place_matrix(self, matrix: Shaped[np.ndarray, "out in"]) -> Packed:
         """Packs a panel of outputs side by side, so that the kernel reads straight through."""
@@ -62,6 +63,12 @@ class CpuKernels(Kernels):
         sizes = (*matrix.shape, matrix.itemsize, self.panel)
         self.library.NebulaPack(matrix.ctypes, packed.ctypes, *sizes)
         return jax.device_put(packed.reshape(_STREAMS, len(matrix) // self.panel, -1, self.panel))
+
+    def placed_shape(self, matrix: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        outputs, inputs = matrix.shape
+        inputs += -inputs % _INNER_MULTIPLE
+        shape = (_STREAMS, -(-outputs // self.panel), inputs // _STREAMS, self.panel)
+        return jax.ShapeDtypeStruct(shape, self.stored_dtype(matrix.dtype))
 
     def embed(self, table: Packed, token_ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
         rows = table[:, token_ids // self.panel, :, token_ids % self.panel]
@@ -76,21 +83,17 @@ class CpuKernels(Kernels):
         call = jax.ffi.ffi_call("NebulaMatmul", out)
         return call(x, matrix, live_tokens, instruction_set=self.instruction_set)
 
-    def attention(
-        self,
-        queries: Float[Array, "tokens heads head_dim"],
-        pool: Pool,
-        batch: Ragged,
-        tile_tokens: int,
-    ) -> Float[Array, "tokens heads head_dim"]:
-        if not self.reads_by_head(queries.shape[2]):
+    def attention(self, queries: Queries, pool: Pool, batch: Ragged, tile_tokens: int) -> Queries:
+        if self.layout(queries.shape[3]) is Layout.BY_TOKEN:
             return super().attention(queries, pool, batch, tile_tokens)
-        call = jax.ffi.ffi_call("NebulaAttention", jax.ShapeDtypeStruct(queries.shape, jnp.float32))
-        operands = (queries.astype(jnp.float32), pool, batch.page_table, batch.starts, batch.counts)
-        return call(*operands, instruction_set=self.instruction_set).astype(queries.dtype)
+        flat = queries.astype(jnp.float32).reshape(len(queries), -1, queries.shape[3])
+        call = jax.ffi.ffi_call("NebulaAttention", jax.ShapeDtypeStruct(flat.shape, flat.dtype))
+        operands = (flat, pool, batch.page_table, batch.starts, batch.counts)
+        attended = call(*operands, instruction_set=self.instruction_set)
+        return attended.astype(queries.dtype).reshape(queries.shape)
 
     def gather(self, layers: Layers, slots: Int[Array, " tokens"]) -> Tokens:
-        if not self.reads_by_head(layers[0].shape[-1]):
+        if self.layout(layers[0].shape[-1]) is Layout.BY_TOKEN:
             return super().gather(layers, slots)
         _, kv_heads, _, _, head_dim = layers[0].shape
         shape = (len(slots), len(layers), 2 * kv_heads, head_dim)

@@ -19,12 +19,12 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from nebulajax.profile import Workload
-from nebulajax.protocol import Job, Role
+from nebulajax.protocol import STAGES, Job, Role
 from nebulajax.sched.cost import Link
 from nebulajax.sched.interface import Settings
 from nebulajax.sched.policies.base import Decision, Fit, Policy, missing_tokens, need_of
 from nebulajax.sched.pool import Waiting
-from nebulajax.sched.state import STAGES, Lane, Phase, Row, Worker
+from nebulajax.sched.state import Lane, Phase, Row, Worker
 
 _RESTORE_WEIGHT = 400
 _PATIENCE = 64  # A batch always waits its own time over this for late rows,

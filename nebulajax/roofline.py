@@ -1,0 +1,40 @@
+"""The least time that a job can take on a card: reading all that it needs, or its arithmetic."""
+
+from nebulajax.kv.pages import PAGE_TOKENS
+from nebulajax.protocol import Job, Role, Setup
+
+PAPER_CONTEXT = 128  # About what a request holds in the paper's experiment.
+
+
+def full_batch(setup: Setup, job: Job, context: int) -> tuple[int, int, int]:
+    """Rows, tokens in each, and their context, for the largest such job that the KV holds."""
+    limits = setup.limits
+    if job is Job.PREFILL:
+        return 1, min(limits.prefill_tokens, limits.context), 0
+    context = max(min(context, limits.context - limits.depth - 2), 0)
+    rows = min(limits.batch_rows, max(limits.pages * PAGE_TOKENS // (context + PAGE_TOKENS), 1))
+    return rows, 1 if job is Job.DRAFT else limits.depth + 1, context
+
+
+def roofline_ms(setup: Setup, job: Job, context: int) -> float:
+    """For `full_batch`. Matmuls and attention run in turn, so each has its own bound."""
+    weights, card, spec = setup.weights, setup.card, setup.weights.spec
+    rows, each, context = full_batch(setup, job, context)
+    table = spec.vocab_size * spec.hidden_size
+    body = spec.parameters - table * (1 if spec.tied_embeddings else 2)
+    sampled = rows * each if job is not Job.PREFILL else int(setup.role is Role.TARGET)
+    weight_bytes = weights.stored_bytes(setup.quantization) / spec.parameters
+
+    def bound_ns(nbytes: float, flops: float) -> float:
+        return max(nbytes / card.memory_bytes_per_ns, flops / card.flops_per_ns)
+
+    pairs = rows * each * (context + (each + 1) / 2)
+    pass_ns = (
+        bound_ns(body * weight_bytes, 2 * body * rows * each)
+        + bound_ns(table * weight_bytes * bool(sampled), 2 * table * sampled)
+        + bound_ns(
+            rows * (context + each) * weights.kv_token_bytes(setup.dtype),
+            4 * pairs * spec.layers * spec.heads * spec.head_dim,
+        )
+    )
+    return pass_ns * (setup.limits.depth if job is Job.DRAFT else 1) / 1e6
