@@ -8,13 +8,12 @@ import contextlib
 import itertools
 import statistics
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import tqdm
 from absl import flags
 
-from launch import common, scenario_flags
+from launch import common, prompt_flags, scenario_flags
 from nebulajax import LLM, ConfigError, SamplingParams, metrics
 from nebulajax.bench import prompts as prompt_sources
 from nebulajax.bench.load import run_load
@@ -26,7 +25,7 @@ _TRACE_FILES = scenario_flags.define_trace_flags()
 _COMPARE = flags.DEFINE_list("compare", [], "engines, each as mode[:policy][:option=value...]")
 _URLS = flags.DEFINE_multi_string("url", [], "a server to drive; repeat the flag for more")
 _EMULATE = flags.DEFINE_bool("emulate", False, "workers only sleep for the profile's times")
-_PROMPTS = flags.DEFINE_string("prompts", None, "a text or JSON Lines file of users' turns")
+_PROMPT_FILE = prompt_flags.define_prompt_flags()
 _CONCURRENCY = flags.DEFINE_multi_integer(
     "concurrency", [], "most requests outstanding; repeatable", 1
 )
@@ -65,12 +64,12 @@ def _open_targets(workload: dict[str, Any], stack: contextlib.ExitStack) -> dict
 
 def _prompts(count: int, workload: dict[str, Any]) -> Iterator[Any]:
     """Each run gets its own, or a prefix cache would answer all but the first."""
-    seed = workload["seed"]
-    if not _PROMPTS.value:
+    seed, file = workload["seed"], _PROMPT_FILE()
+    if not file:
         return iter(prompt_sources.synthetic_prompts(count, workload["prompt_tokens"], seed))
     if _EMULATE.value:
         raise ConfigError("Emulated devices read no text; use --prompt_tokens, not --prompts.")
-    texts = prompt_sources.read_prompts(Path(_PROMPTS.value))
+    texts = prompt_sources.read_prompts(file)
     return iter(prompt_sources.draw_prompts(texts, count, seed))
 
 

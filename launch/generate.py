@@ -1,61 +1,162 @@
-"""Answers prompts, and prints the answers in order.
+"""Answers prompts from the command line, or a whole file of them.
 
 python -m launch.generate --config=cpu --prompt="Why is the sky blue?"
+python -m launch.generate --config=cpu --prompts=questions.csv --output=answers.jsonl
 """
 
+import contextlib
 import dataclasses
+import json
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
+import msgspec
+import tqdm
 from absl import flags
 
-from launch import common
-from nebulajax import LLM, RequestError, SamplingParams
+from launch import common, prompt_flags
+from nebulajax import LLM, ConfigError, RequestError, SamplingParams, StructuredOutputsParams
+from nebulajax.batch import results
+from nebulajax.batch.answering import Outcome, answer_rows
+from nebulajax.batch.prompt_file import PromptFile, Row
+from nebulajax.config import read_config
+from nebulajax.files import decode_text
 
 _ENGINE_OPTIONS = common.define_engine_flags()
+_PROMPT_FILE = prompt_flags.define_prompt_flags()
 _PROMPTS = flags.DEFINE_multi_string("prompt", [], "a prompt; repeat the flag for more")
+_OUTPUT = flags.DEFINE_string("output", None, "JSON Lines for --prompts' results; resumed if there")
 _CHAT = flags.DEFINE_bool("chat", True, "send each prompt as a user's turn; --nochat continues it")
+_TEMPLATE = flags.DEFINE_string("chat_template_kwargs", "{}", 'as {"enable_thinking": false}')
+_SCHEMA = flags.DEFINE_string("json_schema", None, "a file with a schema for the answers to follow")
 _JSON = flags.DEFINE_bool("json", False, "print one JSON object")
 _SAMPLING: list[flags.FlagHolder[Any]] = [
     flags.DEFINE_integer("max_tokens", 128, "the most tokens to generate for each prompt"),
+    flags.DEFINE_integer("min_tokens", 0, "the fewest"),
     flags.DEFINE_float("temperature", None, "0 is greedy; the default is the model's"),
     flags.DEFINE_float("top_p", None, "keep the likeliest tokens up to this probability"),
     flags.DEFINE_integer("top_k", None, "keep this many of the likeliest tokens"),
+    flags.DEFINE_float("min_p", None, "keep tokens with this share of the best's probability"),
+    flags.DEFINE_float("presence_penalty", 0, "against tokens already in the output"),
+    flags.DEFINE_float("frequency_penalty", 0, "the same, for each time"),
+    flags.DEFINE_float("repetition_penalty", None, "a factor against tokens already seen"),
     flags.DEFINE_integer("seed", None, "fixes the output"),
     flags.DEFINE_multi_string("stop", None, "a string that ends the output; repeat for more"),
     flags.DEFINE_bool("ignore_eos", False, "go on after the end-of-sequence token"),
     flags.DEFINE_integer("n", 1, "samples for each prompt"),
+    flags.DEFINE_integer("logprobs", None, "report log-probabilities, with this many alternatives"),
 ]
 
 
-def main() -> None:
-    prompts = _PROMPTS.value
-    if not prompts or not all(prompts):
-        raise RequestError('A prompt is missing or empty; pass --prompt="Why is the sky blue?".')
-    params = SamplingParams(**{flag.name: flag.value for flag in _SAMPLING})
+def _params() -> SamplingParams:
+    given = {flag.name: flag.value for flag in _SAMPLING}
+    if _SCHEMA.value:
+        try:
+            schema = json.loads(decode_text(Path(_SCHEMA.value).expanduser().read_bytes()))
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"Cannot read the schema in {_SCHEMA.value}: {error}.") from None
+        given["structured_outputs"] = StructuredOutputsParams(json=schema)
+    return SamplingParams(**given)
+
+
+def _template_kwargs() -> dict[str, Any] | None:
+    try:
+        return msgspec.json.decode(_TEMPLATE.value, type=dict) if _CHAT.value else None
+    except ValueError as error:
+        raise ConfigError(f"--chat_template_kwargs must be a JSON object: {error}.") from None
+
+
+def _report(stats: dict[str, Any], seconds: float, **more: Any) -> None:
+    rate = stats["generated_tokens"] / seconds
+    if _JSON.value:
+        return common.print_json({**more, "tokens_per_s": rate, "stats": stats})
+    accepted = f"{stats['accepted_tokens']} of {stats['proposed_tokens']} proposals accepted"
+    return print(f"{rate:.1f} tokens/s, {accepted}", file=sys.stderr)
+
+
+def _answer_prompts(prompts: list[str]) -> None:
+    params, kwargs = _params(), _template_kwargs()
     with LLM(**_ENGINE_OPTIONS()) as llm:
         began = time.perf_counter()
-        if _CHAT.value:
-            results = llm.chat([[{"role": "user", "content": text}] for text in prompts], params)
+        if kwargs is None:
+            answers = llm.generate(prompts, params)
         else:
-            results = llm.generate(prompts, params)
+            turns = [[{"role": "user", "content": text}] for text in prompts]
+            answers = llm.chat(turns, params, chat_template_kwargs=kwargs)
         seconds, stats = time.perf_counter() - began, llm.stats()
+    pairs = list(zip(prompts, answers, strict=True))
+    for prompt, answer in () if _JSON.value else pairs:
+        for output in answer.outputs:
+            print(f"> {prompt}\n{output.text}\n" if len(pairs) * params.n > 1 else output.text)
+    _report(stats, seconds, results=[dataclasses.asdict(a) | {"prompt": p} for p, a in pairs])
 
-    outputs = [output for result in results for output in result.outputs]
-    rate = sum(len(output.token_ids) for output in outputs) / seconds
-    if _JSON.value:
-        rows = [
-            dataclasses.asdict(result) | {"prompt": prompt}
-            for prompt, result in zip(prompts, results, strict=True)
-        ]
-        common.print_json({"results": rows, "tokens_per_s": rate, "stats": stats})
-        return
-    for prompt, result in zip(prompts, results, strict=True):
-        for output in result.outputs:
-            print(f"> {prompt}\n{output.text}\n" if len(outputs) > 1 else output.text)
-    accepted = f"{stats['accepted_tokens']} of {stats['proposed_tokens']} proposals accepted"
-    print(f"{rate:.1f} tokens/s, {accepted}", file=sys.stderr)
+
+def _settings(params: SamplingParams, kwargs: dict[str, Any] | None) -> str:
+    """All that decides the text. A draft, a mode or a machine may change between runs."""
+    options = _ENGINE_OPTIONS()
+    model = ((read_config(options["config"]) if "config" in options else {}) | options).get("model")
+    given = {flag.name: flag.value for flag in _SAMPLING if flag.value != flag.default}
+    schema = params.structured_outputs and params.structured_outputs.json
+    return json.dumps([model, given, schema, kwargs], sort_keys=True)
+
+
+def _answer_file(prompts: PromptFile) -> None:
+    params, kwargs, rows = _params(), _template_kwargs(), prompts.count()
+    settings, path = _settings(params, kwargs), common.output_path(_OUTPUT.value)
+    counts, kept = {"rows": rows, "resumed": 0, "answered": 0, "failed": 0}, []
+    with contextlib.ExitStack() as stack:
+        file, done = sys.stdout.buffer, None
+        if path:
+            file, done = stack.enter_context(results.resume(path, prompts, rows, settings))
+            counts["resumed"] = int(done.sum())
+        if counts["resumed"] == rows:
+            print(f"{path} already has all {rows} results.", file=sys.stderr)
+            return common.print_json(counts) if _JSON.value else None
+        llm = stack.enter_context(LLM(**_ENGINE_OPTIONS()))
+        if params.structured_outputs:
+            llm.stream([0], params)  # A schema that cannot be used is no row's fault.
+        bar = stack.enter_context(
+            tqdm.tqdm(desc="Generating", total=rows, initial=counts["resumed"])
+        )
+
+        def on_done(index: int, row: Row, outcome: Outcome) -> None:
+            if isinstance(outcome, str):
+                bar.write(f"{prompts.path}, line {row.line}: {outcome}", sys.stderr)
+            counts["failed" if isinstance(outcome, str) else "answered"] += 1
+            record = results.record_of(index, row, settings, outcome)
+            if _JSON.value and not path:
+                kept.append((index, json.loads(record)))
+            else:
+                file.write(record)
+                file.flush()
+            bar.update()
+
+        left = ((n, row) for n, row in enumerate(prompts) if done is None or not done[n])
+        began = time.perf_counter()
+        try:
+            answer_rows(llm, left, params, kwargs, on_done)
+        except OSError as error:
+            raise ConfigError(f"Cannot write the results ({error.strerror}).") from None
+        seconds, stats = time.perf_counter() - began, llm.stats()
+    _report(stats, seconds, **counts, **({} if path else {"results": [r for _, r in sorted(kept)]}))
+    if counts["failed"]:
+        raise RequestError(f"{counts['failed']} of {rows} rows failed; the others are answered.")
+    return None
+
+
+def main() -> None:
+    prompts, file = _PROMPTS.value, _PROMPT_FILE()
+    if file and not prompts:
+        return _answer_file(file)
+    if file or not prompts or not all(prompts):
+        raise RequestError(
+            'Name one source: pass --prompt="Why is the sky blue?" or --prompts=FILE.'
+        )
+    if _OUTPUT.value:
+        raise ConfigError("--output is for a file of --prompts; redirect the output instead.")
+    return _answer_prompts(prompts)
 
 
 if __name__ == "__main__":

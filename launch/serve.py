@@ -3,66 +3,33 @@
 python -m launch.serve --config=cpu
 """
 
-import asyncio
 import contextlib
-import socket
-import sys
+import os
 
-import uvicorn
 from absl import flags
 
 from launch import common
 from nebulajax import LLM, ConfigError
-from nebulajax.server.app import create_app
+from nebulajax.server.running import Server, bind
 
 _ENGINE_OPTIONS = common.define_engine_flags()
 _HOST = flags.DEFINE_string("host", "127.0.0.1", "the address to listen on")
 _PORT = flags.DEFINE_integer("port", 8000, "the port; 0 takes a free one", 0, 65535)
-
-_SHUTDOWN_S = 3
-
-
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, llm: LLM) -> None:
-        super().__init__(config)
-        self._llm = llm
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Closes the engine first, so that each open request ends with a proper error."""
-        await asyncio.to_thread(self._llm.close)
-        await super().shutdown(sockets)
-
-
-def _bind(host: str, port: int) -> socket.socket:
-    """Done before the models load, so that a taken port is reported at once."""
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    try:
-        listener.bind((host, port))
-        # That let us take over from a server that just ended. Now nobody may share the port.
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
-    except OSError as error:
-        raise ConfigError(
-            f"Cannot listen on {host}:{port} ({error.strerror}); choose another --host or --port."
-        ) from None
-    return listener
+_NAMES = flags.DEFINE_list("served_model_name", [], "the names that clients call the model by")
+_API_KEY = flags.DEFINE_string("api_key", None, "what clients must send; or NEBULAJAX_API_KEY")
+_DRAIN_S = flags.DEFINE_float("drain_s", 30, "seconds for open requests after SIGTERM", 0)
 
 
 def main() -> None:
+    api_key = os.environ.get("NEBULAJAX_API_KEY") if _API_KEY.value is None else _API_KEY.value
+    if api_key is not None and not api_key.strip():  # Often a variable that was never set.
+        raise ConfigError("The API key is empty; give one, or leave it out to serve everyone.")
     with (
-        contextlib.closing(_bind(_HOST.value, _PORT.value)) as listener,
+        contextlib.closing(bind(_HOST.value, _PORT.value)) as listener,
         LLM(**_ENGINE_OPTIONS()) as llm,
     ):
-        config = uvicorn.Config(
-            create_app(llm), log_level="warning", timeout_graceful_shutdown=_SHUTDOWN_S
-        )
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.listen(config.backlog)
-        host, port = listener.getsockname()[:2]
-        address = f"[{host}]" if ":" in host else host
-        print(f"Serving {llm.model} at http://{address}:{port}/v1", file=sys.stderr, flush=True)
-        _Server(config, llm).run([listener])
+        names, key = _NAMES.value or [llm.model], api_key and api_key.strip()
+        Server(llm, names, api_key=key, drain_s=_DRAIN_S.value).run([listener])
 
 
 if __name__ == "__main__":

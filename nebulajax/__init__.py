@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from nebulajax.errors import ConfigError, EngineError, NebulaError, RequestError
-from nebulajax.outputs import CompletionOutput, Delta, RequestOutput
-from nebulajax.params import SamplingParams
+from nebulajax.outputs import CompletionOutput, Delta, Logprob, RequestOutput
+from nebulajax.params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from nebulajax.runtime.llm import LLM
@@ -15,10 +15,12 @@ __all__ = [
     "ConfigError",
     "Delta",
     "EngineError",
+    "Logprob",
     "NebulaError",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
 ]
 
 

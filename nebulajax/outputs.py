@@ -3,6 +3,18 @@
 import dataclasses
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
+class Logprob:
+    """Under the target's own distribution: before penalties, biases, masks and temperature."""
+
+    logprob: float
+    rank: int  # 1 for the likeliest.
+    decoded_token: str
+
+
+Logprobs = dict[int, Logprob]  # For one position: its own token's, and then the likeliest.
+
+
 @dataclasses.dataclass(kw_only=True)
 class CompletionOutput:
     """`token_ids` include a final EOS or the token that completed a stop; `text` does not."""
@@ -10,7 +22,16 @@ class CompletionOutput:
     index: int
     text: str
     token_ids: list[int]
-    finish_reason: str  # `stop` or `length`.
+    finish_reason: str  # `stop`, `length` or `error`.
+    logprobs: list[Logprobs] | None = None
+    error: str | None = None  # Why this one could not go on.
+
+    @property
+    def cumulative_logprob(self) -> float | None:
+        if self.logprobs is None:
+            return None
+        pairs = zip(self.token_ids, self.logprobs, strict=True)
+        return sum(own[token].logprob for token, own in pairs)
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -19,6 +40,7 @@ class RequestOutput:
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]  # One for each of `SamplingParams.n`.
     num_cached_tokens: int = 0  # Of the prompt, which the prefix cache supplied.
+    prompt_logprobs: list[Logprobs | None] | None = None  # The first token has none.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,3 +53,7 @@ class Delta:
     token_ids: list[int]
     finish_reason: str | None
     num_cached_tokens: int = 0  # As in `RequestOutput`, for this output.
+    queued_s: float = 0.0  # How long it waited to be admitted.
+    logprobs: list[Logprobs] | None = None
+    prompt_logprobs: list[Logprobs | None] | None = None  # On an output's first.
+    error: str | None = None

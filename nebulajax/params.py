@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from nebulajax.errors import RequestError
@@ -10,42 +10,110 @@ from nebulajax.errors import RequestError
 MAX_SAMPLES = 128
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
+MAX_LOGPROBS = 20
+MAX_BIASES = 1024
 
 _RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (numbers.Integral, 1, 2**63 - 1),
+    "min_tokens": (numbers.Integral, 0, 2**63 - 1),
     "temperature": (numbers.Real, 0, 1_000_000),
     "top_p": (numbers.Real, 0, 1),
     "top_k": (numbers.Integral, -1, 2**63 - 1),
+    "min_p": (numbers.Real, 0, 1),
+    "presence_penalty": (numbers.Real, -2, 2),
+    "frequency_penalty": (numbers.Real, -2, 2),
+    "repetition_penalty": (numbers.Real, 0.001, 1000),
     "seed": (numbers.Integral, -(2**63), 2**64 - 1),
     "n": (numbers.Integral, 1, MAX_SAMPLES),
+    "logprobs": (numbers.Integral, 0, MAX_LOGPROBS),
+    "prompt_logprobs": (numbers.Integral, 0, MAX_LOGPROBS),
 }
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """What the output must be. Give exactly one.
+
+    Attributes:
+      json: A JSON schema, as a mapping or as text.
+      json_object: Any JSON object.
+      regex: A regular expression that the whole output matches.
+      choice: One of these strings.
+      grammar: A grammar in llguidance's dialect of Lark.
+    """
+
+    json: Mapping[str, Any] | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+
+    def __post_init__(self) -> None:
+        given = [value for value in vars(self).values() if value is not None and value is not False]
+        choice = self.choice if self.choice is not None else [""]
+        if not (
+            len(given) == 1
+            and isinstance(self.json, Mapping | str | None)
+            and all(isinstance(each, str | None) for each in (self.regex, self.grammar))
+            and isinstance(choice, list | tuple)
+            and choice
+            and all(isinstance(each, str) for each in choice)
+        ):
+            raise RequestError(
+                "structured_outputs needs exactly one of json (a schema), json_object, regex, "
+                "choice (a list of strings) and grammar.",
+                "structured_outputs",
+            )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """How to sample one prompt.
+    """How to sample one prompt. "The model's" is its `generation_config.json`.
 
     Attributes:
       max_tokens: The most to generate. None, or more than fits, means the rest of the context.
-      temperature: 0 is greedy. None takes the model's `generation_config.json`, or else 1.
+      min_tokens: No stop of any kind comes before this many.
+      temperature: 0 is greedy. None takes the model's, or else 1.
       top_p: Keeps the likeliest tokens up to this probability. None takes the model's, or else 1.
       top_k: Keeps this many tokens; 0 and -1 keep all. None takes the model's, or else all.
+      min_p: Keeps those with this share of the best's probability. None takes the model's, or 0.
+      presence_penalty: Taken from the logit of each token that is in the output so far.
+      frequency_penalty: The same, for each time that it is there.
+      repetition_penalty: Shrinks the logits of the prompt's and the output's tokens by this factor.
+        None takes the model's, or else 1.
+      logit_bias: Added to these token ids' logits.
       seed: Fixes the output, whatever the draft, depth or batch. None draws a fresh one.
       stop: Strings that end the output, and are left out of its text.
       stop_token_ids: Tokens that end the output, as EOS does.
+      include_stop_str_in_output: Keeps the stop string in the text.
       ignore_eos: Goes on after EOS.
+      skip_special_tokens: Leaves special tokens out of the text.
       n: How many independent samples to return.
+      logprobs: Reports each output token's log-probability, and this many of the likeliest.
+      prompt_logprobs: The same for the prompt.
+      structured_outputs: A form that the output must take.
     """
 
     max_tokens: int | None = 16
+    min_tokens: int = 0
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
     seed: int | None = None
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
     n: int = 1
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __new__(cls, *values: Any, **options: Any) -> Self:
         known = cls.__dataclass_fields__
@@ -58,12 +126,13 @@ class SamplingParams:
     def __post_init__(self) -> None:
         for name, (kind, low, high) in _RANGES.items():
             value = getattr(self, name)
-            if value is None and name != "n":
-                continue
-            if not _is(value, kind) or not low <= value <= high:
+            may_be_none = name == "max_tokens" or getattr(SamplingParams, name) is None
+            if not (may_be_none if value is None else _is(value, kind) and low <= value <= high):
                 what = "a whole number" if kind is numbers.Integral else "a number"
                 span = f"from {low} up" if high == 2**63 - 1 else f"from {low} to {high}"
                 raise RequestError(f"{name} must be {what} {span}, not {value!r:.40}.", name)
+        if self.max_tokens and self.min_tokens > self.max_tokens:
+            raise RequestError("min_tokens is above max_tokens; lower it.", "min_tokens")
         if not _is_list(self.stop_strings, str) or not all(
             0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop_strings
         ):
@@ -74,6 +143,15 @@ class SamplingParams:
         if not (self.stop_token_ids is None or _is_list(self.stop_token_ids, numbers.Integral)):
             raise RequestError(
                 f"stop_token_ids must be a list of up to {MAX_STOPS} token ids.", "stop_token_ids"
+            )
+        if not (self.logit_bias is None or _is_bias(self.logit_bias)):
+            raise RequestError(
+                f"logit_bias must map up to {MAX_BIASES} token ids to numbers from -100 to 100.",
+                "logit_bias",
+            )
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            raise RequestError(
+                "structured_outputs must be a StructuredOutputsParams.", "structured_outputs"
             )
 
     @property
@@ -89,3 +167,12 @@ def _is(value: Any, kind: type) -> bool:
 def _is_list(values: Any, kind: type) -> bool:
     is_short = isinstance(values, Sequence) and len(values) <= MAX_STOPS
     return is_short and all(_is(value, kind) for value in values)
+
+
+def _is_bias(biases: Any) -> bool:
+    return (
+        isinstance(biases, Mapping)
+        and len(biases) <= MAX_BIASES
+        and all(_is(token, numbers.Integral) for token in biases)
+        and all(_is(bias, numbers.Real) and -100 <= bias <= 100 for bias in biases.values())
+    )

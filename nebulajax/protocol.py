@@ -11,6 +11,7 @@ import enum
 import msgspec
 
 from nebulajax.cards import Card
+from nebulajax.models.grammar import Vocabulary
 from nebulajax.models.weights import Weights
 
 # After a round that accepted everything, the draft has seen neither of the last two tokens.
@@ -39,11 +40,42 @@ class _Message(_Record, frozen=True, tag=True):
     pass
 
 
+class Extras(_Record, frozen=True, kw_only=True):
+    """The options that need a request's own tokens, or return more than a token."""
+
+    request: int
+    prompt_length: int
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    min_tokens: int = 0
+    stop_token_ids: list[int] = []  # Banned until then.
+    grammar: str = ""  # In llguidance's form.
+    logprobs: int | None = None  # How many of the likeliest tokens to report.
+    prompt_logprobs: int | None = None
+
+    @property
+    def has_penalty(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
 class Sampling(_Record, frozen=True):
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
     key: int = 0  # 64 bits, from the seed and the sample's index.
+    min_p: float = 0.0
+    extras: Extras | None = None
+
+
+class Scored(_Record, frozen=True):
+    """One token under the model's own distribution, and the likeliest at its position."""
+
+    logprob: float
+    rank: int
+    top_ids: list[int]
+    top_logprobs: list[float]
 
 
 class RowLayout(_Record, frozen=True):
@@ -71,6 +103,8 @@ class RowInput(_Record, frozen=True):
     samples: int = 0
     sampling: Sampling = Sampling()
     floor: float = 0.0
+    history: list[int] = []  # The tokens before `start`, if penalties or a grammar need them.
+    followers: list[int] = []  # The prompt's next token after each of the first `tokens`, to score.
 
     def end(self, job: Job) -> int:
         """The position up to which `job` writes KV. A draft never reads its last proposal."""
@@ -127,6 +161,7 @@ class Setup(_Record, frozen=True, kw_only=True):
     host_pages: int
     pinned_pages: int = 0  # How many of the first of them to register with the device.
     staging_buffers: int = 2  # For each bank.
+    vocabulary: Vocabulary | None = None  # A target's, for grammars.
 
 
 class Emulation(_Record, frozen=True):
@@ -181,6 +216,8 @@ class Finished(_Message, frozen=True):
     compute_ns: int
     compiles_after_warmup: int
     confidences: list[list[float]] = []  # A draft's, in each proposal.
+    scored: dict[int, list[Scored]] = {}  # By row: its followers, and then its tokens.
+    failures: dict[int, str] = {}  # By row: why its request cannot go on.
 
 
 class Retired(_Message, frozen=True):

@@ -18,6 +18,7 @@ class Tuning:
     smallest_tokens: int
     smallest_draft_rows: int
     greedy_programs: bool = False  # Whether a batch with no sampling has programs of its own.
+    scoring_slices: tuple[int, ...]  # The positions that `worker.scoring` takes at a time.
     chunk_bytes: int  # Of one restore.
     page_table_entries: int = 2**30  # The most that a job's table may have.
 
@@ -53,6 +54,7 @@ _CPU = Tuning(
     bucket_growth=3,
     smallest_tokens=6,
     smallest_draft_rows=1,
+    scoring_slices=(12,),
     chunk_bytes=4 * MIB,
 )
 _GPU = Tuning(
@@ -64,6 +66,7 @@ _GPU = Tuning(
     smallest_tokens=8,
     smallest_draft_rows=8,
     greedy_programs=True,
+    scoring_slices=(16, 128),
     chunk_bytes=32 * MIB,
 )
 # The attention kernel keeps the page table in a chip's 1 MiB of scalar memory.

@@ -138,7 +138,8 @@ def faults_of(facts: Facts, setup: Setup, allowed_bytes: int) -> list[str]:
         faults[f"needs {needed:,} bytes, and {allowed_bytes:,} were planned"] = (
             needed > allowed_bytes
         )
-    if setup.card.platform == "gpu" and setup.kernels != "xla" and "restore" not in facts["name"]:
+    attends = "restore" not in facts["name"] and "scoring" not in facts["name"]
+    if setup.card.platform == "gpu" and setup.kernels != "xla" and attends:
         attention = [each for each in facts["kernels"] if each["name"] == "paged_attention"]
         faults["lacks the attention kernel"] = not attention
         faults["spills registers"] = any(each["spill_bytes"] for each in facts["kernels"])

@@ -5,7 +5,7 @@ A string is sent as a user's turn in a chat, and token ids as a completion.
 
 import json
 from collections.abc import AsyncIterator
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import httpx
 import msgspec
@@ -20,7 +20,13 @@ from nebulajax.runtime.plan import Plan, WorkerPlan
 from nebulajax.sim.scenario import Scenario
 from nebulajax.trace import JobRecord
 
-Prompt = str | list[int]
+Prompt = str | list[int] | list[dict[str, Any]]
+
+
+def _conversation(prompt: Any) -> list[dict[str, Any]] | None:
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    return prompt if isinstance(prompt[0], dict) else None
 
 
 class Target(Protocol):
@@ -45,10 +51,10 @@ class EngineTarget:
         return jobs
 
     async def stream(self, prompt: Prompt, params: SamplingParams) -> AsyncIterator[int]:
-        if isinstance(prompt, str):
-            deltas = self._llm.stream_chat([{"role": "user", "content": prompt}], params)
+        if messages := _conversation(prompt):
+            deltas = self._llm.stream_chat(messages, params)
         else:
-            deltas = self._llm.stream(prompt, params)
+            deltas = self._llm.stream(cast(list[int], prompt), params)
         async for delta in deltas:
             yield len(delta.token_ids)
 
@@ -98,8 +104,8 @@ class UrlTarget:
         """A chunk may hold any number of tokens, so the final usage supplies the difference."""
         route = "completions"
         body: dict[str, Any] = {"prompt": prompt}
-        if isinstance(prompt, str):
-            route, body = "chat/completions", {"messages": [{"role": "user", "content": prompt}]}
+        if messages := _conversation(prompt):
+            route, body = "chat/completions", {"messages": messages}
         body |= {
             name: getattr(params, name) for name in ("max_tokens", "temperature", "ignore_eos")
         }

@@ -1,23 +1,23 @@
 """Opens a Hugging Face id or folder, without loading its weights."""
 
 import dataclasses
+import functools
 import json
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import huggingface_hub.errors
+import llguidance
 import tokenizers
 
 from nebulajax.errors import ConfigError
 from nebulajax.models import known, tiny
+from nebulajax.models.grammar import Vocabulary
 from nebulajax.models.spec import read_spec
 from nebulajax.models.tokenizer import Tokenizer
 from nebulajax.models.weights import Weights, find_weights
-
-_log = logging.getLogger(__name__)
 
 _SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -28,6 +28,26 @@ class Checkpoint:
     tokenizer: Tokenizer
     eos_token_ids: frozenset[int]
     sampling_defaults: Mapping[str, Any]  # From `generation_config.json`.
+
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary:
+        backend = self.tokenizer.backend
+        return Vocabulary(
+            tokenizer_json=backend.to_str(),
+            size=max(self.weights.spec.vocab_size, backend.get_vocab_size()),
+            eos_token_ids=tuple(sorted(self.eos_token_ids)),
+        )
+
+    @functools.cached_property
+    def grammar_tokens(self) -> llguidance.LLTokenizer | None:
+        return self.vocabulary.load()
+
+    def token_bytes(self, token: int) -> bytes:
+        """One token's own, which need not be whole characters."""
+        tokens = self.grammar_tokens
+        if tokens is None or tokens.is_special_token(token):
+            return self.tokenizer.decode([token], skip_special_tokens=False).encode()
+        return tokens.decode_bytes([token])
 
 
 def open_checkpoint(name: str, *, dummy: bool = False) -> Checkpoint:
@@ -95,15 +115,13 @@ def _read_folder(folder: Path) -> Checkpoint:
         named := tokenizer.backend.token_to_id(tokenizer.named_tokens.get("eos_token", ""))
     ) is not None:
         eos_token_ids.add(named)
-    if generation.get("repetition_penalty") not in (None, 1):
-        _log.warning("Ignoring the model's default repetition_penalty: it is not implemented.")
     return Checkpoint(
         weights=weights,
         tokenizer=tokenizer,
         eos_token_ids=frozenset(eos_token_ids),
         sampling_defaults={
             name: generation[name]
-            for name in ("temperature", "top_k", "top_p")
+            for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
             if generation.get(name) is not None
         },
     )

@@ -22,19 +22,38 @@ class SamplingRows(NamedTuple):
     temperature: Float[Array, " rows"]  # 0 is greedy.
     top_k: Int[Array, " rows"]  # 0 keeps every token.
     top_p: Float[Array, " rows"]
+    min_p: Float[Array, " rows"]
     key: UInt32[Array, "rows 2"]
 
 
+class Edits(NamedTuple):
+    """Penalties and biases, for single logits. Padding has a row beyond the last."""
+
+    places: Int[Array, "2 edits"]  # The row, and the token id.
+    changes: Float[Array, "3 edits"]  # A bias, then a factor to shrink by, then a penalty.
+
+
 def score(
-    logits: Float[Array, "rows vocab"], positions: Int[Array, " rows"], rows: SamplingRows
+    logits: Float[Array, "rows vocab"],
+    positions: Int[Array, " rows"],
+    rows: SamplingRows,
+    edits: Edits | None = None,
 ) -> Float[Array, "rows vocab"]:
     """The best is the token for each of `positions`. A batch pays only for the options it uses."""
 
     def perturbed() -> Float[Array, "rows vocab"]:
-        noisy = transform(logits, rows) + _noise(rows.key, positions, logits.shape[1])
-        return jnp.where(rows.temperature[:, None] > 0, noisy, logits)
+        edited = logits if edits is None else edit(logits, edits)
+        noisy = transform(edited, rows) + _noise(rows.key, positions, logits.shape[1])
+        return jnp.where(rows.temperature[:, None] > 0, noisy, edited)
 
-    return jax.lax.cond(jnp.any(rows.temperature > 0), perturbed, lambda: logits)
+    has_edits = edits is not None and jnp.any(edits.places[0] < len(logits))
+    return jax.lax.cond(jnp.any(rows.temperature > 0) | has_edits, perturbed, lambda: logits)
+
+
+def edit(logits: Float[Array, "rows vocab"], edits: Edits) -> Float[Array, "rows vocab"]:
+    at, (bias, factor, penalty) = logits.at[tuple(edits.places)], edits.changes
+    biased = at.get(mode="clip") + bias
+    return at.set(jnp.where(biased > 0, biased / factor, biased * factor) - penalty, mode="drop")
 
 
 def best(scores: Float[Array, "rows vocab"]) -> Int[Array, " rows"]:
@@ -47,7 +66,7 @@ def confidence(scores: Float[Array, "rows vocab"]) -> Float[Array, " rows"]:
 
 
 def transform(logits: Float[Array, "rows vocab"], rows: SamplingRows) -> Float[Array, "rows vocab"]:
-    """Applies temperature, then top-k, then top-p. Tokens that tie at a cut are all kept."""
+    """Applies temperature, top-k, top-p and min-p in turn. Tokens that tie at a cut are kept."""
     temperature = jnp.where(rows.temperature > 0, rows.temperature, 1)
     scores = (logits - logits.max(axis=1, keepdims=True)) / temperature[:, None]
 
@@ -61,7 +80,8 @@ def transform(logits: Float[Array, "rows vocab"], rows: SamplingRows) -> Float[A
         return jnp.where(scores >= _least_kept(scores, leaders, jnp.exp, enough), scores, -jnp.inf)
 
     has_cut = jnp.any((rows.top_k > 0) | (rows.top_p < 1))
-    return jax.lax.cond(has_cut, cut, lambda kept: kept, scores)
+    scores = jax.lax.cond(has_cut, cut, lambda kept: kept, scores)
+    return jnp.where(scores >= jnp.log(rows.min_p)[:, None], scores, -jnp.inf)
 
 
 def largest(

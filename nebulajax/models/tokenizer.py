@@ -1,20 +1,14 @@
-"""Text to token ids and back, and chat templates."""
+"""Text to token ids and back."""
 
 import dataclasses
-import datetime
 import functools
-import json
-import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
-import jinja2.sandbox
 import tokenizers
 
 from nebulajax.errors import RequestError
-
-Message = Mapping[str, Any]
+from nebulajax.models.chat import Message, render_chat
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,8 +40,8 @@ class Tokenizer:
         batch = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return batch[0].ids
 
-    def decode(self, token_ids: Sequence[int]) -> str:
-        return self.backend.decode(token_ids, skip_special_tokens=True)
+    def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        return self.backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
 
     def encode_chat(
         self, messages: Sequence[Message], variables: Mapping[str, Any], context: int
@@ -55,18 +49,16 @@ class Tokenizer:
         """The prompt for the assistant's next turn."""
         if self.chat_template is None:
             raise RequestError("This model has no chat template; send a plain prompt.", "messages")
-        if not isinstance(messages, Sequence) or isinstance(messages, str) or not messages:
-            raise RequestError("A conversation must be a list of one or more messages.", "messages")
-        names: dict[str, Any] = {"add_generation_prompt": True, "tools": None, "documents": None}
-        names = {**self.named_tokens, **names, **variables}
-        names["messages"] = [_flatten_content(message) for message in messages]
-        try:
-            text = _compile_template(self.chat_template).render(names)
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise RequestError(
-                f"The chat template refused the conversation: {error}", "messages"
-            ) from None
+        text = render_chat(self.chat_template, messages, {**self.named_tokens, **variables})
         return self.encode(text, context, add_special_tokens=False)
+
+    def tag_id(self, tag: str) -> int | None:
+        """If the tag was added to the vocabulary as one token."""
+        return self._added_tokens.get(tag)
+
+    @functools.cached_property
+    def _added_tokens(self) -> dict[str, int]:
+        return {each.content: n for n, each in self.backend.get_added_tokens_decoder().items()}
 
     def first_difference(self, other: "Tokenizer") -> str | None:
         """Describes a token that the two map differently. Either may have extra ids at the end."""
@@ -78,37 +70,3 @@ class Tokenizer:
             if mine[token_id] != theirs[token_id]:
                 return f"id {token_id} is {mine[token_id]!r} and {theirs[token_id]!r}"
         return None
-
-
-def _flatten_content(message: Message) -> Message:
-    """Templates expect a string, and some silently drop any other content."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError('A message must be like {"role": "user", "content": "Hi"}.', "messages")
-    content = message.get("content")
-    if content is None and message["role"] == "assistant":
-        content = ""
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
-    ):
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise RequestError("A message's content must be a string or text parts.", "messages")
-    return {**message, "content": content}
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-@functools.cache
-def _compile_template(source: str) -> jinja2.Template:
-    """Gives the template the environment that Hugging Face's templates are written for."""
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
-    # These tags mark the assistant's text for training, and render as what they enclose.
-    source = re.sub(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", source)
-    return environment.from_string(source)

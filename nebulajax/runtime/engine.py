@@ -15,6 +15,7 @@ from nebulajax.runtime.samples import Sample
 from nebulajax.runtime.workers import WorkerProcess, Workers
 from nebulajax.sched.interface import Cancel, Emit, Send, Submit
 from nebulajax.sched.scheduler import Scheduler
+from nebulajax.sched.state import Worker
 from nebulajax.trace import JobRecord
 
 _log = logging.getLogger(__name__)
@@ -68,11 +69,9 @@ class Engine:
                 "active_requests": len(self._samples),
                 "queued_requests": len(admission.queued),
                 "host_pages_in_use": sum(p.capacity - p.free for p in admission.pages.values()),
+                "host_kv_usage": max(1 - p.free / p.capacity for p in admission.pages.values()),
                 "compiles_after_warmup": sum(self._compiles.values()),
-                "workers": [
-                    {"role": worker.role, "pid": worker.process.pid, "state": worker.state}
-                    for worker in self._workers.processes
-                ],
+                "workers": list(map(_describe, self._workers.processes, self._scheduler.workers)),
             }
 
     def close(self) -> None:
@@ -140,3 +139,14 @@ class Engine:
             self._samples.pop(emit.request, None)
         sample.deliver(delta)
         return delta.finish_reason is not None
+
+
+def _describe(process: WorkerProcess, worker: Worker) -> dict[str, Any]:
+    pools = [lane.cache.pages for lane in worker.lanes.values()]
+    return {
+        "role": process.role,
+        "pid": process.process.pid,
+        "state": process.state,
+        "busy_s": worker.busy_ns / 1e9,
+        "kv_usage": max(1 - pages.free / pages.capacity for pages in pools),
+    }

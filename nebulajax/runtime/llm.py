@@ -1,26 +1,23 @@
 """The library's entry point."""
 
-import asyncio
-import contextlib
 import functools
 import numbers
 import os
-import queue
 import weakref
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
-
-import tqdm
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self, cast
 
 from nebulajax.errors import RequestError
-from nebulajax.models.tokenizer import Message
-from nebulajax.outputs import CompletionOutput, Delta, RequestOutput
+from nebulajax.models.chat import Message
+from nebulajax.outputs import RequestOutput
 from nebulajax.params import SamplingParams
 from nebulajax.runtime.choice import settle_config
 from nebulajax.runtime.engine import Engine
 from nebulajax.runtime.plan import Plan, make_plan
-from nebulajax.runtime.samples import Deliver, Prompt, Sample, check_prompt, make_samples
+from nebulajax.runtime.prompts import Checker, Prompt, check_ids
+from nebulajax.runtime.stream import Stream
 
+Tools = Sequence[Mapping[str, Any]] | None
 Conversation = Sequence[Message]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -57,15 +54,21 @@ class LLM:
         return self._plan.context
 
     def generate(
-        self, prompts: Prompt | Iterable[Prompt], params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        params: Params = None,
     ) -> list[RequestOutput]:
         """Completes each prompt, and returns the results in order.
 
-        A prompt is a string or a list of token ids. `params` is one value, or one for each
-        prompt. If any prompt is invalid, `RequestError` is raised before any work starts.
+        A prompt is a string or a list of token ids. `sampling_params`, or `params` for short, is
+        one value, or one for each prompt. If any prompt is invalid, `RequestError` is raised
+        before any work starts.
         """
         prompts = _as_batch(prompts, numbers.Integral)
-        results = self._open(prompts, params, lambda prompt: prompt)._collect(use_tqdm)
+        results = self._open(prompts, _either(sampling_params, params))._collect(use_tqdm)
         for prompt, result in zip(prompts, results, strict=True):
             result.prompt = prompt if isinstance(prompt, str) else None
         return results
@@ -73,33 +76,59 @@ class LLM:
     def chat(
         self,
         conversations: Conversation | Iterable[Conversation],
-        params: Params = None,
+        sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        params: Params = None,
+        tools: Tools = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """As `generate`, for lists of `{"role", "content"}` put through the chat template."""
-        stream = self.stream_chat(conversations, params, chat_template_kwargs=chat_template_kwargs)
+        stream = self.stream_chat(
+            conversations,
+            _either(sampling_params, params),
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+        )
         return stream._collect(use_tqdm)
 
-    def stream(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> "Stream":
+    def stream(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> Stream:
         """As `generate`, but checks now and yields each `Delta` under `async for`."""
-        return self._open(_as_batch(prompts, numbers.Integral), params, lambda prompt: prompt)
+        return self._open(_as_batch(prompts, numbers.Integral), params)
 
     def stream_chat(
         self,
         conversations: Conversation | Iterable[Conversation],
         params: Params = None,
         *,
+        tools: Tools = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> "Stream":
+    ) -> Stream:
         """As `chat`, but checks now and yields each `Delta` under `async for`."""
         render = functools.partial(
-            self._plan.target.tokenizer.encode_chat,
-            variables=chat_template_kwargs or {},
-            context=self._plan.context,
+            self.tokenize, tools=tools, chat_template_kwargs=chat_template_kwargs or {}
         )
         return self._open(_as_batch(conversations, Mapping), params, render)
+
+    def tokenize(
+        self,
+        prompt: str | Conversation,
+        *,
+        add_special_tokens: bool = True,
+        tools: Tools = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The token ids that `generate` would use for a string, or `chat` for a conversation."""
+        tokenizer, context = self._plan.target.tokenizer, self._plan.context
+        if isinstance(prompt, str) and chat_template_kwargs is None:
+            return tokenizer.encode(prompt, context, add_special_tokens=add_special_tokens)
+        variables = {**(chat_template_kwargs or {}), **({"tools": tools} if tools else {})}
+        return tokenizer.encode_chat(cast(Conversation, prompt), variables, context)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        """Special tokens included."""
+        check_ids(token_ids, self._plan.target, "tokens")
+        return self._plan.target.tokenizer.decode(token_ids, skip_special_tokens=False)
 
     def stats(self) -> dict[str, Any]:
         """Counters since the start, and each worker's state."""
@@ -115,92 +144,25 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _open(self, items: list[Any], params: Params, render: Callable[[Any], Prompt]) -> "Stream":
+    def _open(
+        self, items: list[Any], params: Params, render: Callable[[Any], Prompt] | None = None
+    ) -> Stream:
         self._engine.check_running()
-        all_params = _one_each(params, len(items))
+        checker = Checker(self._plan.target, self._plan.context, is_chat=render is not None)
         prompts = []
-        for index, item in enumerate(items):
+        for index, (item, own) in enumerate(zip(items, _one_each(params, len(items)), strict=True)):
             try:
-                prompts.append(check_prompt(render(item), self._plan.target, self._plan.context))
+                prompts.append(checker.check(render(item) if render else item, own))
             except RequestError as error:
                 where = f"Prompt {index}: " if len(items) > 1 else ""
                 raise RequestError(f"{where}{error}", error.param) from None
-        return Stream(self, prompts, all_params)
+        return Stream(self, self._plan, self._engine, prompts)
 
 
-class Stream:
-    """Checked requests. Iterating starts them, and leaving the iteration cancels what is left."""
-
-    def __init__(self, llm: LLM, prompts: list[list[int]], params: list[SamplingParams]) -> None:
-        self.prompt_token_ids = prompts
-        self._llm, self._params = llm, params
-
-    async def __aiter__(self) -> AsyncGenerator[Delta, None]:
-        loop = asyncio.get_running_loop()
-        deltas: asyncio.Queue[Delta | Exception] = asyncio.Queue()
-
-        def deliver(delta: Delta | Exception) -> None:
-            with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody listens.
-                loop.call_soon_threadsafe(deltas.put_nowait, delta)
-
-        with self._running(deliver) as samples:
-            unfinished = len(samples)
-            while unfinished:
-                delta = _unless_error(await deltas.get())
-                unfinished -= delta.finish_reason is not None
-                yield delta
-
-    def _collect(self, use_tqdm: bool) -> list[RequestOutput]:
-        deltas: queue.SimpleQueue[Delta | Exception] = queue.SimpleQueue()
-        results = [
-            RequestOutput(
-                prompt=None,
-                prompt_token_ids=prompt,
-                outputs=[
-                    CompletionOutput(index=index, text="", token_ids=[], finish_reason="")
-                    for index in range(params.n)
-                ],
-            )
-            for prompt, params in zip(self.prompt_token_ids, self._params, strict=True)
-        ]
-        with (
-            self._running(deltas.put) as samples,
-            tqdm.tqdm(
-                desc="Generating", total=len(samples), miniters=0, disable=not use_tqdm
-            ) as bar,
-        ):
-            unfinished, tokens = len(samples), 0
-            while unfinished:
-                delta = _unless_error(deltas.get())
-                output = results[delta.prompt_index].outputs[delta.index]
-                if delta.index == 0:
-                    results[delta.prompt_index].num_cached_tokens = delta.num_cached_tokens
-                output.text += delta.text
-                output.token_ids += delta.token_ids
-                output.finish_reason = delta.finish_reason or ""
-                unfinished -= delta.finish_reason is not None
-                tokens += len(delta.token_ids)
-                bar.set_postfix_str(f"{tokens} tokens", refresh=False)
-                bar.update(delta.finish_reason is not None)
-        return results
-
-    @contextlib.contextmanager
-    def _running(self, deliver: Deliver) -> Iterator[list[Sample]]:
-        plan, engine = self._llm._plan, self._llm._engine
-        samples = make_samples(
-            self.prompt_token_ids, self._params, plan.target, plan.context, deliver
-        )
-        try:
-            engine.submit(samples)
-            yield samples
-        finally:
-            engine.cancel(samples)
-
-
-def _unless_error(delta: Delta | Exception) -> Delta:
-    if isinstance(delta, Exception):
-        raise delta
-    return delta
+def _either(sampling_params: Params, params: Params) -> Params:
+    if sampling_params is not None and params is not None:
+        raise RequestError("Pass sampling_params or params, not both.")
+    return params if sampling_params is None else sampling_params
 
 
 def _as_batch(items: Any, part: type) -> list[Any]:

@@ -178,7 +178,7 @@ def _allowance(config: Config, role: Role, model: Model, seat: Seat) -> Allowanc
         return Allowance(weight_bytes=model.weight_bytes, token_bytes=token_bytes)
     tuning, round_tokens = tuning_for(card.platform), rows * (config.max_depth + 1)
     is_draft = role is Role.DRAFT
-    logits = (rows if is_draft else round_tokens) * spec.vocab_size * 4
+    logits = (rows if is_draft else max(round_tokens, *tuning.scoring_slices)) * spec.vocab_size * 4
     pass_tokens = max(tuning.prefill_tokens, rows * DRAFT_CATCH_UP if is_draft else round_tokens)
     activations = 4 * pass_tokens * (6 * spec.mlp_size + 8 * spec.hidden_size)
     # Each bank keeps its job's new KV for the write-back, and gathering it takes a third copy.

@@ -166,6 +166,7 @@ def _setup(config: Config, role: Role, model: Model, seat: Seat, sizes: Sizes) -
         host_pages=sizes.host_pages,
         pinned_pages=sizes.pinned_pages if seat.card.platform == "gpu" else 0,
         staging_buffers=budget.models[role].staging_buffers,
+        vocabulary=model.checkpoint.vocabulary if role is Role.TARGET else None,
     )
 
 

@@ -1,21 +1,20 @@
-"""Checks prompts, and turns each sample of one into work for the scheduler."""
+"""Turns each sample of a prompt into work for the scheduler, and its tokens into deltas."""
 
 import dataclasses
 import hashlib
 import itertools
-import numbers
 import secrets
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
-from nebulajax.errors import RequestError
+import msgspec
+
 from nebulajax.models.checkpoint import Checkpoint
-from nebulajax.outputs import Delta
-from nebulajax.params import SamplingParams
-from nebulajax.protocol import Sampling
+from nebulajax.outputs import Delta, Logprob, Logprobs
+from nebulajax.protocol import Extras, Sampling, Scored
+from nebulajax.runtime.prompts import Checked
 from nebulajax.runtime.text import TextStream
 from nebulajax.sched.interface import Emit, Submit
 
-Prompt = str | Sequence[int]
 Deliver = Callable[[Delta | Exception], None]
 
 _COLDEST = 1e-5  # Below this temperature, dividing by it could overflow, and sampling is greedy.
@@ -30,8 +29,10 @@ class Sample:
     submit: Submit
     prompt_index: int
     index: int
+    model: Checkpoint
     text: TextStream
     deliver: Deliver
+    has_begun: bool = False
 
     def advance(self, emit: Emit) -> Delta:
         """Cuts the tokens short where a stop string ends."""
@@ -44,6 +45,15 @@ class Sample:
                 break
         if reason:
             text += self.text.finish()
+        extras, logprobs, prompt_logprobs = self.submit.sampling.extras, None, None
+        if extras and extras.logprobs is not None:
+            logprobs = list(map(self._logprobs, tokens, emit.scored))
+        if extras and extras.prompt_logprobs is not None and not self.has_begun:
+            prompt_logprobs = [
+                None,
+                *map(self._logprobs, self.submit.prompt[1:], emit.prompt_scored),
+            ]
+        self.has_begun = True
         return Delta(
             prompt_index=self.prompt_index,
             index=self.index,
@@ -51,75 +61,88 @@ class Sample:
             token_ids=tokens,
             finish_reason="stop" if self.text.stopped else reason,
             num_cached_tokens=emit.cached_tokens,
+            queued_s=emit.queued_ns / 1e9,
+            logprobs=logprobs,
+            prompt_logprobs=prompt_logprobs,
+            error=emit.error,
         )
 
-
-def check_prompt(prompt: Prompt, model: Checkpoint, context: int) -> list[int]:
-    """Its token ids, which leave room for at least one more."""
-    if isinstance(prompt, str):
-        token_ids = model.tokenizer.encode(prompt, context) if prompt else []
-    elif isinstance(prompt, Iterable) and not isinstance(prompt, bytes | dict):
-        token_ids = list(prompt)
-    else:
-        raise RequestError("A prompt must be a string or a list of token ids.", "prompt")
-    if not token_ids:
-        raise RequestError("The prompt is empty; send at least one token.", "prompt")
-    if len(token_ids) >= context:
-        raise RequestError(
-            f"The prompt has {len(token_ids)} tokens, but the context holds {context}, output "
-            "included; shorten it, or raise max_model_len.",
-            "prompt",
-        )
-    vocab_size = model.weights.spec.vocab_size
-    for token in token_ids:
-        is_id = isinstance(token, int | numbers.Integral) and not isinstance(token, bool)
-        if not is_id or not 0 <= token < vocab_size:
-            raise RequestError(
-                f"The prompt has the token {token!r:.40}; use ids from 0 to {vocab_size - 1}.",
-                "prompt",
-            )
-    return [int(token) for token in token_ids]
+    def _logprobs(self, token: int, scored: Scored) -> Logprobs:
+        entries = {token: (scored.logprob, scored.rank)}
+        for rank, pair in enumerate(zip(scored.top_ids, scored.top_logprobs, strict=True), 1):
+            entries[pair[0]] = (pair[1], rank)
+        return {
+            each: Logprob(*entry, self.model.token_bytes(each).decode(errors="replace"))
+            for each, entry in entries.items()
+        }
 
 
 def make_samples(
-    prompts: Sequence[list[int]],
-    all_params: Sequence[SamplingParams],
-    model: Checkpoint,
-    context: int,
-    deliver: Deliver,
+    prompts: Sequence[Checked], model: Checkpoint, context: int, deliver: Deliver
 ) -> list[Sample]:
     samples = []
-    for prompt_index, (prompt, params) in enumerate(zip(prompts, all_params, strict=True)):
+    for prompt_index, checked in enumerate(prompts):
+        prompt, params = checked.token_ids, checked.params
         seed = secrets.randbits(64) if params.seed is None else int(params.seed)
         max_tokens = min(int(params.max_tokens or context), context - len(prompt))
-        eos = frozenset() if params.ignore_eos else model.eos_token_ids
-        stop_token_ids = eos.union(params.stop_token_ids or ())
+        # Nothing may follow the end of a grammar.
+        eos = frozenset() if params.ignore_eos and not checked.grammar else model.eos_token_ids
+        stops = eos.union(map(int, params.stop_token_ids or ()))
         for index in range(params.n):
-            sampling = _sampling(params, model, seed, index)
+            request = next(_request_ids)
+            digest = hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest()
+            sampling = msgspec.structs.replace(
+                _sampling(checked, model, int.from_bytes(digest, "little")),
+                extras=_extras(checked, model, request, stops),
+            )
             samples.append(
                 Sample(
-                    submit=Submit(next(_request_ids), prompt, max_tokens, sampling, stop_token_ids),
+                    submit=Submit(request, prompt, max_tokens, sampling, stops),
                     prompt_index=prompt_index,
                     index=index,
-                    text=TextStream(model.tokenizer, prompt, tuple(params.stop_strings)),
+                    model=model,
+                    text=TextStream(model.tokenizer, prompt, params),
                     deliver=deliver,
                 )
             )
     return samples
 
 
-def _sampling(params: SamplingParams, model: Checkpoint, seed: int, index: int) -> Sampling:
-    def setting(name: str, default: float) -> float:
-        value = getattr(params, name)
-        return model.sampling_defaults.get(name, default) if value is None else value
+def _setting(checked: Checked, model: Checkpoint, name: str, default: float) -> float:
+    value = getattr(checked.params, name)
+    return float(model.sampling_defaults.get(name, default) if value is None else value)
 
-    temperature, top_k = float(setting("temperature", 1)), int(setting("top_k", 0))
+
+def _sampling(checked: Checked, model: Checkpoint, key: int) -> Sampling:
+    temperature = _setting(checked, model, "temperature", 1)
+    top_k = int(_setting(checked, model, "top_k", 0))
     if temperature < _COLDEST:
         return Sampling()
-    digest = hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest()
     return Sampling(
         temperature=temperature,
         top_k=top_k if 0 < top_k < model.weights.spec.vocab_size else 0,
-        top_p=float(setting("top_p", 1)),
-        key=int.from_bytes(digest, "little"),
+        top_p=_setting(checked, model, "top_p", 1),
+        min_p=_setting(checked, model, "min_p", 0),
+        key=key,
     )
+
+
+def _extras(
+    checked: Checked, model: Checkpoint, request: int, stops: frozenset[int]
+) -> Extras | None:
+    """None if nothing is asked that the job's own program cannot do."""
+    params, bans = checked.params, checked.params.min_tokens > 0 and bool(stops)
+    neutral = Extras(request=request, prompt_length=len(checked.token_ids))
+    extras = msgspec.structs.replace(
+        neutral,
+        presence_penalty=float(params.presence_penalty),
+        frequency_penalty=float(params.frequency_penalty),
+        repetition_penalty=_setting(checked, model, "repetition_penalty", 1),
+        logit_bias={int(token): float(bias) for token, bias in (params.logit_bias or {}).items()},
+        min_tokens=int(params.min_tokens) if bans else 0,
+        stop_token_ids=sorted(stops) if bans else [],
+        grammar=checked.grammar,
+        logprobs=None if params.logprobs is None else int(params.logprobs),
+        prompt_logprobs=None if params.prompt_logprobs is None else int(params.prompt_logprobs),
+    )
+    return None if extras == neutral else extras

@@ -98,16 +98,17 @@ class Admission:
         """The last token is always left, since its logits are needed."""
         if self._shares_prefixes:
             extend_digests(request.digests, request.tokens)
-        return {
+        found = {
             role: self.pages[role].find(request.digests[: (length - 1) // PAGE_TOKENS])
             for role, length in lengths.items()
         }
+        return found | {Role.TARGET: []} if request.scores_prompt else found
 
     def _worth_awaiting(self, request: Request, found: int) -> bytes:
         """The digest of the next page that it could share, if that makes a long prefix."""
         page = max(found, _WORTH_WAITING_PAGES - 1)
         is_usable = page < min(len(request.digests), (len(request.tokens) - 1) // PAGE_TOKENS)
-        return request.digests[page] if is_usable else b""
+        return request.digests[page] if is_usable and not request.scores_prompt else b""
 
     def _has_room(self, lengths: Mapping[Role, int], found: Mapping[Role, list[int]]) -> bool:
         return all(
@@ -125,6 +126,7 @@ class Admission:
         self._promised |= dict.fromkeys(request.digests[shared:], request)
         if request.cached_tokens is None:  # After a preemption it would count its own.
             request.cached_tokens = shared * PAGE_TOKENS
+            self._counters.prompt_tokens += len(request.tokens)
             self._counters.cached_tokens += request.cached_tokens
 
     def _withdraw_promises(self, request: Request, digests: list[bytes]) -> None:

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import msgspec
 
+from nebulajax.config import MAX_DEPTH
 from nebulajax.profile import ModelProfile
-from nebulajax.protocol import Command, Limits, Role, Sampling
+from nebulajax.protocol import Command, Limits, Role, Sampling, Scored
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,12 +57,16 @@ class Send(NamedTuple):
 
 
 class Emit(msgspec.Struct, frozen=True, gc=False):
-    """Newly committed tokens. `finish_reason` is `stop` or `length` with the last of them."""
+    """Newly committed tokens. `finish_reason` comes with the last of them."""
 
     request: int
     tokens: list[int]
     finish_reason: str | None
     cached_tokens: int = 0  # Of the prompt, which the target did not have to compute.
+    queued_ns: int = 0
+    scored: list[Scored] = []  # The tokens', if they were asked for.
+    prompt_scored: list[Scored] = []  # With the first token.
+    error: str | None = None
 
 
 @dataclasses.dataclass(slots=True)
@@ -69,6 +74,10 @@ class Counters:
     rounds: int = 0
     proposed_tokens: int = 0
     accepted_tokens: int = 0
+    # By place in a round: how often a proposal was verified there, and how often accepted.
+    proposed_by_position: list[int] = dataclasses.field(default_factory=lambda: [0] * MAX_DEPTH)
+    accepted_by_position: list[int] = dataclasses.field(default_factory=lambda: [0] * MAX_DEPTH)
+    prompt_tokens: int = 0
     generated_tokens: int = 0
     cached_tokens: int = 0
     migrations: int = 0

@@ -7,8 +7,10 @@ Each stage enters its pool as soon as its predecessor starts, so it can be plann
 
 import itertools
 
+import msgspec
+
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
-from nebulajax.protocol import DRAFT_CATCH_UP, STAGES, Finished, Job, Role, RowInput
+from nebulajax.protocol import DRAFT_CATCH_UP, STAGES, Finished, Job, Role, RowInput, Scored
 from nebulajax.sched.admission import Admission
 from nebulajax.sched.interface import Counters, Emit, Settings, Submit
 from nebulajax.sched.lookup import NO_MATCH
@@ -27,7 +29,7 @@ class Requests:
         self._arrivals = itertools.count()
         self._starved: dict[Request, None] = {}  # They need a host page to go on.
 
-    def submit(self, submit: Submit) -> None:
+    def submit(self, submit: Submit, now: int) -> None:
         request = self.admission.queued[submit.request] = Request(
             id=submit.request,
             arrival=next(self._arrivals),
@@ -35,6 +37,7 @@ class Requests:
             max_length=len(submit.prompt) + submit.max_tokens,
             sampling=submit.sampling,
             stop_token_ids=submit.stop_token_ids,
+            submitted_ns=now,
         )
         if submit.prefilled:
             request.decoding = True
@@ -67,13 +70,19 @@ class Requests:
         admitted = self.admission.admit(lambda each: self._lengths(each, len(each.tokens)))
         self._speculation.adapt(len(self.admission.active))
         for request in admitted:
+            if request.queued_ns is None:
+                request.queued_ns = now - request.submitted_ns
             self._advance(request, now)
 
     def inputs_for(self, batch: Batch) -> list[RowInput]:
         """Call once the rows' predecessors have finished."""
         if batch.job is Job.VERIFY:
             self._speculation.propose(batch)
-        return [self._input_for(batch, row) for row in batch.rows]
+        inputs = [self._input_for(batch, row) for row in batch.rows]
+        return [
+            _with_extras(given, row.request, batch) if given.sampling.extras else given
+            for row, given in zip(batch.rows, inputs, strict=True)
+        ]
 
     def _input_for(self, batch: Batch, row: Row) -> RowInput:
         request = row.request
@@ -108,17 +117,23 @@ class Requests:
         for index, (row, given, chosen) in enumerate(results):
             if (request := row.request).closed:
                 continue
-            if given.tokens:
+            if given.tokens and index not in report.failures:
                 request.kv[role].valid = row.copy.valid = given.end(batch.job)
-            if batch.job is Job.DRAFT:
+            scored = report.scored.get(index, [])
+            if index in report.failures:
+                emits.append(Emit(request.id, [], "error", error=report.failures[index]))
+                self._interrupted = True
+                self._close(request)
+            elif batch.job is Job.DRAFT:
                 request.draft, request.confidences = chosen, report.confidences[index]
             elif batch.job is Job.VERIFY:
-                emits.append(self._commit(request, self._accept(request, chosen), now))
+                emits.append(self._commit(request, self._accept(request, chosen), scored, now))
             else:
                 request.kv[role].prefilling = False
+                request.prompt_scored += scored[: len(given.followers)]
                 if chosen:
                     request.decoding = True
-                    emits.append(self._commit(request, chosen, now))
+                    emits.append(self._commit(request, chosen, scored[len(given.followers) :], now))
             if not request.round_open:
                 self._advance(request, now)
         if batch.job is Job.VERIFY:
@@ -192,6 +207,9 @@ class Requests:
         self._counters.rounds += 1
         self._counters.proposed_tokens += len(request.proposals)
         self._counters.accepted_tokens += accepted
+        for place in range(len(request.proposals)):
+            self._counters.proposed_by_position[place] += 1
+            self._counters.accepted_by_position[place] += place < accepted
         for kv in request.kv.values():
             kv.roll_back(len(request.tokens) + accepted)
         committed = chosen[: accepted + 1]
@@ -200,7 +218,7 @@ class Requests:
         request.confidences, request.match, request.verifying = [], NO_MATCH, None
         return committed
 
-    def _commit(self, request: Request, tokens: list[int], now: int) -> Emit:
+    def _commit(self, request: Request, tokens: list[int], scored: list[Scored], now: int) -> Emit:
         reason = None
         if not request.stop_token_ids.isdisjoint(tokens):
             last = next(at for at, token in enumerate(tokens) if token in request.stop_token_ids)
@@ -212,7 +230,9 @@ class Requests:
             reason = "length"
         if reason:
             self._close(request)
-        return Emit(request.id, tokens, reason, request.cached_tokens or 0)
+        prompt_scored, request.prompt_scored = request.prompt_scored, []
+        facts = (request.cached_tokens or 0, request.queued_ns or 0)
+        return Emit(request.id, tokens, reason, *facts, scored[: len(tokens)], prompt_scored)
 
     def _preempt(self, request: Request) -> None:
         """It is admitted again later. The text is the same, as it depends on the seed alone."""
@@ -228,6 +248,7 @@ class Requests:
             stop_token_ids=request.stop_token_ids,
             committed_ns=request.committed_ns,
             cached_tokens=request.cached_tokens,
+            queued_ns=request.queued_ns,
         )
         self.admission.queued.move_to_end(request.id, last=False)
 
@@ -237,6 +258,25 @@ class Requests:
                 self._placement.leave(request, role)
         self._starved.pop(request, None)
         self.admission.close(request)
+
+
+def _with_extras(given: RowInput, request: Request, batch: Batch) -> RowInput:
+    """Adds the request's own tokens, where its options need them."""
+    extras, start = given.sampling.extras, given.start
+    assert extras is not None
+    is_target = batch.lane.role is Role.TARGET
+    needs_history = given.samples and (extras.has_penalty or (extras.grammar and is_target))
+    scores_prompt = is_target and request.scores_prompt
+    if not is_target:  # A draft runs unmasked.
+        extras = msgspec.structs.replace(extras, grammar="")
+    return msgspec.structs.replace(
+        given,
+        sampling=msgspec.structs.replace(given.sampling, extras=extras),
+        history=request.tokens[:start] if needs_history else [],
+        followers=request.tokens[start + 1 : start + 1 + len(given.tokens)]
+        if scores_prompt
+        else [],
+    )
 
 
 def _agreement(some: list[int], others: list[int]) -> int:

@@ -78,7 +78,7 @@ class Scheduler:
 
     def _apply(self, now: int, event: Submit | Cancel | Report) -> Iterable[Action]:
         if isinstance(event, Submit):
-            self.requests.submit(event)
+            self.requests.submit(event, now)
         elif isinstance(event, Cancel):
             self.requests.cancel(event.request)
         elif batch := self._batches.get(event.batch):
@@ -204,6 +204,7 @@ class Scheduler:
             batch.inputs = as_drafted(batch.inputs, report.tokens)
             batch.workload = Workload.of(batch.job, batch.inputs)
         batch.lane.cost.observe(batch.workload, report.compute_ns)
+        batch.lane.worker.busy_ns += report.compute_ns
         for pool in batch.awaited_in:
             pool.predecessor_finished(batch)
         self._to_progress |= batch.awaited_by

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from nebulajax.kv.banks import BANKS
 from nebulajax.profile import Workload
-from nebulajax.protocol import STAGES, Job, Role, RowInput, Sampling
+from nebulajax.protocol import STAGES, Job, Role, RowInput, Sampling, Scored
 from nebulajax.sched.cache import Copy, DeviceCache
 from nebulajax.sched.cost import CostModel
 from nebulajax.sched.interface import ModelSlot
@@ -64,6 +64,9 @@ class Request:
     digests: list[bytes] = dataclasses.field(default_factory=list)  # Of its full pages.
     awaited_digest: bytes = b""  # It stays queued while another request is computing this page.
     cached_tokens: int | None = None  # Known once it is admitted.
+    submitted_ns: int = 0
+    queued_ns: int | None = None  # Until its first admission.
+    prompt_scored: list[Scored] = dataclasses.field(default_factory=list)
 
     depth: int = 0  # The most to draft in the open round.
     draft: list[int] = dataclasses.field(default_factory=list)
@@ -72,6 +75,14 @@ class Request:
     scouting: int = 0  # Rounds left in which it drafts though the usual depth is 0.
     text: str = ""  # Its tokens, in the form that lookup searches.
     match: Match = NO_MATCH
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether it still needs logits for every token of its prompt."""
+        extras = self.sampling.extras
+        if extras is None or extras.prompt_logprobs is None:
+            return False
+        return len(self.tokens) == extras.prompt_length
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -130,6 +141,7 @@ class Worker:
         self.lanes = {role: Lane(self, role, slot) for role, slot in slots.items()}
         self.banks: list[Batch | None] = [None] * BANKS
         self.latest: Batch | None = None
+        self.busy_ns = 0
         self.asleep_until_ns = 0  # Its next batch is not to be bound yet.
 
     @property

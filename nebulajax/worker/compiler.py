@@ -21,7 +21,13 @@ import msgspec
 from nebulajax.protocol import Job, Setup
 from nebulajax.worker.absent import absent_device
 from nebulajax.worker.packing import shapes_of
-from nebulajax.worker.programs import Programs, chunks_of, compiler_options, graph_options
+from nebulajax.worker.programs import (
+    Programs,
+    chunks_of,
+    compiler_options,
+    graph_options,
+    scoring_sizes,
+)
 
 _OUR_KERNELS = ("paged_attention", "merge_attention")
 # All that may yield a whole layer of the pool. The contents of a fusion are listed too.
@@ -117,6 +123,10 @@ def main(job: Job, which: str) -> None:
             name = f"{job} {shape.rows if job is Job.DRAFT else shape.tokens}"
             facts = examine(programs.trace_job(job, shape), programs, platform)
             reports.append({"name": name + " greedy" * shape.greedy} | facts)
+        sizes = scoring_sizes(setup) if job is Job.VERIFY else ()
+        for size in sizes if which == "all" else sizes[-1:]:
+            facts = examine(programs.trace_scoring(size), programs, platform)
+            reports.append({"name": f"scoring {size}"} | facts | {"pool_bytes": 0})
         chunks = chunks_of(setup, direct=setup.pinned_pages > 0)
         for chunk in filter(
             None, chunks[0 if which == "all" else 1 :] if job is Job.PREFILL else ()

@@ -5,7 +5,7 @@ code runs in a worker process and against a fake device.
 """
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from nebulajax.kv.banks import BANKS, BankState
@@ -18,6 +18,7 @@ from nebulajax.protocol import (
     Prepare,
     Report,
     Retired,
+    Scored,
     Stamps,
     Started,
     as_drafted,
@@ -47,6 +48,8 @@ class Computed(NamedTuple):
     bank: int
     tokens: list[list[int]]
     confidences: Sequence[list[float]] = ()
+    scored: Mapping[int, list[Scored]] = {}
+    failures: Mapping[int, str] = {}
     compiles_after_warmup: int = 0
 
 
@@ -112,6 +115,8 @@ class WorkerControl:
                     compute_ns=now - bank.times["started_ns"],
                     compiles_after_warmup=event.compiles_after_warmup,
                     confidences=list(event.confidences),
+                    scored=dict(event.scored),
+                    failures=dict(event.failures),
                 )
                 return [finished, *self._export()]
             case Exported():

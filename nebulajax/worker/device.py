@@ -43,7 +43,7 @@ class RealDevice:
             case control.Restore(prepare):
                 return control.Restored(bank, executor.restore(prepare))
             case control.Compute(prepare, given):
-                tokens, confidences = executor.compute(prepare, given)
-                return control.Computed(bank, tokens, confidences, self._compiles.count)
+                chosen = executor.compute(prepare, given)
+                return control.Computed(bank, *chosen, self._compiles.count)
             case control.Export(prepare, given):
                 return control.Exported(bank, executor.write_back(prepare, given))

@@ -14,7 +14,7 @@ from nebulajax.kv.device import DevicePool, Tokens
 from nebulajax.kv.host import HostStore, slots_of
 from nebulajax.kv.pinning import pin
 from nebulajax.kv.transfer import Restorer, write_back
-from nebulajax.protocol import Copied, Input, Prepare, Progress, RowInput, RowLayout, Setup
+from nebulajax.protocol import Copied, Input, Prepare, Progress, Role, RowInput, RowLayout, Setup
 from nebulajax.worker.heap import trim_heap
 from nebulajax.worker.loading import load_model
 from nebulajax.worker.packing import Chosen, pack, shape_for, shapes_of, unpack
@@ -24,8 +24,10 @@ from nebulajax.worker.programs import (
     chunks_of,
     compiler_options,
     graph_options,
+    scoring_sizes,
 )
-from nebulajax.worker.steps import Shape
+from nebulajax.worker.scoring import Scorer, pack_slice
+from nebulajax.worker.steps import Shape, StepOutput
 
 _log = logging.getLogger(__name__)
 
@@ -38,7 +40,7 @@ class Executor:
 
     def __init__(self, setup: Setup, store: int, report: Callable[[Progress], None]) -> None:
         self._setup, self._report, self._shapes = setup, report, shapes_of(setup)
-        self._programs = Programs(setup)
+        self._programs, self._scorer = Programs(setup), Scorer(setup)
         self._new_kv: list[Tokens | None] = [None] * BANKS
         self._arrays: list[jax.Array] = []
         self._pool: DevicePool
@@ -59,8 +61,13 @@ class Executor:
         self._arrays = self._arrays or self._load()
         self._pool = DevicePool(self._programs.pool)
         # A CUDA graph is built by a program's first run, and updated by its second.
-        for shape in [*self._compiled] * (2 if self._setup.card.platform == "gpu" else 1):
-            self._run(shape, [], [])
+        for key in [*self._compiled] * (2 if self._setup.card.platform == "gpu" else 1):
+            if isinstance(key, Shape):
+                jax.block_until_ready(self._dispatch(key, [], []))
+            else:
+                jax.block_until_ready(
+                    self._compiled[key](self._arrays, pack_slice(self._setup, key))
+                )
 
     def _load(self) -> list[jax.Array]:
         def report(done: float) -> None:
@@ -72,21 +79,27 @@ class Executor:
         )
 
     def _compile(self, options: Mapping[str, Any]) -> None:
-        jobs = {shape: job for job, shapes in self._shapes.items() for shape in shapes}
+        programs = self._programs
+        tracers: dict[Shape | int, Callable[[], jax.stages.Traced]] = {
+            shape: functools.partial(programs.trace_job, job, shape)
+            for job, shapes in self._shapes.items()
+            for shape in shapes
+        }
+        for size in scoring_sizes(self._setup):
+            tracers[size] = functools.partial(programs.trace_scoring, size)
 
-        def compile_job(shape: Shape) -> jax.stages.Compiled:
-            compiled = self._programs.trace_job(jobs[shape], shape).lower().compile(dict(options))
+        def compile_one(trace: Callable[[], jax.stages.Traced]) -> jax.stages.Compiled:
+            compiled = trace().lower().compile(dict(options))
             trim_heap()
             return compiled
 
-        self._compiled: dict[Shape, jax.stages.Compiled] = {}
+        self._compiled: dict[Shape | int, jax.stages.Compiled] = {}  # A size is for scoring.
         self._report(Progress("compiling", 0))
-        is_cpu = self._setup.card.platform == "cpu"
         with concurrent.futures.ThreadPoolExecutor(_COMPILE_THREADS) as threads:
-            programs = map(compile_job, jobs) if is_cpu else threads.map(compile_job, jobs)
-            for shape, compiled in zip(jobs, programs, strict=True):
-                self._compiled[shape] = compiled
-                share = len(self._compiled) / len(jobs)
+            apply: Any = map if self._setup.card.platform == "cpu" else threads.map
+            for key, compiled in zip(tracers, apply(compile_one, tracers.values()), strict=True):
+                self._compiled[key] = compiled
+                share = len(self._compiled) / len(tracers)
                 self._report(Progress("compiling", share * _COMPILING_SHARE))
 
     def _open_store(self, descriptor: int) -> None:
@@ -119,9 +132,24 @@ class Executor:
         """Keeps the new KV on the device for `write_back`."""
         if not any(row.tokens for row in given.rows):
             return Chosen([[] for _ in given.rows], [[] for _ in given.rows])
-        shape = shape_for(self._shapes[prepare.job], given.rows)
-        chosen, self._new_kv[prepare.bank] = self._run(shape, prepare.rows, given.rows)
-        return chosen
+        rows, has_extras = given.rows, False
+        if self._setup.role is Role.TARGET:
+            has_extras = any(row.sampling.extras for row in rows)
+        if has_extras:  # The scorer chooses their tokens.
+            rows = [RowInput(row.start, row.tokens) if row.sampling.extras else row for row in rows]
+        output = self._dispatch(shape_for(self._shapes[prepare.job], rows), prepare.rows, rows)
+        self._new_kv[prepare.bank] = output.kv
+
+        def finish() -> tuple[Chosen, Any]:
+            return unpack(jax.block_until_ready(output), rows), output.hidden
+
+        if not has_extras:
+            return finish()[0]
+        programs = {
+            size: functools.partial(self._compiled[size], self._arrays)
+            for size in scoring_sizes(self._setup)
+        }
+        return self._scorer.complete(given.rows, finish, programs)
 
     def write_back(self, prepare: Prepare, given: Input) -> Copied:
         kv, self._new_kv[prepare.bank] = self._new_kv[prepare.bank], None
@@ -137,10 +165,7 @@ class Executor:
         """Waits for all that was dispatched."""
         self._pool.update(lambda layers: (jax.block_until_ready(layers), None))
 
-    def _run(
-        self, shape: Shape, layouts: list[RowLayout], rows: list[RowInput]
-    ) -> tuple[Chosen, Tokens]:
+    def _dispatch(self, shape: Shape, layouts: list[RowLayout], rows: list[RowInput]) -> StepOutput:
         step = pack(layouts, rows, shape, self._setup.limits.context)
         program = functools.partial(self._compiled[shape], self._arrays)
-        output = self._pool.update(lambda layers: program(layers, step))
-        return unpack(jax.block_until_ready(output), rows), output.kv
+        return self._pool.update(lambda layers: program(layers, step))

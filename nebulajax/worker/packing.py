@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +10,24 @@ import numpy as np
 from nebulajax.kernels.ragged import Ragged
 from nebulajax.kv.pages import SPARE_PAGE, pages_for
 from nebulajax.models.sampling import SamplingRows
-from nebulajax.protocol import DRAFT_CATCH_UP, STAGES, Job, Limits, Role, RowInput, RowLayout, Setup
+from nebulajax.protocol import (
+    DRAFT_CATCH_UP,
+    STAGES,
+    Job,
+    Limits,
+    Role,
+    RowInput,
+    RowLayout,
+    Sampling,
+    Scored,
+    Setup,
+)
 from nebulajax.tuning import tuning_for
+from nebulajax.worker.edits import NO_CHANGES, changes_for, pack_edits
 from nebulajax.worker.steps import Shape, StepInput, StepOutput
 
 _PREFILL_TILE_TOKENS = 64
+_DRAFT_EDITS = 256  # For each row.
 
 
 class Chosen(NamedTuple):
@@ -22,6 +35,8 @@ class Chosen(NamedTuple):
 
     tokens: list[list[int]]
     confidences: list[list[float]]
+    scored: Mapping[int, list[Scored]] = {}
+    failures: Mapping[int, str] = {}
 
 
 def shapes_of(setup: Setup) -> dict[Job, list[Shape]]:
@@ -42,7 +57,7 @@ def shapes_of(setup: Setup) -> dict[Job, list[Shape]]:
 
 def shape_for(shapes: Sequence[Shape], rows: Sequence[RowInput]) -> Shape:
     tokens = sum([len(row.tokens) for row in rows])
-    is_greedy = not any(row.sampling.temperature for row in rows)
+    is_greedy = not any(row.sampling.temperature or row.sampling.extras for row in rows)
     return next(
         shape
         for shape in shapes
@@ -58,6 +73,7 @@ def shape_of(role: Role, job: Job, bucket: int, limits: Limits) -> Shape:
             rows=bucket,
             samples=bucket * limits.depth,
             tile_tokens=DRAFT_CATCH_UP,
+            edits=bucket * _DRAFT_EDITS,
         )
     verify_tokens = limits.batch_rows * (limits.depth + 1) if role is Role.TARGET else 0
     return Shape(
@@ -68,35 +84,46 @@ def shape_of(role: Role, job: Job, bucket: int, limits: Limits) -> Shape:
     )
 
 
+def padded(values: Sequence[Any], dtype: type, size: int, fill: int = 0) -> Any:
+    array: np.ndarray = np.full(size, fill, dtype)
+    array[: len(values)] = values
+    return array
+
+
+def pack_sampling(rows: Sequence[Sampling], size: int) -> SamplingRows:
+    return SamplingRows(
+        temperature=padded([row.temperature for row in rows], np.float32, size),
+        top_k=padded([row.top_k for row in rows], np.int32, size),
+        top_p=padded([row.top_p for row in rows], np.float32, size, fill=1),
+        min_p=padded([row.min_p for row in rows], np.float32, size),
+        key=padded([row.key for row in rows], np.uint64, size).view(np.uint32).reshape(-1, 2),
+    )
+
+
 def pack(
     layouts: Sequence[RowLayout], rows: Sequence[RowInput], shape: Shape, context: int
 ) -> StepInput:
-    def padded(values: Sequence[Any], dtype: type, size: int = shape.rows, fill: int = 0) -> Any:
-        array: np.ndarray = np.full(size, fill, dtype)
-        array[: len(values)] = values
-        return array
-
     page_table: Any = np.full((shape.rows, pages_for(context)), SPARE_PAGE, np.int32)
     for pages, layout in zip(page_table, layouts, strict=False):
         pages[: len(layout.device_pages)] = layout.device_pages
-    keys = padded([row.sampling.key for row in rows], np.uint64)
-    sampling = SamplingRows(
-        temperature=padded([row.sampling.temperature for row in rows], np.float32),
-        top_k=padded([row.sampling.top_k for row in rows], np.int32),
-        top_p=padded([row.sampling.top_p for row in rows], np.float32, fill=1),
-        key=keys.view(np.uint32).reshape(-1, 2),
-    )
-    return StepInput(
+    step = StepInput(
         token_ids=padded([token for row in rows for token in row.tokens], np.int32, shape.tokens),
         batch=Ragged(
-            starts=padded([row.start for row in rows], np.int32),
-            counts=padded([len(row.tokens) for row in rows], np.int32),
+            starts=padded([row.start for row in rows], np.int32, shape.rows),
+            counts=padded([len(row.tokens) for row in rows], np.int32, shape.rows),
             page_table=page_table,
         ),
-        samples=padded([row.samples for row in rows], np.int32),
-        floors=padded([row.floor for row in rows], np.float32),
-        sampling=None if shape.greedy else sampling,
+        samples=padded([row.samples for row in rows], np.int32, shape.rows),
+        floors=padded([row.floor for row in rows], np.float32, shape.rows),
+        sampling=None if shape.greedy else pack_sampling([r.sampling for r in rows], shape.rows),
     )
+    if shape.greedy or not shape.edits:
+        return step
+    # A draft only has to guess well, so it keeps the first position's edits for all its proposals.
+    changes = [
+        changes_for(row, 1, _DRAFT_EDITS)[0] if row.sampling.extras else NO_CHANGES for row in rows
+    ]
+    return step._replace(edits=pack_edits(changes, shape.rows, shape.edits))
 
 
 def unpack(output: StepOutput, rows: Sequence[RowInput]) -> Chosen:

@@ -12,9 +12,9 @@ from nebulajax.kernels.select import select_kernels
 from nebulajax.kv import device
 from nebulajax.kv.transfer import Chunk, Chunks
 from nebulajax.models.decoder import Decoder
-from nebulajax.protocol import Job, Setup
+from nebulajax.protocol import Job, Role, Setup
 from nebulajax.tuning import tuning_for
-from nebulajax.worker import steps
+from nebulajax.worker import scoring, steps
 from nebulajax.worker.loading import outline_model
 from nebulajax.worker.packing import pack
 
@@ -40,6 +40,10 @@ def compiler_options(platform: str) -> dict[str, Any]:
     return {"xla_disable_hlo_passes": "rematerialization"} if platform == "gpu" else {}
 
 
+def scoring_sizes(setup: Setup) -> tuple[int, ...]:
+    return tuning_for(setup.card.platform).scoring_slices if setup.role is Role.TARGET else ()
+
+
 def chunks_of(setup: Setup, *, direct: bool) -> Chunks:
     token_bytes = setup.weights.kv_token_bytes(setup.dtype)
     tokens = min(tuning_for(setup.card.platform).chunk_bytes // token_bytes, _MOST_CHUNK_TOKENS)
@@ -54,7 +58,7 @@ class Programs:
         model = outline_model(setup.weights, self.kernels, setup.dtype, setup.quantization)
         self._graph, state = nnx.split(model)
         self.weights, self._structure = jax.tree.flatten(state)
-        self._context, self._kv_shape = setup.limits.context, model.spec.kv_shape
+        self._setup, self._kv_shape = setup, model.spec.kv_shape
         self.pool = self.kernels.pool_shapes(setup.limits.pages + 1, self._kv_shape, model.dtype)
         self._sharding = sharding
 
@@ -63,17 +67,28 @@ class Programs:
         step_function = steps.draft if job is Job.DRAFT else steps.forward
 
         def program(arrays: list[Array], layers: device.Layers, step: steps.StepInput) -> Any:
-            model = nnx.merge(self._graph, jax.tree.unflatten(self._structure, arrays))
-            return step_function(model, layers, step, self.kernels, shape)
+            return step_function(self._model(arrays), layers, step, self.kernels, shape)
 
-        inputs = (self.weights, self.pool, pack([], [], shape, self._context))
+        inputs = (self.weights, self.pool, pack([], [], shape, self._setup.limits.context))
         return jax.jit(program, donate_argnums=1).trace(*self._on_device(inputs))
+
+    def trace_scoring(self, size: int) -> jax.stages.Traced:
+        """The program takes `arrays_of` the model and a `ScoringInput`."""
+
+        def program(arrays: list[Array], step: scoring.ScoringInput) -> scoring.ScoringOutput:
+            return scoring.score_slice(self._model(arrays), step, self.kernels)
+
+        inputs = (self.weights, scoring.pack_slice(self._setup, size))
+        return jax.jit(program).trace(*self._on_device(inputs))
 
     def trace_scatter(self, chunk: Chunk) -> jax.stages.Traced:
         piece = jax.ShapeDtypeStruct((chunk.piece_tokens, *self._kv_shape), self.pool[0].dtype)
         slots = jax.ShapeDtypeStruct((chunk.pieces * chunk.piece_tokens,), np.int32)
         inputs = self._on_device((self.pool, slots, [piece] * chunk.pieces))
         return jax.jit(device.scatter, donate_argnums=0).trace(*inputs)
+
+    def _model(self, arrays: list[Array]) -> Decoder:
+        return nnx.merge(self._graph, jax.tree.unflatten(self._structure, arrays))
 
     def _on_device(self, inputs: Any) -> Any:
         return jax.tree.map(

@@ -13,7 +13,7 @@ from nebulajax.kernels.reference import Kernels
 from nebulajax.kv.device import Layers, Tokens
 from nebulajax.kv.pages import PAGE_TOKENS, SPARE_PAGE
 from nebulajax.models.decoder import Decoder
-from nebulajax.models.sampling import SamplingRows, best, confidence, score
+from nebulajax.models.sampling import Edits, SamplingRows, best, confidence, score
 
 
 class StepInput(NamedTuple):
@@ -22,6 +22,7 @@ class StepInput(NamedTuple):
     samples: Int[Array, " rows"]  # As in `protocol.RowInput`.
     floors: Float[Array, " rows"]
     sampling: SamplingRows | None  # None in a greedy program.
+    edits: Edits | None = None  # A draft's, by row of the batch.
 
 
 class StepOutput(NamedTuple):
@@ -30,6 +31,7 @@ class StepOutput(NamedTuple):
     token_ids: Int[Array, " samples"]  # -1 where a draft stopped early.
     kv: Tokens
     confidences: Float[Array, " samples"] | None = None  # A draft's.
+    hidden: Float[Array, "tokens hidden"] | None = None  # A target's, for `worker.scoring`.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,6 +42,7 @@ class Shape:
     rows: int
     samples: int
     tile_tokens: int
+    edits: int = 0
     greedy: bool = False  # It has no code for sampling.
 
 
@@ -51,10 +54,11 @@ def forward(
     hidden, layers, ops = run_model(
         model, layers, step.token_ids, batch, kernels, shape.tile_tokens
     )
-    chosen = jnp.zeros(0, jnp.int32)
-    if shape.samples:
-        chosen = best(_score(model, hidden, ops, step.samples, step.sampling, shape.samples))
-    return layers, StepOutput(chosen, _new_kv(model, kernels, layers, ops.slots))
+    kv = _new_kv(model, kernels, layers, ops.slots)
+    if not shape.samples:
+        return layers, StepOutput(jnp.zeros(0, jnp.int32), kv)
+    chosen = best(_score(model, hidden, ops, step.samples, step.sampling, shape.samples))
+    return layers, StepOutput(chosen, kv, hidden=hidden)
 
 
 class _Drafting(NamedTuple):
@@ -74,8 +78,11 @@ def draft(
         row_tokens = len(token_ids) // shape.rows
         hidden, layers, ops = run_model(model, so_far.layers, token_ids, batch, kernels, row_tokens)
         wanted = jnp.minimum(batch.counts, 1)
-        scores = _score(model, hidden, ops, wanted, step.sampling, shape.rows)
-        source = jnp.cumsum(wanted) - wanted
+        source, edits = jnp.cumsum(wanted) - wanted, step.edits
+        if edits is not None:
+            moved = jnp.append(jnp.where(wanted > 0, source, shape.rows), shape.rows)
+            edits = edits._replace(places=edits.places.at[0].set(moved[edits.places[0]]))
+        scores = _score(model, hidden, ops, wanted, step.sampling, shape.rows, edits)
         is_new = (jnp.arange(table[1]) == so_far.counts[:, None]) & (wanted[:, None] > 0)
         return _Drafting(
             layers,
@@ -152,6 +159,7 @@ def _score(
     samples: Int[Array, " rows"],
     sampling: SamplingRows | None,
     size: int,
+    edits: Edits | None = None,
 ) -> Float[Array, "samples vocab"]:
     """For the token that follows each of the last `samples[r]` tokens of each row `r`."""
     batch, picked = ops.batch, spread(samples, size)
@@ -163,4 +171,5 @@ def _score(
     if sampling is None:
         return logits
     positions = batch.starts[picked.row] + in_row + 1
-    return score(logits, positions, jax.tree.map(lambda column: column[picked.row], sampling))
+    sampling = jax.tree.map(lambda column: column[picked.row], sampling)
+    return score(logits, positions, sampling, edits)

@@ -12,12 +12,13 @@ def sample(*arguments):
     return best(score(*arguments))
 
 
-def rows(count, temperature=1.0, top_k=0, top_p=1.0, keys=None):
+def rows(count, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, keys=None):
     keys = np.arange(count) if keys is None else keys
     return SamplingRows(
         np.broadcast_to(np.float32(temperature), count),
         np.broadcast_to(np.int32(top_k), count),
         np.broadcast_to(np.float32(top_p), count),
+        np.broadcast_to(np.float32(min_p), count),
         np.stack([keys, np.zeros(count)], axis=1).astype(np.uint32),
     )
 
@@ -28,11 +29,16 @@ def test_each_row_of_a_mixed_batch_is_transformed_as_in_transformers(vocab):
     logits = (3 * rng.normal(size=(200, vocab))).astype(np.float32)
     options = [
         rng.choice(values, 200)
-        for values in ([0.1, 0.6, 1, 2.5], [0, 1, 5, 64, 65, 299], [0, 0.3, 0.8, 0.95, 1])
+        for values in (
+            [0.1, 0.6, 1, 2.5],
+            [0, 1, 5, 64, 65, 299],
+            [0, 0.3, 0.8, 0.95, 1],
+            [0, 0.02, 0.3],
+        )
     ]
     ours = jax.nn.softmax(transform(logits, rows(200, *options)))
-    for row, temperature, top_k, top_p, got in zip(logits, *options, ours, strict=True):
-        expected = hf.probabilities(row[None], temperature, int(top_k), top_p)[0]
+    for row, temperature, top_k, top_p, min_p, got in zip(logits, *options, ours, strict=True):
+        expected = hf.probabilities(row[None], temperature, int(top_k), top_p, min_p)[0]
         np.testing.assert_allclose(got, expected, atol=2e-5)
 
 
@@ -51,7 +57,7 @@ def test_samples_follow_the_distribution(varied):
     count, logits = 20_000, np.random.default_rng(1).normal(size=24).astype(np.float32)
     counting, fixed = np.arange(count), np.full(count, 3)
     keys, positions = (counting, fixed) if varied == "key" else (fixed, counting)
-    tokens = sample(np.tile(logits, (count, 1)), positions, rows(count, 0.8, 20, 0.95, keys))
+    tokens = sample(np.tile(logits, (count, 1)), positions, rows(count, 0.8, 20, 0.95, 0, keys))
     expected = hf.probabilities(logits[None], 0.8, 20, 0.95)[0]
     observed = np.bincount(tokens, minlength=24)
     assert not observed[expected == 0].any()

@@ -55,7 +55,7 @@ def near(qwen, near_draft):
 
 def changes(llm, before):
     after = llm.stats()
-    return {name: after[name] - before[name] for name in after if name != "workers"}
+    return {name: after[name] - before[name] for name in after if not isinstance(after[name], list)}
 
 
 def assert_exact(llm, plain, expected):

@@ -5,6 +5,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nebulajax import SamplingParams
 from nebulajax.models import tiny
 from nebulajax.models.checkpoint import open_checkpoint
 from nebulajax.models.tokenizer import Tokenizer
@@ -35,7 +36,7 @@ def tokenizer_named(name):
 
 
 def pieces_of(tokenizer, prompt, tokens, stops=()):
-    stream, pieces = TextStream(tokenizer, prompt, stops), []
+    stream, pieces = TextStream(tokenizer, prompt, SamplingParams(stop=stops)), []
     for token in tokens:
         pieces.append(stream.push(token))
         if stream.stopped:

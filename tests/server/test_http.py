@@ -1,15 +1,10 @@
 """The openai SDK and raw HTTP against `python -m launch.serve`, on loopback."""
 
-import contextlib
 import json
 import os
-import re
 import signal
 import socket
-import subprocess
-import sys
 
-import httpx
 import openai
 import psutil
 import pytest
@@ -18,8 +13,9 @@ from nebulajax import SamplingParams
 from nebulajax.bench.load import run_load
 from nebulajax.bench.targets import UrlTarget
 from nebulajax.models import tiny
-from tests.support import engines, hf
+from tests.support import hf
 from tests.support.engines import eventually
+from tests.support.serving import sdk, serving
 
 TOKENIZER = tiny.byte_tokenizer()
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -28,31 +24,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The SDK's view o
 GREEDY = {"temperature": 0, "max_tokens": 20, "extra_body": {"ignore_eos": True}}
 
 
-@contextlib.contextmanager
-def serving(model):
-    options = engines.SMALL | {"model": model, "draft_model": model, "depth": 5, "port": 0}
-    command = [sys.executable, "-m", "launch.serve", *(f"--{k}={v}" for k, v in options.items())]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            url = next(
-                found[0] for line in process.stderr if (found := re.search(r"http://\S+", line))
-            )
-            with httpx.Client(
-                base_url=url.removesuffix("/v1"), timeout=60, trust_env=False
-            ) as http:
-                yield http, process
-        finally:
-            process.kill()
-
-
 @pytest.fixture(scope="module")
 def http(qwen):
     with serving(qwen) as (client, _):
         yield client
-
-
-def sdk(http):
-    return openai.OpenAI(base_url=f"{http.base_url}/v1", api_key="none", max_retries=0)
 
 
 def expected_text(qwen, prompt_ids):
@@ -158,7 +133,17 @@ def test_a_stream_is_data_lines_that_end_in_done(http):
         ("completions", {"prompt": ["a"] * 9, "n": 128}, 400, "1024"),
         ("completions", {"prompt": "a", "temperature": "hot"}, 400, "temperature"),
         ("completions", {"prompt": "a", "max_tokens": 0}, 400, "max_tokens"),
-        ("completions", {"prompt": "a", "logprobs": 0}, 400, "logprobs is not implemented"),
+        ("completions", {"prompt": "a", "suffix": "b"}, 400, "suffix is not implemented"),
+        ("completions", {"prompt": "a", "logprobs": 21}, 400, "from 0 to 20"),
+        ("completions", {"prompt": "a", "n": 129}, 400, "from 1 to 128"),
+        ("completions", {"prompt": "a", "stop": ["x"] * 65}, 400, "up to 64"),
+        ("completions", {"prompt": "a", "logit_bias": {"999": 1}}, 400, "use ids from 0 to 266"),
+        ("completions", {"prompt": "a", "logit_bias": {"x": 1}}, 400, "token ids"),
+        ("completions", {"prompt": "a", "guided_json": {"const": "x" * (1 << 17)}}, 400, "128 KiB"),
+        ("completions", b'{"prompt": "]]", "x": ' + b"[" * 64 + b"]" * 64 + b"}", 400, "64 deep"),
+        ("chat/completions", {"messages": HELLO, "tool_choice": "required"}, 400, "not in tools"),
+        ("chat/completions", {"messages": HELLO, "tools": [{}] * 129}, 400, "128 tools"),
+        ("chat/completions", {"messages": HELLO * 4097}, 400, "4096 messages"),
         ("completions", {"prompt": "a", "model": "gpt-4"}, 404, "gpt-4"),
         ("chat/completions", {"messages": []}, 400, "one or more messages"),
         ("chat/completions", {"messages": [{"role": "user", "content": 1}]}, 400, "content"),
@@ -189,6 +174,31 @@ def test_a_client_that_leaves_frees_its_requests_queued_or_running(http, stream)
     assert stats["generated_tokens"] - before < 1024 * 300 / 4
 
 
+def test_the_key_guards_all_but_health_and_sigterm_lets_open_requests_finish(qwen):
+    with serving(qwen, api_key="sesame", served_model_name="mine,alias") as (http, process):
+        assert http.get("/health").status_code == 200
+        for path in ("/v1/models", "/stats", "/metrics", "/tokenizer_info", "/nowhere", "/health/"):
+            assert http.get(path, headers={"Authorization": "Bearer sesam"}).status_code == 401
+        with pytest.raises(openai.AuthenticationError):
+            sdk(http).completions.create(model="mine", prompt="Hi")
+
+        http.headers["Authorization"] = "Bearer sesame"
+        pid = http.get("/stats").json()["workers"][-1]["pid"]
+        create = sdk(http, "sesame").completions.create
+        os.kill(pid, signal.SIGSTOP)  # So the request is still open at the signal.
+        stream = create(model="alias", prompt="My secret", stream=True, **GREEDY)
+        eventually(lambda: "1 running, 0 queued" in process.log())
+        process.terminate()
+        eventually(lambda: http.get("/health").status_code == 503)
+        refusal = http.post("/v1/completions", json={"prompt": "Hi"})
+        assert (refusal.status_code, refusal.headers["Retry-After"]) == (503, "1")
+        os.kill(pid, signal.SIGCONT)
+        chunks, ids = list(stream), TOKENIZER.encode("My secret", 99)
+        assert "".join(chunk.choices[0].text for chunk in chunks) == expected_text(qwen, ids)
+        assert (chunks[0].model, process.wait(60)) == ("mine", 0)
+        assert "secret" not in process.log() and "sesame" not in process.log()
+
+
 def test_a_dead_worker_ends_streams_with_an_error_and_health_is_503(qwen):
     with serving(qwen) as (http, _):
         pid = http.get("/stats").json()["workers"][-1]["pid"]
@@ -213,7 +223,8 @@ def test_ctrl_c_ends_open_streams_the_server_and_its_workers(qwen):
         process.send_signal(signal.SIGINT)
         with pytest.raises(openai.APIError, match="closed"):
             list(stream)
-        assert "Traceback" not in process.communicate(timeout=60)[1]
+        process.wait(60)
+        assert "Traceback" not in process.log()
         assert not any(map(psutil.pid_exists, pids))
 
 

@@ -80,11 +80,12 @@ def greedy(name, prompt, max_tokens, ignore_eos=False):
     return output[0, len(prompt) :].tolist()
 
 
-def probabilities(scores, temperature, top_k, top_p):
+def probabilities(scores, temperature, top_k, top_p, min_p=0):
     """What transformers samples from, given a batch of logits."""
     warpers = [transformers.TemperatureLogitsWarper(float(temperature))]
     warpers += [transformers.TopKLogitsWarper(top_k)] if top_k else []
     warpers += [transformers.TopPLogitsWarper(top_p)] if top_p < 1 else []
+    warpers += [transformers.MinPLogitsWarper(min_p)] if min_p else []
     scores = torch.tensor(scores, dtype=torch.float64)
     for warper in warpers:
         scores = warper(None, scores)

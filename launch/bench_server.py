@@ -1,0 +1,72 @@
+"""Compares many HTTP streams with the library, on one engine with emulated devices.
+
+python -m launch.bench_server --requests=512
+"""
+
+import json
+import logging
+import socket
+import statistics
+import subprocess
+import threading
+import time
+
+import tqdm
+from absl import flags
+
+from launch import common, scenario_flags
+from nebulajax import ConfigError, SamplingParams
+from nebulajax.bench.prompts import synthetic_prompts
+from nebulajax.bench.streams import STALLED_SAMPLES
+from nebulajax.bench.targets import emulated_llm
+from nebulajax.runtime.devices import python_command
+from nebulajax.server.running import Server, bind
+
+_ENGINE_OPTIONS = common.define_engine_flags(scenario_flags.ENGINE_FLAGS)
+_WORKLOAD = scenario_flags.define_workload_flags(requests=512)
+_REPEATS = flags.DEFINE_integer("repeats", 3, "runs of each, which take turns", 1)
+_JSON = flags.DEFINE_bool("json", False, "print one JSON object")
+
+
+def main() -> None:
+    scenario = scenario_flags.make_scenario(_ENGINE_OPTIONS(), transfers="profiled", **_WORKLOAD())
+    if scenario.requests <= STALLED_SAMPLES:
+        raise ConfigError(f"The stalled client takes {STALLED_SAMPLES} requests; ask for more.")
+    sizes = (scenario.requests, scenario.prompt_tokens, scenario.max_tokens)
+    params = SamplingParams(max_tokens=scenario.max_tokens, temperature=0, ignore_eos=True)
+    logging.getLogger("nebulajax").setLevel(logging.WARNING)
+    rates: dict[str, list[float]] = {"library": [], "server": [], "with a stalled client": []}
+    with bind("127.0.0.1", 0) as listener, emulated_llm(scenario) as llm:
+        # So that the kernel cannot take in all that the stalled client leaves unread.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8192)
+        server = Server(llm, ["emulated"])
+        thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
+        thread.start()
+        for seed in tqdm.trange(0, 3 * _REPEATS.value, 3, desc="Benchmarking"):
+            began = time.perf_counter()
+            llm.generate(synthetic_prompts(*sizes[:2], seed), params, use_tqdm=False)
+            seconds = time.perf_counter() - began
+            rates["library"].append(scenario.requests * scenario.max_tokens / seconds)
+            for stalled, name in enumerate(list(rates)[1:]):
+                arguments = (listener.getsockname()[1], *sizes, seed + 1 + stalled, stalled)
+                command = [*python_command("nebulajax.bench.streams"), *map(str, arguments)]
+                rates[name].append(json.loads(subprocess.check_output(command))["tokens_per_s"])
+        server.should_exit = True
+        thread.join()
+    results = {
+        name: {
+            "tokens_per_s": statistics.median(own),
+            "over_library": statistics.median(
+                rate / base for rate, base in zip(own, rates["library"], strict=True)
+            ),
+        }
+        for name, own in rates.items()
+    }
+    if _JSON.value:
+        return common.print_json({"kind": "emulated", "results": results, "runs": rates})
+    print(f"Emulated, {scenario.requests} streams. The median of {_REPEATS.value} runs:")
+    return common.print_table(results)
+
+
+if __name__ == "__main__":
+    common.run(main)

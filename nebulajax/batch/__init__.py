@@ -1,0 +1,1 @@
+"""Files of prompts, and answering one into a file of results."""

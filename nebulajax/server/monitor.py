@@ -1,0 +1,151 @@
+"""What operators watch: Prometheus metrics, by vLLM's names where it has them, and a log line."""
+
+import contextlib
+import time
+from collections.abc import AsyncGenerator, Callable, Iterator
+from typing import Any
+
+import prometheus_client
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from nebulajax.outputs import Delta
+from nebulajax.runtime.stream import Stream
+
+Stats = dict[str, Any]
+
+_SECONDS = (*(digit * 10.0**power for power in range(-3, 3) for digit in (1, 2, 3, 5, 7.5)), 1000)
+_LATENCIES = {
+    "request_queue_time": "Until a request was admitted.",
+    "time_to_first_token": "From a request's arrival to its first token.",
+    "inter_token_latency": "Between a request's deliveries, each of one or more tokens.",
+    "request_time_per_output_token": "A request's mean, after its first token.",
+    "e2e_request_latency": "From a request's arrival to its end.",
+}
+_COUNTERS = {
+    "vllm:prompt_tokens": ("prompt_tokens", "Prompt tokens admitted."),
+    "vllm:generation_tokens": ("generated_tokens", "Tokens generated."),
+    "vllm:prefix_cache_queries": ("prompt_tokens", "Prompt tokens admitted."),
+    "vllm:prefix_cache_hits": ("cached_tokens", "Prompt tokens that the prefix cache supplied."),
+    "vllm:num_preemptions": ("preemptions", "Requests that gave up their host pages."),
+    "vllm:spec_decode_num_draft_tokens": ("proposed_tokens", "Proposals verified."),
+    "vllm:spec_decode_num_accepted_tokens": ("accepted_tokens", "Proposals accepted."),
+    "nebulajax:rounds": ("rounds", "Times that a request was verified."),
+    "nebulajax:migrations": ("migrations", "Jobs that ran a request on another worker."),
+    "nebulajax:kv_restored_bytes": ("h2d_bytes", "KV copied from the host store."),
+    "nebulajax:kv_written_back_bytes": ("d2h_bytes", "KV copied to the host store."),
+}
+
+
+class Monitor(Collector):
+    def __init__(self, model: str, stats: Callable[[], Stats]) -> None:
+        self._model, self._stats = model, stats
+        self.registry = prometheus_client.CollectorRegistry()
+        self.registry.register(self)
+        prometheus_client.ProcessCollector(registry=self.registry)
+        self._latencies = {
+            name: prometheus_client.Histogram(
+                f"vllm:{name}_seconds",
+                text,
+                ["model_name"],
+                registry=self.registry,
+                buckets=_SECONDS,
+            ).labels(model)
+            for name, text in _LATENCIES.items()
+        }
+        self._finished = prometheus_client.Counter(
+            "vllm:request_success",
+            "Outputs that ended, by reason.",
+            ["model_name", "finished_reason"],
+            registry=self.registry,
+        )
+        self._logged, self._logged_s = stats(), time.monotonic()
+
+    async def watch(self, stream: Stream, n: int, arrival_s: float) -> AsyncGenerator[Delta, None]:
+        """Yields the stream's deltas."""
+        latencies, unfinished = self._latencies, n * len(stream.prompt_token_ids)
+        seen: dict[tuple[int, int], tuple[float, float, int]] = {}  # First, last and later tokens.
+        try:
+            async with contextlib.aclosing(stream.__aiter__()) as deltas:
+                async for delta in deltas:
+                    now, key = time.monotonic(), (delta.prompt_index, delta.index)
+                    if key in seen:
+                        first, last, later = seen[key]
+                        later += len(delta.token_ids)
+                        latencies["inter_token_latency"].observe(now - last)
+                    else:
+                        first, later = now, 0
+                        latencies["request_queue_time"].observe(delta.queued_s)
+                        latencies["time_to_first_token"].observe(now - arrival_s)
+                    seen[key] = (first, now, later)
+                    if delta.finish_reason:
+                        unfinished -= 1
+                        self._finished.labels(self._model, delta.finish_reason).inc()
+                        latencies["e2e_request_latency"].observe(now - arrival_s)
+                        if later:
+                            latencies["request_time_per_output_token"].observe(
+                                (now - first) / later
+                            )
+                    yield delta
+        finally:
+            self._finished.labels(self._model, "abort").inc(unfinished)
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._stats()
+        workers, queued = stats["workers"], stats["queued_requests"]
+
+        def family(kind: Any, name: str, text: str, values: Any, *labels: str) -> Metric:
+            metric = kind(name, text, labels=["model_name", *labels])
+            for own, value in values if labels else [((), values)]:
+                metric.add_metric([self._model, *map(str, own)], value)
+            return metric
+
+        counter, gauge = CounterMetricFamily, GaugeMetricFamily
+        for name, (key, text) in _COUNTERS.items():
+            yield family(counter, name, text, stats[key])
+        running, drafts = stats["active_requests"] - queued, stats["proposed_by_position"][0]
+        yield family(counter, "vllm:spec_decode_num_drafts", "Rounds with proposals.", drafts)
+        yield family(gauge, "vllm:num_requests_running", "Admitted requests.", max(running, 0))
+        yield family(gauge, "vllm:num_requests_waiting", "Requests that await admission.", queued)
+        yield family(
+            gauge, "vllm:kv_cache_usage_perc", "Of the host store.", stats["host_kv_usage"]
+        )
+        for name, key in [
+            ("vllm:spec_decode_num_accepted_tokens_per_pos", "accepted_by_position"),
+            ("nebulajax:proposed_tokens_per_pos", "proposed_by_position"),
+        ]:
+            places = [((place,), count) for place, count in enumerate(stats[key])]
+            yield family(counter, name, "By place in a round.", places, "position")
+        for kind, name, text, values in [
+            (counter, "busy_seconds", "Time in jobs.", [each["busy_s"] for each in workers]),
+            (gauge, "kv_usage", "Of its device's pool.", [each["kv_usage"] for each in workers]),
+            (gauge, "ready", "1 if it serves.", [each["state"] == "ready" for each in workers]),
+        ]:
+            labelled = [((n, workers[n]["role"]), value) for n, value in enumerate(values)]
+            yield family(kind, f"nebulajax:worker_{name}", text, labelled, "worker", "role")
+
+    def log_line(self) -> str | None:
+        """About the time since the last call. None if nothing happened."""
+        before, since_s = self._logged, self._logged_s
+        after, self._logged_s = self._stats(), time.monotonic()
+        self._logged, seconds = after, self._logged_s - since_s
+
+        def gain(name: str) -> float:
+            return after[name] - before[name]
+
+        if not (gain("generated_tokens") or after["active_requests"]):
+            return None
+        busy: dict[str, list[float]] = {}
+        for old, new in zip(before["workers"], after["workers"], strict=True):
+            busy.setdefault(new["role"], []).append((new["busy_s"] - old["busy_s"]) / seconds)
+        queued, proposed = after["queued_requests"], gain("proposed_tokens")
+        parts = [
+            f"{max(after['active_requests'] - queued, 0)} running, {queued} queued",
+            f"{gain('generated_tokens') / seconds:.1f} tokens/s out, "
+            f"{gain('prompt_tokens') / seconds:.1f} in",
+            f"{gain('accepted_tokens') / proposed:.0%} accepted" if proposed else "no proposals",
+            ", ".join(f"{role} {sum(own) / len(own):.0%} busy" for role, own in busy.items()),
+            f"host KV {after['host_kv_usage']:.1%} used, "
+            f"{(gain('h2d_bytes') + gain('d2h_bytes')) / seconds / 1e6:.1f} MB/s moved",
+        ]
+        return f"{time.strftime('%H:%M:%S')} {' | '.join(parts)}"

@@ -1,0 +1,96 @@
+"""Runs the server until a signal: SIGTERM lets open requests finish, and Ctrl-C does not."""
+
+import asyncio
+import logging
+import signal
+import socket
+import time
+from types import FrameType
+
+import uvicorn
+
+from nebulajax.errors import ConfigError
+from nebulajax.runtime.llm import LLM
+from nebulajax.server.app import create_app
+from nebulajax.server.gate import Gate
+from nebulajax.server.monitor import Monitor
+
+_log = logging.getLogger(__name__)
+
+_LOG_EVERY_S = 5
+_CLOSE_S = 3  # For clients to take their last words.
+_KEEP_ALIVE_S = 65  # Longer than clients' and proxies', or they may reuse a closing connection.
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Call it before the models load, so that a taken port is reported at once."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    try:
+        listener.bind((host, port))
+        # That let us take over from a server that just ended. Now nobody may share the port.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot listen on {host}:{port} ({error.strerror}); choose another --host or --port."
+        ) from None
+    return listener
+
+
+class Server(uvicorn.Server):
+    def __init__(
+        self, llm: LLM, names: list[str], *, api_key: str | None = None, drain_s: float = 0
+    ) -> None:
+        """The model answers to each of `names`, and replies carry the first."""
+        self._llm, self._name, self._drain_s = llm, names[0], drain_s
+        self._monitor = Monitor(names[0], llm.stats)
+        self._gate = Gate(create_app(llm, names, self._monitor), api_key)
+        self._drain_ends_s: float | None = None
+        self._next_log_s = time.monotonic() + _LOG_EVERY_S
+        config = uvicorn.Config(
+            self._gate,
+            lifespan="off",
+            ws="none",
+            log_level="warning",
+            access_log=False,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_graceful_shutdown=_CLOSE_S,
+        )
+        super().__init__(config)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        assert sockets, "it takes one from `bind`"
+        listener = sockets[0]
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        await super().startup(sockets)
+        host, port = listener.getsockname()[:2]
+        _log.info(
+            "Serving %s at http://%s:%d/v1", self._name, f"[{host}]" if ":" in host else host, port
+        )
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if sig == signal.SIGTERM and not self._gate.is_draining:
+            self._gate.is_draining = True
+        else:
+            super().handle_exit(sig, frame)
+
+    async def on_tick(self, counter: int) -> bool:
+        now, gate = time.monotonic(), self._gate
+        if now >= self._next_log_s:
+            self._next_log_s = now + _LOG_EVERY_S
+            if line := self._monitor.log_line():
+                _log.info("%s", line)
+        if gate.is_draining:
+            if self._drain_ends_s is None:
+                self._drain_ends_s = now + self._drain_s
+                _log.info(
+                    "Draining %d requests, for up to %g s.", gate.open_requests, self._drain_s
+                )
+            self.should_exit |= not gate.open_requests or now >= self._drain_ends_s
+        return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Closes the engine first, so that each open request ends with a proper error."""
+        await asyncio.to_thread(self._llm.close)
+        await super().shutdown(sockets)
