@@ -15,6 +15,8 @@ LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # Which would quote th
 
 # A model that may write any amount of white space sometimes writes nothing else.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Or fixed text would be forced as the tokenizer spells it, even with a tag's token that it forbids.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,7 +63,8 @@ def make_grammar(
         raise RequestError(
             f"The schema or grammar is above {MAX_GRAMMAR_BYTES >> 10} KiB.", "schema"
         )
-    parts = [{"lark_grammar": f"start: {before} @answer"}, {"name": "answer", "lark_grammar": lark}]
+    outer = f"{_NO_FORCING}\nstart: {before} @answer"
+    parts = [{"lark_grammar": outer}, {"name": "answer", "lark_grammar": lark}]
     grammar = json.dumps({"grammars": parts})
     matcher = llguidance.LLMatcher(tokens, grammar, log_level=0, limits=LIMITS)
     matcher.compute_bitmask()

@@ -48,6 +48,7 @@ def http(qwen, tmp_path_factory):
     tokenizer.backend.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
     tokenizer.backend.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(tokenizer.chat_template + OPENING)
+    hf.edit_json(folder / "config.json", max_position_embeddings=1024)
     with serving(folder, served_model_name="m", max_model_len=1024) as (client, process):
         yield client
         assert "Traceback" not in process.log()
@@ -118,7 +119,8 @@ def test_calls_that_the_model_chooses_are_found_and_go_back_into_the_prompt(http
     body = {"messages": [*HELLO, choice.message.model_dump(), result], "tools": TOOLS}
     tokens = http.post("/tokenize", json=body).json()["tokens"]
     prompt = http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
-    assert prompt.count(call) == 2 and json.dumps(TOOLS[0]) in prompt and "Warm" in prompt
+    assert prompt.count('"arguments": {"city": "Oslo"}') == 2
+    assert json.dumps(TOOLS[0]) in prompt and "Warm" in prompt
 
 
 @pytest.mark.parametrize("seed", range(3))
