@@ -16,8 +16,9 @@ from absl import flags
 from launch import common, prompt_flags, scenario_flags
 from nebulajax import LLM, ConfigError, SamplingParams, metrics
 from nebulajax.bench import prompts as prompt_sources
+from nebulajax.bench.emulation import emulated_llm
 from nebulajax.bench.load import run_load
-from nebulajax.bench.targets import EngineTarget, Target, UrlTarget, emulated_llm
+from nebulajax.bench.targets import EngineTarget, Target, UrlTarget
 
 _ENGINE_OPTIONS = common.define_engine_flags()
 _WORKLOAD = scenario_flags.define_workload_flags(requests=None)
@@ -53,9 +54,8 @@ def _open_targets(workload: dict[str, Any], stack: contextlib.ExitStack) -> dict
     for name in _COMPARE.value or (["nebulajax"] if wants_engine else []):
         chosen = options | (_variant(name) if _COMPARE.value else {})
         if _EMULATE.value:
-            llm = emulated_llm(
-                scenario_flags.make_scenario(chosen, transfers="profiled", **workload)
-            )
+            scenario = scenario_flags.make_scenario(chosen, transfers="profiled", **workload)
+            llm = emulated_llm(scenario, chosen.get("ray_address"))
         else:
             llm = LLM(**chosen)
         targets[name] = EngineTarget(stack.enter_context(llm))

@@ -16,9 +16,9 @@ from absl import flags
 
 from launch import common, scenario_flags
 from nebulajax import ConfigError, SamplingParams
+from nebulajax.bench.emulation import emulated_llm
 from nebulajax.bench.prompts import synthetic_prompts
 from nebulajax.bench.streams import STALLED_SAMPLES
-from nebulajax.bench.targets import emulated_llm
 from nebulajax.runtime.devices import python_command
 from nebulajax.server.running import Server, bind
 

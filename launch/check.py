@@ -30,6 +30,7 @@ def _print(report: dict[str, Any]) -> None:
         title = f"{len(list(alike))} x {worker['role']}"
         columns[title + " " * index] = {
             "device": worker["device"].removeprefix("NVIDIA ").removeprefix("GeForce "),
+            "devices, each with": worker["devices"],
             **{
                 name.replace("bytes", "GiB"): value / GIB
                 for name, value in worker.items()

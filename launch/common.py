@@ -1,6 +1,7 @@
 """What the entry points share: the engine's flags, logging, and errors without a traceback."""
 
 import gc
+import io
 import json
 import logging
 import os
@@ -75,6 +76,8 @@ def run(main: Callable[[], None]) -> NoReturn:
             raise app.UsageError(f"Unexpected argument {arguments[1]!r}; write --name=value.")
         logging.basicConfig(format="%(message)s", level=logging.WARNING, force=True)
         logging.getLogger("nebulajax").setLevel(logging.INFO)
+        if isinstance(sys.stdout, io.TextIOWrapper):  # An answer may not fit the locale.
+            sys.stdout.reconfigure(errors="backslashreplace")
         # At the default of 700, collecting costs as much as scheduling thousands of requests.
         gc.set_threshold(100_000)
         try:

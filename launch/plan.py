@@ -15,6 +15,7 @@ from nebulajax.sim.planner import evaluate, shortlist
 
 _ENGINE_OPTIONS = common.define_engine_flags(["profile"])
 _WORKLOAD = scenario_flags.define_workload_flags(requests=512)
+_CLUSTER = scenario_flags.define_cluster_flags()
 _DEVICES = flags.DEFINE_integer("devices", 4, "how many of the profile's devices", 1, 256)
 _PLOT = flags.DEFINE_string("plot", None, "a PNG to draw")
 _JSON = flags.DEFINE_bool("json", False, "print one JSON object")
@@ -46,10 +47,13 @@ def _draw(results: list[dict[str, Any]], path: Path) -> None:
 
 def main() -> None:
     plot = common.output_path(_PLOT.value)
-    workload = scenario_flags.make_scenario(_ENGINE_OPTIONS(), transfers="profiled", **_WORKLOAD())
+    workload = scenario_flags.make_scenario(
+        _ENGINE_OPTIONS(), transfers="profiled", **_WORKLOAD(), **_CLUSTER()
+    )
     candidates = tqdm.tqdm(shortlist(workload, _DEVICES.value), desc="Simulating")
     results = sorted(map(evaluate, candidates), key=lambda each: -each["tokens_per_s"])
-    verdict = _VERDICTS[results[0]["options"]["mode"]]
+    best = results[0]["options"]
+    verdict = _VERDICTS[best["mode"] if best.get("depth") else "plain"]
     if plot:
         _draw(results, plot)
     if _JSON.value:

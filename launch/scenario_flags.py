@@ -31,6 +31,17 @@ def define_workload_flags(requests: int | None) -> Callable[[], dict[str, Any]]:
     return lambda: {holder.name: holder.value for holder in holders if holder.value is not None}
 
 
+def define_cluster_flags() -> Callable[[], dict[str, Any]]:
+    here: dict[str, Any] = {"module_name": sys.argv[0]}
+    holders: list[flags.FlagHolder[Any]] = [
+        flags.DEFINE_integer("hosts", 1, "how many the devices are spread over", 1, 256, **here),
+        flags.DEFINE_float("network_gbit_per_s", 25, "each host's link", 1e-3, 1e6, **here),
+        flags.DEFINE_float("network_latency_ms", 0.1, "one way", 0, 1e4, **here),
+        flags.DEFINE_float("engine_us_per_round", 0, "the engine's own time", 0, 1e6, **here),
+    ]
+    return lambda: {holder.name: holder.value for holder in holders}
+
+
 def define_trace_flags() -> Callable[[], Callable[[Trace, tuple[int, int]], None]]:
     """The result checks the paths, and returns a function that writes to them."""
     trace_flag = flags.DEFINE_string("trace", None, "a file for Perfetto", module_name=sys.argv[0])

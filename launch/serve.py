@@ -5,12 +5,13 @@ python -m launch.serve --config=cpu
 
 import contextlib
 import os
+from typing import Any
 
 from absl import flags
 
 from launch import common
 from nebulajax import LLM, ConfigError
-from nebulajax.server.running import Server, bind
+from nebulajax.server.running import MAX_QUEUED, Server, bind
 
 _ENGINE_OPTIONS = common.define_engine_flags()
 _HOST = flags.DEFINE_string("host", "127.0.0.1", "the address to listen on")
@@ -18,18 +19,35 @@ _PORT = flags.DEFINE_integer("port", 8000, "the port; 0 takes a free one", 0, 65
 _NAMES = flags.DEFINE_list("served_model_name", [], "the names that clients call the model by")
 _API_KEY = flags.DEFINE_string("api_key", None, "what clients must send; or NEBULAJAX_API_KEY")
 _DRAIN_S = flags.DEFINE_float("drain_s", 30, "seconds for open requests after SIGTERM", 0)
+_ADMIN_KEY = flags.DEFINE_string("admin_key", None, "allows resizing; or NEBULAJAX_ADMIN_KEY")
+_QUEUE = flags.DEFINE_integer("max_queued_requests", MAX_QUEUED, "more are refused with 429", 1)
+_TIMEOUT_S = flags.DEFINE_float(
+    "request_timeout_s", None, "the longest that any may take", 0.001, 1e7
+)
+
+
+def _key(flag: flags.FlagHolder[Any]) -> str | None:
+    key = os.environ.get(f"NEBULAJAX_{flag.name.upper()}") if flag.value is None else flag.value
+    if key is not None and not key.strip():  # Often a variable that was never set.
+        raise ConfigError(f"The {flag.name} is empty; give one, or leave it out.")
+    return key and key.strip()
 
 
 def main() -> None:
-    api_key = os.environ.get("NEBULAJAX_API_KEY") if _API_KEY.value is None else _API_KEY.value
-    if api_key is not None and not api_key.strip():  # Often a variable that was never set.
-        raise ConfigError("The API key is empty; give one, or leave it out to serve everyone.")
+    api_key, admin_key = _key(_API_KEY), _key(_ADMIN_KEY)
     with (
         contextlib.closing(bind(_HOST.value, _PORT.value)) as listener,
         LLM(**_ENGINE_OPTIONS()) as llm,
     ):
-        names, key = _NAMES.value or [llm.model], api_key and api_key.strip()
-        Server(llm, names, api_key=key, drain_s=_DRAIN_S.value).run([listener])
+        Server(
+            llm,
+            _NAMES.value or [llm.model],
+            api_key=api_key,
+            admin_key=admin_key,
+            drain_s=_DRAIN_S.value,
+            max_queued=_QUEUE.value,
+            timeout_s=_TIMEOUT_S.value,
+        ).run([listener])
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from nebulajax.sim.run import WINDOWS, simulate
 
 _ENGINE_OPTIONS = common.define_engine_flags(scenario_flags.ENGINE_FLAGS)
 _WORKLOAD = scenario_flags.define_workload_flags(requests=512)
+_CLUSTER = scenario_flags.define_cluster_flags()
 _TRACE_FILES = scenario_flags.define_trace_flags()
 _TRANSFERS = flags.DEFINE_enum("transfers", "ideal", ["ideal", "profiled"], "free, or profiled")
 _WINDOW = flags.DEFINE_enum("window", None, WINDOWS, "what to measure; follows --transfers")
@@ -21,6 +22,7 @@ _JSON = flags.DEFINE_bool("json", False, "print one JSON object")
 def main() -> None:
     save = _TRACE_FILES()
     extras = {flag.name: flag.value for flag in (_TRANSFERS, _WINDOW, _MIN_TOKENS, _GAP_MS)}
+    extras |= _CLUSTER()
     result = simulate(scenario_flags.make_scenario(_ENGINE_OPTIONS(), **_WORKLOAD(), **extras))
     save(result.trace, result.window_ns)
     if _JSON.value:

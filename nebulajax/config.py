@@ -22,6 +22,7 @@ MAX_DEPTH = 8
 _Name = Annotated[str, Meta(min_length=1)]
 _Batch = Annotated[int, Meta(ge=1, le=1024)]
 _Tokens = Annotated[int, Meta(ge=16, le=2**30)]
+_Seconds = Annotated[float, Meta(ge=1, le=1e7)]
 _Milliseconds = Annotated[float, Meta(ge=0, le=3_600_000)]
 
 
@@ -61,6 +62,12 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     ] = "auto"
     draft_workers: Annotated[int, Meta(ge=0, le=256), _help("draft processes, 0 to 256")] = 1
     target_workers: Annotated[int, Meta(ge=1, le=256), _help("target processes, 1 to 256")] = 1
+    target_devices: Annotated[
+        int, Meta(ge=1, le=64), _help("devices that one target worker spans, 1 to 64")
+    ] = 1
+    ray_address: Annotated[
+        _Name | None, _help("a Ray cluster to place the workers on: host:port, or auto")
+    ] = None
     depth: Annotated[
         Annotated[int, Meta(ge=0, le=MAX_DEPTH)] | Literal["auto"],
         _help("tokens proposed in a round: auto, or 0 to 8"),
@@ -101,6 +108,15 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         _Milliseconds, _help("the paper's g for verify jobs, in ms, 0 or more")
     ] = 130
     slack_ms: Annotated[_Milliseconds, _help("the paper's Delta, in ms, 0 or more")] = 30
+    worker_timeout_s: Annotated[
+        _Seconds, _help("how long a worker may be silent, in seconds, 1 or more")
+    ] = 10
+    job_timeout_s: Annotated[
+        _Seconds, _help("how long one job or copy may take, in seconds, 1 or more")
+    ] = 300
+    outage_timeout_s: Annotated[
+        _Seconds, _help("how long requests wait for a target worker, in seconds, 1 or more")
+    ] = 180
 
     @property
     def max_depth(self) -> int:
@@ -125,6 +141,15 @@ NAMED_CONFIGS: dict[str, dict[str, Any]] = {
     "rtx4090": {**_QWEN3, "mode": "colocated", "max_target_batch": 16},
     "h100": {**_QWEN3, "mode": "colocated", "max_target_batch": 64},
     "h100x8": {**_QWEN3, "draft_workers": 3, "target_workers": 5, "max_target_batch": 64},
+    "h100x8-32b": {
+        **_QWEN3,
+        "model": "Qwen/Qwen3-32B",
+        "draft_workers": 2,
+        "target_workers": 3,
+        "target_devices": 2,
+        "max_target_batch": 64,
+    },
+    "v5e-8b": {**_QWEN3, "platform": "tpu", "draft_workers": 2, "target_devices": 2},
     "v5e": {
         **_QWEN3,
         "model": "Qwen/Qwen3-1.7B",  # The 8B's weights alone would fill a chip.

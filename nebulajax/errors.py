@@ -18,4 +18,4 @@ class RequestError(NebulaError, ValueError):
 
 
 class EngineError(NebulaError, RuntimeError):
-    """The engine has stopped, because it was closed or a worker died."""
+    """The engine is closed, or could not start, or has had no target worker for too long."""

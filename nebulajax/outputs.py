@@ -22,7 +22,7 @@ class CompletionOutput:
     index: int
     text: str
     token_ids: list[int]
-    finish_reason: str  # `stop`, `length` or `error`.
+    finish_reason: str  # `stop`, `length`, `timeout` or `error`.
     logprobs: list[Logprobs] | None = None
     error: str | None = None  # Why this one could not go on.
 

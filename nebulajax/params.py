@@ -27,6 +27,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "n": (numbers.Integral, 1, MAX_SAMPLES),
     "logprobs": (numbers.Integral, 0, MAX_LOGPROBS),
     "prompt_logprobs": (numbers.Integral, 0, MAX_LOGPROBS),
+    "timeout_s": (numbers.Real, 0.001, 10_000_000),
 }
 
 
@@ -92,6 +93,7 @@ class SamplingParams:
       logprobs: Reports each output token's log-probability, and this many of the likeliest.
       prompt_logprobs: The same for the prompt.
       structured_outputs: A form that the output must take.
+      timeout_s: The most seconds to spend, waiting included. It then ends with what it has.
     """
 
     max_tokens: int | None = 16
@@ -114,6 +116,7 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     structured_outputs: StructuredOutputsParams | None = None
+    timeout_s: float | None = None
 
     def __new__(cls, *values: Any, **options: Any) -> Self:
         known = cls.__dataclass_fields__

@@ -16,6 +16,7 @@ from nebulajax.models.weights import Weights
 
 # After a round that accepted everything, the draft has seen neither of the last two tokens.
 DRAFT_CATCH_UP = 2
+NOT_FINITE = -2  # In place of a target's choice.
 
 
 class Role(enum.StrEnum):
@@ -157,6 +158,7 @@ class Setup(_Record, frozen=True, kw_only=True):
     kernels: str
     dtype: str
     quantization: str = "none"
+    shards: int = 1  # The devices that it spans.
     limits: Limits
     host_pages: int
     pinned_pages: int = 0  # How many of the first of them to register with the device.
@@ -173,7 +175,7 @@ class Emulation(_Record, frozen=True):
 
 
 class Start(_Message, frozen=True):
-    """The first message. The descriptors of the models' host stores travel beside it."""
+    """The first message."""
 
     setups: list[Setup]
     emulation: Emulation | None = None  # In place of the setups.
@@ -199,6 +201,12 @@ class Progress(_Message, frozen=True):
 
 class Ready(_Message, frozen=True):
     pass
+
+
+class Alive(_Message, frozen=True):
+    """Sent several times a second."""
+
+    task_ns: int  # How long its oldest job or copy has been running.
 
 
 class Failed(_Message, frozen=True):
@@ -230,4 +238,4 @@ class Retired(_Message, frozen=True):
 
 Command = Prepare | Input
 Report = Started | Finished | Retired
-Event = Report | Progress | Ready | Failed
+Event = Report | Progress | Ready | Alive | Failed

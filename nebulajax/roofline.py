@@ -17,7 +17,10 @@ def full_batch(setup: Setup, job: Job, context: int) -> tuple[int, int, int]:
 
 
 def roofline_ms(setup: Setup, job: Job, context: int) -> float:
-    """For `full_batch`. Matmuls and attention run in turn, so each has its own bound."""
+    """For `full_batch`. Matmuls and attention run in turn, so each has its own bound.
+
+    The exchanges between a sharded model's devices are left out.
+    """
     weights, card, spec = setup.weights, setup.card, setup.weights.spec
     rows, each, context = full_batch(setup, job, context)
     table = spec.vocab_size * spec.hidden_size
@@ -26,7 +29,7 @@ def roofline_ms(setup: Setup, job: Job, context: int) -> float:
     weight_bytes = weights.stored_bytes(setup.quantization) / spec.parameters
 
     def bound_ns(nbytes: float, flops: float) -> float:
-        return max(nbytes / card.memory_bytes_per_ns, flops / card.flops_per_ns)
+        return max(nbytes / card.memory_bytes_per_ns, flops / card.flops_per_ns) / setup.shards
 
     pairs = rows * each * (context + (each + 1) / 2)
     pass_ns = (

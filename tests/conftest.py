@@ -3,10 +3,12 @@ import os
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 # Compiling is most of the tests' time. These hasten code generation, after XLA's own passes.
-QUICK = "--xla_backend_optimization_level=0"
-if importlib.metadata.version("jaxlib").startswith("0.10."):
-    QUICK += " --xla_cpu_use_fusion_emitters=false"
-os.environ.setdefault("XLA_FLAGS", QUICK)
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0"
+    + " --xla_cpu_use_fusion_emitters=false"
+    * importlib.metadata.version("jaxlib").startswith("0.10."),
+)
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 import hypothesis

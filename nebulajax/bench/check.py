@@ -31,7 +31,9 @@ _MACHINES = {
     "rtx4090": ("rtx4090", 1),
     "h100": ("h100", 1),
     "h100x8": ("h100", 8),
+    "h100x8-32b": ("h100", 8),
     "v5e": ("v5e", 4),
+    "v5e-8b": ("v5e", 4),
 }
 _HOST_BYTES_A_DEVICE = 64 * GIB
 _MOST_COMPILES = 8  # At once. Each takes a gigabyte or two.
@@ -112,6 +114,7 @@ def _describe(
     return {
         "role": worker.role,
         "device": setups[0].card.name,
+        "devices": setups[0].shards,
         "weight_bytes": sum(each.weight_bytes for each in allowances),
         "temp_bytes": temp_bytes,
         "staging_bytes": sum(each.staging_bytes for each in allowances),
@@ -164,9 +167,8 @@ def _compile(setup: Setup, job: Job, all_buckets: bool) -> list[Facts]:
     ]
     done = subprocess.run(
         [*_without_network(), *command],
-        env=worker_environment("cpu")
-        | {"JAX_ENABLE_COMPILATION_CACHE": "0", "TPU_SKIP_MDS_QUERY": "1"}
-        | {"ALLOW_MULTIPLE_LIBTPU_LOAD": "1"},
+        env=worker_environment("cpu", ["cpu"] * setup.shards)
+        | {"TPU_SKIP_MDS_QUERY": "1", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"},
         input=msgspec.msgpack.encode(setup),
         capture_output=True,
     )

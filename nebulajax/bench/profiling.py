@@ -37,7 +37,8 @@ def measure_in_worker(module: str, worker: WorkerPlan, model: int = -1, *argumen
 def measure_profile(config: Config, machine: Machine) -> Profile:
     plan = make_plan(config, machine)
     names, models = {Role.DRAFT: config.draft_model, Role.TARGET: config.model}, {}
-    for role in tqdm.tqdm(plan.token_bytes, desc="Profiling", file=sys.stderr):
+    roles = [role for role in Role if any(role in worker.roles for worker in plan.workers)]
+    for role in tqdm.tqdm(roles, desc="Profiling", file=sys.stderr):
         worker = next(worker for worker in plan.workers if role in worker.roles)
         printed = measure_in_worker("profiler", worker, worker.roles.index(role))
         measured = msgspec.json.decode(printed, type=ModelProfile)
@@ -49,7 +50,7 @@ def measure_profile(config: Config, machine: Machine) -> Profile:
         device=f"{card.name} on {platform.machine()} with {os.cpu_count()} cores{cores}",
         memory_bytes=sum(
             models[setup.role].weight_bytes
-            + setup.limits.pages * PAGE_TOKENS * plan.token_bytes[setup.role]
+            + setup.limits.pages * PAGE_TOKENS * plan.workers[-1].token_bytes[setup.role]
             for setup in plan.workers[-1].start.setups
         ),
         target=models[Role.TARGET],

@@ -77,6 +77,7 @@ def _exactness(config: Config) -> Facts:
     """
     small: Facts = {"model": "random:tiny", "dtype": "float32", "max_model_len": 512}
     small |= {"kv_tokens": 4096, "host_kv_tokens": 8192, "max_target_batch": 4}
+    small["target_devices"] = min(config.target_devices, 2)  # The tiny model has two KV heads.
     own = msgspec.structs.asdict(config) | small | {"max_draft_batch": 4, "profile": None}
     own |= {"draft_model": config.draft_model and "random:tiny-draft"}
     own |= {"policy": "paper", "depth": min(config.max_depth, 4)}  # It restores in every round.
@@ -86,7 +87,7 @@ def _exactness(config: Config) -> Facts:
         for n in range(len(prompts))
     ]
     outputs = []
-    for options in (own, small | {"platform": "cpu", "kernels": "xla"}):
+    for options in (own, small | {"platform": "cpu", "kernels": "xla", "target_devices": 1}):
         with LLM(**options) as llm:
             results = llm.generate(prompts, params, use_tqdm=False)
             outputs.append([result.outputs[0].token_ids for result in results])

@@ -8,16 +8,10 @@ from collections.abc import AsyncIterator
 from typing import Any, Protocol, cast
 
 import httpx
-import msgspec
 
 from nebulajax.errors import EngineError
-from nebulajax.models.checkpoint import open_checkpoint
 from nebulajax.params import SamplingParams
-from nebulajax.protocol import Emulation, Start
-from nebulajax.runtime.devices import worker_environment
 from nebulajax.runtime.llm import LLM
-from nebulajax.runtime.plan import Plan, WorkerPlan
-from nebulajax.sim.scenario import Scenario
 from nebulajax.trace import JobRecord
 
 Prompt = str | list[int] | list[dict[str, Any]]
@@ -57,32 +51,6 @@ class EngineTarget:
             deltas = self._llm.stream(cast(list[int], prompt), params)
         async for delta in deltas:
             yield len(delta.token_ids)
-
-
-def emulated_llm(scenario: Scenario) -> LLM:
-    """Real processes and messages, with workers that sleep for the profile's times."""
-    profile = msgspec.json.encode(scenario.effective_profile)
-    workers = [
-        WorkerPlan(
-            roles=held,
-            start=Start([], Emulation(profile, scenario.acceptance, 1000 * scenario.seed + index)),
-            environment=worker_environment("cpu"),
-        )
-        for index, held in enumerate(scenario.roles)
-    ]
-    llm = LLM.__new__(LLM)
-    llm._start(
-        Plan(
-            model="emulated",
-            target=open_checkpoint("random:tiny"),
-            context=scenario.prompt_tokens + scenario.max_tokens,
-            workers=tuple(workers),
-            token_bytes={},
-            settings=scenario.settings(),
-            prefilled=scenario.prefilled,
-        )
-    )
-    return llm
 
 
 class UrlTarget:

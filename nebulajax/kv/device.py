@@ -19,7 +19,9 @@ Tokens = Shaped[Array, "tokens layers kv_heads*2 head_dim"]
 
 class DevicePool:
     def __init__(self, shapes: list[jax.ShapeDtypeStruct]) -> None:
-        self._layers: Layers = [jnp.zeros(each.shape, each.dtype) for each in shapes]
+        self._layers: Layers = [
+            jnp.zeros(each.shape, each.dtype, device=each.sharding) for each in shapes
+        ]
         self._lock = threading.Lock()
 
     def update(self, program: Callable[[Layers], tuple[Layers, ResultT]]) -> ResultT:

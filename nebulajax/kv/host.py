@@ -33,6 +33,18 @@ def create_store(pages: int, token_bytes: int) -> int:
     return descriptor
 
 
+def read_pages(descriptor: int, token_bytes: int, pages: Sequence[int]) -> bytes:
+    size = PAGE_TOKENS * token_bytes
+    return b"".join(os.pread(descriptor, size, page * size) for page in pages)
+
+
+def write_pages(descriptor: int, token_bytes: int, pages: Sequence[int], content: bytes) -> None:
+    size, view = PAGE_TOKENS * token_bytes, memoryview(content)
+    for index, page in enumerate(pages):
+        if os.pwrite(descriptor, view[index * size : (index + 1) * size], page * size) != size:
+            raise OSError("a page was written only in part")
+
+
 def slots_of(pages: Sequence[int], start: int, end: int) -> Int[np.ndarray, " tokens"]:
     """Where positions `start` to `end` of a sequence lie, counted in tokens from page 0."""
     index, within = np.divmod(np.arange(start, end, dtype=np.int32), PAGE_TOKENS)

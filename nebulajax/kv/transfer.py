@@ -53,9 +53,10 @@ class Restorer:
         scatters: Mapping[Chunk, Callable[..., tuple[list[Array], Array]]],
         buffers: int,
         pinned_pages: int = 0,
+        sharding: jax.sharding.Sharding | None = None,
     ) -> None:
         self._store, self._pool, self._chunks, self._scatters = store, pool, chunks, scatters
-        self._pinned_pages = pinned_pages
+        self._pinned_pages, self._sharding = pinned_pages, sharding
         shape = (buffers, chunks.large.piece_tokens, *store.token_shape)
         # Page-aligned, which a GPU needs to register it, and JAX on the CPU to use it in place.
         memory = mmap.mmap(-1, math.prod(shape) * store.dtype.itemsize, flags=mmap.MAP_PRIVATE)
@@ -103,7 +104,7 @@ class Restorer:
         slots = np.full(chunk.pieces * chunk.piece_tokens, SPARE_PAGE * PAGE_TOKENS, np.int32)
         slots[: len(targets)] = targets
         # One chunk on the link at a time lets the other bank's write-back in between.
-        kv = jax.block_until_ready(jax.device_put(pieces))
+        kv = jax.block_until_ready(jax.device_put(pieces, self._sharding))
         busy_ns = time.monotonic_ns() - began
         scatter = self._scatters[chunk]
         self._readers[turn] = self._pool.update(lambda layers: scatter(layers, slots, kv))

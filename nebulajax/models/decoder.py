@@ -17,6 +17,7 @@ from jaxtyping import Array, Float, Int
 from nebulajax.models.spec import ModelSpec
 
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+SHARDS = "shards"  # The mesh axis of a model that spans devices.
 
 Cache = Any  # Whatever `Ops.attend` keeps for one layer.
 Rotation = tuple[Float[Array, "tokens 1 pairs"], Float[Array, "tokens 1 pairs"]]
@@ -94,7 +95,7 @@ class Layer(nnx.Module):
         def norm(name: str) -> RMSNorm:
             return RMSNorm(tensors[f"model.layers.{index}.{name}.weight"], spec.norm_epsilon)
 
-        self.head_dim = spec.head_dim
+        self.head_dim, self.shards = spec.head_dim, spec.shards
         self.attention_norm = norm("input_layernorm")
         self.attention_in = Projections(tensors, attention, "qkv_proj", (queries, keys, keys))
         self.query_norm = norm("self_attn.q_norm") if spec.qk_norm else None
@@ -116,11 +117,13 @@ class Layer(nnx.Module):
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
         attended, cache = ops.attend(queries, keys, values, cache)
-        x += self.output(attended.reshape(len(x), -1), ops).astype(x.dtype)
+        x += _summed(self.output(attended.reshape(len(x), -1), ops), self.shards).astype(x.dtype)
 
         gate, up = self.mlp_in(self.mlp_norm(x), ops)
         gated = jax.nn.silu(gate) * up
-        return x + self.down(gated.astype(x.dtype), ops).astype(x.dtype), cache
+        return x + _summed(self.down(gated.astype(x.dtype), ops), self.shards).astype(
+            x.dtype
+        ), cache
 
 
 class Decoder(nnx.Module):
@@ -129,10 +132,10 @@ class Decoder(nnx.Module):
     def __init__(self, spec: ModelSpec, tensors: Mapping[str, Array], dtype: DTypeLike) -> None:
         self.spec = spec
         self.dtype = jnp.dtype(dtype)
-        self.embedding = Linear(tensors, "model.embed_tokens", spec.vocab_size)
+        self.embedding = Linear(tensors, "model.embed_tokens", spec.vocab_rows)
         self.layers = nnx.List([Layer(spec, tensors, index) for index in range(spec.layers)])
         self.norm = RMSNorm(tensors["model.norm.weight"], spec.norm_epsilon)
-        self.head = None if spec.tied_embeddings else Linear(tensors, "lm_head", spec.vocab_size)
+        self.head = None if spec.tied_embeddings else Linear(tensors, "lm_head", spec.vocab_rows)
 
     def __call__(
         self,
@@ -143,7 +146,7 @@ class Decoder(nnx.Module):
     ) -> tuple[Float[Array, "tokens hidden"], list[Cache]]:
         # The other model may have more padding rows, and may pick one. Verification repairs it.
         token_ids = jnp.minimum(token_ids, self.spec.vocab_size - 1)
-        x = self.embedding.rows(token_ids, ops)[:, : self.spec.hidden_size].astype(self.dtype)
+        x = self._embed(token_ids, ops)[:, : self.spec.hidden_size].astype(self.dtype)
         rotation = _rotation(self.spec, positions)
         updated = []
         for layer, cache in zip(self.layers, caches, strict=True):
@@ -153,7 +156,23 @@ class Decoder(nnx.Module):
 
     def logits(self, x: Float[Array, "tokens hidden"], ops: Ops) -> Float[Array, "tokens vocab"]:
         head = self.embedding if self.head is None else self.head
-        return head(self.norm(x), ops)
+        logits = head(self.norm(x), ops)
+        if self.spec.shards == 1:
+            return logits
+        return jax.lax.all_gather(logits, SHARDS, axis=1, tiled=True)[:, : self.spec.vocab_size]
+
+    def _embed(self, token_ids: Int[Array, " tokens"], ops: Ops) -> Float[Array, "tokens in"]:
+        if self.spec.shards == 1:
+            return self.embedding.rows(token_ids, ops)
+        owners, places = jnp.divmod(token_ids, self.spec.vocab_rows)
+        rows = self.embedding.rows(places, ops).astype(jnp.float32)
+        is_own = owners[:, None] == jax.lax.axis_index(SHARDS)
+        return jax.lax.psum(jnp.where(is_own, rows, 0), SHARDS)
+
+
+def _summed(part: Float[Array, "tokens hidden"], shards: int) -> Float[Array, "tokens hidden"]:
+    """In float32, so that sharding adds no rounding of its own."""
+    return part if shards == 1 else jax.lax.psum(part, SHARDS)
 
 
 def _rotation(spec: ModelSpec, positions: Int[Array, " tokens"]) -> Rotation:

@@ -40,6 +40,9 @@ SPECS = {
     "Qwen/Qwen3-8B": dataclasses.replace(
         _QWEN3, layers=36, hidden_size=4096, mlp_size=12_288, heads=32, tied_embeddings=False
     ),
+    "Qwen/Qwen3-32B": dataclasses.replace(
+        _QWEN3, layers=64, hidden_size=5120, mlp_size=25_600, heads=64, tied_embeddings=False
+    ),
     "HuggingFaceTB/SmolLM2-135M-Instruct": _SMOLLM2,
     "HuggingFaceTB/SmolLM2-360M-Instruct": dataclasses.replace(
         _SMOLLM2, layers=32, hidden_size=960, mlp_size=2560, heads=15, kv_heads=5

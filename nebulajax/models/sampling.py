@@ -60,6 +60,13 @@ def best(scores: Float[Array, "rows vocab"]) -> Int[Array, " rows"]:
     return jnp.argmax(scores, axis=1).astype(jnp.int32)
 
 
+def checked_best(scores: Float[Array, "rows vocab"], otherwise: int) -> Int[Array, " rows"]:
+    """`otherwise` if a logit is NaN or infinite. Argmax picks it, or `transform` spreads it."""
+    chosen = best(scores)
+    own = jnp.take_along_axis(scores, chosen[:, None], axis=1)[:, 0]
+    return jnp.where(jnp.isfinite(own), chosen, otherwise)
+
+
 def confidence(scores: Float[Array, "rows vocab"]) -> Float[Array, " rows"]:
     """How far the best stands out, from 0 to 1. It foretells whether another model will agree."""
     return jnp.nan_to_num(1 / jnp.exp(scores - scores.max(axis=1, keepdims=True)).sum(axis=1))

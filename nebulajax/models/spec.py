@@ -33,6 +33,23 @@ class ModelSpec:
     qk_norm: bool
     tied_embeddings: bool
     rope: Rope
+    shards: int = 1  # If it is one device's part. The heads and MLP above are then that part's.
+
+    def shard(self, count: int) -> "ModelSpec":
+        for name, size in [("KV heads", self.kv_heads), ("MLP units", self.mlp_size)]:
+            if size % count:
+                common = math.gcd(self.kv_heads, self.mlp_size)
+                fitting = [str(each) for each in range(1, 65) if common % each == 0]
+                raise ConfigError(
+                    f"target_devices={count} does not divide the model's {size} {name}; use "
+                    f"{', '.join(fitting)}."
+                )
+        parts = {name: getattr(self, name) // count for name in ("heads", "kv_heads", "mlp_size")}
+        return dataclasses.replace(self, shards=count, **parts)
+
+    @property
+    def vocab_rows(self) -> int:
+        return -(-self.vocab_size // self.shards)
 
     @property
     def kv_shape(self) -> tuple[int, int, int]:
@@ -61,11 +78,11 @@ class ModelSpec:
         if self.qk_norm:
             layer["self_attn.q_norm"] = layer["self_attn.k_norm"] = (self.head_dim,)
         shapes: dict[str, tuple[int, ...]] = {
-            "model.embed_tokens.weight": (self.vocab_size, hidden),
+            "model.embed_tokens.weight": (self.vocab_rows, hidden),
             "model.norm.weight": (hidden,),
         }
         if not self.tied_embeddings:
-            shapes["lm_head.weight"] = (self.vocab_size, hidden)
+            shapes["lm_head.weight"] = (self.vocab_rows, hidden)
         for index in range(self.layers):
             shapes |= {f"model.layers.{index}.{name}.weight": layer[name] for name in layer}
         return shapes

@@ -11,6 +11,7 @@ from nebulajax.cards import GIB
 from nebulajax.config import NAMED_CONFIGS, Config, check_options, read_config
 from nebulajax.errors import ConfigError
 from nebulajax.runtime.auto_mode import planned_options
+from nebulajax.runtime.cluster import connection
 from nebulajax.runtime.devices import Machine, inspect_machine
 from nebulajax.tuning import tuning_for
 
@@ -25,6 +26,9 @@ def settle_config(
     """In the result neither `platform` nor `mode` is `auto`, and a draft is in use or absent."""
     given = check_options(overrides)
     options = given if source is None else read_config(source) | given
+    if options.get("ray_address"):
+        options |= _cluster_options(options)
+        machine = machine or inspect_machine("cpu")
     machine = machine or inspect_machine(options.get("platform", "auto"))
     if "model" not in options:
         if source is not None:
@@ -37,10 +41,24 @@ def settle_config(
     if options.get("platform", "auto") == "auto":
         options["platform"] = machine.platform
     config = Config(**{**tuning_for(options["platform"]).defaults, **options})
+    if config.target_devices > 1 and config.mode in ("auto", "colocated"):
+        raise ConfigError("target_devices needs mode=pooled, paired or plain.")
     if config.mode == "auto":
         config = _resolve_mode(config, machine, options)
         given.pop("planned_requests", None)
     return _apply_mode(config, given), machine
+
+
+def _cluster_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    if "model" not in options:
+        raise ConfigError("With ray_address, name a config or a model.")
+    if options.get("mode", "pooled") != "pooled" or "worker_devices" in options:
+        raise ConfigError(
+            "Ray places pooled workers by their resources; leave mode and worker_devices out. For "
+            "plain decoding set draft_workers=0."
+        )
+    is_open = options.get("platform", "auto") == "auto"
+    return {"platform": connection.platform_of(options["ray_address"])} if is_open else {}
 
 
 def _resolve_mode(config: Config, machine: Machine, options: Mapping[str, Any]) -> Config:

@@ -6,26 +6,38 @@ import importlib.util
 import os
 import subprocess
 import sys
-from pathlib import Path
+from collections.abc import Collection, Sequence
 
 import msgspec
-import psutil
 
 from nebulajax.cards import Device
 from nebulajax.errors import ConfigError
+from nebulajax.runtime.free_memory import free_host_bytes
 
 _PROBE_TIMEOUT_S = 120
 _FIRST_TPU_PORT = 8476
+_VISIBLE = {"gpu": "CUDA_VISIBLE_DEVICES", "tpu": "TPU_VISIBLE_CHIPS"}
+TPU_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,4,1"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Machine:
     free_host_bytes: int
     devices: tuple[Device, ...] = ()  # The visible accelerators, in order.
+    device_ids: tuple[str, ...] = ()  # The driver's, unless this process's environment has them.
 
     @property
     def platform(self) -> str:
         return self.devices[0].card.platform if self.devices else "cpu"
+
+    def ids_of(self, devices: Sequence[int]) -> list[str]:
+        ids = self.device_ids or visible_ids(self.platform)
+        return [ids[device] if ids else str(device) for device in devices]
+
+
+def visible_ids(platform: str) -> tuple[str, ...]:
+    chosen = os.environ.get(_VISIBLE.get(platform, ""), "")
+    return tuple(each.strip() for each in chosen.split(",") if each.strip())
 
 
 def inspect_machine(platform: str) -> Machine:
@@ -34,7 +46,7 @@ def inspect_machine(platform: str) -> Machine:
     is_possible = has_plugin or importlib.util.find_spec("libtpu")
     is_wanted = platform != "cpu" and os.environ.get("JAX_PLATFORMS") != "cpu"
     return Machine(
-        free_host_bytes=psutil.virtual_memory().available,
+        free_host_bytes=free_host_bytes(),
         devices=_probe() if is_possible and is_wanted else (),
     )
 
@@ -45,17 +57,16 @@ def python_command(module: str) -> list[str]:
 
 
 def worker_environment(
-    platform: str, device: int = 0, *, share: float = 1, native_threads: bool = False
+    platform: str, ids: Sequence[str] = ("0",), *, share: float = 1, native_threads: bool = False
 ) -> dict[str, str]:
     """JAX reads all of this as it loads, so it must be set from outside.
 
-    `device` counts among the visible ones, and `share` is of a GPU's memory.
+    `ids` are its devices', and `share` is of a GPU's memory. The CPU acts as that many devices.
     """
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nebulajax" / "xla"
     environment = {
-        "JAX_COMPILATION_CACHE_DIR": str(cache),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         **_child_environment(),
+        "JAX_ENABLE_COMPILATION_CACHE": "0",  # `worker.program_cache` takes its place.
+        "JAX_NUM_CPU_DEVICES": str(len(ids) if platform == "cpu" else 1),
         "JAX_PLATFORMS": "cuda" if platform == "gpu" else platform,
         "JAX_ENABLE_X64": "0",
         "OPENBLAS_NUM_THREADS": "1",
@@ -65,13 +76,14 @@ def worker_environment(
     if platform == "cpu":  # Huge pages for XLA's arrays: fewer faults, and fewer TLB misses.
         environment.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     if platform == "gpu":
-        environment["CUDA_VISIBLE_DEVICES"] = _visible("CUDA_VISIBLE_DEVICES", device)
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(ids)
         environment["XLA_CLIENT_MEM_FRACTION"] = f"{share:.4f}"
         environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"  # One piece cannot fragment.
     if platform == "tpu":
-        environment["TPU_VISIBLE_CHIPS"] = _visible("TPU_VISIBLE_CHIPS", device)
-        environment["TPU_CHIPS_PER_PROCESS_BOUNDS"] = environment["TPU_PROCESS_BOUNDS"] = "1,1,1"
-        port = str(_FIRST_TPU_PORT + int(environment["TPU_VISIBLE_CHIPS"]))
+        environment["TPU_VISIBLE_CHIPS"] = ",".join(ids)
+        environment["TPU_CHIPS_PER_PROCESS_BOUNDS"] = TPU_BOUNDS[len(ids)]
+        environment["TPU_PROCESS_BOUNDS"] = TPU_BOUNDS[1]
+        port = str(_FIRST_TPU_PORT + int(ids[0]))
         environment["TPU_PROCESS_PORT"] = port
         environment["TPU_PROCESS_ADDRESSES"] = f"localhost:{port}"
         environment |= {"CLOUD_TPU_TASK_ID": "0", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
@@ -83,22 +95,17 @@ def usable_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 
 
-def cores_of(worker: int, workers: int, each: int | None) -> tuple[int, ...]:
-    """The cores that `worker` is confined to, if workers are to have `each` to themselves."""
+def share_cores(workers: int, each: int | None, taken: Collection[int]) -> list[tuple[int, ...]]:
+    """The cores that each worker is confined to, if they are to have `each` to themselves."""
     if each is None:
-        return ()
-    cores = usable_cores()
+        return [()] * workers
+    cores = [core for core in usable_cores() if core not in taken]
     if workers * each > len(cores):
         raise ConfigError(
             f"{workers} workers with worker_cores={each} need {workers * each} cores, but "
             f"{len(cores)} can be assigned; lower it, or leave it out to share them."
         )
-    return tuple(cores[worker * each : (worker + 1) * each])
-
-
-def _visible(variable: str, device: int) -> str:
-    chosen = os.environ.get(variable)
-    return chosen.split(",")[device].strip() if chosen else str(device)
+    return [tuple(cores[worker * each : (worker + 1) * each]) for worker in range(workers)]
 
 
 def _child_environment() -> dict[str, str]:

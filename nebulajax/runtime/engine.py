@@ -2,20 +2,23 @@
 
 import dataclasses
 import logging
+import math
 import os
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from typing import Any
 
-from nebulajax.errors import EngineError
-from nebulajax.protocol import Finished, Report
-from nebulajax.runtime.plan import Plan
+from nebulajax.config import Config
+from nebulajax.errors import ConfigError, EngineError, NebulaError
+from nebulajax.protocol import Role
+from nebulajax.runtime.launcher import Launcher
 from nebulajax.runtime.samples import Sample
-from nebulajax.runtime.workers import WorkerProcess, Workers
-from nebulajax.sched.interface import Cancel, Emit, Send, Submit
+from nebulajax.runtime.supervisor import TICK_S, Supervised, Supervisor
+from nebulajax.sched.advice import advise
+from nebulajax.sched.interface import Cancel, Drained, Emit, Event, Move, Send
 from nebulajax.sched.scheduler import Scheduler
-from nebulajax.sched.state import Worker
 from nebulajax.trace import JobRecord
 
 _log = logging.getLogger(__name__)
@@ -24,16 +27,19 @@ _log = logging.getLogger(__name__)
 class Engine:
     """Its methods are safe from any thread."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, launcher: Launcher, config: Config) -> None:
         self.stopped_because: str | None = None
-        self._scheduler = Scheduler(plan.settings)
-        self._workers = Workers(plan)
+        self._config, self._scheduler = config, Scheduler(launcher.plan.settings)
+        self._supervisor = Supervisor(launcher, config)
+        self._links = self._supervisor.links
         self._lock = threading.RLock()  # Reentrant, as a finalizer may cancel at any moment.
-        self._inbox: list[Submit | Cancel] = []
+        self._inbox: list[Event] = []
+        self._errands: list[tuple[Callable[[Future[int]], None], Future[int]]] = []
         self._samples: dict[int, Sample] = {}
-        self._compiles: dict[WorkerProcess, int] = {}
+        self._timed: dict[int, float] = {}  # Deadlines, by request.
+        self._checked_s = self._had_target_s = time.monotonic()
         self.jobs: list[JobRecord] | None = None  # Set it to a list to trace them.
-        self._prefilled = plan.prefilled
+        self._prefilled, self._first_workers = launcher.plan.prefilled, launcher.plan.workers
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="nebulajax-engine", daemon=True)
         self._thread.start()
@@ -44,6 +50,16 @@ class Engine:
         if self.stopped_because:
             raise EngineError(self.stopped_because)
 
+    def check_serving(self) -> None:
+        self.check_running()
+        with self._lock:
+            if not self._supervisor.has_target:
+                raise EngineError("No target worker is ready. Requests wait for one to restart.")
+
+    @property
+    def admitted_requests(self) -> int:
+        return len(self._scheduler.requests.admission.active)
+
     def submit(self, samples: Iterable[Sample]) -> None:
         """Each is delivered its deltas up to a finish reason, or else an `EngineError`."""
         with self._lock:
@@ -51,7 +67,9 @@ class Engine:
             for sample in samples:
                 self._samples[sample.submit.request] = sample
                 self._inbox.append(sample.submit._replace(prefilled=self._prefilled))
-        self._workers.wake()
+                if sample.timeout_s:
+                    self._timed[sample.submit.request] = sample.submitted_s + sample.timeout_s
+        self._links.wake()
 
     def cancel(self, samples: Iterable[Sample]) -> None:
         """Those that have ended are left alone."""
@@ -59,69 +77,114 @@ class Engine:
             for sample in samples:
                 if self._samples.pop(sample.submit.request, None):
                     self._inbox.append(Cancel(sample.submit.request))
-        self._workers.wake()
+        self._links.wake()
+
+    def add_worker(self, role: Role) -> Future[int]:
+        if not any(role in each.roles for each in self._first_workers):
+            raise ConfigError("The engine was started with no draft, so it cannot gain one.")
+        return self._resize(lambda done: self._supervisor.add(role, done))
+
+    def remove_worker(self, index: int) -> Future[int]:
+        return self._resize(lambda done: self._supervisor.remove(index, done))
 
     def stats(self) -> dict[str, Any]:
         with self._lock:
-            admission = self._scheduler.requests.admission
+            scheduler, workers = self._scheduler, self._supervisor.workers.values()
+            pages = [store.pages for store in scheduler.fleet.stores.values()]
             return {
-                **dataclasses.asdict(self._scheduler.counters),
+                **dataclasses.asdict(scheduler.counters),
                 "active_requests": len(self._samples),
-                "queued_requests": len(admission.queued),
-                "host_pages_in_use": sum(p.capacity - p.free for p in admission.pages.values()),
-                "host_kv_usage": max(1 - p.free / p.capacity for p in admission.pages.values()),
-                "compiles_after_warmup": sum(self._compiles.values()),
-                "workers": list(map(_describe, self._workers.processes, self._scheduler.workers)),
+                "queued_requests": len(scheduler.requests.admission.queued),
+                "host_pages_in_use": sum(each.capacity - each.free for each in pages),
+                "host_kv_usage": max((1 - each.free / each.capacity for each in pages), default=0),
+                "compiles_after_warmup": sum(each.compiles for each in workers),
+                "restarts": self._supervisor.restarts,
+                "workers": list(map(self._describe, workers)),
+                "advice": advise(scheduler.policy, len(self._samples), self._config.target_devices),
             }
 
     def close(self) -> None:
         if os.getpid() != self._pid:
             return  # A fork that exits must not end its parent's workers.
         self.stopped_because = self.stopped_because or "The engine was closed; start a new one."
-        self._workers.wake()
+        self._links.wake()
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _resize(self, begin: Callable[[Future[int]], None]) -> Future[int]:
+        if self._scheduler.policy.settings.policy == "cohorts":
+            raise ConfigError("Only mode=pooled can be resized.")
+        done: Future[int] = Future()
+        done.set_running_or_notify_cancel()  # A caller that gives up does not stop it.
+        with self._lock:
+            self.check_running()
+            self._errands.append((begin, done))
+        self._links.wake()
+        return done
 
     def _run(self) -> None:
         try:
             while not self.stopped_because:
-                reports = self._receive()
+                wait_s = ((self._scheduler.wake_ns or math.inf) - time.monotonic_ns()) / 1e9
+                heard = self._links.poll(min(max(wait_s, 0), TICK_S))
                 with self._lock:
+                    self._run_errands()
+                    events = self._supervisor.digest(heard)
+                    self._expire()
                     commands, self._inbox = self._inbox, []
-                    self._step([*commands, *reports])
-        except EngineError as error:
-            self.stopped_because = str(error)
-            _log.error("%s", error)
+                    if commands or events or wait_s <= TICK_S:
+                        self._step([*commands, *events])
         except Exception as error:
             self.stopped_because = f"The engine stopped on an internal error: {error!r}."
             _log.exception("The engine stopped on an internal error.")
         finally:
-            self._workers.close()
             with self._lock:
+                self._run_errands()
+                self._supervisor.close()
                 orphans, self._samples = self._samples, {}
             for sample in orphans.values():
                 sample.deliver(EngineError(self.stopped_because))
 
-    def _receive(self) -> list[Report]:
-        reports = []
-        wake_ns = self._scheduler.wake_ns
-        timeout_s = wake_ns and max((wake_ns - time.monotonic_ns()) / 1e9, 0)
-        for worker, event in self._workers.poll(timeout_s):
-            assert isinstance(event, Report)
-            reports.append(event)
-            if isinstance(event, Finished):
-                self._compiles[worker] = event.compiles_after_warmup
-        return reports
+    def _run_errands(self) -> None:
+        while self._errands:
+            begin, done = self._errands.pop(0)
+            try:
+                self.check_running()
+                begin(done)
+            except NebulaError as error:
+                done.set_exception(error)
 
-    def _step(self, events: list[Submit | Cancel | Report]) -> None:
+    def _expire(self) -> None:
+        """Ends the requests that are past their deadline, or have waited too long for a target."""
+        if (now := time.monotonic()) < self._checked_s + TICK_S:
+            return
+        self._checked_s, limit_s = now, self._config.outage_timeout_s
+        self._timed = {each: at for each, at in self._timed.items() if each in self._samples}
+        for request in [each for each, at in self._timed.items() if at <= now]:
+            self._deliver(Emit(request, [], "timeout", error="The request passed its timeout_s."))
+            self._inbox.append(Cancel(request))
+        if self._supervisor.has_target:
+            self._had_target_s = now
+        elif now - self._had_target_s > limit_s:
+            overdue = [each for each in self._samples.values() if now - each.submitted_s > limit_s]
+            self.cancel(overdue)
+            for sample in overdue:
+                message = f"No target worker came back within outage_timeout_s={limit_s:g}."
+                sample.deliver(EngineError(f"{message} The log says why."))
+
+    def _step(self, events: list[Event]) -> None:
         while True:
             actions = self._scheduler.step(time.monotonic_ns(), events)
             for action in actions:
                 if isinstance(action, Send):
-                    self._workers.send(action.worker, action.command)
+                    self._links.send(action.worker, action.command)
                 elif isinstance(action, JobRecord) and self.jobs is not None:
                     self.jobs.append(action)
-            self._workers.flush()  # Before any text is decoded: the workers are waiting.
+                elif isinstance(action, Move):
+                    self._supervisor.move(action)
+                elif isinstance(action, Drained):
+                    self._supervisor.end(self._supervisor.workers[action.worker], "was removed")
+            self._links.flush()  # Before any text is decoded: the workers are waiting.
             events = [
                 Cancel(action.request)
                 for action in actions
@@ -140,13 +203,16 @@ class Engine:
         sample.deliver(delta)
         return delta.finish_reason is not None
 
-
-def _describe(process: WorkerProcess, worker: Worker) -> dict[str, Any]:
-    pools = [lane.cache.pages for lane in worker.lanes.values()]
-    return {
-        "role": process.role,
-        "pid": process.process.pid,
-        "state": process.state,
-        "busy_s": worker.busy_ns / 1e9,
-        "kv_usage": max(1 - pages.free / pages.capacity for pages in pools),
-    }
+    def _describe(self, worker: Supervised) -> dict[str, Any]:
+        known = self._scheduler.workers[worker.index : worker.index + 1]
+        pools = [lane.cache.pages for each in known for lane in each.lanes.values()]
+        return {
+            "index": worker.index,
+            "role": worker.role,
+            "host": worker.launched and worker.launched.address,
+            "pid": worker.launched and worker.launched.pid,
+            "state": worker.state,
+            "restarts": worker.restarts,
+            "busy_s": sum(each.busy_ns for each in known) / 1e9,
+            "kv_usage": max((1 - pages.free / pages.capacity for pages in pools), default=0),
+        }

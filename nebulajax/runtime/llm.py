@@ -7,13 +7,17 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, cast
 
-from nebulajax.errors import RequestError
+from nebulajax.errors import ConfigError, RequestError
 from nebulajax.models.chat import Message
 from nebulajax.outputs import RequestOutput
 from nebulajax.params import SamplingParams
+from nebulajax.protocol import Role
 from nebulajax.runtime.choice import settle_config
+from nebulajax.runtime.cluster import connection
+from nebulajax.runtime.devices import Machine
 from nebulajax.runtime.engine import Engine
-from nebulajax.runtime.plan import Plan, make_plan
+from nebulajax.runtime.launcher import Launcher, LocalLauncher
+from nebulajax.runtime.plan import Planner
 from nebulajax.runtime.prompts import Checker, Prompt, check_ids
 from nebulajax.runtime.stream import Stream
 
@@ -37,10 +41,20 @@ class LLM:
         config: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
-        self._start(make_plan(*settle_config(config, {"model": model, **options})))
+        settled, machine = settle_config(config, {"model": model, **options})
+        self._start(Planner(settled), machine)
 
-    def _start(self, plan: Plan) -> None:
-        self._plan, self._engine = plan, Engine(plan)
+    def _start(self, planner: Planner, machine: Machine) -> None:
+        launcher: Launcher
+        if address := planner.config.ray_address:
+            planner.check()
+            connection.connect(address)
+            from nebulajax.runtime.cluster.launcher import RayLauncher  # Ray is optional.
+
+            launcher = RayLauncher(planner)
+        else:
+            launcher = LocalLauncher(planner, machine)
+        self._plan, self._engine = launcher.plan, Engine(launcher, planner.config)
         self._close = weakref.finalize(self, self._engine.close)
 
     @property
@@ -133,6 +147,18 @@ class LLM:
     def stats(self) -> dict[str, Any]:
         """Counters since the start, and each worker's state."""
         return self._engine.stats()
+
+    def add_worker(self, role: str) -> int:
+        """Starts another `draft` or `target` worker. Returns its index, once it serves."""
+        if role not in list(Role):
+            raise ConfigError(f"A worker's role is draft or target, not {role!r:.40}.")
+        return self._engine.add_worker(Role(role)).result()
+
+    def remove_worker(self, index: int) -> None:
+        """Lets it finish its batches, and returns once its devices are free. No request is lost."""
+        if not isinstance(index, numbers.Integral) or isinstance(index, bool):
+            raise ConfigError(f"Name a worker by its index in stats(), not {index!r:.40}.")
+        self._engine.remove_worker(int(index)).result()
 
     def close(self) -> None:
         """Ends the workers, as leaving a `with` block or exiting does."""

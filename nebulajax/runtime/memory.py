@@ -33,7 +33,7 @@ Models = Mapping[Role, Model]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Allowance:
-    """What one model may use of a worker's device."""
+    """What one model may use of each of a worker's devices."""
 
     weight_bytes: int
     job_bytes: int = 0  # The temporaries and results of its jobs.
@@ -65,26 +65,30 @@ class Sizes:
 
 
 def plan_memory(
-    config: Config, machine: Machine, models: Models, seats: Sequence[Seat], max_active: int
+    config: Config,
+    machine: Machine,
+    models: Models,
+    seats: Sequence[Seat],
+    max_active: int,
+    host_pages: int | None = None,
 ) -> Sizes:
+    """`host_pages` is the size of the host's stores, if it has them already."""
     longest = _longest_context(config, models[Role.TARGET], seats)
     least = _round_up(config.max_model_len or min(longest, _LEAST_TOKENS))
     useful = max_active * _round_up(longest)
     host_token_bytes = sum(model.token_bytes for model in models.values())
-    least_host_bytes = (config.host_kv_tokens or least) * host_token_bytes
+    least_host_bytes = 0 if host_pages else (config.host_kv_tokens or least) * host_token_bytes
 
     budgets: dict[Seat, Budget] = {}
     spare = machine.free_host_bytes
-    for device in {seat.device for seat in seats} - {None}:
-        assert device is not None
-        sharing = {s: _allowances(config, models, s) for s in seats if s.device == device}
-        budgets |= _share_accelerator(
-            config, machine.devices[device].free_bytes, sharing, least, useful
-        )
+    for devices in {seat.devices for seat in seats} - {()}:
+        sharing = {s: _allowances(config, models, s) for s in seats if s.devices == devices}
+        free_bytes = min(machine.devices[device].free_bytes for device in devices)
+        budgets |= _share_accelerator(config, free_bytes, sharing, least, useful)
         spare -= len(sharing) * _ACCELERATOR_PROCESS_BYTES
         spare -= sum(each.staging_bytes for own in sharing.values() for each in own.values())
 
-    on_cpu = {seat: _allowances(config, models, seat) for seat in seats if seat.device is None}
+    on_cpu = {seat: _allowances(config, models, seat) for seat in seats if not seat.devices}
     held = [each for own in on_cpu.values() for each in own.values()]
     token_bytes = sum(each.token_bytes for each in held)
     spare -= len(on_cpu) * _PROCESS_BYTES + sum(each.weight_bytes for each in held)
@@ -106,8 +110,8 @@ def plan_memory(
     host_tokens = config.host_kv_tokens or max(
         min(spare * 3 // 4 // host_token_bytes, useful), least
     )
-    host_pages = host_tokens // PAGE_TOKENS
-    pages = min(host_pages, *(budgets[seat].pages for seat in seats if Role.TARGET in seat.rows))
+    host_pages = host_pages or host_tokens // PAGE_TOKENS
+    pages = min([host_pages, *(budgets[seat].pages for seat in seats if Role.TARGET in seat.rows)])
     if config.max_model_len and pages * PAGE_TOKENS < config.max_model_len:
         raise ConfigError(
             f"The KV holds {pages * PAGE_TOKENS} tokens, fewer than max_model_len="
@@ -132,19 +136,22 @@ def _share_accelerator(
     useful: int,
 ) -> dict[Seat, Budget]:
     """Every model on a device gets KV for the same number of tokens."""
-    card = next(iter(sharing)).card
+    card, shards = next((seat.card, seat.shards) for seat in sharing)
     usable = int(config.gpu_memory_utilization * card.memory_bytes)
     if card.platform == "gpu":
         # In coarse steps, or each start would find other free memory, and compile afresh.
         idle = (free_bytes - _CUDA_PROCESS_BYTES) // (256 * MIB) * 256 * MIB
-        usable = max(min(usable, idle) - (len(sharing) - 1) * _CUDA_PROCESS_BYTES, 0)
+        others = len(sharing) - 1 + len(sharing) * (shards > 1)  # NCCL's buffers are as large.
+        usable = max(min(usable, idle) - others * _CUDA_PROCESS_BYTES, 0)
     held = [each for own in sharing.values() for each in own.values()]
     room = usable - sum(each.fixed_bytes for each in held)
     token_bytes = sum(each.token_bytes for each in held)
     if (shortfall := (config.kv_tokens or least) * token_bytes - room) > 0:
         weights = sum(each.weight_bytes for each in held)
         remedy = f"The weights take {weights / GIB:.1f} GiB; use a smaller model"
-        remedy += ", or fewer workers on the card." if len(held) > 1 else "."
+        remedy += (
+            ", or fewer workers on the card." if len(held) > 1 else ", or raise target_devices."
+        )
         if (fitting := room // token_bytes // PAGE_TOKENS * PAGE_TOKENS) > 0:
             option = "kv_tokens" if config.kv_tokens else "max_model_len"
             remedy = f"Lower {option} to {fitting}."
@@ -174,8 +181,9 @@ def _allowance(config: Config, role: Role, model: Model, seat: Seat) -> Allowanc
     """`launch.check` holds these estimates against what the compiler reports."""
     card, spec, rows = seat.card, model.weights.spec, seat.rows[role]
     token_bytes = model.token_bytes
-    if seat.device is None:
+    if not seat.devices:
         return Allowance(weight_bytes=model.weight_bytes, token_bytes=token_bytes)
+    weight_bytes, token_bytes = model.weight_bytes // seat.shards, token_bytes // seat.shards
     tuning, round_tokens = tuning_for(card.platform), rows * (config.max_depth + 1)
     is_draft = role is Role.DRAFT
     logits = (rows if is_draft else max(round_tokens, *tuning.scoring_slices)) * spec.vocab_size * 4
@@ -184,13 +192,11 @@ def _allowance(config: Config, role: Role, model: Model, seat: Seat) -> Allowanc
     # Each bank keeps its job's new KV for the write-back, and gathering it takes a third copy.
     new_kv = (BANKS + 1) * max(tuning.prefill_tokens, round_tokens) * token_bytes
     # Enough buffers to keep the link busy for as long as a job runs.
-    job_ns = (
-        model.weight_bytes / card.memory_bytes_per_ns * (config.max_depth + 1 if is_draft else 1)
-    )
+    job_ns = weight_bytes / card.memory_bytes_per_ns * (config.max_depth + 1 if is_draft else 1)
     wanted = min(job_ns * card.link_bytes_per_ns, _STAGING_SHARE * card.memory_bytes)
     buffers = max(math.ceil(wanted / tuning.chunk_bytes), 2)
     return Allowance(
-        weight_bytes=model.weight_bytes,
+        weight_bytes=weight_bytes,
         job_bytes=_LOGIT_COPIES * logits + activations + new_kv + _SPAN_BYTES,
         staging_buffers=buffers,
         staging_bytes=BANKS * buffers * tuning.chunk_bytes,
@@ -210,7 +216,8 @@ def _longest_context(config: Config, target: Model, seats: Sequence[Seat]) -> in
             f"max_model_len={config.max_model_len} is beyond the {positions} positions of "
             f"{config.model}; lower it."
         )
-    listed = min(longest_row(seat, Role.TARGET) for seat in seats if Role.TARGET in seat.rows)
+    rows = [longest_row(seat, Role.TARGET) for seat in seats if Role.TARGET in seat.rows]
+    listed = min(rows, default=positions)
     if (config.max_model_len or 0) > listed:
         raise ConfigError(
             f"At this batch size the attention kernel takes {listed} tokens a request; lower "

@@ -42,6 +42,7 @@ def open_models(config: Config) -> dict[Role, Model]:
 
     dummy = config.load_format == "dummy"
     models, target = {}, open_checkpoint(config.model, dummy=dummy)
+    target.weights.spec.shard(config.target_devices)  # It refuses a count that does not divide.
     if config.draft_model is not None:
         draft = open_checkpoint(config.draft_model, dummy=dummy)
         if difference := target.tokenizer.first_difference(draft.tokenizer):
@@ -57,8 +58,9 @@ def profile_of(config: Config, role: Role, model: Model, card: Card) -> ModelPro
     """The config's profile, or else a roofline: a pass reads the weights and multiplies by them."""
     if config.profile and card.platform == config.platform:
         return read_profile(config.profile).of(role)
-    read_ms = model.weight_bytes / card.memory_bytes_per_ns / 1e6
-    token_ms = 2 * model.weights.spec.parameters / card.flops_per_ns / 1e6
+    devices = config.target_devices if role is Role.TARGET and card.platform != "cpu" else 1
+    read_ms = model.weight_bytes / devices / card.memory_bytes_per_ns / 1e6
+    token_ms = 2 * model.weights.spec.parameters / devices / card.flops_per_ns / 1e6
     curve = tuple(
         Point(tokens=tokens, ms=(read_ms**_KNEE + (tokens * token_ms) ** _KNEE) ** (1 / _KNEE))
         for tokens in _ROOFLINE_TOKENS
@@ -67,7 +69,7 @@ def profile_of(config: Config, role: Role, model: Model, card: Card) -> ModelPro
         model="",
         decode=curve,
         prefill=curve,
-        context_token_ns=model.token_bytes / card.memory_bytes_per_ns,
+        context_token_ns=model.token_bytes / devices / card.memory_bytes_per_ns,
         weight_bytes=model.weight_bytes,
         kv_token_bytes=model.token_bytes,
         restore_gb_per_s=card.link_bytes_per_ns,

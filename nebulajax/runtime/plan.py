@@ -2,20 +2,23 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+
+import msgspec
 
 from nebulajax import deployment
 from nebulajax.config import Config
+from nebulajax.errors import ConfigError
 from nebulajax.kernels.cpu.library import find_library
 from nebulajax.kv.banks import BANKS
 from nebulajax.kv.pages import PAGE_TOKENS
-from nebulajax.models.checkpoint import Checkpoint
+from nebulajax.models.checkpoint import Checkpoint, open_checkpoint
 from nebulajax.protocol import Limits, Role, Setup, Start
-from nebulajax.runtime.devices import Machine, cores_of, worker_environment
+from nebulajax.runtime.devices import Machine, share_cores, worker_environment
 from nebulajax.runtime.memory import Budget, Sizes, longest_row, plan_memory
 from nebulajax.runtime.models import Model, open_models, profile_of
-from nebulajax.runtime.seats import Seat, seat_workers
-from nebulajax.sched.interface import ModelSlot, Settings
+from nebulajax.runtime.seats import Place, Seat, place_workers, seat_at
+from nebulajax.sched.interface import HostSlot, ModelSlot, Settings
 from nebulajax.tuning import tuning_for
 
 _log = logging.getLogger(__name__)
@@ -25,14 +28,32 @@ _log = logging.getLogger(__name__)
 class WorkerPlan:
     roles: tuple[Role, ...]
     start: Start
+    slots: Mapping[Role, ModelSlot]
+    token_bytes: Mapping[Role, int]
     environment: Mapping[str, str] = dataclasses.field(repr=False)
     cores: tuple[int, ...] = ()  # With none, it shares them all.
-    device: int | None = None  # As in `Seat`.
+    devices: tuple[int, ...] = ()  # As in `Place`.
     budget: Budget | None = None  # An emulated worker has none.
 
     @property
     def role(self) -> str:
         return "both" if len(self.roles) > 1 else self.roles[0].value
+
+    @property
+    def store(self) -> HostSlot:
+        """A host's stores are alike for both models."""
+        return self.slots[self.roles[0]].store
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Site:
+    """A host to plan workers for."""
+
+    machine: Machine
+    number: int = 0
+    store: HostSlot | None = None  # If its stores have been sized.
+    context: int | None = None  # If the engine's has been settled.
+    taken_cores: frozenset[int] = frozenset()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,88 +62,130 @@ class Plan:
     target: Checkpoint
     context: int
     workers: tuple[WorkerPlan, ...]
-    token_bytes: Mapping[Role, int]
     settings: Settings
     prefilled: bool = False  # As in `Submit`, for emulated workers.
 
 
-def make_plan(config: Config, machine: Machine) -> Plan:
-    """`config` comes from `settle_config`."""
-    seats, models = seat_workers(config, machine), open_models(config)
-    target = models[Role.TARGET].checkpoint
-    max_active = deployment.max_active_requests([seat.rows for seat in seats])
-    sizes = plan_memory(config, machine, models, seats, max_active)
-    if not config.max_model_len and sizes.context < target.weights.spec.max_positions:
-        _log.warning(
-            "The context is %d tokens, which is what the KV holds; set max_model_len for more.",
-            sizes.context,
-        )
+@dataclasses.dataclass(frozen=True)
+class Planner:
+    """Plans workers on the host that will run them, to which it can be sent."""
 
-    on_cpu = [seat for seat in seats if seat.device is None]
-    native = bool(on_cpu) and _has_native_kernels(config)
-    workers, slots = [], []
-    for seat in seats:
-        setups = [_setup(config, role, models[role], seat, sizes) for role in seat.rows]
-        budget = sizes.budgets[seat]
-        environment = worker_environment(
-            seat.card.platform,
-            seat.device or 0,
-            share=budget.share_bytes / max(seat.card.memory_bytes, 1),
-            native_threads=native and seat in on_cpu,
+    config: Config  # From `settle_config`.
+
+    @property
+    def roles(self) -> list[tuple[Role, ...]]:
+        config = self.config
+        return deployment.worker_roles(config.mode, config.draft_workers, config.target_workers)
+
+    def check(self) -> None:
+        """Refuses what no host could run."""
+        open_models(self.config)
+
+    def plan_workers(self, site: Site, places: Sequence[Place]) -> list[WorkerPlan]:
+        config, machine = self.config, site.machine
+        seats, models = [seat_at(config, machine, each) for each in places], open_models(config)
+        sizes = self._sizes(site, models, seats)
+        store = site.store or HostSlot(
+            host=site.number, pages=sizes.host_pages, cached_pages=_cached_pages(config, sizes)
         )
-        cores = (
-            cores_of(on_cpu.index(seat), len(on_cpu), config.worker_cores) if seat in on_cpu else ()
-        )
-        workers.append(
-            WorkerPlan(
-                roles=tuple(seat.rows),
-                start=Start(setups),
-                environment=environment,
-                cores=cores,
-                device=seat.device,
-                budget=budget,
+        on_cpu = [seat for seat in seats if not seat.devices]
+        native = bool(on_cpu) and _has_native_kernels(config)
+        cores = share_cores(len(on_cpu), config.worker_cores, site.taken_cores)
+        workers = []
+        for seat in seats:
+            setups = [_setup(config, role, models[role], seat, sizes) for role in seat.rows]
+            environment = worker_environment(
+                seat.card.platform,
+                machine.ids_of(seat.devices) or ["cpu"] * seat.shards,
+                share=sizes.budgets[seat].share_bytes / max(seat.card.memory_bytes, 1),
+                native_threads=native and seat in on_cpu,
             )
-        )
-        slots.append(
-            {
+            slots = {
                 each.role: ModelSlot(
                     limits=each.limits,
                     profile=profile_of(config, each.role, models[each.role], seat.card),
+                    store=store,
                 )
                 for each in setups
             }
+            workers.append(
+                WorkerPlan(
+                    roles=tuple(seat.rows),
+                    start=Start(setups),
+                    slots=slots,
+                    token_bytes={role: models[role].token_bytes for role in seat.rows},
+                    environment=environment,
+                    cores=cores.pop(0) if seat in on_cpu else (),
+                    devices=seat.devices,
+                    budget=sizes.budgets[seat],
+                )
+            )
+        return workers
+
+    def assemble(self, workers: Sequence[WorkerPlan]) -> Plan:
+        config = self.config
+        target = open_checkpoint(config.model, dummy=config.load_format == "dummy")
+        context = min(
+            w.slots[Role.TARGET].limits.context for w in workers if Role.TARGET in w.roles
         )
-    is_one_device = len({seat.device for seat in seats}) == 1
-    settings = Settings(
-        policy=deployment.policy_name(config.mode, config.policy),
-        workers=tuple(slots),
-        host_pages=dict.fromkeys(models, sizes.host_pages),
-        max_active_requests=max_active,
-        service_interval_ns={
-            Role.DRAFT: _nanoseconds(config.draft_interval_ms),
-            Role.TARGET: _nanoseconds(config.target_interval_ms),
-        },
-        slack_ns=_nanoseconds(config.slack_ms),
-        auto_depth=config.depth == "auto",
-        lookup=config.lookup,
-        cached_pages=_cached_pages(config, sizes),
-        shared_cores=is_one_device and (not config.worker_cores if on_cpu else len(seats) > 1),
-    )
-    return Plan(
-        model=config.model,
-        target=target,
-        context=sizes.context,
-        workers=tuple(workers),
-        token_bytes={role: model.token_bytes for role, model in models.items()},
-        settings=settings,
-    )
+        if not config.max_model_len and context < target.weights.spec.max_positions:
+            _log.warning(
+                "The context is %d tokens, which is what the KV holds; set max_model_len for more.",
+                context,
+            )
+        is_one_device = len({(each.store.host, each.devices) for each in workers}) == 1
+        takes_turns = len(workers) > 1 if workers[0].devices else not config.worker_cores
+        settings = Settings(
+            policy=deployment.policy_name(config.mode, config.policy),
+            workers=tuple(each.slots for each in workers),
+            max_active_requests=deployment.max_active_requests(
+                {role: slot.limits.batch_rows for role, slot in each.slots.items()}
+                for each in workers
+            ),
+            service_interval_ns={
+                Role.DRAFT: _nanoseconds(config.draft_interval_ms),
+                Role.TARGET: _nanoseconds(config.target_interval_ms),
+            },
+            slack_ns=_nanoseconds(config.slack_ms),
+            auto_depth=config.depth == "auto",
+            lookup=config.lookup,
+            shared_cores=is_one_device and takes_turns,
+        )
+        return Plan(
+            model=config.model,
+            target=target,
+            context=context,
+            workers=tuple(workers),
+            settings=settings,
+        )
+
+    def _sizes(self, site: Site, models: Mapping[Role, Model], seats: list[Seat]) -> Sizes:
+        config = self.config
+        assert config.max_draft_batch and config.max_target_batch
+        rows = deployment.batch_rows(config.mode, config.max_draft_batch, config.max_target_batch)
+        max_active = deployment.max_active_requests({r: rows[r] for r in own} for own in self.roles)
+        if site.context:
+            config = msgspec.structs.replace(config, max_model_len=site.context)
+        host_pages = site.store.pages if site.store else None
+        return plan_memory(config, site.machine, models, seats, max_active, host_pages)
+
+
+def make_plan(config: Config, machine: Machine) -> Plan:
+    """For this machine alone."""
+    if config.ray_address:
+        raise ConfigError("This command runs on one machine; leave ray_address out.")
+    planner = Planner(config)
+    places = place_workers(config, machine)
+    return planner.assemble(planner.plan_workers(Site(machine=machine), places))
 
 
 def _cached_pages(config: Config, sizes: Sizes) -> int:
     """Unless the user sized the host store, idle prefixes must not take all the host's memory."""
     if not config.enable_prefix_caching:
         return 0
-    on_devices = sum(each.pages for each in sizes.budgets.values() if Role.TARGET in each.models)
+    budgets = sizes.budgets.values()
+    on_devices = sum(each.pages for each in budgets if Role.TARGET in each.models)
+    on_devices = on_devices or sum(each.pages for each in budgets)
     return sizes.host_pages if config.host_kv_tokens else on_devices
 
 
@@ -162,6 +225,7 @@ def _setup(config: Config, role: Role, model: Model, seat: Seat, sizes: Sizes) -
         kernels=config.kernels,
         dtype=model.dtype,
         quantization=model.quantization,
+        shards=seat.shards,
         limits=limits,
         host_pages=sizes.host_pages,
         pinned_pages=sizes.pinned_pages if seat.card.platform == "gpu" else 0,

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import itertools
 import secrets
+import time
 from collections.abc import Callable, Sequence
 
 import msgspec
@@ -32,6 +33,8 @@ class Sample:
     model: Checkpoint
     text: TextStream
     deliver: Deliver
+    timeout_s: float | None
+    submitted_s: float = dataclasses.field(default_factory=time.monotonic)
     has_begun: bool = False
 
     def advance(self, emit: Emit) -> Delta:
@@ -103,6 +106,7 @@ def make_samples(
                     model=model,
                     text=TextStream(model.tokenizer, prompt, params),
                     deliver=deliver,
+                    timeout_s=params.timeout_s,
                 )
             )
     return samples

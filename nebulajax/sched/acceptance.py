@@ -48,6 +48,10 @@ class DraftAcceptance:
         power = self.power(request)
         return [(each if each < _SUREST else _SUREST) ** power for each in request.confidences]
 
+    def observe_first(self, was_accepted: bool) -> None:
+        """Enough for the overall rate, and cheaper."""
+        self._overall.observe(was_accepted)
+
     def observe(self, request: Request, committed: list[int]) -> None:
         """The first proposal that was not sent is judged too, by the target's own next token."""
         surprise = 0.0

@@ -1,32 +1,31 @@
-"""Who holds pages in the host store: admission, shared prefixes, growth and release."""
+"""Who holds pages in the host stores: admission, shared prefixes, growth and release."""
 
 import collections
 from collections.abc import Callable, Mapping
 
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
-from nebulajax.kv.prefixes import SharedPages, extend_digests
+from nebulajax.kv.prefixes import extend_digests
 from nebulajax.protocol import Role
-from nebulajax.sched.interface import Counters, Settings
+from nebulajax.sched.interface import Counters
 from nebulajax.sched.policies.base import Policy
-from nebulajax.sched.state import Request
+from nebulajax.sched.state import Request, Store
 
 _WORTH_WAITING_PAGES = 4
+_PREFIX_WORTH = 0.5  # A host that has a whole prompt's KV may be this many batches fuller.
+
+_Found = dict[Store, list[int]]  # The store chosen for each model, and its pages of the prompt.
 
 
 class Admission:
     """A request gains pages as it grows, and keeps them in place until it ends (appendix E.1)."""
 
-    def __init__(self, settings: Settings, policy: Policy, counters: Counters) -> None:
-        self.pages = {
-            role: SharedPages(count, settings.cached_pages)
-            for role, count in settings.host_pages.items()
-        }
+    def __init__(self, policy: Policy, counters: Counters) -> None:
         self.queued: collections.OrderedDict[int, Request] = collections.OrderedDict()
         self.active: dict[int, Request] = {}  # In order of admission.
         self.draining: set[Request] = set()  # Closed, but a copy may still touch their pages.
-        self._max_active, self._policy = settings.max_active_requests, policy
-        self._shares_prefixes, self._counters = settings.cached_pages > 0, counters
-        self._promised: dict[bytes, Request] = {}  # Pages that a target's prefill will publish.
+        self.max_active = policy.fleet.max_active_requests()
+        self._policy, self._counters = policy, counters
+        self.promised: dict[bytes, Request] = {}  # Pages that a target's prefill will publish.
 
     def admit(self, lengths: Callable[[Request], Mapping[Role, int]]) -> list[Request]:
         """In order of arrival, while every active request could still grow by a page.
@@ -35,18 +34,20 @@ class Admission:
         """
         admitted = []
         for request in self.queued.values():
-            if len(self.active) >= self._max_active:
+            if len(self.active) >= self.max_active:
                 break
-            if request.awaited_digest in self._promised:
+            if request.awaited_digest in self.promised:
                 continue
             needed = lengths(request)
-            found = self._find_prefixes(request, needed)
-            request.awaited_digest = self._worth_awaiting(request, len(found[Role.TARGET]))
-            if request.awaited_digest in self._promised:
+            found = self._choose_stores(request, needed)
+            shared = next(len(found[store]) for store in found if store.role is Role.TARGET)
+            request.awaited_digest = self._worth_awaiting(request, shared)
+            if request.awaited_digest in self.promised:
                 continue
-            if not self._has_room(needed, found) or not self._policy.admit(request):
+            has_room = all(_has_room(store, needed[store.role], found[store]) for store in found)
+            if not has_room or not self._policy.admit(request):
                 break
-            self._adopt(request, found)
+            self._adopt(request, found, shared)
             self.reserve(request, needed)
             self.active[request.id] = request
             admitted.append(request)
@@ -54,55 +55,68 @@ class Admission:
 
     def reserve(self, request: Request, lengths: Mapping[Role, int]) -> bool:
         """Grows each model's pages to hold `lengths` tokens, or else changes nothing."""
-        missing = {
-            role: count
+        missing = [
+            (kv, kv.store.pages, count)
             for role, length in lengths.items()
-            if (count := pages_for(length) - len(request.kv[role].pages)) > 0
-        }
-        if any(count > self.pages[role].free for role, count in missing.items()):
+            if (kv := request.kv[role]).store and (count := pages_for(length) - len(kv.pages)) > 0
+        ]
+        if any(count > pages.free for _, pages, count in missing):
             return False
-        for role, count in missing.items():
+        for kv, pages, count in missing:
             # A new list, since messages that are on their way share the old one.
-            request.kv[role].pages = request.kv[role].pages + self.pages[role].take(count)
+            kv.pages = kv.pages + pages.take(count)
         return True
 
     def publish(self, request: Request, role: Role, length: int) -> None:
         """Offers other requests the first `length` tokens' KV, which the host store must hold."""
-        if self._shares_prefixes:
+        if (kv := request.kv[role]).store and kv.store.shares_prefixes:
             extend_digests(request.digests, request.tokens)
             digests = request.digests[: length // PAGE_TOKENS]
-            self.pages[role].publish(request.kv[role].pages, digests)
+            kv.store.pages.publish(kv.pages, digests)
             if role is Role.TARGET:
                 self._withdraw_promises(request, digests)
 
     def close(self, request: Request) -> None:
-        request.closed = True
+        request.closed = request.masked = True
         self.queued.pop(request.id, None)
         if self.active.pop(request.id, None):
             self._policy.dismiss(request)
+            for role in Role:
+                request.direct(role, None)
         self.draining.add(request)
         self.release_if_retired(request)
 
     def release_if_retired(self, request: Request) -> None:
         if request.closed and not request.batches:
             self.draining.remove(request)
-            self._policy.placement.forget(request)
             self._withdraw_promises(request, request.digests)
-            for role, pages in self.pages.items():
-                self.publish(request, role, request.kv[role].valid)
-                pages.release(request.kv[role].pages)
+            for role in Role:
+                self.release(request, role)
 
-    def _find_prefixes(
-        self, request: Request, lengths: Mapping[Role, int]
-    ) -> dict[Role, list[int]]:
-        """The last token is always left, since its logits are needed."""
-        if self._shares_prefixes:
-            extend_digests(request.digests, request.tokens)
-        found = {
-            role: self.pages[role].find(request.digests[: (length - 1) // PAGE_TOKENS])
-            for role, length in lengths.items()
-        }
-        return found | {Role.TARGET: []} if request.scores_prompt else found
+    def release(self, request: Request, role: Role) -> None:
+        """Gives up one model's KV. No batch may refer to the request."""
+        kv = request.kv[role]
+        self._policy.placement.forget(kv)
+        if kv.store:
+            self.publish(request, role, kv.valid)
+            kv.store.pages.release(kv.pages)
+        kv.store, kv.pages, kv.valid = None, [], 0
+
+    def _choose_stores(self, request: Request, lengths: Mapping[Role, int]) -> _Found:
+        """For each model, the least busy host that has room, or one that has the prefix."""
+
+        def rank(store: Store, pages: list[int]) -> tuple[bool, float]:
+            has_room = _has_room(store, lengths[store.role], pages)
+            known = len(pages) * PAGE_TOKENS / len(request.tokens)
+            return not has_room, store.load - _PREFIX_WORTH * known
+
+        found = {}
+        for role, length in lengths.items():
+            stores = self._policy.fleet.open_stores[role]
+            choices = [(store, _find_prefix(request, store, length)) for store in stores]
+            store, pages = min(choices, key=lambda each: rank(*each)) if stores[1:] else choices[0]
+            found[store] = pages
+        return found
 
     def _worth_awaiting(self, request: Request, found: int) -> bytes:
         """The digest of the next page that it could share, if that makes a long prefix."""
@@ -110,20 +124,15 @@ class Admission:
         is_usable = page < min(len(request.digests), (len(request.tokens) - 1) // PAGE_TOKENS)
         return request.digests[page] if is_usable and not request.scores_prompt else b""
 
-    def _has_room(self, lengths: Mapping[Role, int], found: Mapping[Role, list[int]]) -> bool:
-        return all(
-            pages_for(lengths[role]) - len(pages) + len(self.active)
-            <= self.pages[role].free - self.pages[role].count_idle(pages)
-            for role, pages in found.items()
-        )
-
-    def _adopt(self, request: Request, found: Mapping[Role, list[int]]) -> None:
-        for role, pages in found.items():
+    def _adopt(self, request: Request, found: _Found, shared: int) -> None:
+        for store, pages in found.items():
+            request.direct(store.role, store)
+            kv = request.kv[store.role]
+            kv.store = store
             if pages:
-                self.pages[role].share(pages)
-                request.kv[role].pages, request.kv[role].valid = pages, len(pages) * PAGE_TOKENS
-        shared = len(found[Role.TARGET])
-        self._promised |= dict.fromkeys(request.digests[shared:], request)
+                store.pages.share(pages)
+                kv.pages, kv.valid = pages, len(pages) * PAGE_TOKENS
+        self.promised |= dict.fromkeys(request.digests[shared:], request)
         if request.cached_tokens is None:  # After a preemption it would count its own.
             request.cached_tokens = shared * PAGE_TOKENS
             self._counters.prompt_tokens += len(request.tokens)
@@ -131,5 +140,20 @@ class Admission:
 
     def _withdraw_promises(self, request: Request, digests: list[bytes]) -> None:
         for digest in digests:
-            if self._promised.get(digest) is request:
-                del self._promised[digest]
+            if self.promised.get(digest) is request:
+                del self.promised[digest]
+
+
+def _find_prefix(request: Request, store: Store, length: int) -> list[int]:
+    """The last token is always left, since its logits are needed."""
+    if not store.shares_prefixes:
+        return []
+    extend_digests(request.digests, request.tokens)
+    if store.role is Role.TARGET and request.scores_prompt:
+        return []
+    return store.pages.find(request.digests[: (length - 1) // PAGE_TOKENS])
+
+
+def _has_room(store: Store, length: int, found: list[int]) -> bool:
+    needed = pages_for(length) - len(found) + len(store.requests)
+    return needed <= store.pages.free - store.pages.count_idle(found)

@@ -33,6 +33,10 @@ class DeviceCache:
         """The pages that are free, or could be freed."""
         return self.pages.free + self._unpinned_pages
 
+    @property
+    def copies(self) -> list[Copy]:
+        return [*self._behind, *self._current]
+
     def pin(self, copy: Copy) -> None:
         if not copy.pins:
             self._unpinned_pages -= len(copy.pages)

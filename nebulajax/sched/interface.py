@@ -11,7 +11,17 @@ import msgspec
 
 from nebulajax.config import MAX_DEPTH
 from nebulajax.profile import ModelProfile
-from nebulajax.protocol import Command, Limits, Role, Sampling, Scored
+from nebulajax.protocol import Command, Copied, Limits, Report, Role, Sampling, Scored
+from nebulajax.trace import JobRecord
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HostSlot:
+    """One model's store on one host. A host that was lost comes back under another number."""
+
+    host: int = 0
+    pages: int
+    cached_pages: int = 0  # Kept for their prefixes. With 0, none is shared.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,20 +30,20 @@ class ModelSlot:
 
     limits: Limits
     profile: ModelProfile
+    store: HostSlot
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
     policy: str  # `paper`, `resident` or `cohorts`.
     workers: tuple[Mapping[Role, ModelSlot], ...]
-    host_pages: Mapping[Role, int]
-    max_active_requests: int
+    max_active_requests: int  # With these workers. It follows their number.
     service_interval_ns: Mapping[Role, int]  # The paper's g.
     slack_ns: int  # The paper's Delta.
     auto_depth: bool = False  # Then `Limits.depth` is only the most.
     lookup: bool = False
-    cached_pages: int = 0  # Kept in each host store for their prefixes. With 0, none is shared.
     shared_cores: bool = False  # The workers' jobs slow each other down, as on one device.
+    network_bytes_per_ns: float = 1.25  # Between hosts, until a copy has been observed.
 
 
 class Submit(NamedTuple):
@@ -49,6 +59,51 @@ class Submit(NamedTuple):
 
 class Cancel(NamedTuple):
     request: int
+
+
+class Joined(NamedTuple):
+    """A worker is ready: one that was lost, or a new one with the next index."""
+
+    worker: int
+    slots: Mapping[Role, ModelSlot]
+
+
+class Drain(NamedTuple):
+    """It is to get no more batches. `Drained` follows once it has none."""
+
+    worker: int
+
+
+class Drained(NamedTuple):
+    worker: int
+
+
+class Lost(NamedTuple):
+    """The worker has ended, so nothing more will reach its host's store from it."""
+
+    worker: int
+
+
+class HostLost(NamedTuple):
+    """Its stores and workers are given up, whether or not they have ended."""
+
+    host: int
+
+
+class Move(NamedTuple):
+    """Copies pages between hosts. `Moved` must follow, once no more will be written."""
+
+    id: int
+    role: Role
+    source: int
+    source_pages: list[int]
+    destination: int
+    destination_pages: list[int]
+
+
+class Moved(NamedTuple):
+    id: int
+    copied: Copied | None  # None if it failed.
 
 
 class Send(NamedTuple):
@@ -69,6 +124,10 @@ class Emit(msgspec.Struct, frozen=True, gc=False):
     error: str | None = None
 
 
+Event = Submit | Cancel | Report | Joined | Drain | Lost | HostLost | Moved
+Action = Send | Emit | Move | Drained | JobRecord
+
+
 @dataclasses.dataclass(slots=True)
 class Counters:
     rounds: int = 0
@@ -82,5 +141,8 @@ class Counters:
     cached_tokens: int = 0
     migrations: int = 0
     preemptions: int = 0
+    moves_copied: int = 0
+    moves_recomputed: int = 0
+    network_bytes: int = 0
     h2d_bytes: int = 0
     d2h_bytes: int = 0

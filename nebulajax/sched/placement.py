@@ -3,19 +3,14 @@
 from nebulajax.kv.pages import pages_for
 from nebulajax.protocol import STAGES, Job, Role
 from nebulajax.sched.cache import Copy
-from nebulajax.sched.pool import RequestPool
-from nebulajax.sched.state import Batch, Lane, Request
+from nebulajax.sched.state import KV, Batch, Lane, Request
 
 
 class Placement:
-    """A request waits in its home lane's pool if it has a home, and else in the shared one."""
+    """A request waits in its home lane's pool if it has a home, and else in its store's."""
 
     def __init__(self, *, keeps_kv: bool) -> None:
-        self.shared = {
-            role: {job: RequestPool(job) for job in (Job.PREFILL, stage)}
-            for role, stage in STAGES.items()
-        }
-        self.waiting = dict.fromkeys([(r, job) for r in STAGES for job in self.shared[r]], 0)
+        self.waiting = {(role, job): 0 for role in Role for job in (Job.PREFILL, STAGES[role])}
         self._keeps_kv = keeps_kv
 
     def enter(
@@ -23,7 +18,8 @@ class Placement:
     ) -> None:
         kv = request.kv[role]
         home = kv.assigned or (kv.current if self._keeps_kv else None)
-        kv.pool = (home.pools if home else self.shared[role])[job]
+        assert kv.store is not None
+        kv.pool = (home.pools if home and home.worker.is_open else kv.store.pools)[job]
         kv.pool.add(request, now, predecessor)
         self.waiting[role, job] += 1
 
@@ -33,6 +29,20 @@ class Placement:
         assert pool is not None
         self.waiting[role, pool.job] -= 1
         return pool.remove(request)
+
+    def rehome(self, request: Request, role: Role) -> None:
+        """If it waits, it goes to the pool that it would enter now."""
+        if (pool := request.kv[role].pool) is not None:
+            self.enter(request, role, pool.job, *self.leave(request, role))
+
+    def vacate(self, lane: Lane) -> None:
+        """For a lane that takes no more batches. Copies that its last ones use are left."""
+        for copy in lane.cache.copies:
+            if not copy.pins:
+                self._evict(lane, copy)
+        for pool in lane.pools.values():
+            for waiting in list(pool):
+                self.rehome(waiting.request, lane.role)
 
     def reserve(self, batch: Batch) -> None:
         """Takes the rows out of their pools, and gives each its device pages."""
@@ -58,17 +68,17 @@ class Placement:
             if not self._keeps_kv and not row.copy.pins:
                 self._evict(batch.lane, row.copy)
 
-    def forget(self, request: Request) -> None:
-        """For a closed request that no batch refers to."""
-        for kv in request.kv.values():
-            for lane, copy in kv.copies.items():
-                lane.cache.drop(copy)
-            kv.copies.clear()
+    def forget(self, kv: KV) -> None:
+        """For a request that no batch refers to."""
+        for lane, copy in kv.copies.items():
+            lane.cache.drop(copy)
+        kv.copies.clear()
+        kv.current = None
 
     def _evict(self, lane: Lane, copy: Copy) -> None:
         request, kv = copy.request, copy.request.kv[lane.role]
         lane.cache.drop(kv.copies.pop(lane))
         if kv.current is lane:
             kv.current = None
-            if kv.pool is not None and self._keeps_kv and not kv.assigned:
-                self.enter(request, lane.role, kv.pool.job, *self.leave(request, lane.role))
+            if self._keeps_kv and not kv.assigned:
+                self.rehome(request, lane.role)

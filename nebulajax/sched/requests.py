@@ -6,25 +6,36 @@ Each stage enters its pool as soon as its predecessor starts, so it can be plann
 """
 
 import itertools
+from collections.abc import Iterator
 
 import msgspec
 
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
-from nebulajax.protocol import DRAFT_CATCH_UP, STAGES, Finished, Job, Role, RowInput, Scored
+from nebulajax.protocol import (
+    DRAFT_CATCH_UP,
+    NOT_FINITE,
+    STAGES,
+    Finished,
+    Job,
+    Role,
+    RowInput,
+    Scored,
+)
 from nebulajax.sched.admission import Admission
 from nebulajax.sched.interface import Counters, Emit, Settings, Submit
 from nebulajax.sched.lookup import NO_MATCH
 from nebulajax.sched.policies.base import Policy
-from nebulajax.sched.state import Batch, Request, Row
+from nebulajax.sched.state import SUSPECT_STRIKES, Batch, Request, Row
+
+_NOT_FINITE_ERROR = "The model's logits are not finite; check its weights, or try dtype=float32."
 
 
 class Requests:
     def __init__(self, settings: Settings, policy: Policy, counters: Counters) -> None:
-        self.admission = Admission(settings, policy, counters)
+        self.admission = Admission(policy, counters)
         self._placement, self._counters = policy.placement, counters
         self._speculation, self._shared_cores = policy.speculation, settings.shared_cores
-        drafts = [slots[Role.DRAFT].limits for slots in settings.workers if Role.DRAFT in slots]
-        self._draft_context = min((limits.context for limits in drafts), default=0)
+        self.draft_context = policy.fleet.draft_context()
         self._interrupted = False
         self._arrivals = itertools.count()
         self._starved: dict[Request, None] = {}  # They need a host page to go on.
@@ -61,18 +72,26 @@ class Requests:
         while self._starved:
             oldest = min(self._starved, key=lambda request: request.arrival)
             del self._starved[oldest]
-            self._advance(oldest, now)
+            self.advance(oldest, now)
             if oldest in self._starved:
-                youngest = max(self.admission.active.values(), key=lambda request: request.arrival)
+                youngest = max(self._rivals(oldest), key=lambda request: request.arrival)
                 if youngest is oldest or self.admission.draining:
                     return
-                self._preempt(youngest)
-        admitted = self.admission.admit(lambda each: self._lengths(each, len(each.tokens)))
+                self.preempt(youngest)
+        admitted = self.admission.admit(lambda each: self.lengths(each, len(each.tokens)))
         self._speculation.adapt(len(self.admission.active))
         for request in admitted:
             if request.queued_ns is None:
                 request.queued_ns = now - request.submitted_ns
-            self._advance(request, now)
+            self.advance(request, now)
+
+    def _rivals(self, request: Request) -> Iterator[Request]:
+        """Those with pages in one of its stores, itself included."""
+        for other in self.admission.active.values():
+            if any(
+                kv.store and kv.store is other.kv[role].store for role, kv in request.kv.items()
+            ):
+                yield other
 
     def inputs_for(self, batch: Batch) -> list[RowInput]:
         """Call once the rows' predecessors have finished."""
@@ -87,7 +106,7 @@ class Requests:
     def _input_for(self, batch: Batch, row: Row) -> RowInput:
         request = row.request
         start, tokens = request.kv[batch.lane.role].valid, request.tokens
-        if request.closed:
+        if request.masked:
             return RowInput()
         if batch.job is Job.PREFILL:
             first_token = batch.lane.role is Role.TARGET and row.reach == len(tokens)
@@ -109,21 +128,19 @@ class Requests:
             self._placement.enter(request, Role.TARGET, Job.VERIFY, now, batch)
         elif batch.job is Job.VERIFY:
             request.verifying, request.round_open, request.drafted = batch, False, False
-            self._advance(request, now)
+            self.advance(request, now)
 
     def job_finished(self, batch: Batch, report: Finished, now: int) -> list[Emit]:
         emits, role = [], batch.lane.role
         results = zip(batch.rows, batch.inputs, report.tokens, strict=True)
         for index, (row, given, chosen) in enumerate(results):
-            if (request := row.request).closed:
+            if (request := row.request).masked:
                 continue
             if given.tokens and index not in report.failures:
                 request.kv[role].valid = row.copy.valid = given.end(batch.job)
             scored = report.scored.get(index, [])
             if index in report.failures:
-                emits.append(Emit(request.id, [], "error", error=report.failures[index]))
-                self._interrupted = True
-                self._close(request)
+                emits.append(self.fail(request, report.failures[index]))
             elif batch.job is Job.DRAFT:
                 request.draft, request.confidences = chosen, report.confidences[index]
             elif batch.job is Job.VERIFY:
@@ -135,7 +152,7 @@ class Requests:
                     request.decoding = True
                     emits.append(self._commit(request, chosen, scored[len(given.followers) :], now))
             if not request.round_open:
-                self._advance(request, now)
+                self.advance(request, now)
         if batch.job is Job.VERIFY:
             self._speculation.adapt(len(self.admission.active), batch)
         return emits
@@ -144,14 +161,29 @@ class Requests:
         for row in batch.rows:
             request = row.request
             request.batches -= 1
-            if request.closed:
+            if request.masked:
                 self.admission.release_if_retired(request)
             elif batch.job is Job.PREFILL:
                 self.admission.publish(request, batch.lane.role, row.reach)
+            else:
+                request.kv[batch.lane.role].strikes = 0
 
-    def _advance(self, request: Request, now: int) -> None:
+    def fail(self, request: Request, error: str) -> Emit:
+        self._interrupted = True
+        self._close(request)
+        return Emit(request.id, [], "error", error=error)
+
+    def withdraw(self, request: Request) -> None:
+        """Masks its rows, and takes it out of every pool."""
+        request.masked = True
+        for role, kv in request.kv.items():
+            if kv.pool is not None:
+                self._placement.leave(request, role)
+        self._starved.pop(request, None)
+
+    def advance(self, request: Request, now: int) -> None:
         """Puts the request in the pools of whatever it can do next. Safe to call at any time."""
-        if request.closed or request.round_open:
+        if request.masked or request.round_open:
             return
         # How long the request can be once the target's current job ends.
         length = len(request.tokens)
@@ -172,7 +204,7 @@ class Requests:
         elif request.verifying and (draft_behind or length >= request.max_length):
             return  # What comes next depends on the verdict.
         elif reach > request.reserved:
-            if not self.admission.reserve(request, self._lengths(request, reach)):
+            if not self.admission.reserve(request, self.lengths(request, reach)):
                 if not request.verifying:
                     self._starved[request] = None
                 return
@@ -191,14 +223,16 @@ class Requests:
             self._placement.enter(request, role, Job.PREFILL, now)
 
     def _draft_room(self, request: Request) -> int:
-        """Falls to 0 for the last token, and beyond the draft's context. It never rises."""
-        return max(min(request.max_length - 1, self._draft_context + 1) - len(request.tokens), 0)
+        """0 for the last token, beyond the draft's context, and if it seems to kill drafts."""
+        if request.kv[Role.DRAFT].strikes >= SUSPECT_STRIKES:
+            return 0
+        return max(min(request.max_length - 1, self.draft_context + 1) - len(request.tokens), 0)
 
-    def _lengths(self, request: Request, length: int) -> dict[Role, int]:
+    def lengths(self, request: Request, length: int) -> dict[Role, int]:
         """The host tokens that each model needs for a request of `length`."""
         lengths = {Role.TARGET: min(length, request.max_length)}
-        if self._draft_context and self._draft_room(request):
-            lengths[Role.DRAFT] = min(length, request.max_length, self._draft_context)
+        if self.draft_context and self._draft_room(request):
+            lengths[Role.DRAFT] = min(length, request.max_length, self.draft_context)
         return lengths
 
     def _accept(self, request: Request, chosen: list[int]) -> list[int]:
@@ -223,6 +257,8 @@ class Requests:
         if not request.stop_token_ids.isdisjoint(tokens):
             last = next(at for at, token in enumerate(tokens) if token in request.stop_token_ids)
             tokens, reason = tokens[: last + 1], "stop"
+        elif tokens[-1] == NOT_FINITE:
+            tokens, reason = tokens[:-1], "error"
         request.tokens += tokens
         request.committed_ns = now
         self._counters.generated_tokens += len(tokens)
@@ -232,14 +268,15 @@ class Requests:
             self._close(request)
         prompt_scored, request.prompt_scored = request.prompt_scored, []
         facts = (request.cached_tokens or 0, request.queued_ns or 0)
-        return Emit(request.id, tokens, reason, *facts, scored[: len(tokens)], prompt_scored)
+        error = _NOT_FINITE_ERROR if reason == "error" else None
+        return Emit(request.id, tokens, reason, *facts, scored[: len(tokens)], prompt_scored, error)
 
-    def _preempt(self, request: Request) -> None:
+    def preempt(self, request: Request) -> None:
         """It is admitted again later. The text is the same, as it depends on the seed alone."""
         self._close(request)
         self._counters.preemptions += 1
         self._interrupted = True
-        self.admission.queued[request.id] = Request(
+        heir = self.admission.queued[request.id] = Request(
             id=request.id,
             arrival=request.arrival,
             tokens=list(request.tokens),
@@ -250,13 +287,12 @@ class Requests:
             cached_tokens=request.cached_tokens,
             queued_ns=request.queued_ns,
         )
+        for role, kv in request.kv.items():
+            heir.kv[role].strikes = kv.strikes
         self.admission.queued.move_to_end(request.id, last=False)
 
     def _close(self, request: Request) -> None:
-        for role, kv in request.kv.items():
-            if kv.pool is not None:
-                self._placement.leave(request, role)
-        self._starved.pop(request, None)
+        self.withdraw(request)
         self.admission.close(request)
 
 

@@ -8,7 +8,6 @@ import heapq
 import itertools
 from collections.abc import Iterable
 
-from nebulajax.kv.pages import pages_for
 from nebulajax.profile import Workload
 from nebulajax.protocol import (
     STAGES,
@@ -16,17 +15,33 @@ from nebulajax.protocol import (
     Input,
     Job,
     Prepare,
-    Report,
     Retired,
     RowLayout,
     Started,
     as_drafted,
 )
-from nebulajax.sched.interface import Cancel, Counters, Emit, Send, Settings, Submit
+from nebulajax.sched.fleet import Fleet
+from nebulajax.sched.interface import (
+    Action,
+    Cancel,
+    Counters,
+    Drain,
+    Drained,
+    Emit,
+    Event,
+    HostLost,
+    Joined,
+    Lost,
+    Moved,
+    Send,
+    Settings,
+    Submit,
+)
 from nebulajax.sched.policies.base import Decision, Policy
 from nebulajax.sched.policies.cohorts import CohortPolicy
 from nebulajax.sched.policies.paper import PaperPolicy
 from nebulajax.sched.policies.resident import ResidentPolicy
+from nebulajax.sched.recovery import Recovery
 from nebulajax.sched.requests import Requests
 from nebulajax.sched.state import Batch, Lane, Phase, Row, Worker
 from nebulajax.trace import JobRecord
@@ -37,19 +52,16 @@ _POLICIES: dict[str, type[Policy]] = {
     "cohorts": CohortPolicy,
 }
 
-Action = Send | Emit | JobRecord
+_FleetEvent = Joined | Drain | Lost | HostLost
 
 
 class Scheduler:
     def __init__(self, settings: Settings) -> None:
-        for slots in settings.workers:  # F.2: any one request must fit any worker.
-            for role, slot in slots.items():
-                room = min(slot.limits.pages, settings.host_pages[role])
-                assert pages_for(slot.limits.context) <= room
-        self.counters = Counters()
-        self.workers = [Worker(index, slots) for index, slots in enumerate(settings.workers)]
-        self.policy = _POLICIES[settings.policy](settings, self.workers)
+        self.counters, self.fleet = Counters(), Fleet(settings)
+        self.workers = self.fleet.workers
+        self.policy = _POLICIES[settings.policy](settings, self.fleet)
         self.requests = Requests(settings, self.policy, self.counters)
+        self.recovery = Recovery(self.policy, self.requests, self.counters)
         self._batches: dict[int, Batch] = {}
         self._batch_ids = itertools.count(1)
         # A step looks only at what may have changed, so it costs no more with more workers.
@@ -65,22 +77,29 @@ class Scheduler:
             heapq.heappop(alarms)
         return alarms[0][0] if alarms else None
 
-    def step(self, now: int, events: Iterable[Submit | Cancel | Report]) -> list[Action]:
+    def step(self, now: int, events: Iterable[Event]) -> list[Action]:
         results = [result for event in events for result in self._apply(now, event)]
-        if self.requests.settle(now):  # A batch may have been waiting for a row that is gone.
+        moves, has_masked = self.recovery.settle(now)
+        results += moves
+        if self.requests.settle(now) or has_masked:  # A batch may be waiting for such a row.
             self._to_progress |= dict.fromkeys(self._batches.values())
         while (wake_ns := self.wake_ns) is not None and wake_ns <= now:
             self._wake(self.workers[self._alarms[0][1]])
         for worker in sorted(self._to_plan, key=lambda worker: worker.available_ns):
             self._plan(now, worker)
-        batches, self._to_progress = self._to_progress, {}
+        batches = [batch for batch in self._to_progress if batch.id in self._batches]  # Not lost.
+        self._to_progress = {}
         return [*(send for batch in batches for send in self._progress(batch)), *results]
 
-    def _apply(self, now: int, event: Submit | Cancel | Report) -> Iterable[Action]:
+    def _apply(self, now: int, event: Event) -> Iterable[Action]:
         if isinstance(event, Submit):
             self.requests.submit(event, now)
         elif isinstance(event, Cancel):
             self.requests.cancel(event.request)
+        elif isinstance(event, Moved):
+            self.recovery.mover.finish(event)
+        elif isinstance(event, _FleetEvent):
+            return self._change_fleet(event)
         elif batch := self._batches.get(event.batch):
             # A report that does not follow from the batch's phase is stale, and is dropped.
             match event, batch.phase:
@@ -89,8 +108,50 @@ class Scheduler:
                 case Finished() as finished, Phase.STARTED:
                     return self._finished(now, batch, finished)
                 case Retired() as retired, Phase.FINISHED:
-                    return [self._retired(batch, retired)]
+                    return [self._retired(batch, retired), *self._drained(batch.lane.worker)]
         return ()
+
+    def _change_fleet(self, event: _FleetEvent) -> list[Action]:
+        actions: list[Action] = []
+        match event:
+            case Joined(index, slots):
+                self._offer(self.fleet.join(index, slots))
+            case Drain(index):
+                self._close(self.workers[index])
+                self.workers[index].is_draining = True
+                actions += self._drained(self.workers[index])
+            case Lost(index):
+                actions += self._lose(self.workers[index], may_blame=True)
+            case HostLost(host):
+                for worker in self.fleet.give_up(host):
+                    actions += self._lose(worker, may_blame=False)
+        self.policy.fleet_changed()
+        self.recovery.fleet_changed()
+        for worker in self.workers:  # Whatever each was waiting for may have changed.
+            self._wake(worker)
+        return actions
+
+    def _close(self, worker: Worker) -> None:
+        self.fleet.close(worker)
+        self._to_plan.pop(worker, None)
+        for lane in worker.lanes.values():
+            self.policy.placement.vacate(lane)
+
+    def _drained(self, worker: Worker) -> list[Drained]:
+        return [Drained(worker.index)] if worker.is_draining and not any(worker.banks) else []
+
+    def _lose(self, worker: Worker, *, may_blame: bool) -> list[Emit]:
+        batches = sorted(filter(None, worker.banks), key=lambda batch: batch.id)
+        # It may have died before it could say that the job had started.
+        running = [batch for batch in batches if Phase.FED <= batch.phase <= Phase.STARTED][:1]
+        emits = []
+        for batch in batches:
+            emits += self.recovery.abandon(batch, is_to_blame=may_blame and batch in running)
+        for batch in batches:
+            self._release(batch)
+        worker.latest, worker.is_draining = None, False
+        self._close(worker)
+        return emits
 
     def _sleep(self, worker: Worker, until_ns: int) -> None:
         worker.asleep_until_ns = until_ns
@@ -145,7 +206,7 @@ class Scheduler:
         if batch.phase is Phase.FROZEN:
             for row in batch.rows:
                 writer = row.request.kv[lane.role].writer
-                if writer and not row.request.closed and not self._is_resident(writer, lane):
+                if writer and not row.request.masked and not self._is_resident(writer, lane):
                     writer.awaited_by[batch] = None  # A restore reads what it writes back.
                     return []
             batch.phase = Phase.PREPARED
@@ -155,7 +216,7 @@ class Scheduler:
         if batch.phase is Phase.PREPARED:
             for row in batch.rows:
                 before = row.predecessor
-                if before and before.phase is not Phase.FINISHED and not row.request.closed:
+                if before and before.phase is not Phase.FINISHED and not row.request.masked:
                     before.awaited_by[batch] = None
                     return sends
             self._feed(batch)
@@ -168,7 +229,7 @@ class Scheduler:
     def _layout(self, lane: Lane, row: Row) -> RowLayout:
         kv, copy = row.request.kv[lane.role], row.copy
         start = copy.valid if self.policy.keeps_kv else 0
-        if row.request.closed:
+        if row.request.masked:
             return RowLayout(kv.pages, copy.pages, start, start, kv.version)
         copy.valid = kv.valid
         return RowLayout(kv.pages, copy.pages, start, kv.valid, kv.version)
@@ -192,7 +253,7 @@ class Scheduler:
         batch.end_ns = now + cost.job_ns(batch.workload)  # Eq. 4.
         batch.write_back_ns = cost.write_back.time_ns(batch.workload.tokens * batch.workload.passes)
         for row in batch.rows:
-            if not row.request.closed:
+            if not row.request.masked:
                 self.requests.job_started(row.request, batch, now)
         if (bind_ns := self.policy.bind_ns(worker)) > now:
             self._sleep(worker, bind_ns)
@@ -215,6 +276,19 @@ class Scheduler:
         lane = batch.lane
         lane.cost.write_back.observe(report.written)
         self.counters.d2h_bytes += report.written.nbytes
+        self._release(batch)
+        return JobRecord(
+            worker=lane.worker.index,
+            role=lane.role,
+            rows=sum([bool(given.tokens) for given in batch.inputs]),
+            workload=batch.workload,
+            stamps=report.stamps,
+            restored_bytes=batch.restored_bytes,
+            written_bytes=report.written.nbytes,
+        )
+
+    def _release(self, batch: Batch) -> None:
+        lane = batch.lane
         lane.worker.banks[batch.bank] = None
         del self._batches[batch.id]
         self._to_progress |= batch.awaited_by
@@ -225,12 +299,3 @@ class Scheduler:
             if (kv := row.request.kv[lane.role]).writer is batch:
                 kv.writer = None
         self.requests.job_retired(batch)
-        return JobRecord(
-            worker=lane.worker.index,
-            role=lane.role,
-            rows=sum([bool(given.tokens) for given in batch.inputs]),
-            workload=batch.workload,
-            stamps=report.stamps,
-            restored_bytes=batch.restored_bytes,
-            written_bytes=report.written.nbytes,
-        )

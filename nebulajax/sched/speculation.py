@@ -12,14 +12,16 @@ for the most tokens a second at the costs observed:
 import itertools
 import math
 import operator
+from collections.abc import Callable
 
 from nebulajax.profile import Workload
 from nebulajax.protocol import Job, Role
 from nebulajax.sched.acceptance import DraftAcceptance, LookupAcceptance
+from nebulajax.sched.fleet import Fleet
 from nebulajax.sched.interface import Settings
 from nebulajax.sched.lookup import as_text, look_up
 from nebulajax.sched.pace import Pools, pace_of, tokens_per_round
-from nebulajax.sched.state import Batch, Request, Worker
+from nebulajax.sched.state import Batch, Request
 
 _GAIN_TO_CHANGE = 1.01
 _GAIN_TO_START = 1.05  # Leaving depth 0 costs a prefill of all that the draft has missed.
@@ -34,40 +36,52 @@ _TRIM_STEPS = 16
 
 
 class Speculation:
-    def __init__(self, settings: Settings, workers: list[Worker]) -> None:
-        drafts, targets = ([w.lanes[role] for w in workers if role in w.lanes] for role in Role)
-        self._is_auto, self.most = settings.auto_depth, targets[0].limits.depth
+    def __init__(self, settings: Settings, fleet: Fleet) -> None:
+        self._settings, self._fleet = settings, fleet
+        self._is_auto, self.most = settings.auto_depth, fleet.lanes[Role.TARGET][0].limits.depth
         self.lookup_depth = self.most if settings.lookup else 0
-        self._deepest = self.most if drafts else 0
-        self.depth = self._cap = 0 if self._is_auto else self._deepest
-        self._job_ns = {lane.role: lane.cost.job_ns for lane in drafts + targets}
-        self._pools = Pools(
+        self.depth = self._cap = 0
+        self._drafts, self._lookups = DraftAcceptance(), LookupAcceptance()
+        self._requests, self.context, self._idle_ns = 0, 0, 0.0
+        self._proposals: float = 0  # Verified, in a usual round.
+        self._plain_jobs, self._wants_scout = 0, False
+        self._job_ns: dict[Role, Callable[[Workload], int]] = {}
+        self.fleet_changed()
+
+    @property
+    def acceptance(self) -> float:
+        return self._drafts.rate
+
+    def fleet_changed(self) -> None:
+        settings, (drafts, targets) = self._settings, self._fleet.lanes.values()
+        self._deepest, self._requests = self.most if drafts else 0, 0
+        if not (self._is_auto and drafts):
+            self.depth = self._cap = self._deepest
+            self._proposals, self._idle_ns, self._wants_scout = 0, 0, False
+        for lane in drafts + targets:
+            self._job_ns.setdefault(lane.role, lane.cost.job_ns)
+        self.pools = Pools(
             draft_workers=len(drafts),
-            target_workers=1 if settings.shared_cores else len(targets),
+            target_workers=1 if settings.shared_cores else max(len(targets), 1),
             draft_rows=drafts[0].limits.batch_rows if drafts else 0,
-            target_rows=targets[0].limits.batch_rows,
+            target_rows=targets[0].limits.batch_rows if targets else 1,
             in_turns=settings.shared_cores or settings.policy == "cohorts",
             job_ns=self._job_ns,
         )
-        self._drafts, self._lookups = DraftAcceptance(), LookupAcceptance()
-        self._requests, self._context, self._idle_ns = 0, 0, 0.0
-        self._proposals: float = 0  # Verified, in a usual round.
-        self._plain_jobs, self._wants_scout = 0, False
 
     def adapt(self, requests: int, finished: Batch | None = None) -> None:
         """Decision 1. Call it when the load changes, and when a verify job has finished."""
-        if not (self._is_auto and self._deepest and requests):
-            return
         if finished:
-            self._context = finished.workload.context // len(finished.rows)
+            self.context = finished.workload.context // len(finished.rows)
             for role, kv in finished.rows[0].request.kv.items():
                 if kv.last_run:  # An unused worker's costs have never been corrected.
                     self._job_ns[role] = kv.last_run.cost.job_ns
-        elif requests == self._requests:
+        is_news = finished or requests != self._requests
+        if not (self._is_auto and self._deepest and requests and is_news):
             return
         self._requests = requests
         choices = [0, *_FRACTIONS, *range(1, self.most + 1)]
-        paces = {each: pace_of(self._pools, requests, self._context, each) for each in choices}
+        paces = {each: pace_of(self.pools, requests, self.context, each) for each in choices}
         rate = self._drafts.rate
         rates = {n: pace.rounds_per_ns * tokens_per_round(rate, n) for n, pace in paces.items()}
         rates[self._proposals] *= _GAIN_TO_CHANGE if self.depth else _GAIN_TO_START
@@ -104,7 +118,7 @@ class Speculation:
             for row in batch.rows:
                 row.request.proposals = row.request.draft
             return
-        rows = [row for row in batch.rows if not row.request.closed]
+        rows = [row for row in batch.rows if not row.request.masked]
         survivals = [self._gather(row.request, row.reach) for row in rows]
         if self._is_auto and any(survivals):
             context = sum([len(row.request.tokens) for row in rows])
@@ -113,7 +127,9 @@ class Speculation:
                 row.request.proposals = row.request.proposals[:count]
 
     def observe(self, request: Request, committed: list[int]) -> None:
-        if request.draft and (self._is_auto or self.lookup_depth):
+        if request.draft and not (self._is_auto or self.lookup_depth):
+            self._drafts.observe_first(request.draft[0] == committed[0])
+        elif request.draft:
             self._drafts.observe(request, committed)
             request.scouting = max(request.scouting - 1, 0)
         if request.match.tokens:
@@ -124,7 +140,7 @@ class Speculation:
         missed = len(request.tokens) - request.kv[Role.DRAFT].valid
         if missed <= 2 * self.most:
             return True
-        rows = min(self._requests, self._pools.target_rows)
+        rows = min(self._requests or 1, self.pools.target_rows)
         plain_ns = self._job_ns[Role.TARGET](Workload(Job.VERIFY, rows, 1, 0)) / rows
         chunk_ns = self._job_ns[Role.DRAFT](Workload(Job.PREFILL, _LONG_CHUNK, 1, 0))
         return missed * chunk_ns / _LONG_CHUNK <= room * plain_ns * _LIKELY_SAVING
@@ -134,7 +150,7 @@ class Speculation:
             return self._plain_jobs >= _MOST_SCOUT_GAP
         job_ns = self._job_ns
         scout_ns = _SCOUT_ROUNDS * job_ns[Role.DRAFT](Workload(Job.DRAFT, 1, 1, 0))
-        scout_ns += job_ns[Role.DRAFT](Workload(Job.PREFILL, self._context, 1, 0))
+        scout_ns += job_ns[Role.DRAFT](Workload(Job.PREFILL, self.context, 1, 0))
         plain_ns = self._plain_jobs * job_ns[Role.TARGET](Workload(Job.VERIFY, 1, 1, 0))
         return scout_ns <= _SCOUT_SHARE * plain_ns
 

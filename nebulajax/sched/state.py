@@ -1,25 +1,30 @@
-"""The scheduler's records of requests, batches and workers."""
+"""The scheduler's records of requests, batches, stores and workers."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import enum
-from collections.abc import Mapping
 
 from nebulajax.kv.banks import BANKS
+from nebulajax.kv.prefixes import SharedPages
 from nebulajax.profile import Workload
 from nebulajax.protocol import STAGES, Job, Role, RowInput, Sampling, Scored
 from nebulajax.sched.cache import Copy, DeviceCache
 from nebulajax.sched.cost import CostModel
-from nebulajax.sched.interface import ModelSlot
+from nebulajax.sched.interface import HostSlot, ModelSlot
 from nebulajax.sched.lookup import NO_MATCH, Match
 from nebulajax.sched.pool import RequestPool
+
+SUSPECT_STRIKES = 2
 
 
 @dataclasses.dataclass(slots=True, eq=False)
 class KV:
     """One model's KV for one request: the truth in the host store, and its copies on devices."""
 
+    store: Store | None = None
+    destination: Store | None = None  # Where it belongs. It moves if that is not `store`.
     pages: list[int] = dataclasses.field(default_factory=list)
     valid: int = 0  # Later positions may be written, but hold rejected proposals.
     version: int = 0  # The last batch to write.
@@ -30,6 +35,7 @@ class KV:
     last_run: Lane | None = None
     pool: RequestPool | None = None  # Where the request waits for this model.
     prefilling: bool = False
+    strikes: int = 0  # Workers that died in its jobs, since its last whole round.
 
     def roll_back(self, length: int) -> None:
         if self.valid > length:
@@ -59,7 +65,9 @@ class Request:
     decoding: bool = False  # The target's prefill is done.
     round_open: bool = False  # From entering a pool until the round's verify job starts.
     drafted: bool = False  # From the start of its draft job until then.
+    masked: bool = False  # Its rows do nothing: it is closed, or suspended until they retire.
     closed: bool = False
+    resumed_ns: int = 0
 
     digests: list[bytes] = dataclasses.field(default_factory=list)  # Of its full pages.
     awaited_digest: bytes = b""  # It stays queued while another request is computing this page.
@@ -75,6 +83,15 @@ class Request:
     scouting: int = 0  # Rounds left in which it drafts though the usual depth is 0.
     text: str = ""  # Its tokens, in the form that lookup searches.
     match: Match = NO_MATCH
+
+    def direct(self, role: Role, store: Store | None) -> None:
+        """Says where one model's KV belongs. It counts there from now on."""
+        kv = self.kv[role]
+        if kv.destination:
+            del kv.destination.requests[self]
+        if store:
+            store.requests[self] = None
+        kv.destination = store
 
     @property
     def scores_prompt(self) -> bool:
@@ -118,15 +135,37 @@ class Batch:
     awaited_by: dict[Batch, None] = dataclasses.field(default_factory=dict)
 
 
-class Lane:
-    """One model on one worker."""
+def _pools_for(role: Role) -> dict[Job, RequestPool]:
+    return {job: RequestPool(job) for job in (Job.PREFILL, STAGES[role])}
 
-    def __init__(self, worker: Worker, role: Role, slot: ModelSlot) -> None:
-        self.worker, self.role, self.limits = worker, role, slot.limits
+
+class Store:
+    """One model on one host."""
+
+    def __init__(self, role: Role, slot: HostSlot) -> None:
+        self.role, self.host = role, slot.host
+        self.pages = SharedPages(slot.pages, slot.cached_pages)
+        self.shares_prefixes = slot.cached_pages > 0
+        self.pools = _pools_for(role)  # For its requests that are at home on no worker.
+        self.lanes: collections.deque[Lane] = collections.deque()  # Those that take batches.
+        self.requests: dict[Request, None] = {}  # The active ones that are here, or on their way.
+        self.is_lost = False
+
+    @property
+    def load(self) -> float:
+        """In batches for each of its workers, with one request more."""
+        return (len(self.requests) + 1) / sum([lane.limits.batch_rows for lane in self.lanes])
+
+
+class Lane:
+    """One model on one worker, from its start to its end."""
+
+    def __init__(self, worker: Worker, store: Store, slot: ModelSlot) -> None:
+        self.worker, self.store, self.role, self.limits = worker, store, store.role, slot.limits
+        self.profile = slot.profile
         self.cost = CostModel(slot.profile)
         self.cache = DeviceCache(slot.limits.pages)
-        # For the requests that are at home here.
-        self.pools = {job: RequestPool(job) for job in (Job.PREFILL, STAGES[role])}
+        self.pools = _pools_for(self.role)  # For the requests that are at home here.
 
     @property
     def free_rows(self) -> int:
@@ -136,9 +175,11 @@ class Lane:
 
 
 class Worker:
-    def __init__(self, index: int, slots: Mapping[Role, ModelSlot]) -> None:
+    def __init__(self, index: int) -> None:
         self.index = index
-        self.lanes = {role: Lane(self, role, slot) for role, slot in slots.items()}
+        self.lanes: dict[Role, Lane] = {}
+        self.is_open = False  # It takes new batches.
+        self.is_draining = False
         self.banks: list[Batch | None] = [None] * BANKS
         self.latest: Batch | None = None
         self.busy_ns = 0
@@ -147,7 +188,8 @@ class Worker:
     @property
     def can_prepare(self) -> bool:
         """F.2: it has a free bank, and no batch that is still waiting to start."""
-        return None in self.banks and (self.latest is None or self.latest.phase >= Phase.STARTED)
+        is_free = self.is_open and None in self.banks
+        return is_free and (self.latest is None or self.latest.phase >= Phase.STARTED)
 
     @property
     def available_ns(self) -> int:

@@ -15,8 +15,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from nebulajax.errors import EngineError, RequestError
+from nebulajax.errors import EngineError, NebulaError, RequestError
 from nebulajax.outputs import Delta
+from nebulajax.protocol import Role
 from nebulajax.runtime.llm import LLM
 from nebulajax.runtime.stream import Stream
 from nebulajax.server import schema
@@ -32,13 +33,15 @@ _BodyT = TypeVar("_BodyT", bound=schema.Body)
 _Endpoint = Callable[[Request], Awaitable[Response]]
 
 
-def create_app(llm: LLM, names: list[str], monitor: Monitor) -> Starlette:
-    routes = _Routes(llm, names, monitor)
+def create_app(llm: LLM, names: list[str], monitor: Monitor, timeout_s: float | None) -> Starlette:
+    """`timeout_s` is the longest deadline."""
+    routes = _Routes(llm, names, monitor, timeout_s)
     posts = {
         "/v1/completions": routes.generating(routes.completion),
         "/v1/chat/completions": routes.generating(routes.chat),
         "/tokenize": _answering(routes.tokenize),
         "/detokenize": _answering(routes.detokenize),
+        "/workers": routes.add_worker,
     }
     gets = {
         "/v1/models": routes.models,
@@ -48,10 +51,11 @@ def create_app(llm: LLM, names: list[str], monitor: Monitor) -> Starlette:
         "/stats": routes.stats,
         "/metrics": routes.metrics,
     }
-    handled = (RequestError, EngineError, HTTPException, ClientDisconnect)
+    handled = (NebulaError, HTTPException, ClientDisconnect)
     return Starlette(
         routes=[Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()]
-        + [Route(path, endpoint) for path, endpoint in gets.items()],
+        + [Route(path, endpoint) for path, endpoint in gets.items()]
+        + [Route("/workers/{index:int}", routes.remove_worker, methods=["DELETE"])],
         exception_handlers=dict.fromkeys(handled, _error_response),
     )
 
@@ -59,27 +63,34 @@ def create_app(llm: LLM, names: list[str], monitor: Monitor) -> Starlette:
 class _Routes:
     """Those that take a body run in a thread, since tokenizing can take a while."""
 
-    def __init__(self, llm: LLM, names: list[str], monitor: Monitor) -> None:
+    def __init__(
+        self, llm: LLM, names: list[str], monitor: Monitor, timeout_s: float | None
+    ) -> None:
+        self._timeout_s = timeout_s
         self._llm, self._names, self._monitor = llm, names, monitor
         self._target, self._created = llm._plan.target, int(time.time())
         self._target.token_bytes(0)  # The first takes a second, in which streams would wait.
 
     def generating(self, open_request: Callable[[Json], _Opened]) -> _Endpoint:
         async def endpoint(request: Request) -> Response:
-            arrival_s, raw = time.monotonic(), await _read(request)
+            arrival_s, raw, backlog = time.monotonic(), await _read(request), self._monitor.backlog
+            backlog.check()  # Before the work of tokenizing.
             body, stream, reply = await run_in_threadpool(
                 lambda: open_request(schema.decode_fields(raw))
             )
-            deltas = self._monitor.watch(stream, body.n, arrival_s)
-            if not body.stream:
-                return await _whole(request, deltas, reply)
-            return _EventStream(_events(deltas, reply, bool(body.stream_options.include_usage)))
+            with contextlib.ExitStack() as held:
+                held.enter_context(backlog.holding(body.n * len(stream.prompt_token_ids)))
+                deltas = self._monitor.watch(stream, body.n, arrival_s)
+                if not body.stream:
+                    return await _whole(request, deltas, reply)
+                events = _events(deltas, reply, bool(body.stream_options.include_usage))
+                return _EventStream(events, held.pop_all())
 
         return endpoint
 
     def completion(self, fields: Json) -> _Opened:
         body = self._body(fields, schema.CompletionBody)
-        changes: Json = {"logprobs": body.logprobs}
+        changes: Json = {"logprobs": body.logprobs, "timeout_s": self._deadline(body)}
         if body.echo and body.logprobs is not None and body.prompt_logprobs is None:
             changes["prompt_logprobs"] = body.logprobs
         if body.echo and body.token_limit == 0:
@@ -98,6 +109,7 @@ class _Routes:
     def chat(self, fields: Json) -> _Opened:
         body, chat = self._body(fields, schema.ChatBody), schema.convert(fields, schema.Templated)
         changes: Json = {"logprobs": body.top_logprobs if body.logprobs else None}
+        changes["timeout_s"] = self._deadline(body)
         if forced := forced_calls(body, chat.tools, self._target.tokenizer):
             changes["structured_outputs"] = forced
         stream = self._llm.stream_chat(
@@ -144,7 +156,7 @@ class _Routes:
         return _json(self._describe(request.path_params["name"]))
 
     async def health(self, request: Request) -> Response:
-        self._llm.stream([])  # Raises if the engine has stopped.
+        self._llm._engine.check_serving()
         return _json({"status": "ok"})
 
     async def stats(self, request: Request) -> Response:
@@ -153,6 +165,19 @@ class _Routes:
     async def metrics(self, request: Request) -> Response:
         text = prometheus_client.generate_latest(self._monitor.registry)
         return Response(text, media_type="text/plain; version=0.0.4")
+
+    async def add_worker(self, request: Request) -> Response:
+        body = schema.convert(schema.decode_fields(await _read(request)), schema.WorkerBody)
+        index = await asyncio.wrap_future(self._llm._engine.add_worker(Role(body.role)))
+        return _json({"index": index}, 201)
+
+    async def remove_worker(self, request: Request) -> Response:
+        removing = self._llm._engine.remove_worker(request.path_params["index"])
+        return _json({"index": await asyncio.wrap_future(removing)})
+
+    def _deadline(self, body: schema.GenerationBody) -> float | None:
+        limits = (body.timeout_s, self._timeout_s)
+        return min((each for each in limits if each is not None), default=None)
 
     def _body(self, fields: Json, kind: type[_BodyT]) -> _BodyT:
         body = schema.convert(fields, kind)
@@ -204,13 +229,14 @@ def _json(payload: Json, status: int = 200) -> Response:
 class _EventStream(StreamingResponse):
     """Closes its events however it ends, which cancels their requests at once."""
 
-    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
+    def __init__(self, events: AsyncGenerator[bytes, None], held: contextlib.ExitStack) -> None:
         super().__init__(events, 200, {"Cache-Control": "no-cache"}, "text/event-stream")
-        self._events = events
+        self._events, self._held = events, held
 
     async def __call__(self, *arguments: Any) -> None:  # type: ignore[override]
-        async with contextlib.aclosing(self._events):
-            await super().__call__(*arguments)
+        with self._held:
+            async with contextlib.aclosing(self._events):
+                await super().__call__(*arguments)
 
 
 async def _events(
@@ -226,7 +252,7 @@ async def _events(
                     yield event(chunk)
         if include_usage:
             yield event(reply.usage_chunk())
-    except (EngineError, RequestError) as error:
+    except (NebulaError, HTTPException) as error:
         # Clients would take a stream that just ends for a whole one.
         yield event(_describe_error(error)[0])
     yield b"data: [DONE]\n\n"
@@ -260,4 +286,8 @@ def _describe_error(error: Exception) -> tuple[Json, int]:
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
-    return _json(*_describe_error(error))
+    response = _json(*_describe_error(error))
+    response.headers.update(getattr(error, "headers", None) or {})
+    if response.status_code == 503:
+        response.headers["Retry-After"] = "5"
+    return response

@@ -1,4 +1,4 @@
-"""What every request passes first: the API key, and the refusal of new work during a drain."""
+"""What every request passes first: the keys, and the refusal of new work during a drain."""
 
 import hmac
 
@@ -9,15 +9,19 @@ from nebulajax.server.replies import error_body
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
-        self._app, self._key = app, api_key and api_key.encode()
+    def __init__(self, app: ASGIApp, api_key: str | None, admin_key: str | None) -> None:
+        self._app, self._api_key, self._admin_key = app, api_key, admin_key
         self.is_draining = False
         self.open_requests = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_health = scope["path"] == "/health"
-        if not is_health and not self._is_authorized(scope):
-            message = "The API key is missing or wrong; send it as Authorization: Bearer KEY."
+        is_health, is_admin = scope["path"] == "/health", scope["path"].startswith("/workers")
+        if is_admin and not self._admin_key:
+            message = "Resizing is off; start the server with --admin_key."
+            return await JSONResponse(error_body(message, 403), 403)(scope, receive, send)
+        if not is_health and not _has_key(scope, self._admin_key if is_admin else self._api_key):
+            name = "admin" if is_admin else "API"
+            message = f"The {name} key is missing or wrong; send it as Authorization: Bearer KEY."
             refusal = JSONResponse(error_body(message, 401), 401, {"WWW-Authenticate": "Bearer"})
             return await refusal(scope, receive, send)
         if self.is_draining and (is_health or scope["method"] == "POST"):
@@ -30,8 +34,9 @@ class Gate:
         finally:
             self.open_requests -= 1
 
-    def _is_authorized(self, scope: Scope) -> bool:
-        if not self._key:
-            return True
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        return scheme.lower() == b"bearer" and hmac.compare_digest(key.strip(), self._key)
+
+def _has_key(scope: Scope, wanted: str | None) -> bool:
+    if not wanted:
+        return True
+    scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+    return scheme.lower() == b"bearer" and hmac.compare_digest(key.strip(), wanted.encode())

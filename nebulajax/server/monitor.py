@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 
 from nebulajax.outputs import Delta
 from nebulajax.runtime.stream import Stream
+from nebulajax.server.backlog import Backlog
 
 Stats = dict[str, Any]
 
@@ -32,14 +33,16 @@ _COUNTERS = {
     "vllm:spec_decode_num_accepted_tokens": ("accepted_tokens", "Proposals accepted."),
     "nebulajax:rounds": ("rounds", "Times that a request was verified."),
     "nebulajax:migrations": ("migrations", "Jobs that ran a request on another worker."),
+    "nebulajax:worker_restarts": ("restarts", "Workers started again."),
+    "nebulajax:kv_network_bytes": ("network_bytes", "KV copied between hosts."),
     "nebulajax:kv_restored_bytes": ("h2d_bytes", "KV copied from the host store."),
     "nebulajax:kv_written_back_bytes": ("d2h_bytes", "KV copied to the host store."),
 }
 
 
 class Monitor(Collector):
-    def __init__(self, model: str, stats: Callable[[], Stats]) -> None:
-        self._model, self._stats = model, stats
+    def __init__(self, model: str, stats: Callable[[], Stats], backlog: Backlog) -> None:
+        self._model, self._stats, self.backlog = model, stats, backlog
         self.registry = prometheus_client.CollectorRegistry()
         self.registry.register(self)
         prometheus_client.ProcessCollector(registry=self.registry)
@@ -76,6 +79,7 @@ class Monitor(Collector):
                     else:
                         first, later = now, 0
                         latencies["request_queue_time"].observe(delta.queued_s)
+                        self.backlog.usual_wait_s = delta.queued_s
                         latencies["time_to_first_token"].observe(now - arrival_s)
                     seen[key] = (first, now, later)
                     if delta.finish_reason:
@@ -103,6 +107,7 @@ class Monitor(Collector):
         counter, gauge = CounterMetricFamily, GaugeMetricFamily
         for name, (key, text) in _COUNTERS.items():
             yield family(counter, name, text, stats[key])
+        yield family(counter, "nebulajax:requests_refused", "With 429.", self.backlog.refused)
         running, drafts = stats["active_requests"] - queued, stats["proposed_by_position"][0]
         yield family(counter, "vllm:spec_decode_num_drafts", "Rounds with proposals.", drafts)
         yield family(gauge, "vllm:num_requests_running", "Admitted requests.", max(running, 0))
@@ -121,7 +126,7 @@ class Monitor(Collector):
             (gauge, "kv_usage", "Of its device's pool.", [each["kv_usage"] for each in workers]),
             (gauge, "ready", "1 if it serves.", [each["state"] == "ready" for each in workers]),
         ]:
-            labelled = [((n, workers[n]["role"]), value) for n, value in enumerate(values)]
+            labelled = [((w["index"], w["role"]), v) for w, v in zip(workers, values, strict=True)]
             yield family(kind, f"nebulajax:worker_{name}", text, labelled, "worker", "role")
 
     def log_line(self) -> str | None:
@@ -136,8 +141,10 @@ class Monitor(Collector):
         if not (gain("generated_tokens") or after["active_requests"]):
             return None
         busy: dict[str, list[float]] = {}
-        for old, new in zip(before["workers"], after["workers"], strict=True):
-            busy.setdefault(new["role"], []).append((new["busy_s"] - old["busy_s"]) / seconds)
+        earlier = {worker["index"]: worker["busy_s"] for worker in before["workers"]}
+        for worker in after["workers"]:
+            busy_s = worker["busy_s"] - earlier.get(worker["index"], 0)
+            busy.setdefault(worker["role"], []).append(busy_s / seconds)
         queued, proposed = after["queued_requests"], gain("proposed_tokens")
         parts = [
             f"{max(after['active_requests'] - queued, 0)} running, {queued} queued",

@@ -7,6 +7,8 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
+from starlette.exceptions import HTTPException
+
 from nebulajax.errors import RequestError
 from nebulajax.models.chat import THINK
 from nebulajax.models.checkpoint import Checkpoint
@@ -18,7 +20,7 @@ from nebulajax.server.schema import ChatBody, CompletionBody, GenerationBody, Js
 
 def error_body(message: str, status: int, param: str | None = None) -> Json:
     kind = "invalid_request_error" if status < 500 else "server_error"
-    kind = "authentication_error" if status == 401 else kind
+    kind = {401: "authentication_error", 429: "rate_limit_error"}.get(status, kind)
     return {"error": {"message": message, "type": kind, "param": param, "code": status}}
 
 
@@ -43,6 +45,8 @@ class Reply:
 
     def add(self, delta: Delta) -> Json | None:
         """Returns the chunk to stream, unless the delta has nothing to show yet."""
+        if delta.finish_reason == "timeout":
+            raise HTTPException(504, delta.error)
         if delta.error:
             raise RequestError(delta.error)
         if self._body.token_limit == 0:  # The prompt alone is wanted, but a request makes a token.

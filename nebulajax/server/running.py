@@ -12,10 +12,13 @@ import uvicorn
 from nebulajax.errors import ConfigError
 from nebulajax.runtime.llm import LLM
 from nebulajax.server.app import create_app
+from nebulajax.server.backlog import Backlog
 from nebulajax.server.gate import Gate
 from nebulajax.server.monitor import Monitor
 
 _log = logging.getLogger(__name__)
+
+MAX_QUEUED = 2048
 
 _LOG_EVERY_S = 5
 _CLOSE_S = 3  # For clients to take their last words.
@@ -40,12 +43,21 @@ def bind(host: str, port: int) -> socket.socket:
 
 class Server(uvicorn.Server):
     def __init__(
-        self, llm: LLM, names: list[str], *, api_key: str | None = None, drain_s: float = 0
+        self,
+        llm: LLM,
+        names: list[str],
+        *,
+        api_key: str | None = None,
+        admin_key: str | None = None,
+        drain_s: float = 0,
+        max_queued: int = MAX_QUEUED,
+        timeout_s: float | None = None,
     ) -> None:
         """The model answers to each of `names`, and replies carry the first."""
         self._llm, self._name, self._drain_s = llm, names[0], drain_s
-        self._monitor = Monitor(names[0], llm.stats)
-        self._gate = Gate(create_app(llm, names, self._monitor), api_key)
+        backlog = Backlog(max_queued, lambda: llm._engine.admitted_requests)
+        self._monitor = Monitor(names[0], llm.stats, backlog)
+        self._gate = Gate(create_app(llm, names, self._monitor, timeout_s), api_key, admin_key)
         self._drain_ends_s: float | None = None
         self._next_log_s = time.monotonic() + _LOG_EVERY_S
         config = uvicorn.Config(

@@ -74,6 +74,7 @@ class GenerationBody(Body, kw_only=True):
     n: int = 1
     echo: bool = False
     prompt_logprobs: int | None = None
+    timeout_s: float | None = None
     return_tokens_as_token_ids: bool = False
     response_format: ResponseFormat | None = None
     structured_outputs: Json = {}
@@ -177,6 +178,10 @@ class TokenizeBody(Body, kw_only=True):
     prompt: str | None = None
     add_special_tokens: bool = True
     return_token_strs: bool = False
+
+
+class WorkerBody(msgspec.Struct):
+    role: Literal["draft", "target"]
 
 
 class DetokenizeBody(Body, kw_only=True):

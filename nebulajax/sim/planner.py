@@ -51,7 +51,7 @@ def _candidates(workload: Scenario, devices: int) -> Iterator[Scenario]:
     for rows in batches(Role.TARGET, 1):
         yield dataclasses.replace(
             workload,
-            mode="plain",
+            mode="plain" if workload.hosts == 1 else "pooled",
             draft_workers=0,
             target_workers=devices,
             depth=0,
@@ -61,6 +61,7 @@ def _candidates(workload: Scenario, devices: int) -> Iterator[Scenario]:
         return
     splits = [("colocated", 0, devices), *(("pooled", m, devices - m) for m in range(1, devices))]
     splits += [("paired", devices // 2, devices // 2)] * (devices > 1)
+    splits = [each for each in splits if workload.hosts == 1 or each[0] == "pooled"]
     for (mode, drafts, targets), depth in itertools.product(splits, _DEPTHS):
         for rows, draft_rows in itertools.product(
             batches(Role.TARGET, depth + 1), batches(Role.DRAFT, 1)
@@ -97,4 +98,6 @@ def _estimate(scenario: Scenario) -> float:
         job_ns={role: profile.of(role).job_ns for held in scenario.roles for role in held},
     )
     rounds_per_ns = pace_of(pools, active, context, depth).rounds_per_ns
+    if scenario.engine_us_per_round:
+        rounds_per_ns = min(rounds_per_ns, 1e-3 / scenario.engine_us_per_round)
     return rounds_per_ns * tokens_per_round(scenario.acceptance, depth)

@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 from nebulajax import metrics
 from nebulajax.errors import ConfigError
 from nebulajax.protocol import Sampling
-from nebulajax.sched.interface import Emit, Send, Submit
+from nebulajax.sched.interface import Emit, Move, Moved, Send, Submit
 from nebulajax.sched.scheduler import Scheduler
+from nebulajax.sim.network import Network
 from nebulajax.sim.scenario import Scenario
-from nebulajax.trace import RequestRecord, Trace
+from nebulajax.trace import JobRecord, RequestRecord, Trace
 from nebulajax.worker import control
 from nebulajax.worker.timed import TimedDevice
 
@@ -41,6 +42,9 @@ def simulate(scenario: Scenario) -> Result:
     start_ns, end_ns = run.run()
     figures = metrics.summarize(run.trace, start_ns, end_ns, len(run.workers), scenario.profile)
     rounds = run.scheduler.counters.rounds
+    if scenario.hosts > 1:
+        moved = ("moves_copied", "moves_recomputed", "network_bytes")
+        figures |= {name: getattr(run.scheduler.counters, name) for name in moved}
     # The one figure here that is measured, on this machine.
     figures["scheduler_rounds_per_cpu_s"] = rounds / max(run.scheduler_s, 1e-9)
     return Result(run.trace, (start_ns, end_ns), {"window": window, **figures})
@@ -59,17 +63,20 @@ class _Run:
         self._heap: list[tuple[int, int, int, Any]] = []
         self._order = itertools.count()
         self._ends_ns: list[int] = []
+        self._network, self._engine_free_ns = Network(scenario), 0
 
     def run(self) -> tuple[int, int]:
         """Returns the window."""
         for _ in range(self.scenario.requests):
             self._submit(0)
         heap, stop_ns = self._heap, None
-        while heap or self.scheduler.wake_ns is not None:
-            now = min(
-                t for t in (heap[0][0] if heap else None, self.scheduler.wake_ns) if t is not None
-            )
-            inbox = []
+        inbox: list[Any] = []
+        while True:
+            due_ns = 0 if inbox else self.scheduler.wake_ns
+            due_ns = None if due_ns is None else max(due_ns, self._engine_free_ns)
+            if not heap and due_ns is None:
+                break
+            now = min(t for t in (heap[0][0] if heap else None, due_ns) if t is not None)
             # Everything that happens at this instant is applied before any planning.
             while heap and heap[0][0] == now:
                 _, _, to, event = heapq.heappop(heap)
@@ -77,8 +84,9 @@ class _Run:
                     inbox.append(event)
                 else:
                     inbox += self._work(now, to, event)
-            if inbox or self.scheduler.wake_ns == now:
+            if (inbox or due_ns == now) and now >= self._engine_free_ns:
                 self._schedule(now, inbox)
+                inbox = []
             if stop_ns is None and (end_ns := self._window_end_ns()) is not None and now >= end_ns:
                 # Go on until the jobs that straddle the end are in the trace.
                 stop_ns = max([now, *(worker.available_ns for worker in self.scheduler.workers)])
@@ -124,17 +132,25 @@ class _Run:
             if isinstance(action, control.Task):
                 end_ns, outcome = device.perform(now, action)
                 self._post(end_ns, index, outcome)
+            elif (arrival_ns := self._network.send(now, index, action, to_engine=True)) > now:
+                self._post(arrival_ns, _SCHEDULER, action)
             else:
                 reports.append(action)
         return reports
 
     def _schedule(self, now: int, inbox: list[Any]) -> None:
-        began = time.thread_time()
+        began, rounds = time.thread_time(), self.scheduler.counters.rounds
         actions = self.scheduler.step(now, inbox)
         self.scheduler_s += time.thread_time() - began
+        rounds = self.scheduler.counters.rounds - rounds
+        now = self._engine_free_ns = now + round(rounds * self.scenario.engine_us_per_round * 1e3)
         for action in actions:
             if isinstance(action, Send):
-                self._post(now, action.worker, action.command)
+                arrival_ns = self._network.send(now, action.worker, action.command, to_engine=False)
+                self._post(arrival_ns, action.worker, action.command)
+            elif isinstance(action, Move):
+                end_ns, copied = self._network.copy(now, action)
+                self._post(end_ns, _SCHEDULER, Moved(action.id, copied))
             elif isinstance(action, Emit):
                 record = self.trace.requests[action.request]
                 record.deliveries.append((now, len(action.tokens)))
@@ -143,5 +159,5 @@ class _Run:
                     self._ends_ns.append(now)
                     if self.window == "closed_loop":
                         self._submit(now)
-            else:
+            elif isinstance(action, JobRecord):
                 self.trace.jobs.append(action)

@@ -12,7 +12,7 @@ from nebulajax.kv.banks import BANKS
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
 from nebulajax.profile import ModelProfile, Profile
 from nebulajax.protocol import Limits, Role
-from nebulajax.sched.interface import ModelSlot, Settings
+from nebulajax.sched.interface import HostSlot, ModelSlot, Settings
 
 _PREFILL_TOKENS = 512
 
@@ -44,9 +44,16 @@ class Scenario:
     window: str | None = None  # As in `sim.run`. By default it follows from `transfers`.
     seed: int = 0
 
+    hosts: int = 1  # Each pool is spread over them, and the engine is on the first.
+    network_gbit_per_s: float = 25
+    network_latency_ms: float = 0.1  # One way.
+    engine_us_per_round: float = 0  # What a request's round takes of the engine's one thread.
+
     def __post_init__(self) -> None:
         if (self.min_tokens or 0) > self.max_tokens:
             raise ConfigError("min_tokens is above max_tokens; lower it.")
+        if self.hosts > 1 and self.mode != "pooled":
+            raise ConfigError("Only mode=pooled runs on several hosts.")
         if self.mode == "auto":
             raise ConfigError("Timed devices need a mode by name; launch.plan compares them all.")
 
@@ -68,38 +75,38 @@ class Scenario:
         models = {"draft": instant(self.profile.draft), "target": instant(self.profile.target)}
         return msgspec.structs.replace(self.profile, **models)
 
-    def settings(self) -> Settings:
-        roles, profile = self.roles, self.effective_profile
+    def slots(self, held: tuple[Role, ...], host: int) -> dict[Role, ModelSlot]:
         context = self.prompt_tokens + self.max_tokens
         rows = deployment.batch_rows(self.mode, self.max_draft_batch, self.max_target_batch)
         depth = MAX_DEPTH if self.depth == "auto" else self.depth
         # Twice over, as a request that has ended holds its pages a little longer.
         all_pages = 2 * self.requests * (pages_for(context) + 1)
+        pages = all_pages if self.transfers == "ideal" else self.device_pages(held)
+        return {
+            role: ModelSlot(
+                profile=self.effective_profile.of(role),
+                store=HostSlot(host=host, pages=all_pages),
+                limits=Limits(
+                    batch_rows=rows[role],
+                    shared_rows=BANKS * rows[role],
+                    prefill_tokens=_PREFILL_TOKENS,
+                    depth=depth if Role.DRAFT in self.roles[0] else 0,
+                    pages=min(pages, all_pages),
+                    context=context,
+                ),
+            )
+            for role in held
+        }
 
-        def slots(held: tuple[Role, ...]) -> dict[Role, ModelSlot]:
-            pages = all_pages if self.transfers == "ideal" else self.device_pages(held)
-            return {
-                role: ModelSlot(
-                    profile=profile.of(role),
-                    limits=Limits(
-                        batch_rows=rows[role],
-                        shared_rows=BANKS * rows[role],
-                        prefill_tokens=_PREFILL_TOKENS,
-                        depth=depth if Role.DRAFT in roles[0] else 0,
-                        pages=min(pages, all_pages),
-                        context=context,
-                    ),
-                )
-                for role in held
-            }
-
+    def settings(self) -> Settings:
+        workers = [self.slots(held, index % self.hosts) for index, held in enumerate(self.roles)]
         return Settings(
             policy=deployment.policy_name(self.mode, self.policy),
-            workers=tuple(map(slots, roles)),
-            host_pages={role: all_pages for held in roles for role in held},
+            workers=tuple(workers),
             max_active_requests=deployment.max_active_requests(
-                {r: rows[r] for r in held} for held in roles
+                {role: slot.limits.batch_rows for role, slot in slots.items()} for slots in workers
             ),
+            network_bytes_per_ns=self.network_gbit_per_s / 8,
             service_interval_ns={
                 Role.DRAFT: round(self.draft_interval_ms * 1e6),
                 Role.TARGET: round(self.target_interval_ms * 1e6),

@@ -1,4 +1,4 @@
-"""A worker process: `python -m nebulajax.worker SOCKET_DESCRIPTOR ENGINE_PID`."""
+"""A worker process: `python -m nebulajax.worker PARENT_PID SOCKET STORE...`, with descriptors."""
 
 import contextlib
 import gc
@@ -11,29 +11,30 @@ import traceback
 from typing import NoReturn
 
 from nebulajax.framing import Unframer, frame
-from nebulajax.protocol import Command, Event, Failed, Ready, Role, Start
+from nebulajax.protocol import Alive, Command, Event, Failed, Ready, Start
 from nebulajax.worker.heap import trim_heap
 from nebulajax.worker.service import Device, Service
 from nebulajax.worker.timed import EmulatedDevice
 
 _READ_BYTES = 1 << 20
+_BEAT_S = 0.25
 
 
 class _Link:
     def __init__(self, descriptor: int) -> None:
         self.socket = socket.socket(fileno=descriptor)
+        self.socket.setblocking(True)
+        self.socket.set_inheritable(False)  # A compiler's process would hide this one's end.
         self._lock = threading.Lock()
 
-    def receive_start(self) -> tuple[Start, list[int]]:
-        """With the descriptors of the host stores."""
-        _, stores, _, _ = socket.recv_fds(self.socket, 1, len(Role))
+    def receive_start(self) -> Start:
         unframer: Unframer[Start] = Unframer(Start)
         while not (messages := unframer.feed(self.read())):
             pass
-        return messages[0], stores
+        return messages[0]
 
     def read(self) -> bytes:
-        with contextlib.suppress(ConnectionError):
+        with contextlib.suppress(OSError):
             if data := self.socket.recv(_READ_BYTES):
                 return data
         os._exit(0)
@@ -42,7 +43,7 @@ class _Link:
         try:
             with self._lock:
                 self.socket.sendall(frame(event))
-        except ConnectionError:
+        except OSError:
             os._exit(0)
 
     def fail(self, error: BaseException) -> NoReturn:
@@ -51,11 +52,18 @@ class _Link:
         os._exit(1)
 
 
-def _exit_with_engine(engine_pid: int) -> NoReturn:
-    """The socket cannot tell: nothing reads it during start-up, and a fork may hold it open."""
-    while os.getppid() == engine_pid:
-        time.sleep(0.25)
+def _exit_with_parent(parent_pid: int) -> NoReturn:
+    """The socket cannot tell, since a fork of the engine may hold it open."""
+    while os.getppid() == parent_pid:
+        time.sleep(_BEAT_S)
     os._exit(0)
+
+
+def _beat(link: _Link, services: list[Service]) -> NoReturn:
+    """`services` is empty during the start."""
+    while True:
+        link.send(Alive(max([each.task_ns() for each in services], default=0)))
+        time.sleep(_BEAT_S)
 
 
 def _release_startup_memory() -> None:
@@ -64,8 +72,8 @@ def _release_startup_memory() -> None:
     trim_heap()
 
 
-def _open_device(link: _Link) -> Device:
-    start, stores = link.receive_start()
+def _open_device(link: _Link, stores: list[int]) -> Device:
+    start = link.receive_start()
     if start.emulation:
         return EmulatedDevice(start.emulation)
     from nebulajax.worker.device import RealDevice  # Loads JAX, which takes seconds.
@@ -73,11 +81,13 @@ def _open_device(link: _Link) -> Device:
     return RealDevice(start.setups, stores, link.send)
 
 
-def main(descriptor: int, engine_pid: int) -> NoReturn:
-    threading.Thread(target=_exit_with_engine, args=[engine_pid], daemon=True).start()
-    link = _Link(descriptor)
+def main(parent_pid: int, descriptor: int, *stores: int) -> NoReturn:
+    link, services = _Link(descriptor), list[Service]()
+    threading.Thread(target=_exit_with_parent, args=[parent_pid], daemon=True).start()
+    threading.Thread(target=_beat, args=[link, services], daemon=True).start()
     try:
-        service = Service(_open_device(link), link.send, link.fail)
+        service = Service(_open_device(link, list(stores)), link.send, link.fail)
+        services.append(service)
         _release_startup_memory()
         link.send(Ready())
         unframer: Unframer[Command] = Unframer(Command)
@@ -88,4 +98,4 @@ def main(descriptor: int, engine_pid: int) -> NoReturn:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]))
+    main(*map(int, sys.argv[1:]))

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 from jax.experimental import topologies
@@ -13,21 +14,20 @@ _DETAILS = {(8, 0): (2048, 40, 1.41), (8, 9): (1536, 72, 2.52), (9, 0): (2048, 5
 
 
 @contextlib.contextmanager
-def absent_device(card: Card) -> Iterator[jax.sharding.Sharding]:
+def absent_devices(card: Card, count: int) -> Iterator[list[Any]]:
     """Lower inside it. Use a process for each card, as JAX remembers what it made for the last."""
     if card.platform == "gpu":
         topology = topologies.get_topology_desc(
-            platform="cuda", target_config=_target_config(card), topology="1x1x1"
+            platform="cuda", target_config=_target_config(card), topology=f"1x1x{count}"
         )
     else:
-        topology = topologies.get_topology_desc("v5e:2x2", "tpu")
-    mesh = jax.sharding.Mesh(topology.devices[:1], "device")
+        topology = topologies.get_topology_desc("v5e:2x2" if count <= 4 else "v5e:2x4", "tpu")
     platform = "cuda" if card.platform == "gpu" else card.platform
     described = jax.sharding.AbstractDevice(card.name, 1, platform)
-    with jax.sharding.use_abstract_mesh(
-        jax.sharding.AbstractMesh((), (), abstract_device=described)
-    ):
-        yield jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    mesh = jax.sharding.AbstractMesh((), (), abstract_device=described)
+    # A sharded program has a mesh of its own, which names the device.
+    with jax.sharding.use_abstract_mesh(mesh) if count == 1 else contextlib.nullcontext():
+        yield list(topology.devices[:count])
 
 
 def _target_config(card: Card) -> str:

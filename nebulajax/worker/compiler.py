@@ -19,7 +19,7 @@ import jax
 import msgspec
 
 from nebulajax.protocol import Job, Setup
-from nebulajax.worker.absent import absent_device
+from nebulajax.worker.absent import absent_devices
 from nebulajax.worker.packing import shapes_of
 from nebulajax.worker.programs import (
     Programs,
@@ -94,7 +94,7 @@ def examine(traced: jax.stages.Traced, programs: Programs, platform: str) -> dic
             options |= {"xla_dump_to": folder, "xla_dump_emitter_re": "ptx"}
         compiled = traced.lower().compile(options)
         facts = _inspect_dump(Path(folder)) if platform == "gpu" else {}
-    memory, layer, hlo = compiled.memory_analysis(), programs.pool[0], compiled.as_text() or ""
+    memory, layer, hlo = compiled.memory_analysis(), programs.layers[0], compiled.as_text() or ""
     assert memory is not None
     return facts | {
         "temp_bytes": memory.temp_size_in_bytes,
@@ -117,8 +117,9 @@ def main(job: Job, which: str) -> None:
     ]
     own = own or shapes[job][-1:]
     reports = []
-    with contextlib.nullcontext() if platform == "cpu" else absent_device(setup.card) as sharding:
-        programs = Programs(setup, sharding)
+    absent = absent_devices(setup.card, setup.shards)
+    with contextlib.nullcontext(list[Any]()) if platform == "cpu" else absent as devices:
+        programs = Programs(setup, devices)
         for shape in own if which == "all" else own[-1:]:
             name = f"{job} {shape.rows if job is Job.DRAFT else shape.tokens}"
             facts = examine(programs.trace_job(job, shape), programs, platform)

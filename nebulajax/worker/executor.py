@@ -13,11 +13,12 @@ from nebulajax.kv.banks import BANKS
 from nebulajax.kv.device import DevicePool, Tokens
 from nebulajax.kv.host import HostStore, slots_of
 from nebulajax.kv.pinning import pin
-from nebulajax.kv.transfer import Restorer, write_back
+from nebulajax.kv.transfer import Chunk, Restorer, write_back
 from nebulajax.protocol import Copied, Input, Prepare, Progress, Role, RowInput, RowLayout, Setup
 from nebulajax.worker.heap import trim_heap
 from nebulajax.worker.loading import load_model
 from nebulajax.worker.packing import Chosen, pack, shape_for, shapes_of, unpack
+from nebulajax.worker.program_cache import cached
 from nebulajax.worker.programs import (
     Programs,
     arrays_of,
@@ -27,6 +28,7 @@ from nebulajax.worker.programs import (
     scoring_sizes,
 )
 from nebulajax.worker.scoring import Scorer, pack_slice
+from nebulajax.worker.shards import BY_HEAD
 from nebulajax.worker.steps import Shape, StepOutput
 
 _log = logging.getLogger(__name__)
@@ -73,9 +75,9 @@ class Executor:
         def report(done: float) -> None:
             self._report(Progress("loading", _COMPILING_SHARE + done * (1 - _COMPILING_SHARE)))
 
-        setup, kernels = self._setup, self._programs.kernels
+        setup, kernels, shards = self._setup, self._programs.kernels, self._programs.shards
         return arrays_of(
-            load_model(setup.weights, kernels, setup.dtype, report, setup.quantization)
+            load_model(setup.weights, kernels, setup.dtype, report, setup.quantization, shards)
         )
 
     def _compile(self, options: Mapping[str, Any]) -> None:
@@ -88,19 +90,35 @@ class Executor:
         for size in scoring_sizes(self._setup):
             tracers[size] = functools.partial(programs.trace_scoring, size)
 
-        def compile_one(trace: Callable[[], jax.stages.Traced]) -> jax.stages.Compiled:
-            compiled = trace().lower().compile(dict(options))
-            trim_heap()
-            return compiled
+        def compile_one(key: Shape | int) -> jax.stages.Compiled:
+            return self._program(key, tracers[key], options)
 
         self._compiled: dict[Shape | int, jax.stages.Compiled] = {}  # A size is for scoring.
         self._report(Progress("compiling", 0))
         with concurrent.futures.ThreadPoolExecutor(_COMPILE_THREADS) as threads:
             apply: Any = map if self._setup.card.platform == "cpu" else threads.map
-            for key, compiled in zip(tracers, apply(compile_one, tracers.values()), strict=True):
+            for key, compiled in zip(tracers, apply(compile_one, tracers), strict=True):
                 self._compiled[key] = compiled
                 share = len(self._compiled) / len(tracers)
                 self._report(Progress("compiling", share * _COMPILING_SHARE))
+
+    def _program(
+        self,
+        key: Shape | Chunk | int,
+        trace: Callable[[], jax.stages.Traced],
+        options: Mapping[str, Any],
+    ) -> jax.stages.Compiled:
+        setup, programs = self._setup, self._programs
+        model = (setup.role, setup.weights.spec, setup.dtype, setup.limits.context)
+        machinery = (setup.card, setup.kernels, type(programs.kernels).__name__, options)
+        shapes = [(each.shape, each.dtype) for each in (*programs.weights, programs.pool[0])]
+        compiled = cached(
+            (key, model, machinery, shapes, setup.shards),
+            programs.shards.devices,
+            lambda: trace().lower().compile(dict(options)),
+        )
+        trim_heap()
+        return compiled
 
     def _open_store(self, descriptor: int) -> None:
         setup, dtype = self._setup, self._programs.pool[0].dtype
@@ -110,14 +128,16 @@ class Executor:
             _log.warning("The host store could not be pinned, so restores take an extra copy.")
         chunks = chunks_of(setup, direct=self.is_pinned)
         scatters = {
-            chunk: self._programs.trace_scatter(chunk).lower().compile()
+            chunk: self._program(chunk, functools.partial(self._programs.trace_scatter, chunk), {})
             for chunk in filter(None, chunks)
         }
+        buffers = (
+            setup.staging_buffers,
+            setup.pinned_pages,
+            self._programs.shards.sharding(BY_HEAD),
+        )
         self._restorers = [
-            Restorer(
-                self._store, self._pool, chunks, scatters, setup.staging_buffers, setup.pinned_pages
-            )
-            for _ in range(BANKS)
+            Restorer(self._store, self._pool, chunks, scatters, *buffers) for _ in range(BANKS)
         ]
         for restorer in self._restorers if self.is_pinned else ():
             pin(restorer.staging)

@@ -10,6 +10,7 @@ from jaxtyping import Float, Int8
 from nebulajax.kernels.reference import Kernels
 from nebulajax.models.decoder import FUSED, Decoder
 from nebulajax.models.weights import Weights
+from nebulajax.worker.shards import Shards
 
 _Tensor = TypeVar("_Tensor")
 
@@ -20,23 +21,28 @@ def load_model(
     dtype: str,
     on_progress: Callable[[float], None],
     quantization: str = "none",
+    shards: Shards | None = None,
 ) -> Decoder:
-    tensors, loaded = {}, 0
-    parameters = weights.spec.parameters
-    for name, tensor in _fuse(weights.tensors(), _concatenate):
-        if tensor.ndim == 2 and quantization == "int8":
-            tensor, scales = quantize(tensor)
-            tensors[f"{name}_scale"] = jax.device_put(scales)
-        tensors[name] = kernels.place_matrix(tensor) if tensor.ndim == 2 else jax.device_put(tensor)
-        loaded += tensor.size
+    shards = shards or Shards(jax.devices()[:1])
+    spec, loaded = weights.spec.shard(shards.count), 0
+    tensors, parameters = {}, spec.parameters
+    split = ((name, shards.split(name, tensor)) for name, tensor in weights.tensors())
+    for name, parts in _fuse(split, _concatenate):
+        is_matrix = parts[0].ndim == 2
+        if is_matrix and quantization == "int8":
+            parts, scales = map(list, zip(*map(quantize, parts), strict=True))
+            tensors[f"{name}_scale"] = shards.stack(jax.device_put, scales)
+        tensors[name] = shards.stack(kernels.place_matrix if is_matrix else jax.device_put, parts)
+        loaded += parts[0].size
         on_progress(loaded / parameters)
-    return Decoder(weights.spec, tensors, dtype)
+    return Decoder(spec, tensors, dtype)
 
 
 def outline_model(
-    weights: Weights, kernels: Kernels, dtype: str, quantization: str = "none"
+    weights: Weights, kernels: Kernels, dtype: str, quantization: str = "none", shards: int = 1
 ) -> Decoder:
-    """What `load_model` would give, with shapes in place of arrays. It is enough to compile."""
+    """One device's part of what `load_model` would give, as shapes. It is enough to compile."""
+    spec = weights.spec.shard(shards)
 
     def stack(parts: list[jax.ShapeDtypeStruct]) -> jax.ShapeDtypeStruct:
         shape = (sum(part.shape[0] for part in parts), parts[0].shape[1])
@@ -44,7 +50,7 @@ def outline_model(
 
     stored = (
         (name, jax.ShapeDtypeStruct(shape, weights.other_dtypes.get(name, weights.dtype)))
-        for name, shape in weights.spec.tensor_shapes().items()
+        for name, shape in spec.tensor_shapes().items()
     )
     tensors: dict[str, Any] = {}
     for name, tensor in _fuse(stored, stack):
@@ -52,7 +58,7 @@ def outline_model(
             tensors[f"{name}_scale"] = jax.ShapeDtypeStruct(tensor.shape[:1], np.float32)
             tensor = jax.ShapeDtypeStruct(tensor.shape, np.int8)
         tensors[name] = kernels.placed_shape(tensor) if tensor.ndim == 2 else tensor
-    return Decoder(weights.spec, tensors, dtype)
+    return Decoder(spec, tensors, dtype)
 
 
 def quantize(
@@ -69,8 +75,12 @@ def _common_dtype(parts: Sequence[Any]) -> np.dtype:
     return parts[0].dtype if len({part.dtype for part in parts}) == 1 else np.dtype(np.float32)
 
 
-def _concatenate(parts: list[np.ndarray]) -> np.ndarray:
-    return np.concatenate([part.astype(_common_dtype(parts), copy=False) for part in parts])
+def _concatenate(matrices: list[list[np.ndarray]]) -> list[np.ndarray]:
+    """Each device's parts of them."""
+    return [
+        np.concatenate([part.astype(_common_dtype(parts), copy=False) for part in parts])
+        for parts in zip(*matrices, strict=True)
+    ]
 
 
 def _fuse(

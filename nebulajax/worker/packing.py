@@ -128,7 +128,7 @@ def pack(
 
 def unpack(output: StepOutput, rows: Sequence[RowInput]) -> Chosen:
     flat = iter(np.asarray(output.token_ids).tolist())
-    tokens = [[each for each in itertools.islice(flat, row.samples) if each >= 0] for row in rows]
+    tokens = [[each for each in itertools.islice(flat, row.samples) if each != -1] for row in rows]
     if output.confidences is None:
         return Chosen(tokens, [])
     flat = iter(np.asarray(output.confidences).tolist())

@@ -1,6 +1,7 @@
 """Compiles a model's jobs ahead of time, one program for each bucket. It needs no weights."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from nebulajax.tuning import tuning_for
 from nebulajax.worker import scoring, steps
 from nebulajax.worker.loading import outline_model
 from nebulajax.worker.packing import pack
+from nebulajax.worker.shards import BY_HEAD, STACKED, WHOLE, Shards
 
 _GRAPH_OPTION = "xla_gpu_enable_command_buffer"
 _MOST_CHUNK_TOKENS = 1024  # Each page of a direct chunk is an argument of its program.
@@ -31,7 +33,7 @@ def graph_options(platform: str) -> dict[str, Any]:
     """Makes each job one CUDA graph. By default XLA leaves loops and short runs outside."""
     if platform != "gpu" or _GRAPH_OPTION in os.environ.get("XLA_FLAGS", ""):
         return {}
-    kinds = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"
+    kinds = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE,COLLECTIVES"
     return {_GRAPH_OPTION: kinds, "xla_gpu_graph_min_graph_size": 1}
 
 
@@ -51,16 +53,22 @@ def chunks_of(setup: Setup, *, direct: bool) -> Chunks:
 
 
 class Programs:
-    """With a `sharding`, they are for that device, which need not be there."""
+    """`devices` need not be there. By default they are this process's."""
 
-    def __init__(self, setup: Setup, sharding: jax.sharding.Sharding | None = None) -> None:
+    def __init__(self, setup: Setup, devices: Sequence[Any] = ()) -> None:
         self.kernels = select_kernels(setup.card, setup.kernels)
-        model = outline_model(setup.weights, self.kernels, setup.dtype, setup.quantization)
+        self.shards = Shards(devices or jax.devices()[: setup.shards])
+        assert self.shards.count == setup.shards, f"JAX sees {self.shards.count} devices"
+        model = outline_model(
+            setup.weights, self.kernels, setup.dtype, setup.quantization, setup.shards
+        )
         self._graph, state = nnx.split(model)
-        self.weights, self._structure = jax.tree.flatten(state)
-        self._setup, self._kv_shape = setup, model.spec.kv_shape
-        self.pool = self.kernels.pool_shapes(setup.limits.pages + 1, self._kv_shape, model.dtype)
-        self._sharding = sharding
+        weights, self._structure = jax.tree.flatten(state)
+        self._setup = setup
+        self.layers = self.kernels.pool_shapes(
+            setup.limits.pages + 1, model.spec.kv_shape, model.dtype
+        )
+        self.weights, self.pool = self.shards.outline((weights, self.layers), STACKED)
 
     def trace_job(self, job: Job, shape: steps.Shape) -> jax.stages.Traced:
         """The program takes `arrays_of` the model, the pool and a `StepInput`."""
@@ -69,8 +77,12 @@ class Programs:
         def program(arrays: list[Array], layers: device.Layers, step: steps.StepInput) -> Any:
             return step_function(self._model(arrays), layers, step, self.kernels, shape)
 
-        inputs = (self.weights, self.pool, pack([], [], shape, self._setup.limits.context))
-        return jax.jit(program, donate_argnums=1).trace(*self._on_device(inputs))
+        result: Any = (WHOLE, BY_HEAD, WHOLE, WHOLE)
+        spread = self.shards.spread(
+            program, (STACKED, STACKED, WHOLE), (STACKED, steps.StepOutput(*result))
+        )
+        step = self.shards.outline(pack([], [], shape, self._setup.limits.context), WHOLE)
+        return jax.jit(spread, donate_argnums=1).trace(self.weights, self.pool, step)
 
     def trace_scoring(self, size: int) -> jax.stages.Traced:
         """The program takes `arrays_of` the model and a `ScoringInput`."""
@@ -78,19 +90,22 @@ class Programs:
         def program(arrays: list[Array], step: scoring.ScoringInput) -> scoring.ScoringOutput:
             return scoring.score_slice(self._model(arrays), step, self.kernels)
 
-        inputs = (self.weights, scoring.pack_slice(self._setup, size))
-        return jax.jit(program).trace(*self._on_device(inputs))
+        step = self.shards.outline(scoring.pack_slice(self._setup, size), WHOLE)
+        return jax.jit(self.shards.spread(program, (STACKED, WHOLE), WHOLE)).trace(
+            self.weights, step
+        )
 
     def trace_scatter(self, chunk: Chunk) -> jax.stages.Traced:
-        piece = jax.ShapeDtypeStruct((chunk.piece_tokens, *self._kv_shape), self.pool[0].dtype)
+        shape = (chunk.piece_tokens, *self._setup.weights.spec.kv_shape)
+        pieces = [jax.ShapeDtypeStruct(shape, self.pool[0].dtype)] * chunk.pieces
         slots = jax.ShapeDtypeStruct((chunk.pieces * chunk.piece_tokens,), np.int32)
-        inputs = self._on_device((self.pool, slots, [piece] * chunk.pieces))
-        return jax.jit(device.scatter, donate_argnums=0).trace(*inputs)
+        spread = self.shards.spread(device.scatter, (STACKED, WHOLE, BY_HEAD), STACKED)
+        inputs = (
+            self.pool,
+            self.shards.outline(slots, WHOLE),
+            self.shards.outline(pieces, BY_HEAD),
+        )
+        return jax.jit(spread, donate_argnums=0).trace(*inputs)
 
     def _model(self, arrays: list[Array]) -> Decoder:
         return nnx.merge(self._graph, jax.tree.unflatten(self._structure, arrays))
-
-    def _on_device(self, inputs: Any) -> Any:
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._sharding), inputs
-        )

@@ -15,10 +15,10 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from nebulajax.kernels.reference import Kernels
 from nebulajax.models.decoder import Decoder
-from nebulajax.models.sampling import Edits, SamplingRows, best, largest, score
+from nebulajax.models.sampling import Edits, SamplingRows, checked_best, largest, score
 from nebulajax.models.weights import numpy_dtype
 from nebulajax.params import MAX_BIASES, MAX_LOGPROBS, MAX_STOPS
-from nebulajax.protocol import RowInput, Sampling, Scored, Setup
+from nebulajax.protocol import NOT_FINITE, RowInput, Sampling, Scored, Setup
 from nebulajax.worker.edits import NO_CHANGES, Changes, changes_for, pack_edits
 from nebulajax.worker.masks import Masks
 from nebulajax.worker.packing import Chosen, pack_sampling, padded
@@ -60,7 +60,7 @@ def score_slice(model: Decoder, step: ScoringInput, kernels: Kernels) -> Scoring
     logits = model.logits(step.hidden, ops)
     bits = step.allowed[:, :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1
     masked = jnp.where(bits.reshape(len(logits), -1)[:, : logits.shape[1]], logits, -jnp.inf)
-    chosen = best(score(masked, step.positions, step.sampling, step.edits))
+    chosen = checked_best(score(masked, step.positions, step.sampling, step.edits), NOT_FINITE)
     chosen = jnp.where(step.given < 0, chosen, step.given)
     own = jnp.take_along_axis(logits, chosen[:, None], axis=1)
     top, top_ids = largest(logits, min(MAX_LOGPROBS, logits.shape[1]))

@@ -24,6 +24,11 @@ class Service:
         self._control = control.WorkerControl()
         self._lock = threading.Lock()
         self._threads = [concurrent.futures.ThreadPoolExecutor(1) for _ in range(BANKS)]
+        self._began_ns: list[int | None] = [None] * BANKS
+
+    def task_ns(self) -> int:
+        """How long the oldest unfinished task has been running."""
+        return max([time.monotonic_ns() - began if began else 0 for began in self._began_ns])
 
     def handle(self, events: list[Command] | list[control.Outcome]) -> None:
         with self._lock:
@@ -35,6 +40,9 @@ class Service:
 
     def _perform(self, task: control.Task) -> None:
         try:
-            self.handle([self._device(task)])
+            self._began_ns[task.prepare.bank] = time.monotonic_ns()
+            outcome = self._device(task)
+            self._began_ns[task.prepare.bank] = None
+            self.handle([outcome])
         except BaseException as error:
             self._fail(error)

@@ -13,7 +13,8 @@ from nebulajax.kernels.reference import Kernels
 from nebulajax.kv.device import Layers, Tokens
 from nebulajax.kv.pages import PAGE_TOKENS, SPARE_PAGE
 from nebulajax.models.decoder import Decoder
-from nebulajax.models.sampling import Edits, SamplingRows, best, confidence, score
+from nebulajax.models.sampling import Edits, SamplingRows, best, checked_best, confidence, score
+from nebulajax.protocol import NOT_FINITE
 
 
 class StepInput(NamedTuple):
@@ -57,8 +58,8 @@ def forward(
     kv = _new_kv(model, kernels, layers, ops.slots)
     if not shape.samples:
         return layers, StepOutput(jnp.zeros(0, jnp.int32), kv)
-    chosen = best(_score(model, hidden, ops, step.samples, step.sampling, shape.samples))
-    return layers, StepOutput(chosen, kv, hidden=hidden)
+    scores = _score(model, hidden, ops, step.samples, step.sampling, shape.samples)
+    return layers, StepOutput(checked_best(scores, NOT_FINITE), kv, hidden=hidden)
 
 
 class _Drafting(NamedTuple):

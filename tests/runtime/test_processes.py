@@ -1,18 +1,22 @@
 """Workers start, end and die without a hang, and leave nothing behind."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import threading
+import time
+import zlib
 
 import psutil
 import pytest
 
 from nebulajax import EngineError
-from nebulajax.runtime import llm as llm_module
+from nebulajax.runtime.plan import Planner
 from tests.support import engines
 from tests.support.engines import eventually, greedy, token_ids
 
@@ -21,7 +25,7 @@ SCRIPT = """
 import sys
 from nebulajax import LLM, SamplingParams
 print("once", flush=True)
-llm = LLM(sys.argv[1], draft_model=sys.argv[1], depth=5, **{options})
+llm = LLM(sys.argv[1], **{options})
 (result,) = llm.generate("Hi", SamplingParams(max_tokens=5, ignore_eos=True))
 print(len(result.outputs[0].token_ids), flush=True)
 assert "jax" not in sys.modules and "torch" not in sys.modules
@@ -39,7 +43,7 @@ def script(tmp_path, qwen):
         command = [sys.executable, tmp_path / "script.py", qwen, *arguments]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         started.append(psutil.Popen(command, env=os.environ | environment, **pipes))
-        eventually(lambda: len(started[-1].children()) == 2)
+        eventually(lambda: len(started[-1].children()) == 1)
         return started[-1], started[-1].children()
 
     yield start
@@ -72,8 +76,11 @@ def test_a_script_with_no_main_guard_runs_once_and_its_exit_ends_the_workers(scr
     assert b"Starting workers: 100%" in errors and have_ended(workers)
 
 
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=str)
 @pytest.mark.parametrize("moment", ["loading", "compiling", "decoding"])
-def test_sigkill_of_the_front_end_leaves_no_process_or_shared_memory(script, moment, tmp_path):
+def test_a_signal_to_the_front_end_leaves_no_process_or_shared_memory(
+    script, moment, sent, tmp_path
+):
     shared_before = set(os.listdir("/dev/shm"))
     cold = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)} if moment == "compiling" else {}
     process, workers = script("forever", **cold)
@@ -84,44 +91,51 @@ def test_sigkill_of_the_front_end_leaves_no_process_or_shared_memory(script, mom
         # The store has no name in any file system, so it ends with the processes that map it.
         for worker in workers:
             assert any(each.path.startswith("/memfd:nebulajax") for each in worker.memory_maps())
-    process.kill()
+    process.send_signal(sent)
+    process.wait(20)
     eventually(lambda: have_ended(workers), seconds=20)
     assert set(os.listdir("/dev/shm")) <= shared_before
 
 
-@pytest.mark.parametrize("role", ["draft", "target"])
-def test_a_dead_worker_is_a_clear_error_for_every_request(qwen, role):
-    async def kill_in_mid_stream(llm, pid):
-        async for delta in llm.stream(["Hi"] * 50, greedy(None)):
-            if len(delta.token_ids) > 1:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
-
-    with engines.start(qwen, qwen, depth=5) as llm:
-        pids = {worker["role"]: worker["pid"] for worker in llm.stats()["workers"]}
-        message = rf"{role} worker \(pid {pids[role]}\) was killed"
-        with pytest.raises(EngineError, match=message):
-            asyncio.run(kill_in_mid_stream(llm, pids[role]))
-        with pytest.raises(EngineError, match=message):
-            llm.generate("Hi")
-        assert {worker["state"] for worker in llm.stats()["workers"]} == {"dead", "stopped"}
-        assert not any(map(psutil.pid_exists, pids.values()))
-
-
 def test_a_worker_that_fails_to_load_says_why_and_nothing_is_left(qwen, monkeypatch):
-    make_plan = llm_module.make_plan
+    assemble = Planner.assemble
 
-    def plan_with_lost_files(*arguments):
-        plan = make_plan(*arguments)
-        files = plan.workers[-1].start.setups[-1].weights.files
+    def plan_with_lost_files(self, workers):
+        files = workers[-1].start.setups[-1].weights.files
         files |= dict.fromkeys(files, "/no/such/weights")
-        return plan
+        return assemble(self, workers)
 
-    monkeypatch.setattr(llm_module, "make_plan", plan_with_lost_files)
+    monkeypatch.setattr(Planner, "assemble", plan_with_lost_files)
     children = set(psutil.Process().children())
     with pytest.raises(EngineError, match=r"target worker .* failed with .*/no/such/weights"):
-        engines.start(qwen, qwen, depth=5)
+        engines.start(qwen)
     assert set(psutil.Process().children()) == children
+
+
+def test_two_engines_mend_one_damaged_cache_at_once(qwen, plain, tmp_path, monkeypatch):
+    cache = shutil.copytree(
+        os.environ["JAX_COMPILATION_CACHE_DIR"],
+        tmp_path / "cache",
+        ignore=shutil.ignore_patterns("*.partial.*"),
+    )
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(cache))
+    for path in cache.iterdir():
+        os.utime(path, (0, time.time() - 1000))
+    engines.start(qwen).close()
+    used = [path for path in cache.iterdir() if path.stat().st_mtime > time.time() - 900]
+    cut, flipped = sorted(used, key=lambda path: path.stat().st_size)[:2]
+    cut.write_bytes(cut.read_bytes()[:100])
+    content = bytearray(flipped.read_bytes())
+    content[len(content) // 2] ^= 1
+    flipped.write_bytes(content)
+
+    def run(_):
+        with engines.start(qwen) as llm:
+            return token_ids(llm, "Hi", greedy(8))
+
+    with concurrent.futures.ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(run, range(2))) == [token_ids(plain, "Hi", greedy(8))] * 2
+    assert all(zlib.decompress(path.read_bytes()) for path in (cut, flipped))
 
 
 def test_as_in_a_notebook_it_works_inside_an_event_loop_and_outlives_its_thread(qwen, plain):

@@ -15,8 +15,11 @@ from nebulajax.config import read_config
 from nebulajax.models import known
 from nebulajax.models.spec import read_spec
 from nebulajax.profile import read_profile
+from nebulajax.protocol import Role
 from nebulajax.runtime import choice, devices, plan
 from nebulajax.runtime.devices import Machine
+from nebulajax.runtime.free_memory import free_host_bytes
+from nebulajax.runtime.launcher import LocalLauncher
 from nebulajax.sim import planner
 from nebulajax.sim.scenario import Scenario
 
@@ -80,7 +83,7 @@ def test_the_papers_config_gives_each_worker_its_own_card(monkeypatch):
     made = planned(gpus(5), "rtx4090x4")
     assert [w.environment["CUDA_VISIBLE_DEVICES"] for w in made.workers] == ["7", "5", "3", "1"]
     assert [w.start.setups[-1].limits.batch_rows for w in made.workers] == [128, 128, 32, 32]
-    assert made.token_bytes == {"draft": 112 * 1024, "target": 144 * 1024}
+    assert [w.token_bytes[w.role] // 1024 for w in made.workers] == [112, 112, 144, 144]
     assert dict(made.settings.service_interval_ns) == {"draft": 160e6, "target": 130e6}
     target = made.workers[-1].start.setups[-1]
     assert target.weights.spec.parameters == 8_190_735_360 and target.dtype == "bfloat16"
@@ -165,7 +168,9 @@ def test_workers_that_share_a_card_split_it():
     shares = [float(w.environment["XLA_CLIENT_MEM_FRACTION"]) for w in made.workers]
     assert 0.85 < sum(shares) < 0.9 and made.settings.shared_cores
     for share, setup in zip(shares, setups(made), strict=True):
-        needed = setup.weights.nbytes + 16 * setup.limits.pages * made.token_bytes[setup.role]
+        needed = setup.weights.nbytes + 16 * setup.limits.pages * setup.weights.kv_token_bytes(
+            "bfloat16"
+        )
         assert needed + GIB / 2 < share * CARDS["rtx4090"].memory_bytes < needed + 2 * GIB
 
 
@@ -188,6 +193,62 @@ def test_unlike_gpus_get_their_own_pools_and_costs_and_targets_get_the_largest()
     assert large.limits.pages > 10 * small.limits.pages
     assert large.limits.context == small.limits.context == 16 * small.limits.pages
     assert small.profile.decode[0].ms > 3 * large.profile.decode[0].ms
+
+
+def test_a_sharded_target_gets_its_own_devices_and_a_share_of_each():
+    made = planned(gpus(8, "h100"), "h100x8-32b")
+    visible = [worker.environment["CUDA_VISIBLE_DEVICES"] for worker in made.workers]
+    assert visible == ["0", "1", "2,3", "4,5", "6,7"]
+    assert made.workers[-1].budget.models["target"].weight_bytes == 32_762_123_264
+    chips = [worker.environment for worker in planned(gpus(4, "v5e"), "v5e-8b").workers]
+    assert [each["TPU_VISIBLE_CHIPS"] for each in chips] == ["3", "2", "0,1"]
+    assert chips[-1]["TPU_CHIPS_PER_PROCESS_BOUNDS"] == "1,2,1"
+    with pytest.raises(ConfigError, match="overlap"):
+        planned(gpus(8, "h100"), "h100x8-32b", worker_devices="0,1,2,3,6")
+
+
+def test_an_added_worker_takes_the_device_that_a_removed_one_freed():
+    config, machine = choice.settle_config("rtx4090x4", {"load_format": "dummy"}, gpus(4))
+    launcher = LocalLauncher(plan.Planner(config), machine)
+    with pytest.raises(ConfigError, match="0 are free; remove a worker first"):
+        launcher.add(4, Role.TARGET)
+    launcher.remove(1)
+    launcher.add(4, Role.TARGET)
+    added, peer = launcher._host.plans[4], launcher.plan.workers[3]
+    assert added.environment["CUDA_VISIBLE_DEVICES"] == "1" and added.slots == peer.slots
+
+
+@pytest.mark.parametrize(
+    ("line", "folder", "files"),
+    [
+        (
+            "0::/pod/app",
+            "pod",
+            {
+                "memory.max": 900,
+                "memory.current": 500,
+                "memory.stat": "active_file 30\ninactive_file 70\nshmem 9",
+            },
+        ),
+        (
+            "4:memory:/docker/1",
+            "memory",
+            {
+                "memory.limit_in_bytes": 900,
+                "memory.usage_in_bytes": 500,
+                "memory.stat": "inactive_file 1\ntotal_inactive_file 100",
+            },
+        ),
+    ],
+)
+def test_a_containers_limit_bounds_the_free_memory(tmp_path, line, folder, files):
+    files = {f"sys/fs/cgroup/{folder}/{name}": value for name, value in files.items()}
+    for name, value in (
+        files | {"proc/self/cgroup": line, "sys/fs/cgroup/pod/app/memory.max": "max"}
+    ).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{value}\n")
+    assert free_host_bytes(tmp_path) == 500 and free_host_bytes(tmp_path / "none") > 1e8
 
 
 def test_each_tpu_worker_gets_its_own_chip_and_port():

@@ -2,18 +2,20 @@
 
 import pytest
 
-from tests.support.cluster import MS, VARIANTS, Cluster, plain_decoding, settings, submit
+from nebulajax.sim.faults.cluster import MS, Cluster
+from nebulajax.sim.faults.fake import plain_decoding
+from nebulajax.sim.faults.schedules import VARIANTS, settings, submit
 
 PROMPT = [index % 37 for index in range(100)]
 LATER = 10_000 * MS
 
 
 def cached_tokens(prompts, gap_ns=LATER, cached_pages=64, **options):
-    cluster = Cluster(settings(features={"cached_pages": cached_pages}, **options))
+    cluster = Cluster(settings(cached_pages=cached_pages, **options))
     requests = [submit(index, prompt, 20) for index, prompt in enumerate(prompts)]
     for request in requests:
         cluster.submit(request.request * gap_ns, request)
-    cluster.run().assert_everything_is_free()
+    cluster.run().check_the_end()
     assert list(cluster.outputs.values()) == [plain_decoding(request) for request in requests]
     return [cluster.cached[request.request] for request in requests]
 
@@ -41,13 +43,13 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
 
 
 def test_a_request_that_waits_for_a_prefix_holds_up_no_other():
-    cluster = Cluster(settings(targets=2, prefill_tokens=4, features={"cached_pages": 64}))
+    cluster = Cluster(settings(targets=2, prefill_tokens=4, cached_pages=64))
     for index, prompt in enumerate([PROMPT, PROMPT, [39]]):
         cluster.submit(0, submit(index, prompt, 1))
     assert next(iter(cluster.run().reasons)) == 2 and cluster.cached[1] == 96
 
 
 def test_requests_do_not_wait_for_a_last_page_that_they_could_not_share():
-    cluster = Cluster(settings(features={"cached_pages": 64}))
+    cluster = Cluster(settings(cached_pages=64))
     cluster.scheduler.step(0, [submit(index, PROMPT[:64], 1) for index in range(4)])
     assert len(cluster.scheduler.requests.admission.active) == 4

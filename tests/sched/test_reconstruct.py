@@ -17,11 +17,14 @@ from nebulajax.protocol import (
     Started,
 )
 from nebulajax.sched.cost import CostModel
+from nebulajax.sched.fleet import Fleet
 from nebulajax.sched.interface import Cancel
 from nebulajax.sched.policies.paper import PaperPolicy
+from nebulajax.sched.pool import RequestPool
 from nebulajax.sched.scheduler import Scheduler
-from nebulajax.sched.state import Batch, Phase, Request, Row, Worker
-from tests.support.cluster import MS, PROFILE, settings, submit
+from nebulajax.sched.state import Batch, Phase, Request, Row
+from nebulajax.sim.faults.cluster import MS
+from nebulajax.sim.faults.schedules import PROFILE, settings, submit
 
 NOW = 100 * MS
 
@@ -54,7 +57,7 @@ def running(worker, end_ms, rows=0):
 
 
 def target(busy_until_ms=None, rows=0, **limits):
-    worker = Worker(0, settings(**limits).workers[-1])
+    worker = Fleet(settings(**limits)).workers[-1]
     if busy_until_ms:
         worker.latest = worker.banks[0] = running(worker, busy_until_ms, rows)
     return worker
@@ -63,8 +66,11 @@ def target(busy_until_ms=None, rows=0, **limits):
 def batch_of(worker, waiting, interval_ms=10, slack_ms=3):
     """`waiting` has each request and when its predecessor ends, in ms."""
     times = {"service_interval_ns": {Role.TARGET: interval_ms * MS}, "slack_ns": slack_ms * MS}
-    policy = PaperPolicy(dataclasses.replace(settings(), **times), [worker])
+    policy = PaperPolicy(dataclasses.replace(settings(), **times), Fleet(settings()))
+    store = worker.lanes[Role.TARGET].store
+    store.pools[Job.VERIFY] = RequestPool(Job.VERIFY)
     for each, ready_ms in waiting:
+        each.kv[Role.TARGET].store = store
         predecessor = running(worker, ready_ms) if ready_ms * MS > NOW else None
         policy.placement.enter(each, Role.TARGET, Job.VERIFY, ready_ms * MS, predecessor)
     return [row.request.id for row in policy.build(NOW, worker.lanes[Role.TARGET], Job.VERIFY).rows]
@@ -161,7 +167,7 @@ def test_a_cancelled_row_is_masked_and_keeps_its_pages_until_every_copy_retires(
     (verify,) = commands(scheduler.step(2, [Started(draft, Copied())]))
     (given,) = commands(scheduler.step(3, [Cancel(0)]))
     assert given.rows[0].tokens == []
-    pages = scheduler.requests.admission.pages[Role.DRAFT]
+    pages = scheduler.fleet.stores[0, Role.DRAFT].pages
     for batch, tokens in [(verify.batch, []), (draft, [1, 2, 3, 4])]:
         assert pages.free < pages.capacity
         ended = [

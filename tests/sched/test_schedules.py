@@ -1,96 +1,11 @@
 """Whole schedules against fake devices that check each row's KV."""
 
-import collections
-
 import pytest
 
 from nebulajax.kv.banks import BankState
 from nebulajax.protocol import Input, Job, Prepare
-from nebulajax.sched import requests, scheduler, state
-from tests.support.cluster import (
-    MS,
-    VARIANTS,
-    Cluster,
-    plain_decoding,
-    random_cluster,
-    settings,
-    submit,
-)
-
-
-def check_schedule(seed, variant="pooled:paper"):
-    cluster, submitted = random_cluster(seed, variant)
-    cluster.run()
-    for request in submitted:
-        expected, output = plain_decoding(request), cluster.outputs[request.request]
-        if request.request in cluster.reasons:
-            stopped = expected[-1] in request.stop_token_ids
-            assert output == expected
-            assert cluster.reasons[request.request] == ("stop" if stopped else "length")
-        else:
-            assert request.request in cluster.cancelled, "a request never ended"
-            assert output == expected[: len(output)]
-    cluster.assert_everything_is_free()
-    counters = cluster.scheduler.counters
-    if cluster.agreement == 1 and not cluster.settings.lookup:
-        assert counters.accepted_tokens == counters.proposed_tokens
-    return cluster
-
-
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_random_schedules_end_with_the_right_tokens_and_nothing_held(variant):
-    seen = collections.Counter()
-    for seed in range(120 if "pooled" in variant else 40):
-        try:
-            cluster = check_schedule(seed, variant)
-        except Exception as error:
-            error.add_note(f"Replay it with check_schedule({seed}, {variant!r}).")
-            raise
-        inputs = [send.command for send in cluster.sent if isinstance(send.command, Input)]
-        seen["preemptions"] += cluster.scheduler.counters.preemptions
-        seen["migrations"] += cluster.scheduler.counters.migrations
-        seen["cached tokens"] += cluster.scheduler.counters.cached_tokens
-        seen["masked rows"] += sum(not row.tokens for given in inputs for row in given.rows)
-        seen["cut short"] += len(cluster.cancelled - cluster.reasons.keys())
-    assert (seen.pop("migrations") > 0) == ("pooled" in variant)
-    assert min(seen.values()) > 0, seen
-
-
-def forget_rollback(monkeypatch):
-    accept = requests.Requests._accept
-
-    def faulty(self, request, chosen):
-        valid = request.kv["draft"].valid
-        tokens = accept(self, request, chosen)
-        request.kv["draft"].valid = min(valid, len(request.tokens) + len(tokens))
-        return tokens
-
-    monkeypatch.setattr(requests.Requests, "_accept", faulty)
-
-
-def restore_before_write_back(monkeypatch):
-    progress = scheduler.Scheduler._progress
-
-    def faulty(self, batch):
-        for row in batch.rows:
-            kv = row.request.kv[batch.lane.role]
-            if kv.writer and kv.writer.phase is state.Phase.FINISHED:
-                kv.writer = None
-        return progress(self, batch)
-
-    monkeypatch.setattr(scheduler.Scheduler, "_progress", faulty)
-
-
-@pytest.mark.parametrize("plant", [forget_rollback, restore_before_write_back])
-def test_the_fake_device_finds_a_planted_fault(plant, monkeypatch):
-    plant(monkeypatch)
-    with pytest.raises((AssertionError, KeyError)):
-        for seed in range(100):
-            check_schedule(seed)
-
-
-def test_a_seed_replays_its_schedule():
-    assert check_schedule(5).sent == check_schedule(5).sent
+from nebulajax.sim.faults.cluster import MS, Cluster
+from nebulajax.sim.faults.schedules import VARIANTS, settings, submit
 
 
 def busy_cluster(**limits):

@@ -6,10 +6,14 @@ import pytest
 
 from nebulajax.profile import ModelProfile, Point, Profile, read_profile
 from nebulajax.protocol import Job, Prepare, Role
+from nebulajax.sched.advice import advise
 from nebulajax.sched.lookup import LONGEST_MATCH, as_text, look_up
+from nebulajax.sched.scheduler import Scheduler
+from nebulajax.sim.faults.cluster import MS, Cluster
+from nebulajax.sim.faults.fake import plain_decoding
+from nebulajax.sim.faults.schedules import settings, submit
 from nebulajax.sim.run import simulate
 from nebulajax.sim.scenario import Scenario
-from tests.support.cluster import MS, Cluster, plain_decoding, settings, submit
 
 
 def model(flat_ms, token_ms):
@@ -127,3 +131,17 @@ def test_on_shared_cores_requests_that_arrive_apart_are_verified_together():
         return sum(rows) / len(rows)
 
     assert verified_rows(True) > 2.8 > verified_rows(False)
+
+
+@pytest.mark.parametrize(
+    ("split", "advised"), [((1, 7), (2, 6)), ((6, 2), (5, 3)), ((2, 6), (2, 6))]
+)
+def test_the_advice_is_the_split_that_the_simulator_finds_faster(split, advised):
+    def scenario(drafts, targets):
+        sizes = {"draft_workers": drafts, "target_workers": targets, "requests": 1024}
+        return Scenario(profile=read_profile("paper"), **sizes)
+
+    advice = advise(Scheduler(scenario(*split).settings()).policy, 1024, target_devices=1)
+    assert (advice["draft_workers"], advice["target_workers"]) == advised
+    rates = [simulate(scenario(*each)).figures["rounds_per_s"] for each in (split, advised)]
+    assert rates[1] / rates[0] == pytest.approx(advice["speedup"], rel=0.15)

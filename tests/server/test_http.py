@@ -199,19 +199,49 @@ def test_the_key_guards_all_but_health_and_sigterm_lets_open_requests_finish(qwe
         assert "secret" not in process.log() and "sesame" not in process.log()
 
 
-def test_a_dead_worker_ends_streams_with_an_error_and_health_is_503(qwen):
-    with serving(qwen) as (http, _):
-        pid = http.get("/stats").json()["workers"][-1]["pid"]
-        options = GREEDY | {"max_tokens": 300, "n": 128, "stream": True}
-        stream = sdk(http).completions.create(model=str(qwen), prompt="Hi", **options)
-        next(stream)
-        os.kill(pid, signal.SIGKILL)
-        with pytest.raises(openai.APIError, match="target worker"):
-            list(stream)
-        assert http.get("/health").status_code == 503
-        assert (
-            http.post("/v1/completions", json={"prompt": "Hi", "stream": True}).status_code == 503
+def test_with_every_target_dead_health_is_503_and_streams_wait_for_one(http, qwen):
+    pid = http.get("/stats").json()["workers"][-1]["pid"]
+    options = GREEDY | {"n": 128, "stream": True}
+    stream = sdk(http).completions.create(model=str(qwen), prompt=[40, 41], **options)
+    chunks = [next(stream)]
+    os.kill(pid, signal.SIGKILL)
+    eventually(lambda: http.get("/health").status_code == 503)
+    texts = [""] * 128
+    for choice in (chunk.choices[0] for chunk in [*chunks, *stream]):
+        texts[choice.index] += choice.text
+    assert set(texts) == {expected_text(qwen, [40, 41])}
+    assert http.get("/health").status_code == 200
+
+
+def test_resizing_is_off_without_its_key(http):
+    assert http.post("/workers", json={"role": "draft"}).status_code == 403
+
+
+def test_a_full_queue_a_deadline_and_resizing(qwen):
+    options = {"max_queued_requests": 3, "api_key": "user", "admin_key": "boss", "draft_workers": 0}
+    with serving(qwen, **options) as (http, _):
+        http.headers["Authorization"], boss = "Bearer user", {"Authorization": "Bearer boss"}
+        pid, body = (
+            http.get("/stats").json()["workers"][0]["pid"],
+            {"prompt": "Hi", "max_tokens": 2},
         )
+        os.kill(pid, signal.SIGSTOP)
+        assert http.post("/v1/completions", json=body | {"timeout_s": 0.1}).status_code == 504
+        create = sdk(http, "user").completions.create
+        stream = create(model=str(qwen), n=19, stream=True, **body)  # 16 are admitted.
+        eventually(lambda: http.get("/stats").json()["queued_requests"] == 3)
+        refusal = http.post("/v1/completions", json=body)
+        assert (refusal.status_code, refusal.headers["Retry-After"]) == (429, "1")
+        os.kill(pid, signal.SIGCONT)
+        assert sum(chunk.choices[0].finish_reason is not None for chunk in stream) == 19
+
+        assert http.post("/workers", json={"role": "target"}).status_code == 401
+        assert http.delete("/workers/0", headers=boss).status_code == 400
+        assert http.post("/workers", json={"role": "target"}, headers=boss).json() == {"index": 1}
+        assert http.delete("/workers/0", headers=boss).status_code == 200
+        assert not psutil.pid_exists(pid)
+        assert http.post("/v1/completions", json=body).status_code == 200
+        assert "nebulajax:worker_ready{model_name" in http.get("/metrics").text
 
 
 def test_ctrl_c_ends_open_streams_the_server_and_its_workers(qwen):

@@ -6,10 +6,11 @@ import msgspec
 
 from nebulajax.kv.pages import pages_for
 from nebulajax.protocol import Job, Role
+from nebulajax.sched.fleet import Fleet
 from nebulajax.sched.interface import Settings
 from nebulajax.sched.placement import Placement
 from nebulajax.sched.speculation import Speculation
-from nebulajax.sched.state import Lane, Request, Row, Worker
+from nebulajax.sched.state import SUSPECT_STRIKES, Lane, Request, Row, Worker
 
 _LONG_PROMPT = 128  # Beyond it, attention makes a chunk slower, and streams wait for many chunks.
 
@@ -25,10 +26,13 @@ class Decision(NamedTuple):
 class Policy:
     keeps_kv = True  # Whether pages stay on a device when their bank is freed.
 
-    def __init__(self, settings: Settings, workers: list[Worker]) -> None:
-        self.settings, self.workers = settings, workers
+    def __init__(self, settings: Settings, fleet: Fleet) -> None:
+        self.settings, self.fleet = settings, fleet
         self.placement = Placement(keeps_kv=self.keeps_kv)
-        self.speculation = Speculation(settings, workers)
+        self.speculation = Speculation(settings, fleet)
+
+    def fleet_changed(self) -> None:
+        self.speculation.fleet_changed()
 
     def admit(self, request: Request) -> bool:
         """Whether the request may become active now. If it may, it does."""
@@ -53,6 +57,7 @@ class Need(msgspec.Struct, gc=False):
     pages: int
     prefill_tokens: int
     restore_tokens: int
+    alone: bool = False  # It may be what kills workers, which only a batch of its own can show.
 
 
 def missing_tokens(request: Request, lane: Lane) -> int:
@@ -70,14 +75,14 @@ def need_of(request: Request, lane: Lane, job: Job) -> Need:
         smaller = kv.valid >= _LONG_PROMPT and limits.long_prefill_tokens
         reach = min(goal, kv.valid + (smaller or limits.prefill_tokens))
         prefill_tokens = reach - kv.valid
-    copy, pages = kv.copies.get(lane), pages_for(reach)
+    copy, pages, alone = kv.copies.get(lane), pages_for(reach), kv.strikes >= SUSPECT_STRIKES
     if copy is None:
-        return Need(reach, pages, prefill_tokens, kv.valid)
+        return Need(reach, pages, prefill_tokens, kv.valid, alone)
     if (held := len(copy.pages)) > pages:
         pages = held
     if copy.pins:
         pages -= held
-    return Need(reach, pages, prefill_tokens, kv.valid - copy.valid)
+    return Need(reach, pages, prefill_tokens, kv.valid - copy.valid, alone)
 
 
 class Fit:
@@ -98,6 +103,7 @@ class Fit:
             len(self.rows) < self._free_rows
             and self.pages + need.pages <= self._room
             and self.prefill_tokens + need.prefill_tokens <= self._token_limit
+            and not (need.alone and self.rows)
         )
 
     def add(self, row: Row, need: Need) -> None:
@@ -105,3 +111,5 @@ class Fit:
         self.pages += need.pages
         self.prefill_tokens += need.prefill_tokens
         self.restore_tokens += need.restore_tokens
+        if need.alone:
+            self._free_rows = 1

@@ -9,6 +9,7 @@ import dataclasses
 
 from nebulajax.kv.pages import pages_for
 from nebulajax.protocol import Job, Role
+from nebulajax.sched.fleet import Fleet
 from nebulajax.sched.interface import Settings
 from nebulajax.sched.policies.base import Decision, Fit, Policy, need_of
 from nebulajax.sched.state import Lane, Request, Row, Worker
@@ -20,43 +21,63 @@ _EXPECTED_TOKENS = 512
 
 @dataclasses.dataclass(eq=False)
 class _Group:
-    lanes: list[Lane]
+    workers: dict[Role, Worker]
     members: dict[Request, int] = dataclasses.field(default_factory=dict)  # To pages set aside.
     pages: int = 0
 
     def has_room(self, pages: int) -> bool:
-        fits = all(self.pages + pages <= lane.limits.pages for lane in self.lanes)
-        return not self.members or (fits and len(self.members) < self.lanes[0].limits.batch_rows)
+        limits = [worker.lanes[role].limits for role, worker in self.workers.items()]
+        fits = all(self.pages + pages <= each.pages for each in limits)
+        return not self.members or (fits and len(self.members) < limits[0].batch_rows)
 
 
 class CohortPolicy(Policy):
-    def __init__(self, settings: Settings, workers: list[Worker]) -> None:
-        super().__init__(settings, workers)
-        by_role = [[w.lanes[role] for w in workers if role in w.lanes] for role in Role]
-        self._groups = [_Group(list(lanes)) for lanes in zip(*filter(None, by_role), strict=True)]
-        self._group_of = {lane: group for group in self._groups for lane in group.lanes}
+    def __init__(self, settings: Settings, fleet: Fleet) -> None:
+        super().__init__(settings, fleet)
+        self._groups = [
+            _Group({lane.role: lane.worker for lane in lanes})
+            for lanes in zip(*filter(None, fleet.lanes.values()), strict=True)
+        ]
+        self._group_of: dict[Worker | Request, _Group] = {
+            worker: group for group in self._groups for worker in group.workers.values()
+        }
+
+    def fleet_changed(self) -> None:
+        super().fleet_changed()
+        for group in self._groups:
+            for request in group.members:
+                self._assign(request, group)
 
     def admit(self, request: Request) -> bool:
         pages = pages_for(min(request.max_length, len(request.tokens) + _EXPECTED_TOKENS))
-        open_groups = [group for group in self._groups if group.has_room(pages)]
+        open_groups = [
+            group
+            for group in self._groups
+            if group.workers[Role.TARGET].is_open and group.has_room(pages)
+        ]
         if not open_groups:
             return False
-        group = min(open_groups, key=lambda group: len(group.members))
+        group = self._group_of[request] = min(open_groups, key=lambda group: len(group.members))
         group.members[request] = pages
         group.pages += pages
-        for lane in group.lanes:
-            request.kv[lane.role].assigned = lane
+        self._assign(request, group)
         return True
 
     def dismiss(self, request: Request) -> None:
-        if lane := request.kv[Role.TARGET].assigned:
-            group = self._group_of[lane]
-            group.pages -= group.members.pop(request)
+        group = self._group_of.pop(request)
+        group.pages -= group.members.pop(request)
+
+    def _assign(self, request: Request, group: _Group) -> None:
+        """While a worker of the group is down, the other groups' stand in for it."""
+        for role, worker in group.workers.items():
+            lanes = [worker.lanes[role]] if worker.is_open else self.fleet.lanes[role]
+            request.kv[role].assigned = lanes[request.arrival % len(lanes)] if lanes else None
+            self.placement.rehome(request, role)
 
     def build(self, now: int, lane: Lane, job: Job) -> Decision | None:
         if not lane.pools[job]:
             return None
-        if job is Job.DRAFT and any(each.drafted for each in self._group_of[lane].members):
+        if job is Job.DRAFT and any(each.drafted for each in self._group_of[lane.worker].members):
             return None
         fit = Fit(lane)
         for waiting in lane.pools[job]:

@@ -28,7 +28,9 @@ class PaperPolicy(Policy):
 
     def build(self, now: int, lane: Lane, job: Job) -> Decision | None:
         """Algorithm 1, lines 1 to 8. The scheduler freezes the result."""
-        pool, limit = self.placement.shared[lane.role][job], lane.free_rows
+        pool, limit = lane.store.pools[job], lane.free_rows
+        if not pool:
+            return None
         eligible = itertools.islice(pool, _WINDOW * limit)
         ranked = sorted(self._predict(now, lane, job, waiting) for waiting in eligible)
         fit, input_ns, host_ns, deadline_ns = Fit(lane), 0, 0, 2**63

@@ -21,6 +21,7 @@ from collections.abc import Iterable, Iterator
 from nebulajax.profile import Workload
 from nebulajax.protocol import STAGES, Job, Role
 from nebulajax.sched.cost import Link
+from nebulajax.sched.fleet import Fleet
 from nebulajax.sched.interface import Settings
 from nebulajax.sched.policies.base import Decision, Fit, Policy, missing_tokens, need_of
 from nebulajax.sched.pool import Waiting
@@ -35,13 +36,11 @@ _PEERS = 16  # The most other workers to look at for one batch.
 
 
 class ResidentPolicy(Policy):
-    def __init__(self, settings: Settings, workers: list[Worker]) -> None:
-        super().__init__(settings, workers)
-        self._lanes = {
-            role: collections.deque(w.lanes[role] for w in workers if role in w.lanes)
-            for role in Role
-        }
-        self._restore_ns = dict.fromkeys(workers, 0)  # A fading peak of recent batches'.
+    def __init__(self, settings: Settings, fleet: Fleet) -> None:
+        super().__init__(settings, fleet)
+        self._lanes = fleet.lanes
+        # A fading peak of recent batches'.
+        self._restore_ns = collections.defaultdict[Worker, int](int)
 
     def bind_ns(self, worker: Worker) -> int:
         return worker.available_ns - self._restore_ns[worker] - _MARGIN_NS
@@ -126,11 +125,11 @@ class ResidentPolicy(Policy):
         prompt_ns = free_ns + job_ns // _PATIENCE
         found = [
             waiting
-            for pool in (lane.pools[job], self.placement.shared[lane.role][job])
+            for pool in (lane.pools[job], lane.store.pools[job])
             for waiting in _earliest(pool, limit, free_ns, slack_ns)
         ]
         lacking = limit - sum([waiting.ready_ns <= prompt_ns for waiting in found])
-        peers = self._lanes[lane.role]
+        peers = lane.store.lanes
         for _ in range(min(len(peers), _PEERS)):
             peers.rotate()
             if peers[0] is lane:

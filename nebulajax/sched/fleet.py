@@ -1,0 +1,65 @@
+"""The workers and host stores that there are now."""
+
+from collections.abc import Mapping
+
+from nebulajax.kv.pages import pages_for
+from nebulajax.protocol import Role
+from nebulajax.sched.interface import ModelSlot, Settings
+from nebulajax.sched.state import Lane, Store, Worker
+
+
+class Fleet:
+    def __init__(self, settings: Settings) -> None:
+        self.workers: list[Worker] = []
+        self.stores: dict[tuple[int, Role], Store] = {}
+        # These two have only what takes batches.
+        self.lanes: dict[Role, list[Lane]] = {role: [] for role in Role}
+        self.open_stores: dict[Role, list[Store]] = {role: [] for role in Role}
+        for index, slots in enumerate(settings.workers):
+            self.join(index, slots)
+        self._active_a_row = settings.max_active_requests, self._rows()
+
+    def join(self, index: int, slots: Mapping[Role, ModelSlot]) -> Worker:
+        while index >= len(self.workers):
+            self.workers.append(Worker(len(self.workers)))
+        worker = self.workers[index]
+        assert not worker.is_open and not any(worker.banks)
+        worker.lanes, worker.is_open = {}, True
+        for role, slot in slots.items():
+            # F.2: any one request must fit any worker.
+            assert pages_for(slot.limits.context) <= min(slot.limits.pages, slot.store.pages)
+            if not (store := self.stores.get((slot.store.host, role))):
+                store = self.stores[slot.store.host, role] = Store(role, slot.store)
+            lane = worker.lanes[role] = Lane(worker, store, slot)
+            if not store.lanes:
+                self.open_stores[role].append(store)
+            store.lanes.append(lane)
+            self.lanes[role].append(lane)
+        return worker
+
+    def close(self, worker: Worker) -> None:
+        for role, lane in worker.lanes.items() if worker.is_open else ():
+            self.lanes[role].remove(lane)
+            lane.store.lanes.remove(lane)
+            if not lane.store.lanes:
+                self.open_stores[role].remove(lane.store)
+        worker.is_open = False
+
+    def give_up(self, host: int) -> list[Worker]:
+        """Returns the host's workers."""
+        for role in Role:
+            if store := self.stores.pop((host, role), None):
+                store.is_lost = True
+        return [w for w in self.workers if any(ln.store.host == host for ln in w.lanes.values())]
+
+    def draft_context(self) -> int:
+        """0 while there is no draft."""
+        return min((lane.limits.context for lane in self.lanes[Role.DRAFT]), default=0)
+
+    def _rows(self) -> int:
+        return sum(lane.limits.batch_rows for lanes in self.lanes.values() for lane in lanes)
+
+    def max_active_requests(self) -> int:
+        """None is admitted while there is no target."""
+        requests, rows = self._active_a_row
+        return -(-requests * self._rows() // rows) if self.lanes[Role.TARGET] else 0

@@ -1,0 +1,113 @@
+"""Takes requests off workers and hosts that are gone, and starts them again from the host store.
+
+One mechanism serves every case. A request is *suspended*: its rows are masked, as a cancelled
+request's are. Once every batch that has it has retired or been lost, nothing touches its KV, and it
+*resumes* from its committed tokens and whatever KV is known to be in the store.
+"""
+
+from nebulajax.protocol import Role
+from nebulajax.sched.interface import Counters, Emit, Move
+from nebulajax.sched.lookup import NO_MATCH
+from nebulajax.sched.moves import Mover
+from nebulajax.sched.policies.base import Policy
+from nebulajax.sched.requests import Requests
+from nebulajax.sched.state import SUSPECT_STRIKES, Batch, Phase, Request
+
+_BALANCE_EVERY_NS = 50_000_000
+_MOST_MOVES = 16  # For each model, each time.
+
+
+class Recovery:
+    def __init__(self, policy: Policy, requests: Requests, counters: Counters) -> None:
+        self.mover = Mover(policy, requests.admission, counters)
+        self.suspended: dict[Request, None] = {}
+        self._fleet, self._requests = policy.fleet, requests
+        self._next_balance_ns = 0
+        self._has_masked = False
+
+    def abandon(self, batch: Batch, *, is_to_blame: bool) -> list[Emit]:
+        """For a lost worker's batch. What it wrote to the store, if anything, does not count."""
+        role, emits = batch.lane.role, []
+        for row in batch.rows:
+            self._suspend(row.request)
+        for row, given in zip(batch.rows, batch.inputs, strict=False):
+            if not given.tokens:
+                continue
+            request, kv = row.request, row.request.kv[role]
+            kv.roll_back(given.start)
+            kv.strikes += is_to_blame
+            is_proved = is_to_blame and len(batch.rows) == 1 and kv.strikes > SUSPECT_STRIKES
+            if is_proved and role is Role.TARGET and not request.closed:
+                error = f"{kv.strikes} workers in a row died while computing this request."
+                emits.append(self._requests.fail(request, error))
+        if batch.phase is Phase.STARTED:
+            for pool in batch.awaited_in:
+                pool.predecessor_finished(batch)
+        return emits
+
+    def fleet_changed(self) -> None:
+        requests, admission = self._requests, self._requests.admission
+        admission.max_active = self._fleet.max_active_requests()
+        # That decides which models a request needs, and how many pages.
+        is_general = requests.draft_context != self._fleet.draft_context()
+        requests.draft_context = self._fleet.draft_context()
+        for request in admission.active.values():
+            if is_general:
+                self._suspend(request)
+            for role, kv in request.kv.items():
+                store, others = kv.destination, self._fleet.open_stores[role]
+                if not (store and store.lanes):
+                    kept = kv.store if kv.store and not kv.store.is_lost else None
+                    request.direct(role, min(others, key=lambda each: each.load, default=kept))
+                if kv.destination is not kv.store:
+                    self._suspend(request)
+
+    def settle(self, now: int) -> tuple[list[Move], bool]:
+        """Returns the copies to make, and whether any row was masked since the last call."""
+        if now >= self._next_balance_ns:
+            self._next_balance_ns = now + _BALANCE_EVERY_NS
+            self._balance()
+        moves = []
+        for request in list(self.suspended):
+            if request.closed:
+                del self.suspended[request]
+            elif not request.batches and not self.mover.awaits_copy(request):
+                moves += self._resume(request, now)
+        has_masked, self._has_masked = self._has_masked, False
+        return moves, has_masked
+
+    def _balance(self) -> None:
+        for role in Role:
+            for _ in range(_MOST_MOVES):
+                if not (chosen := self.mover.next_to_move(role)):
+                    break
+                chosen[0].direct(role, chosen[1])
+                self._suspend(chosen[0])
+
+    def _suspend(self, request: Request) -> None:
+        if not request.masked:
+            self._requests.withdraw(request)
+            self.suspended[request], self._has_masked = None, True
+
+    def _resume(self, request: Request, now: int) -> list[Move]:
+        admission, last = self._requests.admission, len(request.tokens) - 1
+        for role, kv in request.kv.items():
+            kv.roll_back(last)  # Beyond it lie proposals.
+            kv.version, kv.prefilling = 0, False  # A lost batch may or may not have left its own.
+            if kv.destination is not kv.store and (move := self.mover.start(request, role)):
+                return [move]
+            admission.publish(request, role, kv.valid)
+        del self.suspended[request]
+        target = request.kv[Role.TARGET]
+        lengths = self._requests.lengths(request, len(request.tokens))
+        if not (target.store and admission.reserve(request, lengths)):
+            self._requests.preempt(request)
+            return []
+        request.decoding &= target.valid == last
+        del request.prompt_scored[target.valid :]
+        request.proposals = request.draft = []
+        request.confidences, request.match, request.verifying = [], NO_MATCH, None
+        request.masked = request.round_open = request.drafted = False
+        request.reserved, request.resumed_ns = 0, now
+        self._requests.advance(request, now)
+        return []

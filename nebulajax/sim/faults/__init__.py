@@ -1,0 +1,1 @@
+"""The production scheduler and worker control, under faults that a seed replays."""

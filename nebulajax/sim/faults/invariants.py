@@ -1,0 +1,53 @@
+"""What must hold after every step of the scheduler, and once it is idle."""
+
+import collections
+
+from nebulajax.kv.pages import PAGE_TOKENS, PageAllocator
+from nebulajax.kv.prefixes import SharedPages
+from nebulajax.sched.scheduler import Scheduler
+from nebulajax.sched.state import Store
+from nebulajax.sim.faults.fake import FakeWorker
+
+
+def check_step(scheduler: Scheduler, workers: list[FakeWorker]) -> None:
+    admission, stores = scheduler.requests.admission, scheduler.fleet.stores
+    held: dict[Store, set[int]] = collections.defaultdict(set)
+    waiting = dict.fromkeys(scheduler.policy.placement.waiting, 0)
+    for request in (*admission.active.values(), *admission.draining):
+        for role, kv in request.kv.items():
+            if kv.store:
+                held[kv.store].update(kv.pages)
+                assert kv.valid <= len(kv.pages) * PAGE_TOKENS, "valid KV has no page"
+                assert request.masked or not kv.store.is_lost, "a request runs on a lost host"
+            if kv.pool is not None:
+                waiting[role, kv.pool.job] += 1
+                assert not request.masked, "a masked request waits for a job"
+            for lane, copy in kv.copies.items():
+                assert copy.valid <= kv.valid, "a copy is ahead of the truth"
+                assert lane.store is kv.store, "a copy is on another host"
+    assert waiting == scheduler.policy.placement.waiting, "the pools are miscounted"
+    for copying in scheduler.recovery.mover.copying.values():
+        held[copying.destination].update(copying.pages)
+    for store in stores.values():
+        assert len(held[store]) == store.pages.capacity - store.pages.free, "pages are miscounted"
+    for worker in workers:
+        for prepare in worker.held.values() if worker.is_running and worker.is_connected else ():
+            own = held[stores[worker.host, prepare.role]]
+            is_held = all(own.issuperset(row.host_pages) for row in prepare.rows)
+            assert is_held, "a page was freed before its copy ended"
+
+
+def check_idle(scheduler: Scheduler, workers: list[FakeWorker]) -> None:
+    """It takes all the pages, so the scheduler is of no use afterwards."""
+    admission, recovery = scheduler.requests.admission, scheduler.recovery
+    assert not (admission.active or admission.queued or admission.draining or admission.promised)
+    assert not (recovery.mover.copying or any(not each.closed for each in recovery.suspended))
+    caches = [lane.cache for worker in scheduler.workers for lane in worker.lanes.values()]
+    assert all(cache.room == cache.pages.capacity for cache in caches)
+    stores = scheduler.fleet.stores.values()
+    assert not any(store.requests for store in stores)
+    allocators: list[SharedPages | PageAllocator] = [store.pages for store in stores]
+    for pages in allocators + [cache.pages for cache in caches]:
+        assert sorted(pages.take(pages.free)) == list(range(1, pages.capacity + 1))
+    assert not any(any(worker.banks) for worker in scheduler.workers)
+    assert not any(worker.held for worker in workers if worker.is_connected)

@@ -1,0 +1,163 @@
+"""Draws a deployment, a workload and faults from a seed."""
+
+import collections
+import random
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from nebulajax import deployment
+from nebulajax.kv.banks import BankState
+from nebulajax.kv.pages import pages_for
+from nebulajax.profile import ModelProfile, Point
+from nebulajax.protocol import Input, Job, Limits, Role, Sampling
+from nebulajax.sched.interface import HostSlot, ModelSlot, Settings, Submit
+from nebulajax.sim.faults.cluster import MS, Cluster
+from nebulajax.sim.faults.fake import VOCAB
+
+_CURVE = (Point(tokens=1, ms=2), Point(tokens=64, ms=6))
+PROFILE = ModelProfile(
+    model="fake",
+    decode=_CURVE,
+    prefill=_CURVE,
+    weight_bytes=1,
+    kv_token_bytes=1,
+    restore_gb_per_s=1e-5,
+    write_back_gb_per_s=1e-5,
+)
+VARIANTS = ("pooled:paper", "pooled:resident", "paired", "colocated", "plain")
+
+
+def settings(
+    drafts: int = 1,
+    targets: int = 1,
+    variant: str = "pooled:paper",
+    *,
+    hosts: int = 1,
+    host_pages: int = 64,
+    cached_pages: int = 0,
+    draft_context: int | None = None,
+    slack_ns: int = 3 * MS,
+    features: Mapping[str, Any] | None = None,
+    **limits: int,
+) -> Settings:
+    mode, _, policy = variant.partition(":")
+    roles, features = deployment.worker_roles(mode, drafts, targets), features or {}
+    defaults = {"batch_rows": 4, "shared_rows": 8, "prefill_tokens": 32, "pages": 32}
+    limits = {**defaults, "context": 128, "depth": 4, **limits}
+    limits["depth"] *= Role.DRAFT in roles[0] or features.get("lookup", False)
+    contexts = {Role.DRAFT: draft_context or limits["context"], Role.TARGET: limits["context"]}
+
+    def slot(index: int, role: Role) -> ModelSlot:
+        store = HostSlot(host=index % hosts, pages=host_pages, cached_pages=cached_pages)
+        own = Limits(**limits | {"context": contexts[role]})
+        return ModelSlot(limits=own, profile=PROFILE, store=store)
+
+    return Settings(
+        policy=deployment.policy_name(mode, policy),
+        workers=tuple(
+            {role: slot(index, role) for role in held} for index, held in enumerate(roles)
+        ),
+        max_active_requests=12,
+        service_interval_ns={Role.DRAFT: 16 * MS, Role.TARGET: 13 * MS},
+        slack_ns=slack_ns,
+        **features,
+    )
+
+
+def submit(
+    request: int, prompt: list[int], max_tokens: int, stop_token_ids: Iterable[int] = ()
+) -> Submit:
+    """The sampling key tells the fake device whose row it has."""
+    return Submit(request, prompt, max_tokens, Sampling(key=request), frozenset(stop_token_ids))
+
+
+def run_schedule(seed: int) -> Cluster:
+    """Raises at the first violation. Its `seen` counts what the schedule exercised."""
+    pick = random.Random(seed)
+    variant = pick.choice(VARIANTS + VARIANTS[:2] + VARIANTS[1:2])
+    cluster = _draw_cluster(pick, seed, variant)
+    _draw_requests(pick, cluster)
+    for _ in range(pick.choice([0, 1, 2, 4, 8, 16])):
+        cluster.at(pick.randint(0, pick.choice([30, 300, 1500]) * MS), _strike, pick, cluster)
+    cluster.run().check_the_end()
+    counters = cluster.scheduler.counters
+    if cluster.agreement == 1 and not (cluster.settings.lookup or cluster.not_finite):
+        assert counters.accepted_tokens == counters.proposed_tokens, "a perfect draft was rejected"
+    counted = ("preemptions", "migrations", "cached_tokens", "moves_copied", "moves_recomputed")
+    inputs = [send.command for send in cluster.sent if isinstance(send.command, Input)]
+    cluster.seen += collections.Counter(
+        {name.replace("_", " "): getattr(counters, name) for name in counted}
+        | {"masked rows": sum(not row.tokens for given in inputs for row in given.rows)}
+        | {"cancellations": len(cluster.cancelled - cluster.reasons.keys()), variant: 1}
+    )
+    return cluster
+
+
+def _draw_cluster(pick: random.Random, seed: int, variant: str) -> Cluster:
+    """The limits are often tight, and the jobs' times far from the profile's."""
+    context, rows = pick.choice([24, 64, 128]), pick.randint(1, 6)
+    least, hosts = pages_for(context), pick.choice([1, 1, 2, 3]) if "pooled" in variant else 1
+    chosen = settings(
+        pick.choice([0, 1, 1, 2, 3]),
+        pick.randint(1, 3),
+        variant,
+        hosts=hosts,
+        host_pages=least * pick.choice([1, 2, 4, 20]),
+        cached_pages=pick.choice([0, 2, 100]),
+        draft_context=pick.choice([context, context, context // 2]),
+        slack_ns=pick.choice([0, 3 * MS, 100 * MS]),
+        batch_rows=rows,
+        shared_rows=pick.randint(rows, 2 * rows),
+        prefill_tokens=pick.choice([1, 7, 7, 16, 16, 64, 64]),
+        depth=pick.randint(0, 8),
+        pages=least * pick.choice([1, 2, 10]),
+        context=context,
+        features={
+            "auto_depth": pick.random() < 0.5,
+            "lookup": pick.random() < 0.5,
+            "shared_cores": hosts == 1 and pick.random() < 0.3,
+        },
+    )
+    return Cluster(
+        chosen,
+        seed,
+        agreement=pick.choice([0, 0.7, 1]),
+        stalls=pick.choice([0, 0.05]),
+        replays=pick.choice([0, 0.1]),
+        job_ms={job: pick.choice([0.5, 8, 8, 30]) for job in Job},
+    )
+
+
+def _draw_requests(pick: random.Random, cluster: Cluster) -> None:
+    context = cluster.settings.workers[-1][Role.TARGET].limits.context
+    spread_ns = pick.choice([0, 50 * MS, 1000 * MS])
+    for index in range(pick.randint(1, 14)):
+        prompt = pick.choices(range(VOCAB), k=pick.randint(1, pick.choice([4, context - 1])))
+        if index and pick.random() < 0.5:
+            shared = cluster.truth[pick.randrange(index)][: pick.randint(1, context)]
+            prompt = (shared + prompt[: pick.randint(0, 9)])[: context - 1]
+        room, arrival_ns = context - len(prompt), pick.randint(0, spread_ns)
+        max_tokens = pick.choice([room, pick.randint(1, room), pick.randint(1, min(room, 20))])
+        stops = pick.choice([(), (), (0,), (1, 2, 3)])
+        cluster.submit(arrival_ns, submit(index, prompt, max_tokens, stops))
+        if (luck := pick.random()) < 0.25:
+            cluster.cancel(arrival_ns + pick.randint(0, pick.choice([5, 100, 600]) * MS), index)
+        elif luck < 0.28:
+            cluster.killers[index] = pick.choice(list(Job))
+        elif luck < 0.31:
+            cluster.not_finite[index] = len(prompt) + pick.randrange(max_tokens)
+
+
+def _strike(pick: random.Random, cluster: Cluster) -> None:
+    worker, luck = pick.choice(cluster.workers), pick.random()
+    is_pooled = cluster.settings.policy != "cohorts"
+    if is_pooled and luck < 0.1:
+        cluster.add(like=worker)
+    elif is_pooled and luck < 0.2:
+        cluster.drain(worker)
+    elif is_pooled and luck < 0.3:
+        cluster.cut_off(worker.host)
+    elif luck < 0.45:
+        cluster.crash(worker, unnoticed_ms=pick.choice([0.3, 300]))
+    else:
+        worker.crashes_in = pick.choice(list(BankState))

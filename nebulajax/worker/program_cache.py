@@ -1,0 +1,89 @@
+"""Compiled programs on disk, found without tracing them.
+
+JAX's own cache needs each program traced and lowered first, writes its files in place, and never
+replaces one that it cannot read. Here a file appears whole or not at all, and has a checksum.
+"""
+
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import logging
+import os
+import pickle
+import tempfile
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental import serialize_executable
+
+from nebulajax.files import source_digest
+
+_log = logging.getLogger(__name__)
+
+_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "PJRT_NPROC")
+_KEPT_UNUSED_S = 30 * 86_400
+
+
+def cached(
+    facts: Any, devices: Sequence[Any], compile_it: Callable[[], jax.stages.Compiled]
+) -> jax.stages.Compiled:
+    """The `repr` of `facts` must differ for any two programs of this code on this machine."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nebulajax" / "xla"
+    folder = Path(os.environ.get("JAX_COMPILATION_CACHE_DIR") or home)
+    key = repr((facts, _surroundings(), devices[0].device_kind, devices[0].client.platform_version))
+    path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.program"
+    try:
+        parts = pickle.loads(zlib.decompress(path.read_bytes()))  # It checks the sum.
+        compiled = serialize_executable.deserialize_and_load(*parts, execution_devices=devices)  # type: ignore[misc]
+        with contextlib.suppress(OSError):
+            path.touch()
+        return compiled
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except Exception as error:
+        _log.warning("Cannot read %s (%.200s), so it is compiled again.", path, error)
+    compiled = compile_it()
+    try:
+        _store(path, zlib.compress(pickle.dumps(serialize_executable.serialize(compiled)), 1))
+    except Exception as error:
+        _warn_once(
+            f"Cannot keep programs in {folder} ({type(error).__name__}), so starts stay slow."
+        )
+    return compiled
+
+
+def _store(path: Path, content: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor, partial = tempfile.mkstemp(".partial.program", dir=path.parent)
+    with open(descriptor, "wb") as file:
+        file.write(content)
+    os.replace(partial, path)
+    for other in path.parent.glob("*.program"):
+        with contextlib.suppress(OSError):  # Another engine may be tidying too.
+            if other.stat().st_mtime < time.time() - _KEPT_UNUSED_S:
+                other.unlink()
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    _log.warning("%s", message)
+
+
+@functools.cache
+def _surroundings() -> str:
+    """Our code, the compiler and its settings, and the processor, since hosts may share a home."""
+    facts = [importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax")]
+    facts += sorted(
+        f"{name}={value}"
+        for name, value in os.environ.items()
+        if name in _VARIABLES or (name.startswith("JAX_") and "CACHE" not in name)
+    )
+    with contextlib.suppress(OSError):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        facts += [line for line in lines if line.startswith(("flags", "Features"))][:1]
+    return repr((source_digest(), facts))

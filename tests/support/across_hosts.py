@@ -1,0 +1,68 @@
+"""Runs engines on two hosts through each scenario, and prints what came of each as JSON."""
+
+import asyncio
+import json
+import sys
+
+from nebulajax import ConfigError, SamplingParams
+from nebulajax.sched.moves import Mover
+from tests.support import engines, two_hosts
+from tests.support.engines import eventually, random_prompt
+
+PROMPTS = [random_prompt(length) for length in range(20, 68, 4)]
+PARAMS = SamplingParams(max_tokens=150, seed=1, ignore_eos=True)
+
+
+def scenario(name, llm, in_mid_stream=lambda: None):
+    async def read():
+        tokens, pending = [[] for _ in PROMPTS], [in_mid_stream]
+        async for delta in llm.stream(PROMPTS, PARAMS):
+            tokens[delta.prompt_index] += delta.token_ids
+            if pending and all(tokens):
+                await asyncio.to_thread(pending.pop())
+        return tokens
+
+    places = sorted(f"{each['role']} {each['host'][-1]}" for each in llm.stats()["workers"])
+    print(
+        json.dumps({name: {"tokens": asyncio.run(read()), "places": places} | llm.stats()}),
+        flush=True,
+    )
+
+
+def remote_target(llm):
+    workers = llm.stats()["workers"]
+    return next(
+        w["index"] for w in workers if (w["role"], w["host"]) == ("target", two_hosts.THERE)
+    )
+
+
+def main(model):
+    def start(**options):
+        cluster = {"ray_address": two_hosts.ADDRESS, "worker_timeout_s": 4, "depth": 5}
+        return engines.start(model, model, **cluster | options)
+
+    def settled(llm):
+        eventually(lambda: {each["state"] for each in llm.stats()["workers"]} == {"ready"}, 120)
+
+    with two_hosts.cluster(cpus=4) as other:
+        try:
+            start(target_workers=9)
+        except ConfigError as error:
+            print(json.dumps({"too many": str(error)}))
+        Mover._costs_ns = lambda *_: (1e6, 1e7)  # For this model, recomputing would be cheaper.
+        with start() as llm:
+            scenario("apart", llm)
+            llm.add_worker("draft"), llm.add_worker("target")
+            scenario("spread", llm)
+            scenario("drained", llm, lambda: llm.remove_worker(remote_target(llm)))
+            llm.add_worker("target")
+            scenario("cut off", llm, lambda: other.link("down"))
+            other.link("up")
+            settled(llm)
+            if not any(w["host"] == two_hosts.THERE for w in llm.stats()["workers"][1:]):
+                llm.add_worker("target")
+            scenario("killed", llm, other.kill)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

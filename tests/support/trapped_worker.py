@@ -1,0 +1,46 @@
+"""A real worker that signals itself at the moment that a file in TRAPS names."""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from nebulajax.kv.host import HostStore
+from nebulajax.worker import __main__ as worker
+from nebulajax.worker.executor import Executor
+
+roles = []
+
+
+def spring(moment, before=lambda: None):
+    """Only one worker of the pool can take the file."""
+    trap = Path(os.environ["TRAPS"], f"{roles[0] if roles else None} {moment}")
+    with contextlib.suppress(FileNotFoundError):
+        signal = int(trap.read_text())
+        trap.unlink()
+        before()
+        os.kill(os.getpid(), signal)
+
+
+def compute(self, prepare, given, original=Executor.compute):
+    roles[:] = [prepare.role]
+    chosen = original(self, prepare, given)
+    spring("prefill" if prepare.job == "prefill" else "job")
+    return chosen
+
+
+def read(self, slots, out, original=HostStore.read):
+    original(self, slots, out)
+    spring("restore")
+
+
+def write(self, slots, kv, version, original=HostStore.write):
+    spring("write-back", lambda: original(self, slots, np.full_like(kv, np.nan), version))
+    original(self, slots, kv, version)
+
+
+if __name__ == "__main__":
+    Executor.compute, HostStore.read, HostStore.write = compute, read, write
+    worker.main(*map(int, sys.argv[1:]))
