@@ -109,7 +109,7 @@ def _memory(llm: LLM, plan: Plan) -> dict[str, float]:
     report = {}
     for worker, planned in zip(llm.stats()["workers"], plan.workers, strict=True):
         setup, status = planned.start.setups[-1], Path(f"/proc/{worker['pid']}/status").read_text()
-        kv_bytes = setup.limits.pages * PAGE_TOKENS * worker.token_bytes[setup.role]
+        kv_bytes = setup.limits.pages * PAGE_TOKENS * planned.token_bytes[setup.role]
         report[f"{setup.role}_peak_mb"] = int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
         report[f"{setup.role}_weights_mb"] = setup.weights.stored_bytes(setup.quantization) / 1e6
         report[f"{setup.role}_kv_mb"] = kv_bytes / 1e6

@@ -22,12 +22,12 @@ def advise(policy: Policy, requests: int, target_devices: int) -> dict[str, Any]
         return max(
             pace_of(changed, requests, speculation.context, depth).rounds_per_ns
             * tokens_per_round(speculation.acceptance, depth)
-            for depth in (depths if split[0] else [0])
+            for depth in depths
         )
 
     drafts, targets = now = len(lanes[Role.DRAFT]), len(lanes[Role.TARGET])
     nearby = [(drafts - step * target_devices, targets + step) for step in (-1, 1)]
-    gains = {each: rate(each) / rate(now) for each in nearby if each[0] >= 0 and each[1] >= 1}
+    gains = {each: rate(each) / rate(now) for each in nearby if min(each) >= 1}
     best = max(gains, key=gains.__getitem__, default=now)
     best = best if gains.get(best, 1) >= _WORTH_A_MOVE else now
     return {"draft_workers": best[0], "target_workers": best[1], "speedup": gains.get(best, 1.0)}

@@ -134,7 +134,7 @@ def test_on_shared_cores_requests_that_arrive_apart_are_verified_together():
 
 
 @pytest.mark.parametrize(
-    ("split", "advised"), [((1, 7), (2, 6)), ((6, 2), (5, 3)), ((2, 6), (2, 6))]
+    ("split", "advised"), [((1, 7), (2, 6)), ((6, 2), (5, 3)), ((3, 5), (3, 5))]
 )
 def test_the_advice_is_the_split_that_the_simulator_finds_faster(split, advised):
     def scenario(drafts, targets):

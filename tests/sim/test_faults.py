@@ -135,9 +135,9 @@ def test_requests_move_to_an_idle_host_by_the_cheaper_way(bytes_per_ns, way):
         8, drafts=0, targets=2, hosts=2, batch_rows=2, prefill_tokens=8, features=features
     )
     for index in range(1, 8, 2):  # They were admitted to the hosts in turn.
-        cluster.cancel(400 * MS, index)
+        cluster.cancel(200 * MS, index)
     stores, loads = cluster.scheduler.fleet.stores.values(), []
-    cluster.at(500 * MS, loads.extend, (len(store.requests) for store in stores))
+    cluster.at(400 * MS, loads.extend, (len(store.requests) for store in stores))
     counters = cluster.run().scheduler.counters
     assert (
         0 < getattr(counters, f"moves_{way}") == counters.moves_copied + counters.moves_recomputed

@@ -30,10 +30,8 @@ def scenario(name, llm, in_mid_stream=lambda: None):
 
 
 def remote_target(llm):
-    workers = llm.stats()["workers"]
-    return next(
-        w["index"] for w in workers if (w["role"], w["host"]) == ("target", two_hosts.THERE)
-    )
+    places = {(each["role"], each["host"]): each["index"] for each in llm.stats()["workers"]}
+    return places.get(("target", two_hosts.THERE))
 
 
 def main(model):
@@ -59,7 +57,7 @@ def main(model):
             scenario("cut off", llm, lambda: other.link("down"))
             other.link("up")
             settled(llm)
-            if not any(w["host"] == two_hosts.THERE for w in llm.stats()["workers"][1:]):
+            if remote_target(llm) is None:
                 llm.add_worker("target")
             scenario("killed", llm, other.kill)
 

@@ -6,6 +6,7 @@ Ray's head asks cloud metadata addresses about its machine, so it is never start
 
 import contextlib
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -22,7 +23,7 @@ def isolated(*arguments):
     """None if namespaces are not allowed. All its processes end with it."""
     for user in ([], ["--map-root-user"]):
         prefix = ["unshare", *user, "--net", "--pid", "--mount-proc", "--kill-child"]
-        trial = ["env", *prefix, "ip", "link", "add", "a", "type", "veth", "peer", "name", "b"]
+        trial = ["env", *prefix, "ip", "link", "add", "v0", "type", "veth"]
         if subprocess.run(trial, capture_output=True).returncode == 0:
             return [*prefix, sys.executable, *arguments]
     return None
@@ -54,6 +55,8 @@ def cluster(cpus):
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         os.environ |= {"HOME": home, "RAY_TMPDIR": home, "RAY_USAGE_STATS_ENABLED": "0"}
         os.environ |= {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
+        os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        os.environ["RAY_health_check_failure_threshold"] = "100"  # So a cut host can come back.
         for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
             del os.environ[name]
         holder = subprocess.Popen(
@@ -66,6 +69,7 @@ def cluster(cpus):
             sh(f"ip address add {address}/24 dev {name}", *prefix)
             sh(f"ip link set {name} up", *prefix)
             sh("ip link set lo up", *prefix)
+        sh(f"ip address add {HERE}/32 dev lo")  # The link vanishes with the other host.
         ray = f"{Path(sys.executable).with_name('ray')} start --disable-usage-stats"
         ray += f" --num-cpus={cpus} --num-gpus=0 --object-store-memory=200000000"
         sh(f"{ray} --head --include-dashboard=false --node-ip-address={HERE} --port=6379")

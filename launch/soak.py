@@ -1,0 +1,60 @@
+"""Overloads a server while its workers are killed, and checks every reply.
+
+python -m launch.soak --minutes=30
+python -m launch.soak --minutes=2 --load=0.5 --kill_every_s=15    # The pause that a kill costs.
+"""
+
+import asyncio
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import tqdm
+from absl import flags
+
+from launch import common
+from nebulajax import EngineError
+from nebulajax.bench.soak import Soak
+
+_ENGINE_OPTIONS = common.define_engine_flags()
+_MINUTES = flags.DEFINE_float("minutes", 30, "how long requests keep arriving", 0.01)
+_LOAD = flags.DEFINE_float("load", 10, "their rate, over what the server can take", 0.01)
+_KILL_EVERY_S = flags.DEFINE_float("kill_every_s", 60, "between kills, of each worker in turn", 1)
+_JSON = flags.DEFINE_bool("json", False, "print one JSON object")
+
+_DEFAULTS = {"config": "tiny", "draft_workers": 2, "target_workers": 2, "depth": 4}
+_DEFAULTS |= {"max_draft_batch": 8, "max_target_batch": 8}
+_SERVER = {"host": "127.0.0.1", "port": 0, "max_queued_requests": 128}
+
+
+def main() -> None:
+    options = _DEFAULTS | _ENGINE_OPTIONS() | _SERVER
+    command = [sys.executable, "-m", "launch.serve", *(f"--{k}={v}" for k, v in options.items())]
+    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as server:
+        try:
+            while not (found := re.search(r":(\d+)/v1", said := Path(log.name).read_text())):
+                if server.poll() is not None:
+                    raise EngineError(f"The server did not start: {said[-500:]}")
+                time.sleep(0.2)
+            seconds = 60 * _MINUTES.value
+            with tqdm.tqdm(desc="Soaking", total=round(seconds), unit="s", mininterval=5) as bar:
+                soaking = Soak(int(found[1]), psutil.Process(server.pid)).run(
+                    seconds, _LOAD.value, _KILL_EVERY_S.value, lambda s: bar.update(int(s) - bar.n)
+                )
+                report = asyncio.run(soaking)
+        finally:
+            server.kill()
+        report["tracebacks_logged"] = Path(log.name).read_text().count("Traceback")
+    if _JSON.value:
+        common.print_json({"kind": "measured", **report})
+    else:
+        common.print_table({"measured": report})
+    sys.exit(not report["ok"])
+
+
+if __name__ == "__main__":
+    common.run(main)

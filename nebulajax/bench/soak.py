@@ -1,0 +1,172 @@
+"""Loads a server, drops connections and kills its workers, and checks every reply."""
+
+import asyncio
+import collections
+import contextlib
+import json
+import os
+import random
+import signal
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+_KINDS = 96  # Of request, each with its own prompt, seed and length.
+_CONCURRENCY = 32  # While measuring the capacity.
+_DISCONNECTS = 0.1
+_HUNG_S = 180
+_OUTCOMES = ("right", "disconnected", "refused", "wrong", "hung", "failed")
+_AFTERMATH_S = 1  # A wait that overlaps this long after a kill is put down to it.
+
+
+class Soak:
+    """The server listens on loopback. The clients use bare sockets, to leave it the cores."""
+
+    def __init__(self, port: int, server: psutil.Process) -> None:
+        self._port, self._server, self._random = port, server, random.Random(0)
+        self._bodies = [self._body(seed) for seed in range(_KINDS)]
+        self._expected: dict[int, str] = {}
+        self._counts = collections.Counter[str]()
+        self._killed_s = 0.0
+        self._pauses: list[float] = []
+        self._samples: list[tuple[int, int]] = []
+
+    async def run(
+        self, seconds: float, load: float, kill_every_s: float, progress: Callable[[float], object]
+    ) -> dict[str, Any]:
+        """`load` is the arrival rate over the server's capacity."""
+        capacity = await self._measure_capacity()
+        began_s, clients = time.monotonic(), set[asyncio.Task[None]]()
+        killing = asyncio.create_task(self._kill_workers(kill_every_s))
+        due_s = began_s
+        while (due_s := due_s + self._random.expovariate(load * capacity)) < began_s + seconds:
+            await asyncio.sleep(max(due_s - time.monotonic(), 0))
+            clients.add(client := asyncio.create_task(self._client()))
+            client.add_done_callback(clients.discard)
+            progress(due_s - began_s)
+        offered_s = time.monotonic() - began_s
+        killing.cancel()
+        await asyncio.gather(*clients)
+        stats = await self._settled_stats()
+        bad = sum(self._counts[name] for name in ("wrong", "hung", "failed"))
+        is_whole = all(worker["state"] == "ready" for worker in stats["workers"])
+        return {
+            "ok": not bad and is_whole and not stats["host_pages_in_use"],
+            "capacity_requests_per_s": capacity,
+            "offered_over_capacity": self._counts.total() / offered_s / capacity,
+            "requests": {name: self._counts[name] for name in _OUTCOMES},
+            "kills": len(self._pauses),
+            "pause_after_kill_s": {
+                "median": statistics.median(self._pauses or [0]),
+                "longest": max(self._pauses, default=0),
+            },
+            **self._trends(),
+            **{name: stats[name] for name in ("restarts", "host_pages_in_use")},
+        }
+
+    def _body(self, seed: int) -> bytes:
+        prompt = [65] * 48 * (seed % 3 == 0)  # A shared prefix.
+        prompt += self._random.choices(range(32, 256), k=self._random.randint(1, 100))
+        body = {"prompt": prompt, "max_tokens": self._random.randint(16, 200), "seed": seed}
+        return json.dumps(
+            body | {"temperature": seed % 2, "ignore_eos": True, "stream": True}
+        ).encode()
+
+    async def _measure_capacity(self) -> float:
+        """The undisturbed answers come from here too."""
+        kinds, began_s = iter(3 * list(range(_KINDS))), time.monotonic()
+
+        async def take_turns() -> None:
+            for kind in kinds:
+                text = await self._stream(kind)
+                assert text and self._expected.setdefault(kind, text) == text, "it is unsteady"
+
+        await asyncio.gather(*(take_turns() for _ in range(_CONCURRENCY)))
+        return 3 * _KINDS / (time.monotonic() - began_s)
+
+    async def _client(self) -> None:
+        kind, leaves = self._random.randrange(_KINDS), self._random.random() < _DISCONNECTS
+        try:
+            async with asyncio.timeout(_HUNG_S):
+                text = await self._stream(kind, self._random.randrange(5) if leaves else -1)
+        except TimeoutError:
+            outcome = "hung"
+        except (OSError, EOFError, LookupError):
+            outcome = "failed"
+        else:
+            expected = self._expected[kind][: len(text or "") if leaves else None]
+            outcome = "wrong" if text != expected else "disconnected" if leaves else "right"
+            outcome = "refused" if text is None else outcome
+        self._counts[outcome] += 1
+
+    async def _stream(self, kind: int, chunks: int = -1) -> str | None:
+        """Up to so many chunks' text, or None for a 429."""
+        reader, writer = await self._send("POST /v1/completions", self._bodies[kind])
+        with contextlib.closing(writer):
+            if b" 429 " in await reader.readline():
+                return None
+            text, last_s = "", None
+            while chunks and b"[DONE]" not in (line := await reader.readuntil(b"\n")):
+                if line.startswith(b"data: "):
+                    text, chunks = text + json.loads(line[6:])["choices"][0]["text"], chunks - 1
+                    now = time.monotonic()
+                    if last_s and last_s < self._killed_s + _AFTERMATH_S:
+                        self._pauses[-1] = max(self._pauses[-1], now - max(last_s, self._killed_s))
+                    last_s = now
+            return text
+
+    async def _send(
+        self, route: str, body: bytes = b""
+    ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        reader, writer = await asyncio.open_connection("127.0.0.1", self._port)
+        head = f"{route} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+        writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
+        return reader, writer
+
+    async def _stats(self) -> dict[str, Any]:
+        reader, writer = await self._send("GET /stats")
+        with contextlib.closing(writer):
+            return json.loads((await reader.read()).split(b"\r\n\r\n", 1)[1])
+
+    async def _settled_stats(self) -> dict[str, Any]:
+        for _ in range(_HUNG_S):
+            stats = await self._stats()
+            if {w["state"] for w in stats["workers"]} == {"ready"} and not stats[
+                "host_pages_in_use"
+            ]:
+                break
+            await asyncio.sleep(1)
+        return stats
+
+    async def _kill_workers(self, every_s: float) -> None:
+        """Each in turn. The server is sampled just before."""
+        while True:
+            await asyncio.sleep(every_s)
+            workers = (await self._stats())["workers"]
+            processes = [self._server, *self._server.children()]
+            memory = sum(each.memory_full_info().pss for each in processes)
+            files = sum(each.num_fds() for each in processes)
+            self._samples.append((memory, files - len(self._server.net_connections("tcp"))))
+            os.kill(workers[len(self._pauses) % len(workers)]["pid"], signal.SIGKILL)
+            self._killed_s = time.monotonic()
+            self._pauses.append(0)
+
+    def _trends(self) -> dict[str, Any]:
+        """Medians over thirds of the run, for the server and its workers. Clients are left out."""
+        size = max(len(self._samples) // 3, 1)
+        thirds = {
+            "first": self._samples[:size],
+            "middle": self._samples[size:-size],
+            "last": self._samples[-size:],
+        }
+        return {
+            name: {
+                part: statistics.median(each[at] for each in own) / unit
+                for part, own in thirds.items()
+                if own
+            }
+            for at, (name, unit) in enumerate([("memory_mb", 1e6), ("descriptors", 1)])
+        }
