@@ -12,7 +12,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import tqdm
 from absl import flags
 
@@ -28,8 +27,7 @@ _ENGINE_OPTIONS = common.define_engine_flags()
 _PROMPT_FILE = prompt_flags.define_prompt_flags()
 _PROMPTS = flags.DEFINE_multi_string("prompt", [], "a prompt; repeat the flag for more")
 _OUTPUT = flags.DEFINE_string("output", None, "JSON Lines for --prompts' results; resumed if there")
-_CHAT = flags.DEFINE_bool("chat", True, "send each prompt as a user's turn; --nochat continues it")
-_TEMPLATE = flags.DEFINE_string("chat_template_kwargs", "{}", 'as {"enable_thinking": false}')
+_TEMPLATE = prompt_flags.define_chat_flags()
 _SCHEMA = flags.DEFINE_string("json_schema", None, "a file with a schema for the answers to follow")
 _JSON = flags.DEFINE_bool("json", False, "print one JSON object")
 _SAMPLING: list[flags.FlagHolder[Any]] = [
@@ -61,13 +59,6 @@ def _params() -> SamplingParams:
     return SamplingParams(**given)
 
 
-def _template_kwargs() -> dict[str, Any] | None:
-    try:
-        return msgspec.json.decode(_TEMPLATE.value, type=dict) if _CHAT.value else None
-    except ValueError as error:
-        raise ConfigError(f"--chat_template_kwargs must be a JSON object: {error}.") from None
-
-
 def _report(stats: dict[str, Any], seconds: float, **more: Any) -> None:
     rate = stats["generated_tokens"] / seconds
     if _JSON.value:
@@ -77,7 +68,7 @@ def _report(stats: dict[str, Any], seconds: float, **more: Any) -> None:
 
 
 def _answer_prompts(prompts: list[str]) -> None:
-    params, kwargs = _params(), _template_kwargs()
+    params, kwargs = _params(), _TEMPLATE()
     with LLM(**_ENGINE_OPTIONS()) as llm:
         began = time.perf_counter()
         if kwargs is None:
@@ -103,7 +94,7 @@ def _settings(params: SamplingParams, kwargs: dict[str, Any] | None) -> str:
 
 
 def _answer_file(prompts: PromptFile) -> None:
-    params, kwargs, rows = _params(), _template_kwargs(), prompts.count()
+    params, kwargs, rows = _params(), _TEMPLATE(), prompts.count()
     settings, path = _settings(params, kwargs), common.output_path(_OUTPUT.value)
     counts, kept = {"rows": rows, "resumed": 0, "answered": 0, "failed": 0}, []
     with contextlib.ExitStack() as stack:

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from absl import flags
 
+from nebulajax import ConfigError
 from nebulajax.batch.prompt_file import FORMATS, PromptFile
 
 
@@ -21,5 +23,22 @@ def define_prompt_flags() -> Callable[[], PromptFile | None]:
         if path.value is None:
             return None
         return PromptFile(Path(path.value).expanduser(), kind.value, field.value, encoding.value)
+
+    return read
+
+
+def define_chat_flags() -> Callable[[], dict[str, Any] | None]:
+    """The result gives the chat template's variables, or None if text is to be continued."""
+    here: dict[str, Any] = {"module_name": sys.argv[0]}
+    chat = flags.DEFINE_bool("chat", True, "text is a user's turn; --nochat continues it", **here)
+    text = flags.DEFINE_string(
+        "chat_template_kwargs", "{}", 'as {"enable_thinking": false}', **here
+    )
+
+    def read() -> dict[str, Any] | None:
+        try:
+            return msgspec.json.decode(text.value, type=dict) if chat.value else None
+        except ValueError as error:
+            raise ConfigError(f"--chat_template_kwargs must be a JSON object: {error}.") from None
 
     return read

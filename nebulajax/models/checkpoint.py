@@ -28,6 +28,7 @@ class Checkpoint:
     tokenizer: Tokenizer
     eos_token_ids: frozenset[int]
     sampling_defaults: Mapping[str, Any]  # From `generation_config.json`.
+    folder: Path | None = None  # Random weights have none.
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
@@ -116,6 +117,7 @@ def _read_folder(folder: Path) -> Checkpoint:
     ) is not None:
         eos_token_ids.add(named)
     return Checkpoint(
+        folder=folder,
         weights=weights,
         tokenizer=tokenizer,
         eos_token_ids=frozenset(eos_token_ids),

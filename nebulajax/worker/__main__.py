@@ -13,6 +13,7 @@ from typing import NoReturn
 from nebulajax.framing import Unframer, frame
 from nebulajax.protocol import Alive, Command, Event, Failed, Ready, Start
 from nebulajax.worker.heap import trim_heap
+from nebulajax.worker.parent import exit_with_parent
 from nebulajax.worker.service import Device, Service
 from nebulajax.worker.timed import EmulatedDevice
 
@@ -52,13 +53,6 @@ class _Link:
         os._exit(1)
 
 
-def _exit_with_parent(parent_pid: int) -> NoReturn:
-    """The socket cannot tell, since a fork of the engine may hold it open."""
-    while os.getppid() == parent_pid:
-        time.sleep(_BEAT_S)
-    os._exit(0)
-
-
 def _beat(link: _Link, services: list[Service]) -> NoReturn:
     """`services` is empty during the start."""
     while True:
@@ -83,7 +77,7 @@ def _open_device(link: _Link, stores: list[int]) -> Device:
 
 def main(parent_pid: int, descriptor: int, *stores: int) -> NoReturn:
     link, services = _Link(descriptor), list[Service]()
-    threading.Thread(target=_exit_with_parent, args=[parent_pid], daemon=True).start()
+    exit_with_parent(parent_pid)
     threading.Thread(target=_beat, args=[link, services], daemon=True).start()
     try:
         service = Service(_open_device(link, list(stores)), link.send, link.fail)

@@ -8,6 +8,7 @@ import torch
 from flax import nnx
 
 from nebulajax.cards import CPU
+from nebulajax.kernels.dense import DenseOps
 from nebulajax.kernels.ragged import Ragged
 from nebulajax.kernels.select import select_kernels
 from nebulajax.models.checkpoint import open_checkpoint
@@ -118,25 +119,14 @@ def test_an_older_config_with_no_head_dim(tmp_path):
     assert_parity(tmp_path)
 
 
-@jax.tree_util.register_static
-class DenseOps:
-    def embed(self, table, token_ids):
-        return table[token_ids]
-
-    def matmul(self, x, matrix):
-        return x @ matrix.T
-
-    def attend(self, queries, keys, values, cache):
-        return jax.nn.dot_product_attention(queries, keys, values, is_causal=True), None
-
-
 def test_with_plain_operations_and_no_cache_the_gradient_is_torchs(qwen):
     weights, token_ids = open_checkpoint(str(qwen)).weights, np.array(random_prompt(12))
     tensors = {name: jnp.asarray(tensor) for name, tensor in weights.tensors()}
 
     def loss(model):
-        hidden, _ = model(token_ids, jnp.arange(12), [None, None], DenseOps())
-        return jnp.mean(model.logits(hidden, DenseOps()) ** 2)
+        ops, positions = DenseOps(jnp.arange(17) < 5), np.r_[:5, :12]  # Another comes first.
+        hidden, _ = model(np.r_[:5, token_ids], positions, [None, None], ops)
+        return jnp.mean(model.logits(hidden, ops)[5:] ** 2)
 
     ours = nnx.jit(nnx.grad(loss))(Decoder(weights.spec, tensors, "float32"))
     oracle = hf.load(qwen)

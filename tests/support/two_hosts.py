@@ -56,7 +56,7 @@ def cluster(cpus):
         os.environ |= {"HOME": home, "RAY_TMPDIR": home, "RAY_USAGE_STATS_ENABLED": "0"}
         os.environ |= {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
         os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        os.environ["RAY_health_check_failure_threshold"] = "100"  # So a cut host can come back.
+        os.environ |= {"RAY_health_check_failure_threshold": "100"}  # A cut host can come back.
         for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
             del os.environ[name]
         holder = subprocess.Popen(

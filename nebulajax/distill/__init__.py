@@ -1,0 +1,1 @@
+"""Trains a draft on its target's answers to the user's own prompts."""

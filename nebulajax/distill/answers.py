@@ -1,0 +1,102 @@
+"""The target's answers, with its likeliest tokens at each position: making and storing them."""
+
+import asyncio
+import os
+import struct
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import tqdm
+from jaxtyping import Float, Int
+
+from nebulajax.distill.folder import Asking
+from nebulajax.errors import EngineError
+from nebulajax.framing import frame
+from nebulajax.outputs import RequestOutput
+from nebulajax.params import MAX_LOGPROBS, SamplingParams
+from nebulajax.runtime.llm import LLM
+
+_VARIED = 0.8  # The least temperature of a prompt's further answers, or they would all be alike.
+_LENGTH = struct.Struct("<I")  # As in `framing`.
+
+
+class Answer(msgspec.Struct, frozen=True, array_like=True):
+    number: int  # Its prompt's place, times the samples, plus its own.
+    prompt: list[int]
+    tokens: list[int]
+    top_ids: bytes
+    top_logprobs: bytes
+
+    @property
+    def likeliest(self) -> tuple[Int[np.ndarray, "tokens top"], Float[np.ndarray, "tokens top"]]:
+        ids, logprobs = np.frombuffer(self.top_ids, "<i4"), np.frombuffer(self.top_logprobs, "<f4")
+        return ids.reshape(-1, MAX_LOGPROBS), logprobs.reshape(-1, MAX_LOGPROBS)
+
+
+def scan(path: Path) -> Iterator[tuple[Answer, int, int]]:
+    """Each whole answer, with where it starts and ends. An interrupted run may leave a torn one."""
+    with path.open("rb") as file:
+        while len(head := file.read(_LENGTH.size)) == _LENGTH.size:
+            start = file.tell()
+            try:
+                yield decode(file.read(_LENGTH.unpack(head)[0])), start, file.tell()
+            except msgspec.DecodeError:
+                return
+
+
+def decode(content: bytes) -> Answer:
+    return msgspec.msgpack.decode(content, type=Answer)
+
+
+def missing_answers(path: Path, count: int) -> list[int]:
+    """It also cuts off a torn one, so that more can be added."""
+    path.touch()
+    ends = {answer.number: end for answer, _, end in scan(path)}
+    os.truncate(path, max(ends.values(), default=0))
+    return [number for number in range(count) if number not in ends]
+
+
+def add_answers(
+    llm: LLM, path: Path, prompts: Sequence[list[int]], numbers: list[int], asking: Asking
+) -> None:
+    async def take_turns(left: Iterator[int], file: Any, bar: Any) -> None:
+        for number in left:
+            place, sample = divmod(number, asking.samples)
+            params = SamplingParams(
+                max_tokens=asking.max_tokens,
+                temperature=max(asking.temperature, _VARIED) if sample else asking.temperature,
+                seed=asking.seed << 32 | number,
+                logprobs=MAX_LOGPROBS,
+            )
+            (result,) = await llm.stream([prompts[place]], params).collect()
+            file.write(frame(_answer_of(number, result)))
+            file.flush()
+            bar.update()
+
+    async def answer_all() -> None:
+        total, left = len(prompts) * asking.samples, iter(numbers)
+        with (
+            path.open("ab") as file,
+            tqdm.tqdm(
+                desc="Answering", total=total, initial=total - len(numbers), smoothing=0
+            ) as bar,
+        ):
+            takers = range(llm._plan.settings.max_active_requests)
+            await asyncio.gather(*(take_turns(left, file, bar) for _ in takers))
+
+    asyncio.run(answer_all())
+
+
+def _answer_of(number: int, result: RequestOutput) -> Answer:
+    (output,) = result.outputs
+    if output.error or output.logprobs is None:
+        raise EngineError(f"The target could not answer a prompt: {output.error}")
+    ranked = [sorted(own.items(), key=lambda item: item[1].rank) for own in output.logprobs]
+    ids = np.array([[token for token, _ in own[:MAX_LOGPROBS]] for own in ranked], "<i4")
+    logprobs = np.array([[each.logprob for _, each in own[:MAX_LOGPROBS]] for own in ranked], "<f4")
+    return Answer(
+        number, result.prompt_token_ids, output.token_ids, ids.tobytes(), logprobs.tobytes()
+    )

@@ -1,0 +1,110 @@
+"""A run's folder: what it was asked, what it has so far, and the guards on both."""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from nebulajax.errors import ConfigError
+
+FILE_VERSION = 1
+
+RUN, ANSWERS, CHECKPOINTS, START = "distill.json", "answers.msgpack", "checkpoints", "start"
+HISTORY, REPORT, PLOT = "history.json", "report.json", "run.png"
+
+
+class Asking(msgspec.Struct, frozen=True, kw_only=True):
+    """All that decides the target's answers."""
+
+    model: str
+    prompts: str  # A digest of their token ids.
+    samples: int
+    max_tokens: int
+    temperature: float
+    seed: int
+
+
+class Training(msgspec.Struct, frozen=True, kw_only=True):
+    """All that then decides the draft."""
+
+    start: str
+    layers: int | None  # Those to cut it down to.
+    epochs: float
+    batch_tokens: int
+    learning_rate: float | None
+
+
+class Run(msgspec.Struct, frozen=True, kw_only=True):
+    version: int = FILE_VERSION
+    asking: Asking
+    training: Training
+
+
+def read_run(folder: Path) -> Run:
+    try:
+        content = (folder / RUN).read_bytes()
+        if (version := msgspec.json.decode(content, type=dict).get("version")) != FILE_VERSION:
+            raise ConfigError(f"{folder} has version {version!r}, which needs a newer nebulajax.")
+        return msgspec.json.decode(content, type=Run)
+    except (OSError, msgspec.DecodeError):
+        raise ConfigError(
+            f"{folder} holds something else than a run of launch.distill. It is unchanged; name "
+            "another folder."
+        ) from None
+
+
+def require_alike(folder: Path, found: msgspec.Struct, wanted: msgspec.Struct) -> None:
+    for name in wanted.__struct_fields__:
+        if (old := getattr(found, name)) != (new := getattr(wanted, name)):
+            what = "other prompts" if name == "prompts" else f"{name}={old}, not {new}"
+            raise ConfigError(
+                f"{folder} holds a run with {what}. It is unchanged; name another folder."
+            )
+
+
+def require_empty(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ConfigError(f"{folder} is not an empty folder. It is unchanged; name another.")
+
+
+@contextlib.contextmanager
+def claim(folder: Path, run: Run) -> Iterator[int]:
+    """Makes the folder, or finds the same run in it. Gives the descriptor that locks it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise ConfigError(f"Cannot make the folder {folder} ({error.strerror}).") from None
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConfigError(f"Another run is using {folder}; wait for it to end.") from None
+        if {path.name for path in folder.iterdir()} - {_partial(folder / RUN).name}:
+            found = read_run(folder)
+            require_alike(folder, found.asking, run.asking)
+            require_alike(folder, found.training, run.training)
+        else:
+            write_json(folder / RUN, run)
+        yield lock
+    finally:
+        os.close(lock)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[Path]:
+    """Gives a path to write to. The file appears whole, or not at all."""
+    yield _partial(path)
+    _partial(path).replace(path)
+
+
+def write_json(path: Path, value: object) -> None:
+    with writing(path) as partial:
+        partial.write_bytes(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f".partial.{path.name}")

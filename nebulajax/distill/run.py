@@ -1,0 +1,217 @@
+"""A whole run: answer, train, and measure. Each stage goes on from what the folder has."""
+
+import dataclasses
+import json
+import logging
+import os
+import shutil
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from nebulajax.batch.prompt_file import PromptFile
+from nebulajax.config import Config
+from nebulajax.distill import answers, export, report
+from nebulajax.distill import folder as files
+from nebulajax.distill.measure import measure, speed
+from nebulajax.distill.prompts import Split, split_prompts
+from nebulajax.errors import ConfigError, EngineError
+from nebulajax.models.checkpoint import open_checkpoint
+from nebulajax.params import SamplingParams
+from nebulajax.protocol import Role
+from nebulajax.runtime.devices import Machine, python_command, worker_environment
+from nebulajax.runtime.llm import LLM
+from nebulajax.runtime.models import open_models
+
+_log = logging.getLogger(__name__)
+
+_USUAL_DEPTH = 3
+_ENOUGH_ANSWERS, _MOST_SAMPLES = 1024, 16
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """`launch.distill`'s flags."""
+
+    output: Path
+    export: Path | None
+    answers: Path | None
+    start: str | None
+    layers: int | None
+    samples: int | None
+    max_prompt_tokens: int
+    max_tokens: int
+    temperature: float
+    chat_template_kwargs: Mapping[str, Any] | None
+    epochs: float
+    batch_tokens: int | None
+    learning_rate: float | None
+    checkpoint_every_s: float
+    seed: int
+
+
+def distill(
+    config: Config, machine: Machine, prompts: PromptFile, options: Options
+) -> dict[str, Any]:
+    """Returns the report. All that can be refused is refused before anything is written."""
+    run, split = _settle(config, prompts, options)
+    folder = options.output
+    with files.claim(folder, run) as lock:
+        if not (folder / files.REPORT).exists():
+            engines = _Engines(config, split, run.asking)
+            plain_tokens_per_s = _answer(folder, run.asking, split, engines, options.answers)
+            if not (folder / export.WEIGHTS).exists():
+                _train(folder, config, machine, lock, options.checkpoint_every_s)
+            summary = _compare(folder, run.training, engines, plain_tokens_per_s)
+            report.draw(folder, summary)
+            files.write_json(folder / files.REPORT, summary)
+        if options.export:
+            export.export(folder, options.export)
+        return json.loads((folder / files.REPORT).read_bytes())
+
+
+def _settle(config: Config, prompts: PromptFile, options: Options) -> tuple[files.Run, Split]:
+    if config.load_format == "dummy" or config.ray_address:
+        raise ConfigError(
+            "Distilling takes real weights on one machine; drop load_format and ray_address."
+        )
+    models = open_models(config)  # It refuses a draft with another tokenizer.
+    role = Role(options.start or (Role.DRAFT if Role.DRAFT in models else Role.TARGET))
+    if role not in models or (role is Role.TARGET and not options.layers):
+        raise ConfigError(
+            "Name a --draft_model to start from, or --layers to cut one from the target."
+        )
+    if (options.layers or 0) >= (most := models[role].weights.spec.layers):
+        raise ConfigError(f"The {role} has {most} layers; --layers must be fewer.")
+    if options.export:
+        files.require_empty(options.export)
+        if options.export.resolve() == options.output.resolve():
+            raise ConfigError("--export needs another folder than --output.")
+    positions = min(each.weights.spec.max_positions for each in models.values())
+    room = min(config.max_model_len or positions, positions) - options.max_tokens
+    if room < 1:
+        raise ConfigError(
+            f"--max_tokens leaves no room for a prompt in {room + options.max_tokens} tokens."
+        )
+    template, longest = options.chat_template_kwargs, min(options.max_prompt_tokens, room)
+    split = split_prompts(prompts, models[Role.TARGET].checkpoint, template, longest, options.seed)
+    start = config.model if role is Role.TARGET else str(config.draft_model)
+    asking = files.Asking(
+        model=_lasting(config.model),
+        prompts=split.digest,
+        samples=options.samples or min(-(-_ENOUGH_ANSWERS // len(split.training)), _MOST_SAMPLES),
+        max_tokens=options.max_tokens,
+        temperature=options.temperature,
+        seed=options.seed,
+    )
+    if options.answers:
+        files.require_alike(options.answers, files.read_run(options.answers).asking, asking)
+    training = files.Training(
+        start=_lasting(start),
+        layers=options.layers,
+        epochs=options.epochs,
+        batch_tokens=options.batch_tokens or (512 if config.platform == "cpu" else 2048),
+        learning_rate=options.learning_rate,
+    )
+    return files.Run(asking=asking, training=training), split
+
+
+def _lasting(model: str) -> str:
+    """A name that means the same from any working folder."""
+    path = Path(model).expanduser()
+    return str(path.resolve()) if path.is_dir() else model
+
+
+class _Engines:
+    """The user's deployment, with just the context that the run needs."""
+
+    def __init__(self, config: Config, split: Split, asking: files.Asking) -> None:
+        self.config, self.held_out = config, split.held_out
+        self.depth = (
+            config.depth if isinstance(config.depth, int) and config.depth else _USUAL_DEPTH
+        )
+        self.params = SamplingParams(
+            max_tokens=asking.max_tokens, temperature=asking.temperature, seed=asking.seed
+        )
+        longest = max(map(len, split.training + split.held_out)) + asking.max_tokens
+        changed = {
+            field.name: getattr(config, field.name)
+            for field in msgspec.structs.fields(config)
+            if getattr(config, field.name) != field.default
+        }
+        self._options: dict[str, Any] = {"max_model_len": longest} | changed | {"lookup": False}
+
+    def plain(self) -> LLM:
+        options: dict[str, Any] = {
+            name: each for name, each in self._options.items() if "draft" not in name
+        }
+        if devices := self.config.worker_devices:
+            options["worker_devices"] = devices[-self.config.target_workers :]
+        return LLM(**options | {"mode": "pooled", "depth": 0})
+
+    def drafting_with(self, draft: str | Path) -> LLM:
+        changes: dict[str, Any] = {"draft_model": draft, "depth": self.depth, "profile": None}
+        if not self.config.draft_model:  # Then no device was set aside for one.
+            changes |= {"mode": "colocated", "draft_workers": None}
+        return LLM(**self._options | changes)
+
+
+def _answer(
+    folder: Path, asking: files.Asking, split: Split, engines: _Engines, borrowed: Path | None
+) -> float:
+    """Returns the target's speed with no draft."""
+    path = folder / files.ANSWERS
+    if borrowed and not path.exists() and (borrowed / files.ANSWERS).exists():
+        shutil.copyfile(borrowed / files.ANSWERS, path)
+    missing = answers.missing_answers(path, len(split.training) * asking.samples)
+    with engines.plain() as llm:
+        if missing:
+            _log.info(
+                "The target answers %d prompts %d times each.", len(split.training), asking.samples
+            )
+            answers.add_answers(llm, path, split.training, missing, asking)
+        return speed(llm, engines.held_out, engines.params)
+
+
+def _train(folder: Path, config: Config, machine: Machine, lock: int, every_s: float) -> None:
+    devices = range(len(machine.devices) if config.platform != "cpu" else 0)
+    best = sorted(devices, key=lambda index: -machine.devices[index].free_bytes)[:1]
+    environment = worker_environment(
+        config.platform, machine.ids_of(best) or ["cpu"], share=config.gpu_memory_utilization
+    )
+    command = [
+        *python_command("nebulajax.distill.train"),
+        str(os.getpid()),
+        str(folder),
+        str(every_s),
+    ]
+    # It shares the lock, and has a session of its own so that Ctrl-C is this process's to act on.
+    done = subprocess.run(
+        command, env=environment, stdout=subprocess.DEVNULL, pass_fds=[lock], start_new_session=True
+    )
+    if done.returncode:
+        raise EngineError(
+            f"Training ended with status {done.returncode}; see above. The same command goes on "
+            "from the last checkpoint. If memory ran out, start again with fewer --batch_tokens."
+        )
+
+
+def _compare(
+    folder: Path, training: files.Training, engines: _Engines, plain: float
+) -> dict[str, Any]:
+    drafts: dict[str, str | Path] = {"before": training.start, "after": folder}
+    if training.layers:
+        start, stock = open_checkpoint(training.start), engines.config.draft_model
+        export.write_model(folder / files.START, start, *export.cut(start, training.layers))
+        drafts = ({"stock": stock} if stock else {}) | drafts | {"before": folder / files.START}
+    measured, kv_token_bytes = {}, {}
+    for name, draft in drafts.items():
+        _log.info("Measuring %s on %d held-out prompts.", draft, len(engines.held_out))
+        with engines.drafting_with(draft) as llm:
+            measured[name] = measure(llm, engines.held_out, engines.params, engines.depth)
+            kv_token_bytes[name] = llm._plan.workers[0].token_bytes[Role.DRAFT]
+    shutil.rmtree(folder / files.START, ignore_errors=True)
+    return report.summarize(measured, kv_token_bytes, plain) | {"depth": engines.depth}
