@@ -4,6 +4,7 @@ import dataclasses
 import json
 import re
 import shutil
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -65,8 +66,12 @@ def write_model(
 
 def export(run_folder: Path, folder: Path) -> None:
     """The model alone, without the answers, which hold the user's prompts."""
-    folder.mkdir(parents=True, exist_ok=True)
-    _copy(run_folder, folder, (*_BESIDE, "config.json", WEIGHTS))
+    folder = folder.resolve()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial.", dir=folder.parent) as scratch:
+        (partial := Path(scratch, "model")).mkdir()
+        _copy(run_folder, partial, (*_BESIDE, "config.json", WEIGHTS))
+        partial.rename(folder)  # It fails if anything has been put there meanwhile.
 
 
 def _copy(source: Path, folder: Path, names: tuple[str, ...]) -> None:

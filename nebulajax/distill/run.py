@@ -84,12 +84,14 @@ def _settle(config: Config, prompts: PromptFile, options: Options) -> tuple[file
         raise ConfigError(
             "Name a --draft_model to start from, or --layers to cut one from the target."
         )
+    if Role.DRAFT not in models and config.target_devices > 1:
+        raise ConfigError("With target_devices, name a --draft_model, on whose device to measure.")
     if (options.layers or 0) >= (most := models[role].weights.spec.layers):
         raise ConfigError(f"The {role} has {most} layers; --layers must be fewer.")
     if options.export:
         files.require_empty(options.export)
-        if options.export.resolve() == options.output.resolve():
-            raise ConfigError("--export needs another folder than --output.")
+        if options.output.resolve().is_relative_to(options.export.resolve()):
+            raise ConfigError("--export needs a folder of its own, which does not hold --output.")
     positions = min(each.weights.spec.max_positions for each in models.values())
     room = min(config.max_model_len or positions, positions) - options.max_tokens
     if room < 1:
@@ -195,7 +197,8 @@ def _train(folder: Path, config: Config, machine: Machine, lock: int, every_s: f
     if done.returncode:
         raise EngineError(
             f"Training ended with status {done.returncode}; see above. The same command goes on "
-            "from the last checkpoint. If memory ran out, start again with fewer --batch_tokens."
+            "from the last checkpoint. If memory ran out, lower --batch_tokens and "
+            f"--max_prompt_tokens. To change settings, name a new --output, with --answers={folder}."
         )
 
 

@@ -57,8 +57,9 @@ class Engine:
                 raise EngineError("No target worker is ready. Requests wait for one to restart.")
 
     @property
-    def admitted_requests(self) -> int:
-        return len(self._scheduler.requests.admission.active)
+    def backlog(self) -> tuple[int, int]:
+        """The unfinished requests, and those of them that are admitted."""
+        return len(self._samples), len(self._scheduler.requests.admission.active)
 
     def submit(self, samples: Iterable[Sample]) -> None:
         """Each is delivered its deltas up to a finish reason, or else an `EngineError`."""
@@ -182,7 +183,7 @@ class Engine:
                     self.jobs.append(action)
                 elif isinstance(action, Move):
                     self._supervisor.move(action)
-                elif isinstance(action, Drained):
+                elif isinstance(action, Drained) and action.worker in self._supervisor.workers:
                     self._supervisor.end(self._supervisor.workers[action.worker], "was removed")
             self._links.flush()  # Before any text is decoded: the workers are waiting.
             events = [

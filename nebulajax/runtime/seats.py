@@ -94,16 +94,17 @@ def place_another(config: Config, machine: Machine, role: Role, taken: Collectio
     """On devices that no worker has."""
     if config.platform == "cpu":
         return Place((role,))
-    span, free = (
-        shards_of(config, [role]),
-        [n for n in range(len(machine.devices)) if n not in taken],
-    )
+    span, devices = shards_of(config, [role]), machine.devices
+    free = sorted(set(range(len(devices))) - set(taken), key=lambda n: -devices[n].free_bytes)
+    if config.platform == "tpu":  # Its chips must be neighbours.
+        runs = [range(first, first + span) for first in range(0, len(devices), span)]
+        free = [chip for run in runs if set(run) <= set(free) for chip in run]
     if len(free) < span:
         raise ConfigError(
             f"A {role} worker needs {span} devices to itself, and {len(free)} are free; remove a "
             "worker first."
         )
-    return Place((role,), tuple(free[:span]))
+    return Place((role,), tuple(sorted(free[:span])))
 
 
 def _roles(config: Config) -> list[tuple[Role, ...]]:

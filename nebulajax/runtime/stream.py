@@ -47,6 +47,7 @@ class Stream:
 
     def __init__(self, owner: object, plan: Plan, engine: Engine, prompts: list[Checked]) -> None:
         self.prompt_token_ids = [each.token_ids for each in prompts]
+        self._has_started = False
         self._owner = owner  # Dropping the LLM would close the engine.
         self._plan, self._engine, self._prompts = plan, engine, prompts
 
@@ -106,6 +107,7 @@ class Stream:
         samples = make_samples(self._prompts, self._plan.target, self._plan.context, deliver)
         try:
             self._engine.submit(samples)
+            self._has_started = True
             yield samples
         finally:
             self._engine.cancel(samples)

@@ -30,6 +30,7 @@ _log = logging.getLogger(__name__)
 
 TICK_S = 0.25
 _LONGEST_BACK_OFF_S = 60
+_START_STEP_JOBS = 6  # Compiling one program may take as long as so many jobs.
 _STEADY_S = 30  # A worker that has served so long starts again at once.
 
 
@@ -41,6 +42,7 @@ class Supervised:
     launched: Launched | None = None  # Its latest process.
     progress: Progress = dataclasses.field(default_factory=lambda: Progress("starting", 0))
     silent_s: float = 0
+    stalled_s: float = 0  # With no progress in its start.
     ready_s: float | None = None
     restart_s: float | None = None
     quick_deaths: int = 0
@@ -147,7 +149,7 @@ class Supervisor:
             if event.task_ns > (limit_s := self._config.job_timeout_s) * 1e9:
                 self.end(worker, f"spent over job_timeout_s={limit_s:g} on one job or copy")
         elif isinstance(event, Progress):
-            worker.progress = event
+            worker.progress, worker.stalled_s = event, 0
         elif isinstance(event, Ready):
             self._ready(worker)
         else:
@@ -170,10 +172,13 @@ class Supervisor:
         for worker in self.workers.values():
             if worker.index in self.links:
                 worker.silent_s += passed_s
+                worker.stalled_s += passed_s if worker.state == "starting" else 0
                 # Loading a driver's libraries can hold up every thread of a starting worker.
                 name = "job_timeout_s" if worker.state == "starting" else "worker_timeout_s"
                 if worker.silent_s > (limit_s := getattr(self._config, name)):
                     self.end(worker, f"was silent for over {name}={limit_s:g}")
+                elif worker.stalled_s > (limit_s := _START_STEP_JOBS * self._config.job_timeout_s):
+                    self.end(worker, f"made no progress in its start for {limit_s:g} s")
             elif worker.restart_s is not None and now >= worker.restart_s:
                 worker.state, worker.restart_s = "starting", None
                 worker.restarts, self.restarts = worker.restarts + 1, self.restarts + 1
@@ -194,7 +199,7 @@ class Supervisor:
             self.end(worker, "was removed")
 
     def _attach(self, worker: Supervised, launched: Launched) -> None:
-        worker.launched, worker.silent_s = launched, 0
+        worker.launched, worker.silent_s, worker.stalled_s = launched, 0, 0
         self.links.open(worker.index, launched.link)
         self.links.send(worker.index, launched.plan.start)
 

@@ -79,7 +79,7 @@ class _Routes:
                 lambda: open_request(schema.decode_fields(raw))
             )
             with contextlib.ExitStack() as held:
-                held.enter_context(backlog.holding(body.n * len(stream.prompt_token_ids)))
+                held.enter_context(backlog.holding(stream, body.n * len(stream.prompt_token_ids)))
                 deltas = self._monitor.watch(stream, body.n, arrival_s)
                 if not body.stream:
                     return await _whole(request, deltas, reply)

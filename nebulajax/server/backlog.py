@@ -6,29 +6,36 @@ from collections.abc import Callable, Iterator
 
 from starlette.exceptions import HTTPException
 
+from nebulajax.runtime.stream import Stream
+
 _LONGEST_RETRY_S = 60
 
 
 class Backlog:
-    """It counts outputs, from a request's acceptance until its reply ends. For one event loop."""
+    """It counts outputs. For one event loop."""
 
-    def __init__(self, most: int, admitted: Callable[[], int]) -> None:
-        self._most, self._admitted = most, admitted
-        self._open, self.refused, self.usual_wait_s = 0, 0, 0.0
+    def __init__(self, most: int, in_engine: Callable[[], tuple[int, int]]) -> None:
+        """`in_engine` gives how many are unfinished, and how many of those are admitted."""
+        self._most, self._in_engine = most, in_engine
+        self._accepted: dict[Stream, int] = {}  # The engine has yet to hear of them.
+        self.refused, self.usual_wait_s = 0, 0.0
 
     def check(self, outputs: int = 1) -> None:
         """An idle server takes a request of any size."""
-        if self._open and self._open - self._admitted() + outputs > self._most:
+        self._accepted = {each: n for each, n in self._accepted.items() if not each._has_started}
+        unfinished, admitted = self._in_engine()
+        unfinished += sum(self._accepted.values())
+        if unfinished and unfinished - admitted + outputs > self._most:
             self.refused += 1
             retry_s = min(max(math.ceil(self.usual_wait_s), 1), _LONGEST_RETRY_S)
             message = f"The queue is full; try again in {retry_s} s."
             raise HTTPException(429, message, {"Retry-After": str(retry_s)})
 
     @contextlib.contextmanager
-    def holding(self, outputs: int) -> Iterator[None]:
+    def holding(self, stream: Stream, outputs: int) -> Iterator[None]:
         self.check(outputs)
-        self._open += outputs
+        self._accepted[stream] = outputs
         try:
             yield
         finally:
-            self._open -= outputs
+            self._accepted.pop(stream, None)

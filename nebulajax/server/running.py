@@ -55,7 +55,7 @@ class Server(uvicorn.Server):
     ) -> None:
         """The model answers to each of `names`, and replies carry the first."""
         self._llm, self._name, self._drain_s = llm, names[0], drain_s
-        backlog = Backlog(max_queued, lambda: llm._engine.admitted_requests)
+        backlog = Backlog(max_queued, lambda: llm._engine.backlog)
         self._monitor = Monitor(names[0], llm.stats, backlog)
         self._gate = Gate(create_app(llm, names, self._monitor, timeout_s), api_key, admin_key)
         self._drain_ends_s: float | None = None

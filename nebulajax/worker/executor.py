@@ -47,15 +47,20 @@ class Executor:
         self._arrays: list[jax.Array] = []
         self._pool: DevicePool
         options = graph_options(setup.card.platform)
+        if not self._try_to_prepare(options):
+            self._pool = DevicePool([])  # The device has no room for two.
+            self._prepare({})
+        self._open_store(store)
+
+    def _try_to_prepare(self, options: Mapping[str, Any]) -> bool:
         try:
             self._prepare(options)
         except jax.errors.JaxRuntimeError as error:
             if not options or "RESOURCE_EXHAUSTED" in str(error):
                 raise
-            _log.warning("Whole-job CUDA graphs failed (%s). Using XLA's default ones.", error)
-            self._pool = DevicePool([])
-            self._prepare({})
-        self._open_store(store)
+            _log.warning("Whole-job CUDA graphs failed (%s). Using XLA's default ones.", str(error))
+            return False
+        return True
 
     def _prepare(self, options: Mapping[str, Any]) -> None:
         # First, while the device is empty: XLA tries its matmuls out on copies of their operands.

@@ -34,7 +34,8 @@ def cached(
 ) -> jax.stages.Compiled:
     """The `repr` of `facts` must differ for any two programs of this code on this machine."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nebulajax" / "xla"
-    folder = Path(os.environ.get("JAX_COMPILATION_CACHE_DIR") or home)
+    chosen = os.environ.get("JAX_COMPILATION_CACHE_DIR", "")
+    folder = Path(chosen) if chosen and "://" not in chosen else home  # JAX's may be a bucket.
     key = repr((facts, _surroundings(), devices[0].device_kind, devices[0].client.platform_version))
     path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.program"
     try:

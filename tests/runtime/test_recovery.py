@@ -158,3 +158,12 @@ def test_a_job_that_never_ends_is_a_hang_though_the_process_answers(qwen, monkey
     with engines.start(qwen, job_timeout_s=2) as llm:
         (output,) = outputs(llm, [[1]], greedy(2))
     assert "3 workers in a row died" in output.error and "job_timeout_s=2 on one" in caplog.text
+
+
+def test_a_start_that_makes_no_progress_fails(qwen, monkeypatch):
+    stuck = "import sys, time; from nebulajax.worker import __main__ as w; "
+    stuck += "w._open_device = lambda *_: time.sleep(99); w.main(*map(int, sys.argv[1:]))"
+    monkeypatch.setattr(host, "python_command", lambda module: [sys.executable, "-c", stuck])
+    monkeypatch.setattr(supervisor, "_START_STEP_JOBS", 0.01)
+    with pytest.raises(EngineError, match="no progress in its start for 3 s"):
+        engines.start(qwen)

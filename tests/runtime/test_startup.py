@@ -20,6 +20,7 @@ from nebulajax.runtime import choice, devices, plan
 from nebulajax.runtime.devices import Machine
 from nebulajax.runtime.free_memory import free_host_bytes
 from nebulajax.runtime.launcher import LocalLauncher
+from nebulajax.runtime.seats import place_another
 from nebulajax.sim import planner
 from nebulajax.sim.scenario import Scenario
 
@@ -205,6 +206,14 @@ def test_a_sharded_target_gets_its_own_devices_and_a_share_of_each():
     assert chips[-1]["TPU_CHIPS_PER_PROCESS_BOUNDS"] == "1,2,1"
     with pytest.raises(ConfigError, match="overlap"):
         planned(gpus(8, "h100"), "h100x8-32b", worker_devices="0,1,2,3,6")
+
+
+def test_an_added_worker_gets_an_idle_card_or_neighbouring_chips():
+    machine = machine_of(Device(CARDS["rtx4090"], GIB), *[device()] * 5)
+    config, _ = choice.settle_config("rtx4090x4", {}, machine)
+    assert place_another(config, machine, Role.TARGET, {1, 2, 3, 4}).devices == (5,)
+    config, machine = choice.settle_config("v5e-8b", {}, gpus(8, "v5e"))
+    assert place_another(config, machine, Role.TARGET, {0, 1, 2}).devices == (4, 5)
 
 
 def test_an_added_worker_takes_the_device_that_a_removed_one_freed():

@@ -57,8 +57,7 @@ def main(model):
             scenario("cut off", llm, lambda: other.link("down"))
             other.link("up")
             settled(llm)
-            if remote_target(llm) is None:
-                llm.add_worker("target")
+            llm.add_worker("target")  # The first host is full, since it took the lost workers.
             scenario("killed", llm, other.kill)
 
 

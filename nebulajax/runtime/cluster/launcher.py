@@ -24,6 +24,7 @@ from nebulajax.runtime.seats import shards_of
 from nebulajax.sched.interface import Move
 
 _CLAIM_S = 30  # For Ray to find the resources, and start an actor.
+_SHUNNED_S = 60
 _CHUNK_BYTES = 64 << 20
 _COPIES_AT_ONCE = 4  # From one host.
 _AGENT_THREADS = 64
@@ -39,6 +40,7 @@ class _Node:
     agent: Any
     copies: threading.Semaphore
     is_lost: bool = False
+    shunned_until_s: float = 0
 
 
 @dataclasses.dataclass(eq=False)
@@ -132,8 +134,7 @@ class RayLauncher:
 
     def _place(self, workers: Mapping[int, Roles], context: int | None) -> None:
         with self._placing, contextlib.ExitStack() as unless_placed:
-            if self._is_closed:
-                raise EngineError("The engine was closed.")
+            self._check_open()
             claims = self._claim(workers, unless_placed)
             by_node: dict[str, dict[int, tuple[Roles, Claimed]]] = collections.defaultdict(dict)
             for worker, claim in claims.items():
@@ -148,7 +149,13 @@ class RayLauncher:
                 for worker, plan in zip(own, self._call(node, plans, _CLAIM_S), strict=True):
                     self._placed[worker] = _Placed(claims[worker], node, plan)
                     self._token_bytes |= plan.token_bytes
+            self._check_open()
             unless_placed.pop_all()
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            self.close()  # Whatever was opened meanwhile.
+            raise EngineError("The engine was closed.")
 
     def _claim(self, workers: Mapping[int, Roles], stack: contextlib.ExitStack) -> dict[int, Any]:
         def ask(worker: int, strategy: Any) -> Any:
@@ -181,6 +188,8 @@ class RayLauncher:
             if not placed.node.is_lost and placed.node.id in free:
                 free[placed.node.id].subtract(self._resources(placed.plan.roles))
                 held[placed.node.id].append(placed.plan.roles)
+        # Ray takes a while to learn of a lost host, and until then it looks the emptiest.
+        silent = {node.id for node in self._numbered if time.monotonic() < node.shunned_until_s}
         chosen = {}
         for worker, roles in sorted(workers.items(), key=lambda each: Role.DRAFT in each[1]):
             needs = self._resources(roles)
@@ -189,7 +198,9 @@ class RayLauncher:
                     f"No host of the Ray cluster has room for another {roles[0]} worker, which "
                     f"needs {_spell(needs)}. Add a node, or use fewer workers."
                 )
-            node = min(fitting, key=lambda n: (held[n].count(roles), len(held[n]), n != own))
+            node = min(
+                fitting, key=lambda n: (n in silent, held[n].count(roles), len(held[n]), n != own)
+            )
             free[node].subtract(needs)
             held[node].append(roles)
             chosen[worker] = node
@@ -255,7 +266,7 @@ class RayLauncher:
 
     def _give_up(self, node: _Node) -> None:
         """If it comes back, it is a new host with empty stores."""
-        node.is_lost = True
+        node.is_lost, node.shunned_until_s = True, time.monotonic() + _SHUNNED_S
         if self._nodes.get(node.id) is node:
             self._nodes.pop(node.id, None)
         claims = [each.claim for each in list(self._placed.values()) if each.node is node]
