@@ -152,7 +152,8 @@ class _Engines:
         }
         if devices := self.config.worker_devices:
             options["worker_devices"] = devices[-self.config.target_workers :]
-        return LLM(**options | {"mode": "pooled", "depth": 0})
+        options |= {"mode": "pooled", "depth": 0}
+        return LLM(**options)
 
     def drafting_with(self, draft: str | Path) -> LLM:
         changes: dict[str, Any] = {"draft_model": draft, "depth": self.depth, "profile": None}
@@ -198,7 +199,8 @@ def _train(folder: Path, config: Config, machine: Machine, lock: int, every_s: f
         raise EngineError(
             f"Training ended with status {done.returncode}; see above. The same command goes on "
             "from the last checkpoint. If memory ran out, lower --batch_tokens and "
-            f"--max_prompt_tokens. To change settings, name a new --output, with --answers={folder}."
+            "--max_prompt_tokens. To change settings, name a new --output, with "
+            f"--answers={folder}."
         )
 
 
