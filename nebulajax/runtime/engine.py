@@ -37,6 +37,7 @@ class Engine:
         self._errands: list[tuple[Callable[[Future[int]], None], Future[int]]] = []
         self._samples: dict[int, Sample] = {}
         self._timed: dict[int, float] = {}  # Deadlines, by request.
+        self._busy_s = 0.0
         self._checked_s = self._had_target_s = time.monotonic()
         self.jobs: list[JobRecord] | None = None  # Set it to a list to trace them.
         self._prefilled, self._first_workers = launcher.plan.prefilled, launcher.plan.workers
@@ -100,6 +101,7 @@ class Engine:
                 "host_kv_usage": max((1 - each.free / each.capacity for each in pages), default=0),
                 "compiles_after_warmup": sum(each.compiles for each in workers),
                 "restarts": self._supervisor.restarts,
+                "engine_busy_s": self._busy_s,
                 "workers": list(map(self._describe, workers)),
                 "advice": advise(scheduler.policy, len(self._samples), self._config.target_devices),
             }
@@ -135,6 +137,7 @@ class Engine:
                     commands, self._inbox = self._inbox, []
                     if commands or events or wait_s <= TICK_S:
                         self._step([*commands, *events])
+                    self._busy_s = time.thread_time()
         except Exception as error:
             self.stopped_because = f"The engine stopped on an internal error: {error!r}."
             _log.exception("The engine stopped on an internal error.")

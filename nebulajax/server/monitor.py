@@ -33,6 +33,7 @@ _COUNTERS = {
     "vllm:spec_decode_num_accepted_tokens": ("accepted_tokens", "Proposals accepted."),
     "nebulajax:rounds": ("rounds", "Times that a request was verified."),
     "nebulajax:migrations": ("migrations", "Jobs that ran a request on another worker."),
+    "nebulajax:engine_busy_seconds": ("engine_busy_s", "CPU time of the scheduling thread."),
     "nebulajax:worker_restarts": ("restarts", "Workers started again."),
     "nebulajax:kv_network_bytes": ("network_bytes", "KV copied between hosts."),
     "nebulajax:kv_restored_bytes": ("h2d_bytes", "KV copied from the host store."),
