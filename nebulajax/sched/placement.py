@@ -1,7 +1,7 @@
 """Where requests wait, and which devices hold their KV."""
 
 from nebulajax.kv.pages import pages_for
-from nebulajax.protocol import STAGES, Job, Role
+from nebulajax.protocol import Job, Role
 from nebulajax.sched.cache import Copy
 from nebulajax.sched.state import KV, Batch, Lane, Request
 
@@ -10,7 +10,6 @@ class Placement:
     """A request waits in its home lane's pool if it has a home, and else in its store's."""
 
     def __init__(self, *, keeps_kv: bool) -> None:
-        self.waiting = {(role, job): 0 for role in Role for job in (Job.PREFILL, STAGES[role])}
         self._keeps_kv = keeps_kv
 
     def enter(
@@ -21,13 +20,13 @@ class Placement:
         assert kv.store is not None
         kv.pool = (home.pools if home and home.worker.is_open else kv.store.pools)[job]
         kv.pool.add(request, now, predecessor)
-        self.waiting[role, job] += 1
+        kv.store.waiting[job] += 1
 
     def leave(self, request: Request, role: Role) -> tuple[int, Batch | None]:
         kv = request.kv[role]
         pool, kv.pool = kv.pool, None
-        assert pool is not None
-        self.waiting[role, pool.job] -= 1
+        assert pool is not None and kv.store is not None
+        kv.store.waiting[pool.job] -= 1
         return pool.remove(request)
 
     def rehome(self, request: Request, role: Role) -> None:

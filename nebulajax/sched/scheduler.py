@@ -172,8 +172,7 @@ class Scheduler:
         first = turns.index((worker.latest.lane, worker.latest.job)) + 1 if worker.latest else 0
         retries = []
         for lane, job in turns[first:] + turns[:first]:
-            waiting = self.policy.placement.waiting[lane.role, job]
-            if not waiting or not (decision := self.policy.build(now, lane, job)):
+            if not lane.store.waiting[job] or not (decision := self.policy.build(now, lane, job)):
                 continue
             if decision.rows:
                 return self._freeze(lane, job, decision)

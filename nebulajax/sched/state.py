@@ -147,6 +147,7 @@ class Store:
         self.pages = SharedPages(slot.pages, slot.cached_pages)
         self.shares_prefixes = slot.cached_pages > 0
         self.pools = _pools_for(role)  # For its requests that are at home on no worker.
+        self.waiting = dict.fromkeys(self.pools, 0)  # In those, and in its lanes' pools.
         self.lanes: collections.deque[Lane] = collections.deque()  # Those that take batches.
         self.requests: dict[Request, None] = {}  # The active ones that are here, or on their way.
         self.is_lost = False

@@ -91,15 +91,15 @@ class ResidentPolicy(Policy):
         )
 
     def _holds(self, lane: Lane, job: Job) -> bool:
-        waiting, latest = self.placement.waiting, lane.worker.latest
+        latest = lane.worker.latest
         if job is Job.PREFILL:  # Or two chunks would run while a stream is only being drafted.
             return bool(latest and latest.job is job and latest.phase < Phase.FINISHED)
-        if waiting[Role.TARGET, Job.VERIFY] >= lane.limits.batch_rows:
+        if lane.store.waiting[job] >= lane.limits.batch_rows:
             return False
         drafts = [batch for each in self._lanes[Role.DRAFT] for batch in each.worker.banks]
         running = [latest, *(b for b in drafts if b and b.job is Job.DRAFT)]
         is_busy = any(batch and batch.phase < Phase.FINISHED for batch in running)
-        return is_busy or waiting[Role.DRAFT, Job.DRAFT] > 0
+        return is_busy or any(each.store.waiting[Job.DRAFT] for each in self._lanes[Role.DRAFT])
 
     def _job_ns(self, lane: Lane, job: Job, rows: int) -> int:
         """Roughly, as the rows' inputs are not known yet."""

@@ -4,6 +4,7 @@ import collections
 
 from nebulajax.kv.pages import PAGE_TOKENS, PageAllocator
 from nebulajax.kv.prefixes import SharedPages
+from nebulajax.protocol import Job
 from nebulajax.sched.scheduler import Scheduler
 from nebulajax.sched.state import Store
 from nebulajax.sim.faults.fake import FakeWorker
@@ -12,23 +13,25 @@ from nebulajax.sim.faults.fake import FakeWorker
 def check_step(scheduler: Scheduler, workers: list[FakeWorker]) -> None:
     admission, stores = scheduler.requests.admission, scheduler.fleet.stores
     held: dict[Store, set[int]] = collections.defaultdict(set)
-    waiting = dict.fromkeys(scheduler.policy.placement.waiting, 0)
+    waiting = collections.Counter[tuple[Store | None, Job]]()
     for request in (*admission.active.values(), *admission.draining):
-        for role, kv in request.kv.items():
+        for kv in request.kv.values():
             if kv.store:
                 held[kv.store].update(kv.pages)
                 assert kv.valid <= len(kv.pages) * PAGE_TOKENS, "valid KV has no page"
                 assert request.masked or not kv.store.is_lost, "a request runs on a lost host"
             if kv.pool is not None:
-                waiting[role, kv.pool.job] += 1
+                waiting[kv.store, kv.pool.job] += 1
                 assert not request.masked, "a masked request waits for a job"
             for lane, copy in kv.copies.items():
                 assert copy.valid <= kv.valid, "a copy is ahead of the truth"
                 assert lane.store is kv.store, "a copy is on another host"
-    assert waiting == scheduler.policy.placement.waiting, "the pools are miscounted"
     for copying in scheduler.recovery.mover.copying.values():
         held[copying.destination].update(copying.pages)
     for store in stores.values():
+        assert all(waiting[store, job] == n for job, n in store.waiting.items()), (
+            "pools are miscounted"
+        )
         assert len(held[store]) == store.pages.capacity - store.pages.free, "pages are miscounted"
     for worker in workers:
         for prepare in worker.held.values() if worker.is_running and worker.is_connected else ():
