@@ -29,9 +29,7 @@ def check_step(scheduler: Scheduler, workers: list[FakeWorker]) -> None:
     for copying in scheduler.recovery.mover.copying.values():
         held[copying.destination].update(copying.pages)
     for store in stores.values():
-        assert all(waiting[store, job] == n for job, n in store.waiting.items()), (
-            "pools are miscounted"
-        )
+        assert all(waiting[store, job] == n for job, n in store.waiting.items()), "a miscount"
         assert len(held[store]) == store.pages.capacity - store.pages.free, "pages are miscounted"
     for worker in workers:
         for prepare in worker.held.values() if worker.is_running and worker.is_connected else ():
