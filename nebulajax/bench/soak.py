@@ -48,6 +48,8 @@ class Soak:
             client.add_done_callback(clients.discard)
             progress(due_s - began_s)
         offered_s = time.monotonic() - began_s
+        if killing.done():
+            killing.result()  # It can only have failed.
         killing.cancel()
         await asyncio.gather(*clients)
         stats = await self._settled_stats()

@@ -62,6 +62,8 @@ class Server(uvicorn.Server):
         self._next_log_s = time.monotonic() + _LOG_EVERY_S
         config = uvicorn.Config(
             self._gate,
+            # uvloop accepts one connection a turn, so a busy server could not even refuse them.
+            loop="asyncio",
             lifespan="off",
             ws="none",
             log_level="warning",
