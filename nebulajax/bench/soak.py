@@ -9,13 +9,14 @@ import random
 import signal
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import psutil
 
 _KINDS = 96  # Of request, each with its own prompt, seed and length.
-_CONCURRENCY = 32  # While measuring the capacity.
+_CONCURRENCY = 128  # While measuring the capacity.
+_PASSES = 5
 _DISCONNECTS = 0.1
 _HUNG_S = 180
 _OUTCOMES = ("right", "disconnected", "refused", "wrong", "hung", "failed")
@@ -59,6 +60,7 @@ class Soak:
             "ok": not bad and is_whole and not stats["host_pages_in_use"],
             "capacity_requests_per_s": capacity,
             "offered_over_capacity": self._counts.total() / offered_s / capacity,
+            "served_requests_per_s": self._counts["right"] / offered_s,
             "requests": {name: self._counts[name] for name in _OUTCOMES},
             "kills": len(self._pauses),
             "pause_after_kill_s": {
@@ -79,15 +81,16 @@ class Soak:
 
     async def _measure_capacity(self) -> float:
         """The undisturbed answers come from here too."""
-        kinds, began_s = iter(3 * list(range(_KINDS))), time.monotonic()
 
-        async def take_turns() -> None:
+        async def take_turns(kinds: Iterator[int]) -> None:
             for kind in kinds:
                 text = await self._stream(kind)
                 assert text and self._expected.setdefault(kind, text) == text, "it is unsteady"
 
-        await asyncio.gather(*(take_turns() for _ in range(_CONCURRENCY)))
-        return 3 * _KINDS / (time.monotonic() - began_s)
+        for passes in (1, _PASSES):  # The first fills the prefix cache.
+            kinds, began_s = iter(passes * list(range(_KINDS))), time.monotonic()
+            await asyncio.gather(*(take_turns(kinds) for _ in range(_CONCURRENCY)))
+        return _PASSES * _KINDS / (time.monotonic() - began_s)
 
     async def _client(self) -> None:
         kind, leaves = self._random.randrange(_KINDS), self._random.random() < _DISCONNECTS
