@@ -5,6 +5,7 @@ replaces one that it cannot read. Here a file appears whole or not at all, and h
 """
 
 import contextlib
+import fcntl
 import functools
 import hashlib
 import importlib.metadata
@@ -14,7 +15,7 @@ import pickle
 import tempfile
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from nebulajax.files import source_digest
 _log = logging.getLogger(__name__)
 
 _VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "PJRT_NPROC")
+_LONGEST_TURN_S = 120  # Whoever is compiling may have been stopped.
 _KEPT_UNUSED_S = 30 * 86_400
 
 
@@ -38,6 +40,27 @@ def cached(
     folder = Path(chosen) if chosen and "://" not in chosen else home  # JAX's may be a bucket.
     key = repr((facts, _surroundings(), devices[0].device_kind, devices[0].client.platform_version))
     path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.program"
+    with _taking_turns(path):
+        return _load(path, devices) or _keep(path, compile_it())
+
+
+@contextlib.contextmanager
+def _taking_turns(path: Path) -> Iterator[None]:
+    """A pool's workers want the same programs at once. One compiles, and the others read it."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # The lock only saves work.
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            file = stack.enter_context(path.with_suffix(".lock").open("wb"))
+            gives_up_s = time.monotonic() + _LONGEST_TURN_S
+            while time.monotonic() < gives_up_s:
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(0.05)
+        yield
+
+
+def _load(path: Path, devices: Sequence[Any]) -> jax.stages.Compiled | None:
     try:
         parts = pickle.loads(zlib.decompress(path.read_bytes()))  # It checks the sum.
         compiled = serialize_executable.deserialize_and_load(*parts, execution_devices=devices)  # type: ignore[misc]
@@ -48,18 +71,20 @@ def cached(
         pass
     except Exception as error:
         _log.warning("Cannot read %s (%.200s), so it is compiled again.", path, error)
-    compiled = compile_it()
+    return None
+
+
+def _keep(path: Path, compiled: jax.stages.Compiled) -> jax.stages.Compiled:
     try:
         _store(path, zlib.compress(pickle.dumps(serialize_executable.serialize(compiled)), 1))
     except Exception as error:
         _warn_once(
-            f"Cannot keep programs in {folder} ({type(error).__name__}), so starts stay slow."
+            f"Cannot keep programs in {path.parent} ({type(error).__name__}), so starts stay slow."
         )
     return compiled
 
 
 def _store(path: Path, content: bytes) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     descriptor, partial = tempfile.mkstemp(".partial.program", dir=path.parent)
     with open(descriptor, "wb") as file:
         file.write(content)
@@ -68,6 +93,7 @@ def _store(path: Path, content: bytes) -> None:
         with contextlib.suppress(OSError):  # Another engine may be tidying too.
             if other.stat().st_mtime < time.time() - _KEPT_UNUSED_S:
                 other.unlink()
+                other.with_suffix(".lock").unlink()
 
 
 @functools.cache

@@ -17,6 +17,12 @@ from nebulajax.models.decoder import SHARDS
 WHOLE, STACKED, BY_HEAD = PartitionSpec(), PartitionSpec(SHARDS), PartitionSpec(None, None, SHARDS)
 
 
+# The class is deprecated in later JAX, and the function is absent from earlier.
+_on_one_device = (
+    getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
+)
+
+
 class Shards:
     """With one device, nothing changes."""
 
@@ -26,7 +32,7 @@ class Shards:
 
     def sharding(self, how: PartitionSpec) -> jax.sharding.Sharding:
         if self.count == 1:
-            return jax.sharding.SingleDeviceSharding(self.devices[0])
+            return _on_one_device(self.devices[0])
         return NamedSharding(self._mesh, how)
 
     def outline(self, tree: Any, how: PartitionSpec) -> Any:

@@ -22,6 +22,8 @@ from tests.support import engines, hf
 from tests.support.engines import eventually, greedy, token_ids
 from tests.support.launching import launch
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):

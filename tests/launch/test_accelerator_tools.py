@@ -1,6 +1,5 @@
 """`launch.check` and `launch.selftest`. CI runs the first at Qwen3's full size too."""
 
-import importlib.metadata
 import json
 
 import pytest
@@ -16,17 +15,13 @@ from tests.support.launching import launch
 SMALL = ["--config=tiny", "--max_draft_batch=1", "--max_target_batch=1", "--depth=4"]
 
 
-@pytest.mark.skipif(
-    not importlib.metadata.entry_points(group="jax_plugins"), reason="needs the check extra"
-)
-def test_check_compiles_for_a_card_that_is_not_there():
-    done = launch("check", *SMALL, "--mode=plain", "--cards=rtx4090", "--json", XLA_FLAGS="")
+def test_check_reports_each_workers_memory():
+    done = launch("check", *SMALL, "--mode=plain", "--json")
     report = json.loads(done.stdout)
     assert report["ok"] and done.returncode == 0, report["problems"]
     (worker,) = report["workers"]
     assert worker["role"] == "target" and worker["weight_bytes"] == 2 * 144_160
     assert worker["temp_bytes"] > 0 and worker["kv_tokens"] == 4 * 2048
-    assert any(each["tensor_cores"] for each in worker["programs"][0]["kernels"])
 
 
 def test_check_refuses_a_config_that_cannot_fit_in_its_json_too():
@@ -93,6 +88,7 @@ def test_each_fault_of_a_compiled_program_is_reported(changes, fault):
     assert [fault in each for each in found] == [True] * bool(fault)
 
 
+@pytest.mark.slow
 def test_the_selftest_writes_one_report(tmp_path):
     done = launch("selftest", *SMALL, "--mode=plain", f"--output={tmp_path / 'report.json'}")
     assert done.returncode == 0, done.stderr

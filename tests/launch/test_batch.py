@@ -17,6 +17,7 @@ def flags(qwen, folder, *more):
     return [*(f"--{name}={value}" for name, value in options.items()), *fixed, *more]
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_resumes_and_bad_rows_lose_no_other(qwen, tmp_path):
     rows = [f"r{n};Prompt {n}" for n in range(1500)]
     rows[3], rows[5] = "r3;a;b", "r5;" + "x" * 400

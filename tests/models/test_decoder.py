@@ -61,6 +61,7 @@ def test_qwen3_on_each_set_of_kernels(qwen, kernels):
     assert_parity(qwen, kernels=kernels)
 
 
+@pytest.mark.slow
 def test_qwen3_at_the_real_geometry_of_the_smallest(tmp_path):
     model = hf.random_model(
         "qwen3",

@@ -12,6 +12,8 @@ from nebulajax.runtime.cluster.door import Door, knock
 from tests.support import across_hosts, two_hosts
 from tests.support.engines import token_ids
 
+pytestmark = pytest.mark.slow
+
 SPREAD = ["draft 1", "draft 2", "target 1", "target 2"]
 
 

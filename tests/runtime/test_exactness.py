@@ -55,7 +55,7 @@ def near(qwen, near_draft):
 
 def changes(llm, before):
     after = llm.stats()
-    return {name: after[name] - before[name] for name in after if not isinstance(after[name], list)}
+    return {name: after[name] - before[name] for name in after if isinstance(after[name], int)}
 
 
 def assert_exact(llm, plain, expected):
@@ -70,6 +70,7 @@ def assert_exact(llm, plain, expected):
     return seen["accepted_tokens"] / max(seen["proposed_tokens"], 1)
 
 
+@pytest.mark.slow
 def test_smollm2_with_two_workers_a_pool_equals_transformers():
     questions = ["Why is the sky blue?", "What is 2+2? Be brief.", "Write a haiku about rain 🌧️."]
     questions += ["Say hello in Chinese and in Japanese.", "Count on: " + "one, two, " * 40]

@@ -22,8 +22,9 @@ from tests.support.engines import eventually, greedy, token_ids
 
 # No main guard, on purpose.
 SCRIPT = """
-import sys
+import signal, sys
 from nebulajax import LLM, SamplingParams
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore it.
 print("once", flush=True)
 llm = LLM(sys.argv[1], **{options})
 (result,) = llm.generate("Hi", SamplingParams(max_tokens=5, ignore_eos=True))
@@ -122,7 +123,7 @@ def test_two_engines_mend_one_damaged_cache_at_once(qwen, plain, tmp_path, monke
     for path in cache.iterdir():
         os.utime(path, (0, time.time() - 1000))
     engines.start(qwen).close()
-    used = [path for path in cache.iterdir() if path.stat().st_mtime > time.time() - 900]
+    used = [path for path in cache.glob("*.program") if path.stat().st_mtime > time.time() - 900]
     cut, flipped = sorted(used, key=lambda path: path.stat().st_size)[:2]
     cut.write_bytes(cut.read_bytes()[:100])
     content = bytearray(flipped.read_bytes())

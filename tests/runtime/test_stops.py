@@ -160,7 +160,7 @@ def test_bad_sampling_params_are_named(options):
 
 
 def test_an_unknown_sampling_option_is_named():
-    with pytest.raises(RequestError, match="'temp'; use max_tokens, temperature"):
+    with pytest.raises(RequestError, match="'temp'; use max_tokens, min_tokens"):
         SamplingParams(temp=0)
 
 
