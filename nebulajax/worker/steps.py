@@ -82,7 +82,9 @@ def draft(
         source, edits = jnp.cumsum(wanted) - wanted, step.edits
         if edits is not None:
             moved = jnp.append(jnp.where(wanted > 0, source, shape.rows), shape.rows)
-            edits = edits._replace(places=edits.places.at[0].set(moved[edits.places[0]]))
+            # Not by slicing, which XLA makes into a copy that breaks the loop's CUDA graph.
+            is_row, rows = jnp.arange(2)[:, None] == 0, moved.at[edits.places].get(mode="clip")
+            edits = edits._replace(places=jnp.where(is_row, rows, edits.places))
         scores = _score(model, hidden, ops, wanted, step.sampling, shape.rows, edits)
         is_new = (jnp.arange(table[1]) == so_far.counts[:, None]) & (wanted[:, None] > 0)
         return _Drafting(
