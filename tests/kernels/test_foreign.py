@@ -20,6 +20,7 @@ def largest_error(folder, compiler, emulator=()):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
+@pytest.mark.slow
 def test_the_avx512_source_with_its_vectors_split(tmp_path):
     assert 0 < largest_error(tmp_path, ["c++", "-DSET=avx512", "-DEMULATE_AVX512"]) < 2e-5
 

@@ -15,6 +15,7 @@ from tests.support.launching import launch
 SMALL = ["--config=tiny", "--max_draft_batch=1", "--max_target_batch=1", "--depth=4"]
 
 
+@pytest.mark.slow
 def test_check_reports_each_workers_memory():
     done = launch("check", *SMALL, "--mode=plain", "--json")
     report = json.loads(done.stdout)

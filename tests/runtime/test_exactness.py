@@ -114,6 +114,7 @@ def test_auto_depth_lookup_and_an_int8_draft_together(qwen, plain, expected):
         assert llm.stats()["cached_tokens"] > 0
 
 
+@pytest.mark.slow
 def test_an_int8_copy_of_the_target_is_nearly_always_accepted(qwen, plain, expected):
     with engines.start(qwen, qwen, depth=5, draft_quantization="int8") as llm:
         assert 0.6 < assert_exact(llm, plain, expected) < 1
@@ -141,6 +142,7 @@ def test_any_worker_reuses_a_prefix_that_another_computed(self_draft, plain):
     assert seen["accepted_tokens"] >= 0.97 * seen["proposed_tokens"] > 0
 
 
+@pytest.mark.slow
 def test_depth_8_with_an_unrelated_draft(qwen, unrelated_draft, plain, expected):
     with engines.start(qwen, unrelated_draft, depth=8) as llm:
         assert assert_exact(llm, plain, expected) < 0.15

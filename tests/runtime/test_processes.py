@@ -77,7 +77,14 @@ def test_a_script_with_no_main_guard_runs_once_and_its_exit_ends_the_workers(scr
     assert b"Starting workers: 100%" in errors and have_ended(workers)
 
 
-@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=str)
+@pytest.mark.parametrize(
+    "sent",
+    [
+        signal.SIGKILL,
+        *(pytest.param(each, marks=pytest.mark.slow) for each in (signal.SIGINT, signal.SIGTERM)),
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("moment", ["loading", "compiling", "decoding"])
 def test_a_signal_to_the_front_end_leaves_no_process_or_shared_memory(
     script, moment, sent, tmp_path
@@ -113,6 +120,7 @@ def test_a_worker_that_fails_to_load_says_why_and_nothing_is_left(qwen, monkeypa
     assert set(psutil.Process().children()) == children
 
 
+@pytest.mark.slow
 def test_two_engines_mend_one_damaged_cache_at_once(qwen, plain, tmp_path, monkeypatch):
     cache = shutil.copytree(
         os.environ["JAX_COMPILATION_CACHE_DIR"],

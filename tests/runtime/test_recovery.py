@@ -52,7 +52,11 @@ def streamed(llm, prompts, params, in_mid_stream):
     return asyncio.run(read())
 
 
-@pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "stop"])
+@pytest.mark.parametrize(
+    "sent",
+    [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)],
+    ids=["kill", "stop"],
+)
 @pytest.mark.parametrize("moment", ["prefill", "job", "restore", "write-back"])
 def test_a_draft_and_a_target_die_and_every_stream_is_as_it_was(
     trapped, traps, plain, moment, sent
@@ -148,6 +152,7 @@ def test_with_no_target_requests_wait_for_a_bounded_time(fragile, monkeypatch):
     assert outputs(fragile, [[1]], greedy(2))[0].finish_reason == "length"
 
 
+@pytest.mark.slow
 def test_a_job_that_never_ends_is_a_hang_though_the_process_answers(qwen, monkeypatch, caplog):
     stuck = "import sys, time; from nebulajax.worker import __main__ as w; "
     stuck += (
@@ -160,6 +165,7 @@ def test_a_job_that_never_ends_is_a_hang_though_the_process_answers(qwen, monkey
     assert "3 workers in a row died" in output.error and "job_timeout_s=2 on one" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_start_that_makes_no_progress_fails(qwen, monkeypatch):
     stuck = "import sys, time; from nebulajax.worker import __main__ as w; "
     stuck += "w._open_device = lambda *_: time.sleep(99); w.main(*map(int, sys.argv[1:]))"

@@ -38,6 +38,7 @@ def on_one(wide):
 
 
 @pytest.mark.parametrize("devices", [2, 4])
+@pytest.mark.slow
 def test_the_same_tokens_on_more_devices(wide, on_one, devices):
     assert run(wide, target_devices=devices) == on_one
 

@@ -300,6 +300,7 @@ def test_the_mode_can_change_alone(caplog, mode, roles, ignored):
 
 
 @pytest.mark.parametrize("requests", [2, 8])
+@pytest.mark.slow
 def test_mode_auto_takes_the_planners_choice(caplog, requests):
     made = planned(gpus(2), "rtx4090x4", mode="auto", planned_requests=requests)
     workload = Scenario(profile=read_profile("paper"), transfers="profiled", requests=requests)
