@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import os
+import resource
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
@@ -14,6 +15,8 @@ from absl import app, flags
 
 from nebulajax import ConfigError, NebulaError
 from nebulajax.config import NAMED_CONFIGS, OPTION_TYPES, describe_option, is_switch
+
+_OPEN_FILES = 1 << 16
 
 
 def define_engine_flags(
@@ -70,6 +73,14 @@ def print_json(report: dict[str, Any]) -> None:
     print(json.dumps(report, ensure_ascii=False))
 
 
+def _allow_many_connections() -> None:
+    """The usual limit of 1,024 would fail them before a full queue could refuse them."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
 def run(main: Callable[[], None]) -> NoReturn:
     def guarded(arguments: list[str]) -> None:
         if len(arguments) > 1:
@@ -80,6 +91,7 @@ def run(main: Callable[[], None]) -> NoReturn:
             sys.stdout.reconfigure(errors="backslashreplace")
         # At the default of 700, collecting costs as much as scheduling thousands of requests.
         gc.set_threshold(100_000)
+        _allow_many_connections()
         try:
             main()
         except NebulaError as error:

@@ -74,10 +74,10 @@ class _Routes:
     def generating(self, open_request: Callable[[Json], _Opened]) -> _Endpoint:
         async def endpoint(request: Request) -> Response:
             arrival_s, raw, backlog = time.monotonic(), await _read(request), self._monitor.backlog
-            backlog.check()  # Before the work of tokenizing.
-            body, stream, reply = await run_in_threadpool(
-                lambda: open_request(schema.decode_fields(raw))
-            )
+            with backlog.preparing():
+                body, stream, reply = await run_in_threadpool(
+                    lambda: open_request(schema.decode_fields(raw))
+                )
             with contextlib.ExitStack() as held:
                 held.enter_context(backlog.holding(stream, body.n * len(stream.prompt_token_ids)))
                 deltas = self._monitor.watch(stream, body.n, arrival_s)

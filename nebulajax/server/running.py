@@ -64,6 +64,7 @@ class Server(uvicorn.Server):
             self._gate,
             # uvloop accepts one connection a turn, so a busy server could not even refuse them.
             loop="asyncio",
+            http="h11",  # With httptools, uvicorn puts no bound on a request's headers.
             lifespan="off",
             ws="none",
             log_level="warning",

@@ -213,6 +213,12 @@ def test_with_every_target_dead_health_is_503_and_streams_wait_for_one(http, qwe
     assert http.get("/health").status_code == 200
 
 
+def test_endless_headers_are_refused(http):
+    with socket.create_connection((http.base_url.host, http.base_url.port), 20) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nHost: x\r\nLong: " + b"x" * 20_000)
+        assert connection.recv(12) == b"HTTP/1.1 400"
+
+
 def test_resizing_is_off_without_its_key(http):
     assert http.post("/workers", json={"role": "draft"}).status_code == 403
 
