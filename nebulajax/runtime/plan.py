@@ -150,6 +150,7 @@ class Planner:
             auto_depth=config.depth == "auto",
             lookup=config.lookup,
             shared_cores=is_one_device and takes_turns,
+            copies_take_cores=not any(w.devices for w in workers if Role.TARGET in w.roles),
         )
         return Plan(
             model=config.model,

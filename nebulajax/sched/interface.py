@@ -43,6 +43,7 @@ class Settings:
     auto_depth: bool = False  # Then `Limits.depth` is only the most.
     lookup: bool = False
     shared_cores: bool = False  # The workers' jobs slow each other down, as on one device.
+    copies_take_cores: bool = False  # The targets are CPU workers.
     network_bytes_per_ns: float = 1.25  # Between hosts, until a copy has been observed.
 
 

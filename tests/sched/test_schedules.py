@@ -56,6 +56,18 @@ def test_resident_restores_a_small_part_of_what_the_paper_does_and_still_migrate
     assert resident.migrations > 0 and resident.h2d_bytes < 0.1 * paper.h2d_bytes
 
 
+@pytest.mark.parametrize(("pages", "at_once"), [(8, 2), (20, 4), (64, 12)])
+def test_on_the_cpu_admission_stops_at_what_stays_resident_but_not_below_a_batch(pages, at_once):
+    options = {"drafts": 0, "variant": "pooled:resident", "batch_rows": 2, "pages": pages}
+    cluster = Cluster(settings(features={"copies_take_cores": True}, **options))
+    for index in range(12):
+        cluster.submit(0, submit(index, [index] * 10, 60))  # Five pages each.
+    active = []
+    cluster.at(MS, lambda: active.extend(cluster.scheduler.requests.admission.active))
+    counters = cluster.run().scheduler.counters
+    assert len(active) == at_once and (counters.h2d_bytes == 0) == (pages > 8)
+
+
 def test_a_long_prefill_takes_turns_with_a_running_stream():
     cluster = Cluster(settings(drafts=0, prefill_tokens=8))
     cluster.submit(0, submit(0, [1], 100))

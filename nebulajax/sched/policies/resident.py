@@ -11,6 +11,7 @@ Four rules, whose constants are ratios of predicted times:
 
 Where workers share cores, nothing is gained by overlapping their jobs, and each extra verify job
 reads the target's weights again. So there a verify job waits until it is full or has everyone.
+Where copies take the jobs' cores, no restore is hidden, so admission stops at what stays resident.
 """
 
 import bisect
@@ -18,6 +19,7 @@ import collections
 import itertools
 from collections.abc import Iterable, Iterator
 
+from nebulajax.kv.pages import pages_for
 from nebulajax.profile import Workload
 from nebulajax.protocol import STAGES, Job, Role
 from nebulajax.sched.cost import Link
@@ -25,7 +27,7 @@ from nebulajax.sched.fleet import Fleet
 from nebulajax.sched.interface import Settings
 from nebulajax.sched.policies.base import Decision, Fit, Policy, missing_tokens, need_of
 from nebulajax.sched.pool import Waiting
-from nebulajax.sched.state import Lane, Phase, Row, Worker
+from nebulajax.sched.state import Lane, Phase, Request, Row, Worker
 
 _RESTORE_WEIGHT = 400
 _PATIENCE = 64  # A batch always waits its own time over this for late rows,
@@ -33,6 +35,7 @@ _GAIN = 1.4  # and up to the slack if that raises its rows a second by this fact
 _SPARE = 1.2
 _MARGIN_NS = 7_000_000  # For planning, the messages, and Python's 5 ms turns between threads.
 _PEERS = 16  # The most other workers to look at for one batch.
+_GROWTH_TOKENS = 128  # The room that admission leaves each request, if it may run so long.
 
 
 class ResidentPolicy(Policy):
@@ -41,6 +44,16 @@ class ResidentPolicy(Policy):
         self._lanes = fleet.lanes
         # A fading peak of recent batches'.
         self._restore_ns = collections.defaultdict[Worker, int](int)
+
+    def admit(self, request: Request) -> bool:
+        if not self.settings.copies_take_cores:
+            return True
+        lanes, stores = self._lanes[Role.TARGET], self.fleet.open_stores[Role.TARGET]
+        active = [each for store in stores for each in store.requests]
+        if len(active) < sum(lane.limits.batch_rows for lane in lanes):
+            return True
+        lengths = (min(len(r.tokens) + _GROWTH_TOKENS, r.max_length) for r in [*active, request])
+        return sum(map(pages_for, lengths)) <= sum(lane.limits.pages for lane in lanes)
 
     def bind_ns(self, worker: Worker) -> int:
         return worker.available_ns - self._restore_ns[worker] - _MARGIN_NS
