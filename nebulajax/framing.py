@@ -7,12 +7,12 @@ import msgspec
 
 MessageT = TypeVar("MessageT")
 
-_LENGTH = struct.Struct("<I")
+LENGTH = struct.Struct("<I")
 
 
 def frame(message: msgspec.Struct) -> bytes:
     body = msgspec.msgpack.encode(message)
-    return _LENGTH.pack(len(body)) + body
+    return LENGTH.pack(len(body)) + body
 
 
 class Unframer(Generic[MessageT]):
@@ -25,10 +25,10 @@ class Unframer(Generic[MessageT]):
     def feed(self, data: bytes) -> list[MessageT]:
         self._buffer += data
         messages = []
-        while len(self._buffer) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
+        while len(self._buffer) >= LENGTH.size:
+            end = LENGTH.size + LENGTH.unpack_from(self._buffer)[0]
             if len(self._buffer) < end:
                 break
-            messages.append(self._decoder.decode(self._buffer[_LENGTH.size : end]))
+            messages.append(self._decoder.decode(self._buffer[LENGTH.size : end]))
             del self._buffer[:end]
         return messages

@@ -1,7 +1,8 @@
 """Answers rows with a bounded number under way, so that memory does not grow with the file."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
 from nebulajax.batch.prompt_file import Row
@@ -40,13 +41,21 @@ def answer_rows(
         (result,) = await stream.collect()
         return next((output.error for output in result.outputs if output.error), None) or result
 
-    async def take_turns() -> None:
-        for index, row in rows:
-            on_done(index, row, await answer(row))
+    async def finish(index: int, row: Row) -> None:
+        on_done(index, row, await answer(row))
 
-    async def answer_all() -> None:
-        # A few more than the scheduler admits, so that one is always waiting.
-        takers = 5 * llm._plan.settings.max_active_requests // 4 // params.n + 1
+    keep_busy(llm, itertools.starmap(finish, rows), params.n)
+
+
+def keep_busy(llm: LLM, work: Iterator[Awaitable[None]], outputs_each: int = 1) -> None:
+    """Awaits a few more at a time than the scheduler admits, so that one is always waiting."""
+
+    async def take_turns() -> None:
+        for each in work:
+            await each
+
+    async def run_all() -> None:
+        takers = 5 * llm._plan.settings.max_active_requests // 4 // outputs_each + 1
         await asyncio.gather(*(take_turns() for _ in range(takers)))
 
-    asyncio.run(answer_all())
+    asyncio.run(run_all())

@@ -1,26 +1,23 @@
 """The target's answers, with its likeliest tokens at each position: making and storing them."""
 
-import asyncio
 import os
-import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
 import tqdm
 from jaxtyping import Float, Int
 
+from nebulajax.batch.answering import keep_busy
 from nebulajax.distill.folder import Asking
 from nebulajax.errors import EngineError
-from nebulajax.framing import frame
+from nebulajax.framing import LENGTH, frame
 from nebulajax.outputs import RequestOutput
 from nebulajax.params import MAX_LOGPROBS, SamplingParams
 from nebulajax.runtime.llm import LLM
 
 _VARIED = 0.8  # The least temperature of a prompt's further answers, or they would all be alike.
-_LENGTH = struct.Struct("<I")  # As in `framing`.
 
 
 class Answer(msgspec.Struct, frozen=True, array_like=True):
@@ -39,10 +36,10 @@ class Answer(msgspec.Struct, frozen=True, array_like=True):
 def scan(path: Path) -> Iterator[tuple[Answer, int, int]]:
     """Each whole answer, with where it starts and ends. An interrupted run may leave a torn one."""
     with path.open("rb") as file:
-        while len(head := file.read(_LENGTH.size)) == _LENGTH.size:
+        while len(head := file.read(LENGTH.size)) == LENGTH.size:
             start = file.tell()
             try:
-                yield decode(file.read(_LENGTH.unpack(head)[0])), start, file.tell()
+                yield decode(file.read(LENGTH.unpack(head)[0])), start, file.tell()
             except msgspec.DecodeError:
                 return
 
@@ -62,32 +59,23 @@ def missing_answers(path: Path, count: int) -> list[int]:
 def add_answers(
     llm: LLM, path: Path, prompts: Sequence[list[int]], numbers: list[int], asking: Asking
 ) -> None:
-    async def take_turns(left: Iterator[int], file: Any, bar: Any) -> None:
-        for number in left:
-            place, sample = divmod(number, asking.samples)
-            params = SamplingParams(
-                max_tokens=asking.max_tokens,
-                temperature=max(asking.temperature, _VARIED) if sample else asking.temperature,
-                seed=asking.seed << 32 | number,
-                logprobs=MAX_LOGPROBS,
-            )
-            (result,) = await llm.stream([prompts[place]], params).collect()
-            file.write(frame(_answer_of(number, result)))
-            file.flush()
-            bar.update()
+    async def answer(number: int) -> None:
+        place, sample = divmod(number, asking.samples)
+        params = SamplingParams(
+            max_tokens=asking.max_tokens,
+            temperature=max(asking.temperature, _VARIED) if sample else asking.temperature,
+            seed=asking.seed << 32 | number,
+            logprobs=MAX_LOGPROBS,
+        )
+        (result,) = await llm.stream([prompts[place]], params).collect()
+        file.write(frame(_answer_of(number, result)))
+        file.flush()
+        bar.update()
 
-    async def answer_all() -> None:
-        total, left = len(prompts) * asking.samples, iter(numbers)
-        with (
-            path.open("ab") as file,
-            tqdm.tqdm(
-                desc="Answering", total=total, initial=total - len(numbers), smoothing=0
-            ) as bar,
-        ):
-            takers = range(llm._plan.settings.max_active_requests)
-            await asyncio.gather(*(take_turns(left, file, bar) for _ in takers))
-
-    asyncio.run(answer_all())
+    total = len(prompts) * asking.samples
+    bar = tqdm.tqdm(desc="Answering", total=total, initial=total - len(numbers), smoothing=0)
+    with bar, path.open("ab") as file:
+        keep_busy(llm, map(answer, numbers))
 
 
 def _answer_of(number: int, result: RequestOutput) -> Answer:
