@@ -79,7 +79,9 @@ class Engine:
             for sample in samples:
                 if self._samples.pop(sample.submit.request, None):
                     self._inbox.append(Cancel(sample.submit.request))
-        self._links.wake()
+            has_news = bool(self._inbox)
+        if has_news:
+            self._links.wake()
 
     def add_worker(self, role: Role) -> Future[int]:
         if not any(role in each.roles for each in self._first_workers):

@@ -117,7 +117,7 @@ def _add(results: list[RequestOutput], delta: Delta) -> None:
     result = results[delta.prompt_index]
     output = result.outputs[delta.index]
     if delta.index == 0:
-        result.num_cached_tokens = delta.num_cached_tokens
+        result.num_cached_tokens = max(result.num_cached_tokens, delta.num_cached_tokens)
         result.prompt_logprobs = result.prompt_logprobs or delta.prompt_logprobs
     output.text += delta.text
     output.token_ids += delta.token_ids

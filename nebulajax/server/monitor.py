@@ -73,15 +73,16 @@ class Monitor(Collector):
             async with contextlib.aclosing(stream.__aiter__()) as deltas:
                 async for delta in deltas:
                     now, key = time.monotonic(), (delta.prompt_index, delta.index)
-                    if key in seen:
-                        first, last, later = seen[key]
+                    first, last, later = seen.get(key, (now, None, 0))
+                    if last is None:  # One that ends with no token has done nothing but wait.
+                        waited_s = delta.queued_s if delta.token_ids else now - arrival_s
+                        latencies["request_queue_time"].observe(waited_s)
+                        self.backlog.usual_wait_s = waited_s
+                    if delta.token_ids and last is None:
+                        latencies["time_to_first_token"].observe(now - arrival_s)
+                    elif delta.token_ids and last:
                         later += len(delta.token_ids)
                         latencies["inter_token_latency"].observe(now - last)
-                    else:
-                        first, later = now, 0
-                        latencies["request_queue_time"].observe(delta.queued_s)
-                        self.backlog.usual_wait_s = delta.queued_s
-                        latencies["time_to_first_token"].observe(now - arrival_s)
                     seen[key] = (first, now, later)
                     if delta.finish_reason:
                         unfinished -= 1

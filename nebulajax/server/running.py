@@ -9,10 +9,11 @@ from types import FrameType
 
 import uvicorn
 
-from nebulajax.errors import ConfigError
+from nebulajax.errors import ConfigError, EngineError
 from nebulajax.runtime.llm import LLM
 from nebulajax.server.app import create_app
 from nebulajax.server.backlog import Backlog
+from nebulajax.server.connection import Connection
 from nebulajax.server.gate import Gate
 from nebulajax.server.monitor import Monitor
 
@@ -59,12 +60,15 @@ class Server(uvicorn.Server):
         self._monitor = Monitor(names[0], llm.stats, backlog)
         self._gate = Gate(create_app(llm, names, self._monitor, timeout_s), api_key, admin_key)
         self._drain_ends_s: float | None = None
+        self._failure: str | None = None
         self._next_log_s = time.monotonic() + _LOG_EVERY_S
         config = uvicorn.Config(
             self._gate,
             # uvloop accepts one connection a turn, so a busy server could not even refuse them.
             loop="asyncio",
-            http="h11",  # With httptools, uvicorn puts no bound on a request's headers.
+            http=Connection,
+            proxy_headers=False,
+            server_header=False,
             lifespan="off",
             ws="none",
             log_level="warning",
@@ -73,6 +77,12 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=_CLOSE_S,
         )
         super().__init__(config)
+
+    def run(self, sockets: list[socket.socket] | None = None) -> None:
+        """It raises if the engine has stopped, so that a service manager can start another."""
+        super().run(sockets)
+        if self._failure:
+            raise EngineError(self._failure)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         assert sockets, "it takes one from `bind`"
@@ -92,6 +102,9 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         now, gate = time.monotonic(), self._gate
+        if reason := self._llm._engine.stopped_because:
+            self._failure = reason
+            return True
         if now >= self._next_log_s:
             self._next_log_s = now + _LOG_EVERY_S
             if line := self._monitor.log_line():

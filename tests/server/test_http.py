@@ -1,7 +1,9 @@
 """The openai SDK and raw HTTP against `python -m launch.serve`, on loopback."""
 
+import contextlib
 import json
 import os
+import re
 import signal
 import socket
 
@@ -9,11 +11,12 @@ import openai
 import psutil
 import pytest
 
-from nebulajax import SamplingParams
+from nebulajax import EngineError, SamplingParams
 from nebulajax.bench.load import run_load
 from nebulajax.bench.targets import UrlTarget
 from nebulajax.models import tiny
-from tests.support import hf
+from nebulajax.server.running import Server, bind
+from tests.support import engines, hf
 from tests.support.engines import eventually
 from tests.support.serving import sdk, serving
 
@@ -233,11 +236,14 @@ def test_a_full_queue_a_deadline_and_resizing(qwen):
         )
         os.kill(pid, signal.SIGSTOP)
         assert http.post("/v1/completions", json=body | {"timeout_s": 0.1}).status_code == 504
+        metrics = dict(re.findall(r"vllm:(\w+_sum)\S* (\S+)", http.get("/metrics").text))
+        assert float(metrics["request_queue_time_seconds_sum"]) >= 0.1
+        assert float(metrics["time_to_first_token_seconds_sum"]) == 0
         create = sdk(http, "user").completions.create
         stream = create(model=str(qwen), n=19, stream=True, **body)  # 16 are admitted.
         eventually(lambda: http.get("/stats").json()["queued_requests"] == 3)
         refusal = http.post("/v1/completions", json=body)
-        assert (refusal.status_code, refusal.headers["Retry-After"]) == (429, "1")
+        assert refusal.status_code == 429 and int(refusal.headers["Retry-After"]) >= 1
         os.kill(pid, signal.SIGCONT)
         assert sum(chunk.choices[0].finish_reason is not None for chunk in stream) == 19
 
@@ -248,6 +254,13 @@ def test_a_full_queue_a_deadline_and_resizing(qwen):
         assert not psutil.pid_exists(pid)
         assert http.post("/v1/completions", json=body).status_code == 200
         assert "nebulajax:worker_ready{model_name" in http.get("/metrics").text
+
+
+def test_the_server_ends_with_the_cause_when_its_engine_stops(qwen, monkeypatch):
+    with engines.start(qwen) as llm, contextlib.closing(bind("127.0.0.1", 0)) as listener:
+        monkeypatch.setattr(llm._engine, "_expire", lambda: 1 / 0)
+        with pytest.raises(EngineError, match="internal error: ZeroDivisionError"):
+            Server(llm, ["model"]).run([listener])
 
 
 def test_ctrl_c_ends_open_streams_the_server_and_its_workers(qwen):
