@@ -77,7 +77,8 @@ def _loads(requests: int | None) -> list[tuple[int | None, int]]:
     """Each concurrency, with its number of requests."""
     if len(_CONCURRENCY.value) > 1:
         return [(each, requests or each) for each in dict.fromkeys(_CONCURRENCY.value)]
-    return [(next(iter(_CONCURRENCY.value), None), requests or (512 if _EMULATE.value else 16))]
+    concurrency = next(iter(_CONCURRENCY.value), None)
+    return [(concurrency, requests or max(512 if _EMULATE.value else 16, concurrency or 0))]
 
 
 def _result(repeats: list[dict[str, Any]], first: list[dict[str, Any]]) -> dict[str, Any]:

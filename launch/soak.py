@@ -34,7 +34,11 @@ _SERVER = {"host": "127.0.0.1", "port": 0, "max_queued_requests": 128}
 def main() -> None:
     options = _DEFAULTS | _ENGINE_OPTIONS() | _SERVER
     command = [sys.executable, "-m", "launch.serve", *(f"--{k}={v}" for k, v in options.items())]
-    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as server:
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        # Linux shares the cores out by session, and the clients must not use up the server's part.
+        subprocess.Popen(command, stderr=log, start_new_session=True) as server,
+    ):
         try:
             while not (found := re.search(r":(\d+)/v1", said := Path(log.name).read_text())):
                 if server.poll() is not None:

@@ -19,8 +19,13 @@ _CONCURRENCY = 128  # While measuring the capacity.
 _PASSES = 5
 _DISCONNECTS = 0.1
 _HUNG_S = 180
-_OUTCOMES = ("right", "disconnected", "refused", "wrong", "hung", "failed")
+_MOST_OPEN = 4096  # Past it the server is not keeping up even with its refusals.
+_GOOD, _BAD = ("right", "disconnected", "refused"), ("wrong", "hung", "failed", "piled_up")
 _AFTERMATH_S = 1  # A wait that overlaps this long after a kill is put down to it.
+
+
+def _spread(seconds: list[float]) -> dict[str, float]:
+    return {"median": statistics.median(seconds or [0]), "longest": max(seconds, default=0)}
 
 
 class Soak:
@@ -33,6 +38,7 @@ class Soak:
         self._counts = collections.Counter[str]()
         self._killed_s = 0.0
         self._pauses: list[float] = []
+        self._refusals: list[float] = []
         self._samples: list[tuple[int, int]] = []
 
     async def run(
@@ -42,31 +48,35 @@ class Soak:
         capacity = await self._measure_capacity()
         began_s, clients = time.monotonic(), set[asyncio.Task[None]]()
         killing = asyncio.create_task(self._kill_workers(kill_every_s))
-        due_s = began_s
+        due_s, most_open = began_s, 0
         while (due_s := due_s + self._random.expovariate(load * capacity)) < began_s + seconds:
-            await asyncio.sleep(max(due_s - time.monotonic(), 0))
-            clients.add(client := asyncio.create_task(self._client()))
+            if (early_s := due_s - time.monotonic()) > 0:
+                await asyncio.sleep(early_s)
+                progress(due_s - began_s)
+            if len(clients) >= _MOST_OPEN:
+                self._counts["piled_up"] += 1
+                continue
+            clients.add(client := asyncio.create_task(self._client(due_s)))
             client.add_done_callback(clients.discard)
-            progress(due_s - began_s)
+            most_open = max(most_open, len(clients))
         offered_s = time.monotonic() - began_s
         if killing.done():
             killing.result()  # It can only have failed.
         killing.cancel()
         await asyncio.gather(*clients)
         stats = await self._settled_stats()
-        bad = sum(self._counts[name] for name in ("wrong", "hung", "failed"))
+        bad = sum(self._counts[name] for name in _BAD)
         is_whole = all(worker["state"] == "ready" for worker in stats["workers"])
         return {
             "ok": not bad and is_whole and not stats["host_pages_in_use"],
             "capacity_requests_per_s": capacity,
             "offered_over_capacity": self._counts.total() / offered_s / capacity,
             "served_requests_per_s": self._counts["right"] / offered_s,
-            "requests": {name: self._counts[name] for name in _OUTCOMES},
+            "requests": {name: self._counts[name] for name in _GOOD + _BAD},
+            "most_open_connections": most_open,
+            "refusal_s": _spread(self._refusals),
             "kills": len(self._pauses),
-            "pause_after_kill_s": {
-                "median": statistics.median(self._pauses or [0]),
-                "longest": max(self._pauses, default=0),
-            },
+            "pause_after_kill_s": _spread(self._pauses),
             **self._trends(),
             **{name: stats[name] for name in ("restarts", "host_pages_in_use")},
         }
@@ -92,7 +102,7 @@ class Soak:
             await asyncio.gather(*(take_turns(kinds) for _ in range(_CONCURRENCY)))
         return _PASSES * _KINDS / (time.monotonic() - began_s)
 
-    async def _client(self) -> None:
+    async def _client(self, due_s: float) -> None:
         kind, leaves = self._random.randrange(_KINDS), self._random.random() < _DISCONNECTS
         try:
             async with asyncio.timeout(_HUNG_S):
@@ -104,7 +114,9 @@ class Soak:
         else:
             expected = self._expected[kind][: len(text or "") if leaves else None]
             outcome = "wrong" if text != expected else "disconnected" if leaves else "right"
-            outcome = "refused" if text is None else outcome
+            if text is None:
+                outcome = "refused"
+                self._refusals.append(time.monotonic() - due_s)
         self._counts[outcome] += 1
 
     async def _stream(self, kind: int, chunks: int = -1) -> str | None:

@@ -1,5 +1,7 @@
 import json
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -102,3 +104,20 @@ def test_reproduce_rewrites_only_its_own_part_of_the_page(tmp_path):
         == f"Before\n<!-- table_1 -->\n\n{table}\n\n<!-- end -->\nAfter\n<!-- end -->"
     )
     assert table in (Path(__file__).parents[2] / "docs/reproduction.md").read_text()
+
+
+def test_entry_points_may_open_as_many_connections_as_the_hard_limit_allows():
+    script = (
+        "import resource, socket; from launch import common\n"
+        "resource.setrlimit(resource.RLIMIT_NOFILE, (64, 500))\n"
+        "common.run(lambda: print(len([socket.socket() for _ in range(400)])))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script]) == b"400\n"
+
+
+@pytest.mark.slow
+def test_a_short_soak_checks_replies_through_refusals_and_kills():
+    flags = ["--minutes=0.2", "--load=4", "--kill_every_s=5", "--draft_workers=1", "--json"]
+    report = json.loads(launch("soak", *flags).stdout)
+    assert report["ok"] and report["restarts"] == report["kills"] > 0, report
+    assert all(report["requests"][name] for name in ("right", "disconnected", "refused"))
