@@ -56,11 +56,13 @@ def main() -> None:
             f"Cannot write the run ({error}). The same command goes on with it."
         ) from None
     if _JSON.value:
-        return common.print_json(report)
+        common.print_json(report)
+        return
     print(f"Measured on {report['held_out_prompts']} held-out prompts, at depth {report['depth']}:")
     common.print_table(report["drafts"])
     print(f"{report['verdict']}\nThe plot is {options.output / PLOT}.")
-    return print(f"To use it: --draft_model={options.output}") if report["is_better"] else None
+    if report["is_better"]:
+        print(f"To use it: --draft_model={options.output}")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import safetensors.numpy
+from jaxtyping import Float
 
 from nebulajax.distill.folder import write_json, writing
 from nebulajax.models.checkpoint import Checkpoint
@@ -59,9 +60,20 @@ def write_model(
     write_json(folder / "config.json", config)
     dtype = numpy_dtype(like.weights.dtype)
     with writing(folder / WEIGHTS) as partial:
-        arrays = {name: np.asarray(tensor).astype(dtype) for name, tensor in tensors.items()}
+        arrays = {name: rounded(np.asarray(tensor), dtype) for name, tensor in tensors.items()}
         safetensors.numpy.save_file(arrays, partial, {"format": "pt"})
         shutil.copymode(folder / "config.json", partial)  # The library makes it private.
+
+
+def rounded(tensor: Float[np.ndarray, "*shape"], dtype: np.dtype) -> Float[np.ndarray, "*shape"]:
+    """To bfloat16 it rounds up or down by chance, so that it is right on average.
+
+    Training moves most weights by under half a step, so the nearest value is where they began.
+    """
+    if tensor.dtype != np.float32 or dtype != numpy_dtype("bfloat16"):
+        return tensor.astype(dtype)
+    noise = np.random.default_rng(0).integers(1 << 16, size=tensor.shape, dtype=np.uint32)
+    return ((tensor.view(np.uint32) + noise) >> 16).astype(np.uint16).view(dtype)
 
 
 def export(run_folder: Path, folder: Path) -> None:

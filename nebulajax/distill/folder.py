@@ -5,6 +5,7 @@ import fcntl
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -43,10 +44,16 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     training: Training
 
 
+class _Versioned(msgspec.Struct):
+    version: int
+
+
 def read_run(folder: Path) -> Run:
+    if not folder.is_dir():
+        raise ConfigError(f"There is no folder {folder}; check the path.")
     try:
         content = (folder / RUN).read_bytes()
-        if (version := msgspec.json.decode(content, type=dict).get("version")) != FILE_VERSION:
+        if (version := msgspec.json.decode(content, type=_Versioned).version) != FILE_VERSION:
             raise ConfigError(f"{folder} has version {version!r}, which needs a newer nebulajax.")
         return msgspec.json.decode(content, type=Run)
     except (OSError, msgspec.DecodeError):
@@ -54,6 +61,14 @@ def read_run(folder: Path) -> Run:
             f"{folder} holds something else than a run of launch.distill. It is unchanged; name "
             "another folder."
         ) from None
+
+
+def read_report(folder: Path) -> dict[str, Any]:
+    """Empty if there is none that can be read, since it can be measured again."""
+    try:
+        return msgspec.json.decode((folder / REPORT).read_bytes(), type=dict)
+    except (FileNotFoundError, msgspec.DecodeError):
+        return {}
 
 
 def require_alike(folder: Path, found: msgspec.Struct, wanted: msgspec.Struct) -> None:

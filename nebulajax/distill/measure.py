@@ -19,8 +19,8 @@ _RESAMPLES = 4000
 class Measured(NamedTuple):
     """For each prompt. A proposal is judged if all before it in its round were accepted."""
 
-    accepted: list[int]
-    judged: list[int]
+    accepted: Sequence[int]
+    judged: Sequence[int]
     tokens_per_s: float
 
 
@@ -33,12 +33,19 @@ def measure(llm: LLM, prompts: Sequence[list[int]], params: SamplingParams, dept
             async for delta in llm.stream(prompts, params):
                 lengths[delta.prompt_index].append(len(delta.token_ids))
                 bar.update(delta.finish_reason is not None)
-        return [own[1:-1] for own in lengths]  # The prefill proposes nothing, and the end cuts.
+        return lengths
 
-    rounds = asyncio.run(count_rounds())
-    accepted = [sum(own) - len(own) for own in rounds]
-    judged = [sum(min(length, depth) for length in own) for own in rounds]
+    accepted, judged = zip(*(tally(own, depth) for own in asyncio.run(count_rounds())), strict=True)
     return Measured(accepted, judged, speed(llm, prompts, params))
+
+
+def tally(lengths: list[int], depth: int) -> tuple[int, int]:
+    """The proposals accepted and judged, given the tokens in each of an answer's deltas.
+
+    The prefill proposes nothing. Of the very last token, nobody can tell whether it was proposed.
+    """
+    rounds, last = lengths[1:-1], lengths[-1] - 1 if lengths[1:] else 0
+    return sum(rounds) - len(rounds) + last, sum(min(each, depth) for each in rounds) + last
 
 
 def speed(llm: LLM, prompts: Sequence[list[int]], params: SamplingParams) -> float:

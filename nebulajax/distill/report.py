@@ -15,16 +15,18 @@ _SPEED_NOISE = 1.1  # Two timings that are minutes apart differ by this much any
 
 
 def summarize(
-    drafts: Mapping[str, Measured], kv_token_bytes: Mapping[str, int], plain_tokens_per_s: float
+    drafts: Mapping[str, Measured],
+    kv_token_bytes: Mapping[str, int],
+    plain_tokens_per_s: float,
+    *,
+    is_cut: bool,
 ) -> dict[str, Any]:
     """`drafts` has `before` and `after`, and `stock` if the start was cut and there is a draft."""
-    after, rival = drafts["after"], drafts.get("stock", drafts["before"])
-    gain = acceptance(after, rival)
-    same_size = kv_token_bytes["after"] == kv_token_bytes.get("stock", kv_token_bytes["after"])
+    after = drafts["after"]
     return {
         "version": files.FILE_VERSION,
         "kind": "measured",
-        **_verdict(gain, after, rival, plain_tokens_per_s, same_size),
+        **_verdict(drafts, plain_tokens_per_s, is_cut),
         "held_out_prompts": len(after.judged),
         "gain_from_training": acceptance(after, drafts["before"]),
         "plain_tokens_per_s": plain_tokens_per_s,
@@ -39,21 +41,22 @@ def summarize(
     }
 
 
-def _verdict(
-    gain: Mapping[str, float], after: Measured, rival: Measured, plain: float, same_size: bool
-) -> dict[str, Any]:
+def _verdict(drafts: Mapping[str, Measured], plain: float, is_cut: bool) -> dict[str, Any]:
     """At one size only acceptance can differ, and it is measured far more exactly than speed."""
+    after, rival = drafts["after"], drafts.get("stock", drafts["before"])
+    gain = acceptance(after, rival)
     change = "{value:+.1f} points (95% interval {low:+.1f} to {high:+.1f})".format_map(
         {name: 100 * value for name, value in gain.items()}
     )
-    speeds = f"{after.tokens_per_s:.1f} tokens/s against {rival.tokens_per_s:.1f}"
-    is_better = (
-        gain["low"] > 0 if same_size else after.tokens_per_s > _SPEED_NOISE * rival.tokens_per_s
-    )
+    had_draft = "stock" in drafts or not is_cut
+    to_beat = rival.tokens_per_s if had_draft else plain
+    is_better = after.tokens_per_s > _SPEED_NOISE * to_beat if is_cut else gain["low"] > 0
     verdict = (
-        f"The new draft is {'better' if is_better else 'no better'}: acceptance {change}, {speeds}."
+        f"The new draft is {'better' if is_better else 'no better'} than "
+        f"{'the old' if had_draft else 'none'}: {after.tokens_per_s:.1f} tokens/s against "
+        f"{to_beat:.1f}, and acceptance {change}{'' if had_draft else ' from training'}."
     )
-    if after.tokens_per_s < plain:
+    if had_draft and after.tokens_per_s < plain:
         verdict += f" Here the target alone is faster, at {plain:.1f} tokens/s."
     return {"is_better": is_better, "verdict": verdict}
 

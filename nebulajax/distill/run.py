@@ -1,7 +1,6 @@
 """A whole run: answer, train, and measure. Each stage goes on from what the folder has."""
 
 import dataclasses
-import json
 import logging
 import os
 import shutil
@@ -60,17 +59,17 @@ def distill(
     run, split = _settle(config, prompts, options)
     folder = options.output
     with files.claim(folder, run) as lock:
-        if not (folder / files.REPORT).exists():
-            engines = _Engines(config, split, run.asking)
-            plain_tokens_per_s = _answer(folder, run.asking, split, engines, options.answers)
-            if not (folder / export.WEIGHTS).exists():
-                _train(folder, config, machine, lock, options.checkpoint_every_s)
-            summary = _compare(folder, run.training, engines, plain_tokens_per_s)
+        engines, summary = _Engines(config, split, run.asking), files.read_report(folder)
+        if not (folder / export.WEIGHTS).exists():
+            _answer(folder, run.asking, split, engines, options.answers)
+            _train(folder, config, machine, lock, options.checkpoint_every_s)
+        if summary.get("engine") != engines.options:
+            summary = _compare(folder, run.training, engines)
             report.draw(folder, summary)
             files.write_json(folder / files.REPORT, summary)
         if options.export:
             export.export(folder, options.export)
-        return json.loads((folder / files.REPORT).read_bytes())
+        return summary
 
 
 def _settle(config: Config, prompts: PromptFile, options: Options) -> tuple[files.Run, Split]:
@@ -90,6 +89,8 @@ def _settle(config: Config, prompts: PromptFile, options: Options) -> tuple[file
         raise ConfigError(f"The {role} has {most} layers; --layers must be fewer.")
     if options.export:
         files.require_empty(options.export)
+        if os.path.ismount(options.export):  # It could not be made to appear whole.
+            raise ConfigError("--export is a mount point; name a new folder inside it.")
         if options.output.resolve().is_relative_to(options.export.resolve()):
             raise ConfigError("--export needs a folder of its own, which does not hold --output.")
     positions = min(each.weights.spec.max_positions for each in models.values())
@@ -144,11 +145,12 @@ class _Engines:
             for field in msgspec.structs.fields(config)
             if getattr(config, field.name) != field.default
         }
-        self._options: dict[str, Any] = {"max_model_len": longest} | changed | {"lookup": False}
+        options = {"max_model_len": longest} | changed | {"lookup": False}
+        self.options: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(options))
 
     def plain(self) -> LLM:
         options: dict[str, Any] = {
-            name: each for name, each in self._options.items() if "draft" not in name
+            name: each for name, each in self.options.items() if "draft" not in name
         }
         if devices := self.config.worker_devices:
             options["worker_devices"] = devices[-self.config.target_workers :]
@@ -159,28 +161,27 @@ class _Engines:
         changes: dict[str, Any] = {"draft_model": draft, "depth": self.depth, "profile": None}
         if not self.config.draft_model:  # Then no device was set aside for one.
             changes |= {"mode": "colocated", "draft_workers": None}
-        return LLM(**self._options | changes)
+        return LLM(**self.options | changes)
 
 
 def _answer(
     folder: Path, asking: files.Asking, split: Split, engines: _Engines, borrowed: Path | None
-) -> float:
-    """Returns the target's speed with no draft."""
+) -> None:
     path = folder / files.ANSWERS
     if borrowed and not path.exists() and (borrowed / files.ANSWERS).exists():
         shutil.copyfile(borrowed / files.ANSWERS, path)
     missing = answers.missing_answers(path, len(split.training) * asking.samples)
-    with engines.plain() as llm:
-        if missing:
-            _log.info(
-                "The target answers %d prompts %d times each.", len(split.training), asking.samples
-            )
+    if missing:
+        _log.info(
+            "The target answers %d prompts %d times each.", len(split.training), asking.samples
+        )
+        with engines.plain() as llm:
             answers.add_answers(llm, path, split.training, missing, asking)
-        return speed(llm, engines.held_out, engines.params)
 
 
 def _train(folder: Path, config: Config, machine: Machine, lock: int, every_s: float) -> None:
-    devices = range(len(machine.devices) if config.platform != "cpu" else 0)
+    allowed = config.worker_devices or range(len(machine.devices))
+    devices = [each for each in allowed if each != "cpu" and config.platform != "cpu"]
     best = sorted(devices, key=lambda index: -machine.devices[index].free_bytes)[:1]
     environment = worker_environment(
         config.platform, machine.ids_of(best) or ["cpu"], share=config.gpu_memory_utilization
@@ -198,15 +199,13 @@ def _train(folder: Path, config: Config, machine: Machine, lock: int, every_s: f
     if done.returncode:
         raise EngineError(
             f"Training ended with status {done.returncode}; see above. The same command goes on "
-            "from the last checkpoint. If memory ran out, lower --batch_tokens and "
-            "--max_prompt_tokens. To change settings, name a new --output, with "
-            f"--answers={folder}."
+            "from the last checkpoint. If memory ran out, name a new --output with a lower "
+            f"--batch_tokens and --answers={folder}; or with a lower --max_prompt_tokens, which "
+            "needs new answers."
         )
 
 
-def _compare(
-    folder: Path, training: files.Training, engines: _Engines, plain: float
-) -> dict[str, Any]:
+def _compare(folder: Path, training: files.Training, engines: _Engines) -> dict[str, Any]:
     drafts: dict[str, str | Path] = {"before": training.start, "after": folder}
     if training.layers:
         start, stock = open_checkpoint(training.start), engines.config.draft_model
@@ -219,4 +218,7 @@ def _compare(
             measured[name] = measure(llm, engines.held_out, engines.params, engines.depth)
             kv_token_bytes[name] = llm._plan.workers[0].token_bytes[Role.DRAFT]
     shutil.rmtree(folder / files.START, ignore_errors=True)
-    return report.summarize(measured, kv_token_bytes, plain) | {"depth": engines.depth}
+    with engines.plain() as llm:
+        plain = speed(llm, engines.held_out, engines.params)
+    summary = report.summarize(measured, kv_token_bytes, plain, is_cut=bool(training.layers))
+    return summary | {"depth": engines.depth, "engine": engines.options}

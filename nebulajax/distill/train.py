@@ -31,7 +31,7 @@ from nebulajax.worker.parent import exit_with_parent
 # A few prompts show few tokens, and training their rows alone would skew the rest.
 _FROZEN = ("model.embed_tokens.weight", "lm_head.weight")
 # Adam's step, over the weights' own size. A model that was cut has much further to go.
-_RELATIVE_RATE, _RELATIVE_RATE_IF_CUT = 1e-3, 5e-3
+_RELATIVE_RATE, _RELATIVE_RATE_IF_CUT = 2.5e-4, 2e-3
 _WARM_UP = 0.05
 
 Tensors = Mapping[str, Array]

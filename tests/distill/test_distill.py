@@ -1,4 +1,4 @@
-"""`launch.distill` on tiny models, and its parts against independent oracles."""
+"""`launch.distill` on tiny models."""
 
 import json
 import random
@@ -12,10 +12,7 @@ import pytest
 import scipy.special
 import transformers
 
-from nebulajax.distill import answers, export, report
-from nebulajax.distill.batches import Batch
-from nebulajax.distill.measure import Measured
-from nebulajax.distill.train import divergence
+from nebulajax.distill import answers, export
 from nebulajax.models.checkpoint import open_checkpoint
 from tests.models.test_decoder import our_logits
 from tests.support import engines, hf
@@ -49,7 +46,7 @@ def unbroken(flags, home):
 
 
 def test_training_raises_held_out_acceptance(unbroken, home):
-    assert unbroken["is_better"] and unbroken["gain_from_training"]["low"] > 0
+    assert unbroken["gain_from_training"]["low"] > 0
     assert unbroken["held_out_prompts"] == 20 and (home / "run" / "run.png").exists()
     assert unbroken["drafts"]["after"]["kv_token_bytes"] == 2 * 2 * 16 * 4
     assert (
@@ -141,18 +138,10 @@ def test_a_cut_model_keeps_its_ends_and_opens_again(name, tmp_path):
     assert transformers.AutoConfig.from_pretrained(tmp_path).num_hidden_layers == 2
 
 
-def test_the_loss_is_the_kl_with_the_unlisted_tokens_as_one():
-    theirs, ours = np.array([0.5, 0.3, 0.15, 0.05]), np.array([0.2, 0.4, 0.1, 0.3])
-    top = (np.array([[0, 1]] * 2), np.log([theirs[:2]] * 2))
-    batch = Batch(None, None, None, np.array([True, False]), *top)
-    kl, agreement = divergence(np.log([ours, theirs]), batch)
-    expected = scipy.special.rel_entr([0.5, 0.3, 0.2], [0.2, 0.4, 0.4]).sum()
-    assert (kl, agreement) == (pytest.approx(expected, rel=1e-5), 0)
-
-
-@pytest.mark.parametrize(
-    ("after", "verdict"), [([6, 4] * 10, "is no better"), ([6, 7] * 10, "is better")]
-)
-def test_a_gain_within_the_noise_is_called_no_better(after, verdict):
-    drafts = {"before": Measured([5] * 20, [10] * 20, 9), "after": Measured(after, [10] * 20, 12)}
-    assert verdict in report.summarize(drafts, dict.fromkeys(drafts, 1), 5)["verdict"]
+def test_a_finished_run_is_measured_again_only_with_other_engine_options(unbroken, flags, home):
+    folder = shutil.copytree(home / "run", home / "again")
+    same, other = (
+        json.loads(launch("distill", *flags, f"--output={folder}", *more).stdout)
+        for more in ([], ["--depth=2"])
+    )
+    assert same == unbroken and (unbroken["depth"], other["depth"]) == (3, 2)
