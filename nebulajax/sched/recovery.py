@@ -7,7 +7,6 @@ request's are. Once every batch that has it has retired or been lost, nothing to
 
 from nebulajax.protocol import Role
 from nebulajax.sched.interface import Counters, Emit, Move
-from nebulajax.sched.lookup import NO_MATCH
 from nebulajax.sched.moves import Mover
 from nebulajax.sched.policies.base import Policy
 from nebulajax.sched.requests import Requests
@@ -105,8 +104,7 @@ class Recovery:
             return []
         request.decoding &= target.valid == last
         del request.prompt_scored[target.valid :]
-        request.proposals = request.draft = []
-        request.confidences, request.match, request.verifying = [], NO_MATCH, None
+        request.forget_proposals()
         request.masked = request.round_open = request.drafted = False
         request.reserved, request.resumed_ns = 0, now
         self._requests.advance(request, now)

@@ -23,7 +23,6 @@ from nebulajax.protocol import (
 )
 from nebulajax.sched.admission import Admission
 from nebulajax.sched.interface import Counters, Emit, Settings, Submit
-from nebulajax.sched.lookup import NO_MATCH
 from nebulajax.sched.policies.base import Policy
 from nebulajax.sched.state import SUSPECT_STRIKES, Batch, Request, Row
 
@@ -248,8 +247,7 @@ class Requests:
             kv.roll_back(len(request.tokens) + accepted)
         committed = chosen[: accepted + 1]
         self._speculation.observe(request, committed)
-        request.proposals = request.draft = []
-        request.confidences, request.match, request.verifying = [], NO_MATCH, None
+        request.forget_proposals()
         return committed
 
     def _commit(self, request: Request, tokens: list[int], scored: list[Scored], now: int) -> Emit:

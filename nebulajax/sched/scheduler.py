@@ -142,11 +142,12 @@ class Scheduler:
 
     def _lose(self, worker: Worker, *, may_blame: bool) -> list[Emit]:
         batches = sorted(filter(None, worker.banks), key=lambda batch: batch.id)
-        # It may have died before it could say that the job had started.
-        running = [batch for batch in batches if Phase.FED <= batch.phase <= Phase.STARTED][:1]
+        # It may have died before it could say that the job had started, or in a write-back.
+        running = [batch for batch in batches if Phase.FED <= batch.phase <= Phase.STARTED]
+        suspect = [*running, *(batch for batch in batches if batch.phase is Phase.FINISHED)][:1]
         emits = []
         for batch in batches:
-            emits += self.recovery.abandon(batch, is_to_blame=may_blame and batch in running)
+            emits += self.recovery.abandon(batch, is_to_blame=may_blame and batch in suspect)
         for batch in batches:
             self._release(batch)
         worker.latest, worker.is_draining = None, False

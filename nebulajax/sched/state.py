@@ -93,6 +93,10 @@ class Request:
             store.requests[self] = None
         kv.destination = store
 
+    def forget_proposals(self) -> None:
+        self.proposals = self.draft = []
+        self.confidences, self.match, self.verifying = [], NO_MATCH, None
+
     @property
     def scores_prompt(self) -> bool:
         """Whether it still needs logits for every token of its prompt."""

@@ -8,6 +8,7 @@ from nebulajax.kv.banks import BankState
 from nebulajax.protocol import Job
 from nebulajax.sched import admission, recovery, requests, scheduler, state
 from nebulajax.sim.faults.cluster import MS, Cluster
+from nebulajax.sim.faults.fake import FakeWorker
 from nebulajax.sim.faults.schedules import VARIANTS, run_schedule, settings, submit
 
 
@@ -106,6 +107,18 @@ def test_a_request_that_kills_targets_fails_alone_after_three():
     cluster.run().check_the_end()
     assert [number for number, why in cluster.reasons.items() if why == "error"] == [3]
     assert cluster.crashes_met[3] == 3
+
+
+def test_a_long_prompt_whose_write_back_kills_targets_fails_too(monkeypatch):
+    def die_in_it(worker, prepare, given):
+        yield MS
+        worker.cluster.crash(worker)
+
+    monkeypatch.setattr(FakeWorker, "_export", die_in_it)
+    cluster = Cluster(settings(drafts=0))
+    cluster.submit(0, submit(0, [1] * 100, 5))
+    cluster.run().check_the_end()
+    assert (cluster.reasons, cluster.crashes_met) == ({0: "error"}, {0: 3})
 
 
 def test_a_request_that_kills_drafts_goes_on_without_one():
