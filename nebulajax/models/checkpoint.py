@@ -21,6 +21,9 @@ from nebulajax.models.weights import Weights, find_weights
 
 _SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
+# A process keeps to one revision of each model, or a worker that is added could get other weights.
+_snapshots: dict[str, Path] = {}
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Checkpoint:
@@ -80,7 +83,9 @@ def _random_weights(name: str) -> Weights:
 
 def _folder_of(name: str, *, with_weights: bool) -> Path:
     if (folder := Path(name).expanduser()).is_dir():
-        return folder
+        return folder.absolute()  # A worker may restart after the working folder has changed.
+    if (known_folder := _snapshots.get(name)) and known_folder.is_dir():
+        return known_folder
     if folder.exists():
         raise ConfigError("it is a file; name a folder with config.json and safetensors weights")
     try:
@@ -90,7 +95,9 @@ def _folder_of(name: str, *, with_weights: bool) -> Path:
         if not with_weights:
             return config.parent
         wanted = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors*"]
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
+        folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
+        _snapshots[name] = folder
+        return folder
     except huggingface_hub.errors.HFValidationError:
         raise ConfigError("there is no such folder; check the path") from None
     except ConfigError:

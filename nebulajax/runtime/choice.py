@@ -40,6 +40,8 @@ def settle_config(
 
     if options.get("platform", "auto") == "auto":
         options["platform"] = machine.platform
+    if source is None and _must_share_a_device(options, machine):
+        options["mode"] = "colocated"
     config = Config(**{**tuning_for(options["platform"]).defaults, **options})
     if config.target_devices > 1 and config.mode in ("auto", "colocated"):
         raise ConfigError("target_devices needs mode=pooled, paired or plain.")
@@ -47,6 +49,13 @@ def settle_config(
         config = _resolve_mode(config, machine, options)
         given.pop("planned_requests", None)
     return _apply_mode(config, given), machine
+
+
+def _must_share_a_device(options: Mapping[str, Any], machine: Machine) -> bool:
+    """Two models for one accelerator, and nothing said about where they go."""
+    placing = {"mode", "draft_workers", "target_workers", "target_devices", "worker_devices"}
+    is_lone = len(machine.devices) == 1 and options["platform"] != "cpu"
+    return is_lone and bool(options.get("draft_model")) and not placing & options.keys()
 
 
 def _cluster_options(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -37,5 +37,8 @@ def _room_in_cgroups(root: Path) -> Iterator[int]:
 def _file_cache(folder: Path, prefix: str) -> int:
     """The kernel gives it up before it kills anything."""
     names = (f"{prefix}active_file", f"{prefix}inactive_file")
-    rows = map(str.split, (folder / "memory.stat").read_text().splitlines())
+    try:
+        rows = map(str.split, (folder / "memory.stat").read_text().splitlines())
+    except OSError:
+        return 0
     return sum(int(row[1]) for row in rows if row[0] in names)

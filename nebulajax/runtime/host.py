@@ -59,7 +59,11 @@ class Host:
             )
             self._processes[process.pid] = process
         if plan.cores:
-            os.sched_setaffinity(process.pid, plan.cores)
+            try:
+                os.sched_setaffinity(process.pid, plan.cores)
+            except OSError:
+                self.end(process.pid)
+                raise
         return process.pid
 
     def end(self, pid: int) -> str:

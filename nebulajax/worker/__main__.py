@@ -48,9 +48,11 @@ class _Link:
             os._exit(0)
 
     def fail(self, error: BaseException) -> NoReturn:
-        traceback.print_exception(error)
-        self.send(Failed(f"{type(error).__name__}: {error}"[:400]))
-        os._exit(1)
+        try:
+            traceback.print_exception(error)
+        finally:  # With a full disk it cannot log, but it must not go on looking healthy.
+            self.send(Failed(f"{type(error).__name__}: {error}"[:400]))
+            os._exit(1)
 
 
 def _beat(link: _Link, services: list[Service]) -> NoReturn:

@@ -35,13 +35,17 @@ def cached(
     facts: Any, devices: Sequence[Any], compile_it: Callable[[], jax.stages.Compiled]
 ) -> jax.stages.Compiled:
     """The `repr` of `facts` must differ for any two programs of this code on this machine."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nebulajax" / "xla"
-    chosen = os.environ.get("JAX_COMPILATION_CACHE_DIR", "")
-    folder = Path(chosen) if chosen and "://" not in chosen else home  # JAX's may be a bucket.
     key = repr((facts, _surroundings(), devices[0].device_kind, devices[0].client.platform_version))
-    path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.program"
+    path = _folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.program"
     with _taking_turns(path):
         return _load(path, devices) or _keep(path, compile_it())
+
+
+def _folder() -> Path:
+    chosen = os.environ.get("JAX_COMPILATION_CACHE_DIR", "")
+    if chosen and "://" not in chosen:  # JAX's may be a bucket.
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nebulajax" / "xla"
 
 
 @contextlib.contextmanager
@@ -86,9 +90,12 @@ def _keep(path: Path, compiled: jax.stages.Compiled) -> jax.stages.Compiled:
 
 def _store(path: Path, content: bytes) -> None:
     descriptor, partial = tempfile.mkstemp(".partial.program", dir=path.parent)
-    with open(descriptor, "wb") as file:
-        file.write(content)
-    os.replace(partial, path)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content)
+        os.replace(partial, path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
     for other in path.parent.glob("*.program"):
         with contextlib.suppress(OSError):  # Another engine may be tidying too.
             if other.stat().st_mtime < time.time() - _KEPT_UNUSED_S:

@@ -147,3 +147,17 @@ def test_a_template_runs_in_a_sandbox(folder):
     (folder / "chat_template.jinja").write_text("{{ messages.__class__.__mro__[1] }}")
     with pytest.raises(RequestError, match="unsafe"):
         open_checkpoint(str(folder)).tokenizer.encode_chat(MESSAGES, {}, 999)
+
+
+def test_a_relative_folder_is_still_found_from_another_working_folder(folder, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    weights = open_checkpoint(folder.name).weights
+    monkeypatch.chdir(folder)
+    assert dict(weights.tensors()).keys() == weights.spec.tensor_shapes().keys()
+
+
+def test_a_process_keeps_to_the_revision_that_it_first_opened(qwen, folder, monkeypatch):
+    revisions = iter([folder, qwen])
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, name: qwen / name)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: next(revisions))
+    assert [open_checkpoint("often/updated").folder for _ in range(2)] == [folder, folder]

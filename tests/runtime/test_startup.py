@@ -164,6 +164,12 @@ def test_a_placement_that_cannot_work_says_what_to_change(machine, config, optio
         planned(machine, config, **options)
 
 
+@pytest.mark.parametrize(("cards", "roles"), [(1, ["both"]), (2, ["draft", "target"])])
+def test_a_model_and_its_draft_share_a_lone_card_unasked(cards, roles):
+    made = planned(gpus(cards), model="Qwen/Qwen3-8B", draft_model="Qwen/Qwen3-0.6B")
+    assert [worker.role for worker in made.workers] == roles
+
+
 def test_workers_that_share_a_card_split_it():
     made = planned(gpus(1), "rtx4090x4", draft_workers=1, target_workers=1, worker_devices="0,0")
     shares = [float(w.environment["XLA_CLIENT_MEM_FRACTION"]) for w in made.workers]
