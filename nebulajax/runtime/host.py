@@ -55,7 +55,9 @@ class Host:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=descriptors,
-                start_new_session=True,  # Ctrl-C is for the front end to act on.
+                # Ctrl-C is for the front end to act on. In a session of its own, Linux would give
+                # each worker as much of the cores as the front end, however nice it was.
+                process_group=0,
             )
             self._processes[process.pid] = process
         if plan.cores:

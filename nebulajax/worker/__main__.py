@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import signal
 import socket
 import sys
 import threading
@@ -19,6 +20,7 @@ from nebulajax.worker.timed import EmulatedDevice
 
 _READ_BYTES = 1 << 20
 _BEAT_S = 0.25
+_NICENESS = 7  # With too few cores, a starved front end could neither schedule nor refuse.
 
 
 class _Link:
@@ -78,6 +80,8 @@ def _open_device(link: _Link, stores: list[int]) -> Device:
 
 
 def main(parent_pid: int, descriptor: int, *stores: int) -> NoReturn:
+    os.nice(_NICENESS)  # Before any thread starts, since each has its own.
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # A terminal may stop a background writer.
     link, services = _Link(descriptor), list[Service]()
     exit_with_parent(parent_pid)
     threading.Thread(target=_beat, args=[link, services], daemon=True).start()
