@@ -25,7 +25,7 @@ _FOLDERS = [
 _OPTIONS: list[flags.FlagHolder[Any]] = [
     flags.DEFINE_enum("start", None, ["draft", "target"], "the draft, if there is one"),
     flags.DEFINE_integer("layers", None, "cut the start down to so many", 1),
-    flags.DEFINE_integer("samples", None, "answers to each prompt; more if they are few", 1, 1024),
+    flags.DEFINE_integer("samples", None, "answers for each prompt; more if they are few", 1, 1024),
     flags.DEFINE_integer("max_prompt_tokens", 1024, "longer prompts are left out", 1),
     flags.DEFINE_integer("max_tokens", 128, "the most in an answer", 8),
     flags.DEFINE_float("temperature", 0, "that of your traffic", 0, 100),

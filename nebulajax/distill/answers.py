@@ -11,13 +11,17 @@ from jaxtyping import Float, Int
 
 from nebulajax.batch.answering import keep_busy
 from nebulajax.distill.folder import Asking
+from nebulajax.distill.variants import vary
 from nebulajax.errors import EngineError
 from nebulajax.framing import LENGTH, frame
+from nebulajax.models.checkpoint import open_checkpoint
 from nebulajax.outputs import RequestOutput
 from nebulajax.params import MAX_LOGPROBS, SamplingParams
 from nebulajax.runtime.llm import LLM
 
-_VARIED = 0.8  # The least temperature of a prompt's further answers, or they would all be alike.
+_VARIED = (
+    0.8  # The least temperature for a repeated prompt, or its answers would repeat too.
+)
 
 
 class Answer(msgspec.Struct, frozen=True, array_like=True):
@@ -59,15 +63,19 @@ def missing_answers(path: Path, count: int) -> list[int]:
 def add_answers(
     llm: LLM, path: Path, prompts: Sequence[list[int]], numbers: list[int], asking: Asking
 ) -> None:
+    turn_ends, longest = open_checkpoint(asking.model).eos_token_ids, max(map(len, prompts))
+
     async def answer(number: int) -> None:
-        place, sample = divmod(number, asking.samples)
+        (place, sample), seed = divmod(number, asking.samples), asking.seed << 32 | number
+        prompt, temperature = prompts[place], asking.temperature
+        if sample:
+            prompt = await vary(llm, prompt, turn_ends, longest, seed)
+            if prompt == prompts[place]:
+                temperature = max(temperature, _VARIED)
         params = SamplingParams(
-            max_tokens=asking.max_tokens,
-            temperature=max(asking.temperature, _VARIED) if sample else asking.temperature,
-            seed=asking.seed << 32 | number,
-            logprobs=MAX_LOGPROBS,
+            max_tokens=asking.max_tokens, temperature=temperature, seed=seed, logprobs=MAX_LOGPROBS
         )
-        (result,) = await llm.stream([prompts[place]], params).collect()
+        (result,) = await llm.stream([prompt], params).collect()
         file.write(frame(_answer_of(number, result)))
         file.flush()
         bar.update()

@@ -173,7 +173,9 @@ def _answer(
     missing = answers.missing_answers(path, len(split.training) * asking.samples)
     if missing:
         _log.info(
-            "The target answers %d prompts %d times each.", len(split.training), asking.samples
+            "The target gives %d answers for each of %d prompts.",
+            asking.samples,
+            len(split.training),
         )
         with engines.plain() as llm:
             answers.add_answers(llm, path, split.training, missing, asking)
