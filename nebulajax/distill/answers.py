@@ -19,9 +19,7 @@ from nebulajax.outputs import RequestOutput
 from nebulajax.params import MAX_LOGPROBS, SamplingParams
 from nebulajax.runtime.llm import LLM
 
-_VARIED = (
-    0.8  # The least temperature for a repeated prompt, or its answers would repeat too.
-)
+_VARIED = 0.8  # The least temperature for a repeated prompt, or its answers would repeat too.
 
 
 class Answer(msgspec.Struct, frozen=True, array_like=True):
