@@ -28,6 +28,12 @@ def _spread(seconds: list[float]) -> dict[str, float]:
     return {"median": statistics.median(seconds or [0]), "longest": max(seconds, default=0)}
 
 
+def _by_thirds(samples: list[float]) -> dict[str, float]:
+    size = max(len(samples) // 3, 1)
+    thirds = {"first": samples[:size], "middle": samples[size:-size], "last": samples[-size:]}
+    return {name: statistics.median(own) for name, own in thirds.items() if own}
+
+
 class Soak:
     """The server listens on loopback. The clients use bare sockets, to leave it the cores."""
 
@@ -39,13 +45,14 @@ class Soak:
         self._killed_s = 0.0
         self._pauses: list[float] = []
         self._refusals: list[float] = []
-        self._samples: list[tuple[int, int]] = []
+        self._memory_mb: list[float] = []
 
     async def run(
         self, seconds: float, load: float, kill_every_s: float, progress: Callable[[float], object]
     ) -> dict[str, Any]:
         """`load` is the arrival rate over the server's capacity."""
         capacity = await self._measure_capacity()
+        descriptors = {"before": await self._idle_descriptors()}
         began_s, clients = time.monotonic(), set[asyncio.Task[None]]()
         killing = asyncio.create_task(self._kill_workers(kill_every_s))
         due_s, most_open = began_s, 0
@@ -65,10 +72,12 @@ class Soak:
         killing.cancel()
         await asyncio.gather(*clients)
         stats = await self._settled_stats()
+        descriptors["after"] = await self._idle_descriptors()
         bad = sum(self._counts[name] for name in _BAD)
         is_whole = all(worker["state"] == "ready" for worker in stats["workers"])
+        has_leaked = stats["host_pages_in_use"] or descriptors["after"] > descriptors["before"]
         return {
-            "ok": not bad and is_whole and not stats["host_pages_in_use"],
+            "ok": not bad and is_whole and not has_leaked,
             "capacity_requests_per_s": capacity,
             "offered_over_capacity": self._counts.total() / offered_s / capacity,
             "served_requests_per_s": self._counts["right"] / offered_s,
@@ -77,7 +86,8 @@ class Soak:
             "refusal_s": _spread(self._refusals),
             "kills": len(self._pauses),
             "pause_after_kill_s": _spread(self._pauses),
-            **self._trends(),
+            "memory_mb": _by_thirds(self._memory_mb),
+            "descriptors": descriptors,
             **{name: stats[name] for name in ("restarts", "host_pages_in_use")},
         }
 
@@ -163,27 +173,19 @@ class Soak:
         while True:
             await asyncio.sleep(every_s)
             workers = (await self._stats())["workers"]
-            processes = [self._server, *self._server.children()]
-            memory = sum(each.memory_full_info().pss for each in processes)
-            files = sum(each.num_fds() for each in processes)
-            self._samples.append((memory, files - len(self._server.net_connections("tcp"))))
-            os.kill(workers[len(self._pauses) % len(workers)]["pid"], signal.SIGKILL)
+            victim = workers[len(self._pauses) % len(workers)]
+            if victim["state"] != "ready":
+                continue  # It is backing off, and its last pid may be another process's by now.
+            memory = sum(each.memory_full_info().pss for each in self._processes())
+            self._memory_mb.append(memory / 1e6)
+            os.kill(victim["pid"], signal.SIGKILL)
             self._killed_s = time.monotonic()
             self._pauses.append(0)
 
-    def _trends(self) -> dict[str, Any]:
-        """Medians over thirds of the run, for the server and its workers. Clients are left out."""
-        size = max(len(self._samples) // 3, 1)
-        thirds = {
-            "first": self._samples[:size],
-            "middle": self._samples[size:-size],
-            "last": self._samples[-size:],
-        }
-        return {
-            name: {
-                part: statistics.median(each[at] for each in own) / unit
-                for part, own in thirds.items()
-                if own
-            }
-            for at, (name, unit) in enumerate([("memory_mb", 1e6), ("descriptors", 1)])
-        }
+    def _processes(self) -> list[psutil.Process]:
+        return [self._server, *self._server.children()]
+
+    async def _idle_descriptors(self) -> int:
+        """Under load the clients' connections would hide a leak."""
+        await asyncio.sleep(1)
+        return sum(each.num_fds() for each in self._processes())
