@@ -49,8 +49,9 @@ def main() -> None:
         raise ConfigError("Name a file of --prompts, and an --output folder.")
     given = {flag.name: flag.value for flag in _OPTIONS}
     options = Options(**folders, **given, chat_template_kwargs=_TEMPLATE())
+    config, machine = settle_config(engine.pop("config", None), engine, draft_to_come=True)
     try:
-        report = distill(*settle_config(engine.pop("config", None), engine), prompts, options)
+        report = distill(config, machine, prompts, options)
     except OSError as error:
         raise ConfigError(
             f"Cannot write the run ({error}). The same command goes on with it."

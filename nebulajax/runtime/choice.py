@@ -22,8 +22,13 @@ def settle_config(
     source: str | os.PathLike[str] | None,
     overrides: Mapping[str, Any],
     machine: Machine | None = None,
+    *,
+    draft_to_come: bool = False,
 ) -> tuple[Config, Machine]:
-    """In the result neither `platform` nor `mode` is `auto`, and a draft is in use or absent."""
+    """In the result neither `platform` nor `mode` is `auto`, and a draft is in use or absent.
+
+    With `draft_to_come`, a draft's options are kept for the one that will be trained.
+    """
     given = check_options(overrides)
     options = given if source is None else read_config(source) | given
     if options.get("ray_address"):
@@ -48,6 +53,8 @@ def settle_config(
     if config.mode == "auto":
         config = _resolve_mode(config, machine, options)
         given.pop("planned_requests", None)
+    if draft_to_come:
+        return msgspec.structs.replace(_apply_mode(config, {}), depth=config.depth), machine
     return _apply_mode(config, given), machine
 
 
