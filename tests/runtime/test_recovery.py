@@ -160,9 +160,9 @@ def test_a_job_that_never_ends_is_a_hang_though_the_process_answers(qwen, monkey
     )
     stuck += "w.main(*map(int, sys.argv[1:]))"
     monkeypatch.setattr(host, "python_command", lambda module: [sys.executable, "-c", stuck])
-    with engines.start(qwen, job_timeout_s=2) as llm:
+    with engines.start(qwen, job_timeout_s=5) as llm:
         (output,) = outputs(llm, [[1]], greedy(2))
-    assert "3 workers in a row died" in output.error and "job_timeout_s=2 on one" in caplog.text
+    assert "3 workers in a row died" in output.error and "job_timeout_s=5 on one" in caplog.text
 
 
 @pytest.mark.slow
