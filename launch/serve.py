@@ -11,7 +11,10 @@ from absl import flags
 
 from launch import common
 from nebulajax import LLM, ConfigError
+from nebulajax.config import read_config
 from nebulajax.server.running import MAX_QUEUED, Server, bind
+
+_WORKER_NICENESS = 7  # With too few cores, a starved front end could neither schedule nor refuse.
 
 _ENGINE_OPTIONS = common.define_engine_flags()
 _HOST = flags.DEFINE_string("host", "127.0.0.1", "the address to listen on")
@@ -33,11 +36,18 @@ def _key(flag: flags.FlagHolder[Any]) -> str | None:
     return key and key.strip()
 
 
+def _engine_options() -> dict[str, Any]:
+    options = _ENGINE_OPTIONS()
+    if "config" not in options or "worker_niceness" not in read_config(options["config"]):
+        options.setdefault("worker_niceness", _WORKER_NICENESS)
+    return options
+
+
 def main() -> None:
     api_key, admin_key = _key(_API_KEY), _key(_ADMIN_KEY)
     with (
         contextlib.closing(bind(_HOST.value, _PORT.value)) as listener,
-        LLM(**_ENGINE_OPTIONS()) as llm,
+        LLM(**_engine_options()) as llm,
     ):
         Server(
             llm,

@@ -92,6 +92,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=1)] | None,
         _help("CPU cores that each worker has to itself, 1 or more"),
     ] = None
+    worker_niceness: Annotated[
+        int, Meta(ge=0, le=19), _help("how much nicer workers are than this process, 0 to 19")
+    ] = 0
     max_draft_batch: Annotated[_Batch | None, _help("requests in a draft job, 1 to 1024")] = None
     max_target_batch: Annotated[_Batch | None, _help("requests in a verify job, 1 to 1024")] = None
     max_model_len: Annotated[

@@ -49,8 +49,9 @@ class Host:
                 if role not in self._stores:
                     self._stores[role] = create_store(plan.store.pages, token_bytes), token_bytes
             descriptors = [link.fileno(), *(self._stores[role][0] for role in plan.roles)]
+            arguments = [os.getpid(), plan.niceness, *descriptors]
             process = subprocess.Popen(
-                [*python_command("nebulajax.worker"), *map(str, (os.getpid(), *descriptors))],
+                [*python_command("nebulajax.worker"), *map(str, arguments)],
                 env=plan.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,

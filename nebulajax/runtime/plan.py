@@ -32,6 +32,7 @@ class WorkerPlan:
     token_bytes: Mapping[Role, int]
     environment: Mapping[str, str] = dataclasses.field(repr=False)
     cores: tuple[int, ...] = ()  # With none, it shares them all.
+    niceness: int = 0
     devices: tuple[int, ...] = ()  # As in `Place`.
     budget: Budget | None = None  # An emulated worker has none.
 
@@ -116,6 +117,7 @@ class Planner:
                     token_bytes={role: models[role].token_bytes for role in seat.rows},
                     environment=environment,
                     cores=cores.pop(0) if seat in on_cpu else (),
+                    niceness=config.worker_niceness,
                     devices=seat.devices,
                     budget=sizes.budgets[seat],
                 )

@@ -1,4 +1,4 @@
-"""A worker process: `python -m nebulajax.worker PARENT_PID SOCKET STORE...`, with descriptors."""
+"""A worker: `python -m nebulajax.worker PARENT_PID NICENESS SOCKET STORE...`, with descriptors."""
 
 import contextlib
 import gc
@@ -20,7 +20,6 @@ from nebulajax.worker.timed import EmulatedDevice
 
 _READ_BYTES = 1 << 20
 _BEAT_S = 0.25
-_NICENESS = 7  # With too few cores, a starved front end could neither schedule nor refuse.
 
 
 class _Link:
@@ -79,8 +78,8 @@ def _open_device(link: _Link, stores: list[int]) -> Device:
     return RealDevice(start.setups, stores, link.send)
 
 
-def main(parent_pid: int, descriptor: int, *stores: int) -> NoReturn:
-    os.nice(_NICENESS)  # Before any thread starts, since each has its own.
+def main(parent_pid: int, niceness: int, descriptor: int, *stores: int) -> NoReturn:
+    os.nice(niceness)  # Before any thread starts, since each has its own.
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # A terminal may stop a background writer.
     link, services = _Link(descriptor), list[Service]()
     exit_with_parent(parent_pid)

@@ -161,10 +161,9 @@ def test_as_in_a_notebook_it_works_inside_an_event_loop_and_outlives_its_thread(
     assert not psutil.pid_exists(pid) and psutil.Process().num_fds() == descriptors
 
 
-def test_every_thread_of_a_worker_yields_to_the_front_end_and_misses_its_ctrl_c(plain):
+def test_a_worker_has_its_callers_priority_and_misses_its_ctrl_c(plain):
     pid = plain.stats()["workers"][0]["pid"]
-    threads = [each.id for each in psutil.Process(pid).threads()]
-    assert all(os.getpriority(os.PRIO_PROCESS, each) > os.nice(0) for each in threads)
+    assert os.getpriority(os.PRIO_PROCESS, pid) == os.nice(0)
     assert os.getsid(pid) == os.getsid(0) and os.getpgid(pid) != os.getpgid(0)
 
 

@@ -282,3 +282,9 @@ def test_the_benchmark_counts_a_servers_tokens_exactly(http, prompt):
     params = SamplingParams(temperature=0, max_tokens=25, ignore_eos=True)
     trace = run_load(UrlTarget(str(http.base_url)), [prompt] * 3, params, rate=500)
     assert [sum(tokens for _, tokens in each.deliveries) for each in trace.requests] == [25] * 3
+
+
+def test_every_thread_of_a_worker_yields_to_the_front_end(http):
+    workers = [psutil.Process(each["pid"]) for each in http.get("/stats").json()["workers"]]
+    threads = [thread.id for worker in workers for thread in worker.threads()]
+    assert {os.getpriority(os.PRIO_PROCESS, each) for each in threads} == {min(os.nice(0) + 7, 19)}
