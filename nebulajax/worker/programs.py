@@ -6,13 +6,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 from jaxtyping import Array
 
 from nebulajax.kernels.select import select_kernels
 from nebulajax.kv import device
 from nebulajax.kv.transfer import Chunk, Chunks
 from nebulajax.models.decoder import Decoder
+from nebulajax.models.flax_import import nnx
 from nebulajax.protocol import Job, Role, Setup
 from nebulajax.tuning import tuning_for
 from nebulajax.worker import scoring, steps

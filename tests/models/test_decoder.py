@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from flax import nnx
 
 from nebulajax.cards import CPU
 from nebulajax.kernels.dense import DenseOps
@@ -13,6 +12,7 @@ from nebulajax.kernels.ragged import Ragged
 from nebulajax.kernels.select import select_kernels
 from nebulajax.models.checkpoint import open_checkpoint
 from nebulajax.models.decoder import Decoder
+from nebulajax.models.flax_import import nnx
 from nebulajax.worker.loading import load_model
 from nebulajax.worker.steps import run_model
 from tests.support import hf
