@@ -7,7 +7,6 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 from nebulajax.cards import CARDS
-from nebulajax.kernels import gpu
 from nebulajax.kernels.ragged import Ragged
 from nebulajax.kernels.tpu import TpuKernels
 from nebulajax.kv import layout
@@ -107,7 +106,7 @@ def test_the_accelerators_kernels_match_it_over_random_shapes(name, group):
 
 @pytest.mark.parametrize("card", ["rtx4090", "a100", "h100"])
 def test_one_long_row_is_spread_over_every_core_and_a_full_batch_is_not_cut(card):
-    kernels = gpu.GpuKernels(platform="gpu", card=CARDS[card])
+    kernels = type(kernels_named("gpu"))(platform="gpu", card=CARDS[card])
     pool = jnp.zeros((1, 16, 16, 128), jnp.bfloat16)
 
     @functools.partial(jax.jit, static_argnums=0)
@@ -120,8 +119,9 @@ def test_one_long_row_is_spread_over_every_core_and_a_full_batch_is_not_cut(card
     assert programs(128, 4000) == 8 * 128
 
 
-@pytest.mark.parametrize("kernels", [kernels_named("gpu"), CHECKED_TPU], ids=["gpu", "tpu"])
+@pytest.mark.parametrize("kernels", ["gpu", "tpu"])
 def test_rows_of_many_blocks(kernels):
+    kernels = CHECKED_TPU if kernels == "tpu" else kernels_named(kernels)
     rng = np.random.default_rng(0)
     pool = rng.normal(size=(PAGES, 16, 2, 64)).astype(np.float32)
     table = np.stack([rng.permutation(PAGES) for _ in range(3)])
@@ -132,14 +132,15 @@ def test_rows_of_many_blocks(kernels):
 
 
 def test_the_gpu_kernel_reads_each_page_once_for_all_of_a_rows_queries(monkeypatch):
-    load, read = gpu.pltriton.load, []
+    pltriton = pytest.importorskip("jax.experimental.pallas.triton")
+    load, read = pltriton.load, []
 
     def counting_load(ref, *, mask, other):
         if ref.ref.shape == pool.shape:
             jax.debug.callback(lambda tokens: read.append(int(tokens)), mask.sum())
         return load(ref, mask=mask, other=other)
 
-    monkeypatch.setattr(gpu.pltriton, "load", counting_load)
+    monkeypatch.setattr(pltriton, "load", counting_load)
     queries, pool, batch = random_case(np.random.default_rng(0), 2, 3, 32, jnp.float32, 9)
     jax.jit(functools.partial(attend, kernels_named("gpu"), 9))(queries, pool, batch)
     jax.effects_barrier()

@@ -17,6 +17,7 @@ from nebulajax.worker.loading import load_model
 from nebulajax.worker.steps import run_model
 from tests.support import hf
 from tests.support.engines import random_prompt
+from tests.support.kernels import skip_if_absent
 
 CHUNK = 20
 
@@ -58,6 +59,7 @@ def test_smollm2(name):
 
 @pytest.mark.parametrize("kernels", ["auto", "xla", "gpu", "tpu"])
 def test_qwen3_on_each_set_of_kernels(qwen, kernels):
+    skip_if_absent(kernels)
     assert_parity(qwen, kernels=kernels)
 
 

@@ -5,10 +5,12 @@ import pytest
 from nebulajax import SamplingParams
 from tests.support import engines, hf
 from tests.support.engines import greedy, random_prompt, token_ids
+from tests.support.kernels import skip_if_absent
 
 
 @pytest.mark.parametrize("kernels", ["gpu", "tpu"])
 def test_a_pooled_generation_gives_the_references_tokens(qwen, plain, kernels):
+    skip_if_absent(kernels)
     prompts = [random_prompt(length) for length in (1, 15, 70)]
     sampled = SamplingParams(max_tokens=6, ignore_eos=True, seed=1, top_k=20)
     small = {"max_draft_batch": 2, "max_target_batch": 2, "max_model_len": 96, "kv_tokens": 256}

@@ -1,5 +1,7 @@
 import dataclasses
 
+import pytest
+
 from nebulajax.cards import CPU
 from nebulajax.kernels.cpu.native import CpuKernels
 from nebulajax.kernels.select import select_kernels
@@ -12,7 +14,13 @@ NATIVE_NAMES = {f"{NATIVE.library.NebulaLanes(n)} lanes": n for n in range(3)}
 NATIVE_NAMES.pop("0 lanes", None)
 
 
+def skip_if_absent(name):
+    if name == "gpu":
+        pytest.importorskip("jax.experimental.pallas.triton")
+
+
 def kernels_named(name):
+    skip_if_absent(name)
     if name in NATIVE_NAMES:
         return dataclasses.replace(NATIVE, instruction_set=NATIVE_NAMES[name])
     return select_kernels(CPU, name)
