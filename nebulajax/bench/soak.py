@@ -175,7 +175,7 @@ class Soak:
             workers = (await self._stats())["workers"]
             victim = workers[len(self._pauses) % len(workers)]
             if victim["state"] != "ready":
-                continue  # It is backing off, and its last pid may be another process's by now.
+                continue
             memory = sum(each.memory_full_info().pss for each in self._processes())
             self._memory_mb.append(memory / 1e6)
             os.kill(victim["pid"], signal.SIGKILL)

@@ -212,11 +212,13 @@ class Engine:
     def _describe(self, worker: Supervised) -> dict[str, Any]:
         known = self._scheduler.workers[worker.index : worker.index + 1]
         pools = [lane.cache.pages for each in known for lane in each.lanes.values()]
+        # A dead worker's pid may be another process's by now.
+        running = worker.launched if worker.index in self._links else None
         return {
             "index": worker.index,
             "role": worker.role,
             "host": worker.launched and worker.launched.address,
-            "pid": worker.launched and worker.launched.pid,
+            "pid": running and running.pid,
             "state": worker.state,
             "restarts": worker.restarts,
             "busy_s": sum(each.busy_ns for each in known) / 1e9,

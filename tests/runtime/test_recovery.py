@@ -148,6 +148,7 @@ def test_with_no_target_requests_wait_for_a_bounded_time(fragile, monkeypatch):
         kill(fragile, 1)
         with pytest.raises(EngineError, match="within outage_timeout_s=1"):
             outputs(fragile, [[1]], greedy(4))
+        eventually(lambda: fragile.stats()["workers"][1]["pid"] is None)
     eventually(lambda: states(fragile) == ["ready"] * 2)
     assert outputs(fragile, [[1]], greedy(2))[0].finish_reason == "length"
 
