@@ -8,13 +8,18 @@ from jax.experimental.pallas import tpu as pltpu
 
 from nebulajax.cards import CARDS
 from nebulajax.kernels.ragged import Ragged
+from nebulajax.kernels.select import select_kernels
 from nebulajax.kernels.tpu import TpuKernels
 from nebulajax.kv import layout
-from tests.support.kernels import NATIVE, NATIVE_NAMES, kernels_named
+from tests.support.kernels import NATIVE, NATIVE_NAMES, kernels_named, skip_if_absent
 
 PAGES, ROW_PAGES = 70, 12
 # The TPU's own interpreter, which refuses a bad page and gives NaN for a buffer read too early.
 CHECKED_TPU = TpuKernels(platform="cpu", interpret=pltpu.InterpretParams())
+
+
+def checked_kernels(name):
+    return CHECKED_TPU if name == "tpu" else kernels_named(name)
 
 
 def random_case(rng, kv_heads, group, head_dim, dtype, longest):
@@ -93,20 +98,13 @@ def test_the_accelerators_kernels_match_it_over_random_shapes(name, group):
     kv_heads, longest = int(rng.choice([1, 2, 3])), 9 if group == 4 else int(rng.integers(1, 10))
     dtype = jnp.float32 if group % 3 == 0 else jnp.bfloat16
     head_dim = 64 if group % 2 else 128
-    assert_matches(
-        CHECKED_TPU if name == "tpu" else kernels_named(name),
-        kv_heads,
-        group,
-        head_dim,
-        dtype,
-        longest,
-        longest,
-    )
+    assert_matches(checked_kernels(name), kv_heads, group, head_dim, dtype, longest, longest)
 
 
 @pytest.mark.parametrize("card", ["rtx4090", "a100", "h100"])
 def test_one_long_row_is_spread_over_every_core_and_a_full_batch_is_not_cut(card):
-    kernels = type(kernels_named("gpu"))(platform="gpu", card=CARDS[card])
+    skip_if_absent("gpu")
+    kernels = select_kernels(CARDS[card], "gpu")
     pool = jnp.zeros((1, 16, 16, 128), jnp.bfloat16)
 
     @functools.partial(jax.jit, static_argnums=0)
@@ -119,9 +117,9 @@ def test_one_long_row_is_spread_over_every_core_and_a_full_batch_is_not_cut(card
     assert programs(128, 4000) == 8 * 128
 
 
-@pytest.mark.parametrize("kernels", ["gpu", "tpu"])
-def test_rows_of_many_blocks(kernels):
-    kernels = CHECKED_TPU if kernels == "tpu" else kernels_named(kernels)
+@pytest.mark.parametrize("name", ["gpu", "tpu"])
+def test_rows_of_many_blocks(name):
+    kernels = checked_kernels(name)
     rng = np.random.default_rng(0)
     pool = rng.normal(size=(PAGES, 16, 2, 64)).astype(np.float32)
     table = np.stack([rng.permutation(PAGES) for _ in range(3)])
