@@ -1,0 +1,53 @@
+"""A program written against a release keeps working."""
+
+import json
+
+import pytest
+
+from tests.promises import surface
+from tests.promises.surface import broken
+from tests.support.serving import serving
+
+
+def test_the_librarys_names_and_arguments(promised):
+    assert broken(promised["library"], surface.library()) == []
+
+
+def test_the_named_configs_and_every_options_default(promised):
+    found = json.loads(json.dumps(surface.configs()))
+    assert broken(promised["configs"], found) == []
+
+
+def test_the_commands_and_their_flags(promised):
+    found = {command: surface.flags(command) for command in promised["flags"]}
+    assert broken(promised["flags"], found) == []
+
+
+@pytest.mark.parametrize("command", surface.REPORTS)
+def test_what_a_command_prints_as_json(promised, release, command):
+    printed = surface.run(command, [*surface.REPORTS[command], "--json"], release)
+    assert broken(promised["reports"][command], surface.shape(json.loads(printed))) == []
+
+
+@pytest.mark.slow
+def test_the_routes_stats_metrics_and_seeded_answers(promised):
+    options = surface.TINY | {"draft_model": "random:tiny-draft", "admin_key": "key"}
+    with serving("random:tiny", **options) as (http, _):
+        http.headers["Authorization"] = "Bearer key"
+        assert broken(promised["routes"], surface.routes(http)) == []
+        assert broken(promised["metrics"], surface.metrics(http)) == []
+
+
+@pytest.mark.parametrize(
+    ("now", "fault"),
+    [
+        ({"a": {"place": 0, "default": "1"}, "b": {"default": "2"}}, None),
+        ({"b": {"place": 0, "default": "1"}}, "a is gone"),
+        ({"a": {"place": 1, "default": "1"}}, "place was 0, and is 1"),
+        ({"a": {"place": 0, "default": "2"}}, "default was '1', and is '2'"),
+        ({"a": {"place": 0, "default": "1"}, "b": {"required": True}}, "b is new and required"),
+    ],
+)
+def test_an_addition_is_no_break_and_any_other_change_is(now, fault):
+    faults = broken({"members": {"a": {"place": 0, "default": "1"}}}, {"members": now})
+    assert [fault in each for each in faults] == [True] * bool(fault)
