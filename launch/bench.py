@@ -10,15 +10,16 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
-import tqdm
 from absl import flags
 
 from launch import common, prompt_flags, scenario_flags
-from nebulajax import LLM, ConfigError, SamplingParams, metrics
-from nebulajax.bench import prompts as prompt_sources
-from nebulajax.bench.emulation import emulated_llm
-from nebulajax.bench.load import run_load
-from nebulajax.bench.targets import EngineTarget, Target, UrlTarget
+from nebulajax import ConfigError, SamplingParams
+from nebulajax.engine.llm import InternalLLM
+from nebulajax.sim.figures import summarize, window_of
+from nebulajax.text.progress import progress
+from nebulajax.tools.bench import prompts as prompt_sources
+from nebulajax.tools.bench.emulation import EmulatedLLM
+from nebulajax.tools.bench.load import EngineSubject, Subject, UrlSubject, run_load
 
 _ENGINE_OPTIONS = common.define_engine_flags()
 _WORKLOAD = scenario_flags.define_workload_flags(requests=None)
@@ -46,20 +47,21 @@ def _variant(name: str) -> dict[str, str]:
     return dict(zip(("mode", "policy"), words, strict=False)) | options
 
 
-def _open_targets(workload: dict[str, Any], stack: contextlib.ExitStack) -> dict[str, Target]:
+def _open_subjects(workload: dict[str, Any], stack: contextlib.ExitStack) -> dict[str, Subject]:
     """All stay up for the whole benchmark, so that their repeats can take turns."""
     options = _ENGINE_OPTIONS()
-    targets: dict[str, Target] = {url: UrlTarget(url) for url in _URLS.value}
-    wants_engine = options or _EMULATE.value or not targets
+    subjects: dict[str, Subject] = {url: UrlSubject(url) for url in _URLS.value}
+    wants_engine = options or _EMULATE.value or not subjects
     for name in _COMPARE.value or (["nebulajax"] if wants_engine else []):
         chosen = options | (_variant(name) if _COMPARE.value else {})
+        llm: InternalLLM
         if _EMULATE.value:
             scenario = scenario_flags.make_scenario(chosen, transfers="profiled", **workload)
-            llm = emulated_llm(scenario, chosen.get("ray_address"))
+            llm = EmulatedLLM(scenario, chosen.get("ray_address"))
         else:
-            llm = LLM(**chosen)
-        targets[name] = EngineTarget(stack.enter_context(llm))
-    return targets
+            llm = InternalLLM(**chosen)
+        subjects[name] = EngineSubject(stack.enter_context(llm))
+    return subjects
 
 
 def _prompts(count: int, workload: dict[str, Any]) -> Iterator[Any]:
@@ -105,16 +107,16 @@ def main() -> None:
     runs: dict[str, list[dict[str, Any]]] = collections.defaultdict(list)
     results = {}
     with contextlib.ExitStack() as stack:
-        targets = _open_targets(workload, stack)
+        subjects = _open_subjects(workload, stack)
         turns = [load for load in loads for _ in range(_REPEATS.value)]
-        for concurrency, count in tqdm.tqdm(turns, desc="Benchmarking"):
+        for concurrency, count in progress("Benchmarking", turns):
             own = list(itertools.islice(prompts, count))
-            columns = [f"{name} x{concurrency}" if len(loads) > 1 else name for name in targets]
-            for column, target in zip(columns, targets.values(), strict=True):
+            columns = [f"{name} x{concurrency}" if len(loads) > 1 else name for name in subjects]
+            for column, subject in zip(columns, subjects.values(), strict=True):
                 arrivals: dict[str, Any] = {"concurrency": concurrency, "rate": _RATE.value}
-                trace = run_load(target, own, params, seed=workload["seed"], **arrivals)
-                window_ns = metrics.window_of(trace, window, count)
-                runs[column].append(metrics.summarize(trace, *window_ns, target.workers))
+                trace = run_load(subject, own, params, seed=workload["seed"], **arrivals)
+                window_ns = window_of(trace, window, count)
+                runs[column].append(summarize(trace, *window_ns, subject.workers))
                 results[column] = _result(runs[column], runs[columns[0]])
     if trace.jobs:
         save(trace, window_ns)

@@ -15,17 +15,17 @@ from typing import Any
 
 import msgspec
 import psutil
-import tqdm
 from absl import flags
 
 from launch import common
 from nebulajax import LLM, ConfigError, SamplingParams
-from nebulajax.bench.profiling import measure_in_worker
-from nebulajax.bench.prompts import synthetic_prompts
+from nebulajax.engine.settling import settle_config
 from nebulajax.kernels.cpu.library import find_library
 from nebulajax.kv.pages import PAGE_TOKENS
-from nebulajax.runtime.choice import settle_config
-from nebulajax.runtime.plan import Plan, make_plan
+from nebulajax.planning.plan import Plan, make_plan
+from nebulajax.text.progress import progress
+from nebulajax.tools.bench.profiling import measure_in_worker
+from nebulajax.tools.bench.prompts import synthetic_prompts
 
 _LONG_PROMPT, _USUAL_ROUNDS = 1000, 20
 
@@ -56,7 +56,7 @@ def _compare(speculative: LLM, plain: LLM) -> dict[str, float]:
     params = SamplingParams(temperature=0, max_tokens=_MAX_TOKENS.value)
     seconds, tokens = {speculative: 0.0, plain: 0.0}, {speculative: 0, plain: 0}
     identical = 0
-    for prompt in tqdm.tqdm(_PROMPTS.value, desc="Comparing"):
+    for prompt in progress("Comparing", _PROMPTS.value):
         answers = []
         for llm in seconds:
             began = time.perf_counter()
@@ -144,7 +144,7 @@ def main() -> None:
         llm, warm_s = _start(options)
         llm.close()
         report |= {"cold_start_s": cold_s, "warm_start_s": warm_s}
-        report |= json.loads(measure_in_worker("step_timer", plan.workers[-1]))
+        report |= json.loads(measure_in_worker("bench.profiler", plan.workers[-1], -1, "step"))
     if _JSON.value:
         common.print_json(report)
     else:

@@ -11,16 +11,16 @@ import subprocess
 import threading
 import time
 
-import tqdm
 from absl import flags
 
 from launch import common, scenario_flags
 from nebulajax import ConfigError, SamplingParams
-from nebulajax.bench.emulation import emulated_llm
-from nebulajax.bench.prompts import synthetic_prompts
-from nebulajax.bench.streams import STALLED_SAMPLES
-from nebulajax.runtime.devices import python_command
+from nebulajax.hardware.processes import python_command
 from nebulajax.server.running import Server, bind
+from nebulajax.text.progress import progress
+from nebulajax.tools.bench.emulation import EmulatedLLM
+from nebulajax.tools.bench.prompts import synthetic_prompts
+from nebulajax.tools.bench.streams import STALLED_SAMPLES
 
 _ENGINE_OPTIONS = common.define_engine_flags(scenario_flags.ENGINE_FLAGS)
 _WORKLOAD = scenario_flags.define_workload_flags(requests=512)
@@ -36,20 +36,20 @@ def main() -> None:
     params = SamplingParams(max_tokens=scenario.max_tokens, temperature=0, ignore_eos=True)
     logging.getLogger("nebulajax").setLevel(logging.WARNING)
     rates: dict[str, list[float]] = {"library": [], "server": [], "with a stalled client": []}
-    with bind("127.0.0.1", 0) as listener, emulated_llm(scenario) as llm:
+    with bind("127.0.0.1", 0) as listener, EmulatedLLM(scenario) as llm:
         # So that the kernel cannot take in all that the stalled client leaves unread.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8192)
         server = Server(llm, ["emulated"])
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()
-        for seed in tqdm.trange(0, 3 * _REPEATS.value, 3, desc="Benchmarking"):
+        for seed in progress("Benchmarking", range(0, 3 * _REPEATS.value, 3)):
             began = time.perf_counter()
             llm.generate(synthetic_prompts(*sizes[:2], seed), params, use_tqdm=False)
             seconds = time.perf_counter() - began
             rates["library"].append(scenario.requests * scenario.max_tokens / seconds)
             for stalled, name in enumerate(list(rates)[1:]):
                 arguments = (listener.getsockname()[1], *sizes, seed + 1 + stalled, stalled)
-                command = [*python_command("nebulajax.bench.streams"), *map(str, arguments)]
+                command = python_command("nebulajax.tools.bench.streams", *arguments)
                 rates[name].append(json.loads(subprocess.check_output(command))["tokens_per_s"])
         server.should_exit = True
         thread.join()

@@ -11,9 +11,9 @@ from absl import flags
 
 from launch import common
 from nebulajax import ConfigError
-from nebulajax.bench.check import check_plan, plan_absent
-from nebulajax.cards import CARDS, GIB
-from nebulajax.roofline import PAPER_CONTEXT
+from nebulajax.hardware.cards import CARDS, GIB
+from nebulajax.tools.check.job_times import PAPER_CONTEXT
+from nebulajax.tools.check.run import check_plan, plan_absent
 
 _ENGINE_OPTIONS = common.define_engine_flags()
 _CARDS = flags.DEFINE_list("cards", [], f"one kind, or each device's: {', '.join(CARDS)}")

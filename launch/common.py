@@ -15,6 +15,7 @@ from absl import app, flags
 
 from nebulajax import ConfigError, NebulaError
 from nebulajax.config import NAMED_CONFIGS, OPTION_TYPES, describe_option, is_switch
+from nebulajax.text import transformers_import
 
 _OPEN_FILES = 1 << 16
 
@@ -91,6 +92,7 @@ def run(main: Callable[[], None]) -> NoReturn:
             sys.stdout.reconfigure(errors="backslashreplace")
         # At the default of 700, collecting costs as much as scheduling thousands of requests.
         gc.set_threshold(100_000)
+        transformers_import.hides_torch = True
         _allow_many_connections()
         try:
             main()

@@ -14,6 +14,7 @@ from absl import flags
 
 from launch import common
 from nebulajax.sim.faults.schedules import run_schedule
+from nebulajax.text.progress import progress
 
 _SCHEDULES = flags.DEFINE_integer("schedules", 1000, "how many to run", 1)
 _SEED = flags.DEFINE_integer("seed", 0, "the first one's; the others follow it", 0)
@@ -33,7 +34,7 @@ def main() -> None:
     seen, failed = collections.Counter[str](), []
     with concurrent.futures.ProcessPoolExecutor(_PROCESSES.value) as pool:
         outcomes = zip(seeds, pool.map(_outcome, seeds, chunksize=8), strict=True)
-        for seed, outcome in tqdm.tqdm(outcomes, "Simulating", len(seeds), mininterval=2):
+        for seed, outcome in progress("Simulating", outcomes, total=len(seeds)):
             if isinstance(outcome, str):
                 tqdm.tqdm.write(f"Seed {seed}: {outcome}", sys.stderr)
                 failed.append(seed)

@@ -12,16 +12,16 @@ import time
 from pathlib import Path
 from typing import Any
 
-import tqdm
 from absl import flags
 
 from launch import common, prompt_flags
-from nebulajax import LLM, ConfigError, RequestError, SamplingParams, StructuredOutputsParams
+from nebulajax import ConfigError, RequestError, SamplingParams, StructuredOutputsParams
 from nebulajax.batch import results
-from nebulajax.batch.answering import Outcome, answer_rows
-from nebulajax.batch.prompt_file import PromptFile, Row
-from nebulajax.config import read_config
-from nebulajax.files import decode_text
+from nebulajax.batch.answering import Outcome, answer_entries
+from nebulajax.batch.prompt_file import Entry, PromptFile
+from nebulajax.config import decode_text, read_config
+from nebulajax.engine.llm import InternalLLM
+from nebulajax.text.progress import progress
 
 _ENGINE_OPTIONS = common.define_engine_flags()
 _PROMPT_FILE = prompt_flags.define_prompt_flags()
@@ -69,7 +69,7 @@ def _report(stats: dict[str, Any], seconds: float, **more: Any) -> None:
 
 def _answer_prompts(prompts: list[str]) -> None:
     params, kwargs = _params(), _TEMPLATE()
-    with LLM(**_ENGINE_OPTIONS()) as llm:
+    with InternalLLM(**_ENGINE_OPTIONS()) as llm:
         began = time.perf_counter()
         if kwargs is None:
             answers = llm.generate(prompts, params)
@@ -94,29 +94,27 @@ def _settings(params: SamplingParams, kwargs: dict[str, Any] | None) -> str:
 
 
 def _answer_file(prompts: PromptFile) -> None:
-    params, kwargs, rows = _params(), _TEMPLATE(), prompts.count()
+    params, kwargs, entries = _params(), _TEMPLATE(), prompts.count()
     settings, path = _settings(params, kwargs), common.output_path(_OUTPUT.value)
-    counts, kept = {"rows": rows, "resumed": 0, "answered": 0, "failed": 0}, []
+    counts, kept = {"rows": entries, "resumed": 0, "answered": 0, "failed": 0}, []
     with contextlib.ExitStack() as stack:
         file, done = sys.stdout.buffer, None
         if path:
-            file, done = stack.enter_context(results.resume(path, prompts, rows, settings))
+            file, done = stack.enter_context(results.resume(path, prompts, entries, settings))
             counts["resumed"] = int(done.sum())
-        if counts["resumed"] == rows:
-            print(f"{path} already has all {rows} results.", file=sys.stderr)
+        if counts["resumed"] == entries:
+            print(f"{path} already has all {entries} results.", file=sys.stderr)
             return common.print_json(counts) if _JSON.value else None
-        llm = stack.enter_context(LLM(**_ENGINE_OPTIONS()))
+        llm = stack.enter_context(InternalLLM(**_ENGINE_OPTIONS()))
         if params.structured_outputs:
-            llm.stream([0], params)  # A schema that cannot be used is no row's fault.
-        bar = stack.enter_context(
-            tqdm.tqdm(desc="Generating", total=rows, initial=counts["resumed"])
-        )
+            llm.stream([0], params)  # A schema that cannot be used is no entry's fault.
+        bar = stack.enter_context(progress("Generating", total=entries, initial=counts["resumed"]))
 
-        def on_done(index: int, row: Row, outcome: Outcome) -> None:
+        def on_done(index: int, entry: Entry, outcome: Outcome) -> None:
             if isinstance(outcome, str):
-                bar.write(f"{prompts.path}, line {row.line}: {outcome}", sys.stderr)
+                bar.write(f"{prompts.path}, line {entry.line}: {outcome}", sys.stderr)
             counts["failed" if isinstance(outcome, str) else "answered"] += 1
-            record = results.record_of(index, row, settings, outcome)
+            record = results.record_of(index, entry, settings, outcome)
             if _JSON.value and not path:
                 kept.append((index, json.loads(record)))
             else:
@@ -124,16 +122,18 @@ def _answer_file(prompts: PromptFile) -> None:
                 file.flush()
             bar.update()
 
-        left = ((n, row) for n, row in enumerate(prompts) if done is None or not done[n])
+        left = ((n, entry) for n, entry in enumerate(prompts) if done is None or not done[n])
         began = time.perf_counter()
         try:
-            answer_rows(llm, left, params, kwargs, on_done)
+            answer_entries(llm, left, params, kwargs, on_done)
         except OSError as error:
             raise ConfigError(f"Cannot write the results ({error.strerror}).") from None
         seconds, stats = time.perf_counter() - began, llm.stats()
     _report(stats, seconds, **counts, **({} if path else {"results": [r for _, r in sorted(kept)]}))
     if counts["failed"]:
-        raise RequestError(f"{counts['failed']} of {rows} rows failed; the others are answered.")
+        raise RequestError(
+            f"{counts['failed']} of {entries} entries failed; the others are answered."
+        )
     return None
 
 

@@ -6,12 +6,12 @@ python -m launch.plan --profile=paper --devices=4 --requests=512 --plot=plan.png
 from pathlib import Path
 from typing import Any
 
-import tqdm
 from absl import flags
 from matplotlib.figure import Figure
 
 from launch import common, scenario_flags
-from nebulajax.sim.planner import evaluate, shortlist
+from nebulajax.sim.recommend import evaluate, shortlist
+from nebulajax.text.progress import progress
 
 _ENGINE_OPTIONS = common.define_engine_flags(["profile"])
 _WORKLOAD = scenario_flags.define_workload_flags(requests=512)
@@ -50,7 +50,7 @@ def main() -> None:
     workload = scenario_flags.make_scenario(
         _ENGINE_OPTIONS(), transfers="profiled", **_WORKLOAD(), **_CLUSTER()
     )
-    candidates = tqdm.tqdm(shortlist(workload, _DEVICES.value), desc="Simulating")
+    candidates = progress("Simulating", shortlist(workload, _DEVICES.value))
     results = sorted(map(evaluate, candidates), key=lambda each: -each["tokens_per_s"])
     best = results[0]["options"]
     verdict = _VERDICTS[best["mode"] if best.get("depth") else "plain"]

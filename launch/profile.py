@@ -7,9 +7,9 @@ import msgspec
 from absl import flags
 
 from launch import common
-from nebulajax.bench.profiling import measure_profile
-from nebulajax.profile import write_profile
-from nebulajax.runtime.choice import settle_config
+from nebulajax.engine.settling import settle_config
+from nebulajax.planning.profiles import write_profile
+from nebulajax.tools.bench.profiling import measure_profile
 
 _ENGINE_OPTIONS = common.define_engine_flags()
 _OUTPUT = flags.DEFINE_string("output", "profile.json", "the file to write")

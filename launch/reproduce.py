@@ -8,16 +8,16 @@ import re
 from pathlib import Path
 from typing import Any
 
-import tqdm
 from absl import flags
 from matplotlib.figure import Figure
 
 from launch import common
 from nebulajax import ConfigError
-from nebulajax.profile import read_profile
-from nebulajax.sim.experiments import EXPERIMENTS, Figures, Options
+from nebulajax.planning.profiles import read_profile
 from nebulajax.sim.run import simulate
 from nebulajax.sim.scenario import Scenario
+from nebulajax.text.progress import progress
+from nebulajax.tools.reproduce import EXPERIMENTS, Figures, Options
 
 _PAGE = flags.DEFINE_string("page", "docs/reproduction.md", "the page; plots are written beside it")
 _ONLY = flags.DEFINE_multi_enum("only", list(EXPERIMENTS), list(EXPERIMENTS), "the parts to redo")
@@ -61,7 +61,7 @@ def _regenerate(name: str, page: Path, pool: concurrent.futures.Executor) -> str
 
 def main() -> None:
     with concurrent.futures.ProcessPoolExecutor() as pool:
-        names = tqdm.tqdm(_ONLY.value, desc="Simulating")
+        names = progress("Simulating", _ONLY.value)
         tables = {name: _regenerate(name, Path(_PAGE.value), pool) for name in names}
     if _JSON.value:
         common.print_json({"kind": "simulated", "tables": tables})

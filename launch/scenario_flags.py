@@ -10,9 +10,9 @@ from absl import flags
 from launch import common
 from nebulajax.config import check_options, read_config
 from nebulajax.errors import ConfigError
-from nebulajax.profile import read_profile
+from nebulajax.planning.profiles import read_profile
+from nebulajax.sim.figures import Trace
 from nebulajax.sim.scenario import Scenario
-from nebulajax.trace import Trace
 
 _FIELDS = {field.name for field in dataclasses.fields(Scenario)}
 ENGINE_FLAGS = {"config", *_FIELDS}
@@ -52,7 +52,7 @@ def define_trace_flags() -> Callable[[], Callable[[Trace, tuple[int, int]], None
 
         def save(trace: Trace, window_ns: tuple[int, int]) -> None:
             if perfetto or picture:
-                from nebulajax.bench import timeline  # Matplotlib is slow to load.
+                from nebulajax.tools.bench import timeline  # Matplotlib is slow to load.
             if perfetto:
                 timeline.write_perfetto(trace, perfetto)
             if picture:

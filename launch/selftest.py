@@ -9,8 +9,8 @@ import sys
 from absl import flags
 
 from launch import common
-from nebulajax.bench.selftest import run_selftest
-from nebulajax.runtime.choice import settle_config
+from nebulajax.engine.settling import settle_config
+from nebulajax.tools.selftest.run import run_selftest
 
 _ENGINE_OPTIONS = common.define_engine_flags()
 _OUTPUT = flags.DEFINE_string("output", "report.json", "the file to write")

@@ -10,8 +10,9 @@ from typing import Any
 from absl import flags
 
 from launch import common
-from nebulajax import LLM, ConfigError
+from nebulajax import ConfigError
 from nebulajax.config import read_config
+from nebulajax.engine.llm import InternalLLM
 from nebulajax.server.running import MAX_QUEUED, Server, bind
 
 _WORKER_NICENESS = 7  # With too few cores, a starved front end could neither schedule nor refuse.
@@ -47,7 +48,7 @@ def main() -> None:
     api_key, admin_key = _key(_API_KEY), _key(_ADMIN_KEY)
     with (
         contextlib.closing(bind(_HOST.value, _PORT.value)) as listener,
-        LLM(**_engine_options()) as llm,
+        InternalLLM(**_engine_options()) as llm,
     ):
         Server(
             llm,

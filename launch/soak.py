@@ -13,12 +13,12 @@ import time
 from pathlib import Path
 
 import psutil
-import tqdm
 from absl import flags
 
 from launch import common
 from nebulajax import EngineError
-from nebulajax.bench.soak import Soak
+from nebulajax.text.progress import progress
+from nebulajax.tools.soak import Soak
 
 _ENGINE_OPTIONS = common.define_engine_flags()
 _MINUTES = flags.DEFINE_float("minutes", 30, "how long requests keep arriving", 0.01)
@@ -45,7 +45,7 @@ def main() -> None:
                     raise EngineError(f"The server did not start: {said[-500:]}")
                 time.sleep(0.2)
             seconds = 60 * _MINUTES.value
-            with tqdm.tqdm(desc="Soaking", total=round(seconds), unit="s", mininterval=5) as bar:
+            with progress("Soaking", total=round(seconds), unit="s") as bar:
                 soaking = Soak(int(found[1]), psutil.Process(server.pid)).run(
                     seconds, _LOAD.value, _KILL_EVERY_S.value, lambda s: bar.update(int(s) - bar.n)
                 )

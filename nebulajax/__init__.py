@@ -7,7 +7,7 @@ from nebulajax.outputs import CompletionOutput, Delta, Logprob, RequestOutput
 from nebulajax.params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
-    from nebulajax.runtime.llm import LLM
+    from nebulajax.engine.llm import LLM
 
 __all__ = [
     "LLM",
@@ -26,7 +26,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name == "LLM":  # On demand, since workers import this package and need no front end.
-        from nebulajax.runtime.llm import LLM
+        from nebulajax.engine.llm import LLM
 
         return LLM
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -14,7 +14,6 @@ import msgspec
 from msgspec import Meta
 
 from nebulajax.errors import ConfigError
-from nebulajax.files import decode_text
 
 FILE_VERSION = 1
 MAX_DEPTH = 8
@@ -226,3 +225,8 @@ def read_config(source: str | os.PathLike[str]) -> dict[str, Any]:
         return check_options(options)
     except (OSError, ValueError) as error:
         raise ConfigError(f"Cannot use config file {path}: {error}") from None
+
+
+def decode_text(raw: bytes) -> str:
+    """UTF-8, with or without a byte-order mark, or UTF-16 with one."""
+    return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")

@@ -19,3 +19,8 @@ class RequestError(NebulaError, ValueError):
 
 class EngineError(NebulaError, RuntimeError):
     """The engine is closed, or could not start, or has had no target worker for too long."""
+
+
+def one_line(error: BaseException) -> str:
+    """A library's message, short enough to quote in ours."""
+    return " ".join(str(error).split())[:200]

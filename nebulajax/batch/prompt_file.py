@@ -1,4 +1,4 @@
-"""Reads prompts from text, JSON, JSON Lines or CSV, a row at a time."""
+"""Reads prompts from text, JSON, JSON Lines or CSV, an entry at a time."""
 
 import csv
 import dataclasses
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from nebulajax.batch.text_file import MOST_ROW_CHARACTERS, JsonReader, is_garbled, open_text
+from nebulajax.batch.text_file import MOST_ENTRY_CHARACTERS, JsonReader, is_garbled, open_text
 from nebulajax.errors import ConfigError
 
 FORMATS = ("text", "json", "jsonl", "csv")
@@ -26,7 +26,7 @@ _Numbered = Iterator[tuple[int, Any]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Row:
+class Entry:
     """It has a prompt, or else an error."""
 
     line: int
@@ -50,26 +50,26 @@ class PromptFile:
     field: str | None = None  # The column or key that has the prompts.
     encoding: str | None = None
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[Entry]:
         try:
             if self.path.exists() and not self.path.is_file():
                 raise ValueError("it is not a file, and so cannot be read twice")
             with open_text(self.path, self.encoding) as file:
                 for line, value in self._values(file):
-                    yield self._row(line, value)
+                    yield self._entry(line, value)
         except (OSError, ValueError, LookupError, RecursionError, csv.Error) as error:
             reason = getattr(error, "strerror", None) or error
             raise ConfigError(f"Cannot read prompts from {self.path}: {reason}.") from None
 
     def count(self) -> int:
         """Reads it all, so that a file which is of no use is refused before any work."""
-        rows, is_usable, first_error = 0, False, ""
-        for rows, row in enumerate(self, 1):  # noqa: B007
-            is_usable |= not row.error
-            first_error = first_error or (row.error and f"line {row.line} {row.error}") or ""
+        entries, is_usable, first_error = 0, False, ""
+        for entries, entry in enumerate(self, 1):  # noqa: B007
+            is_usable |= not entry.error
+            first_error = first_error or (entry.error and f"line {entry.line} {entry.error}") or ""
         if not is_usable:
             raise ConfigError(f"{self.path} has no prompts: {first_error or 'it is empty'}.")
-        return rows
+        return entries
 
     @property
     def _names(self) -> tuple[str, ...]:
@@ -107,7 +107,7 @@ class PromptFile:
                 yield number, _Unreadable(f"is not JSON ({getattr(error, 'msg', error)})")
 
     def _json_values(self, reader: JsonReader) -> _Numbered:
-        """A list of rows, an object with such a list, or rows one after another."""
+        """A list of entries, an object with such a list, or entries one after another."""
         while opening := reader.peek():
             if opening == "[":
                 items = reader.items()
@@ -159,7 +159,7 @@ class PromptFile:
         above, separator, names = header
         if len(twice := [name for name in names if name in self._names]) > len(set(twice)):
             raise ValueError(f"line {above + 1} has two columns named {twice[0]}; rename one")
-        csv.field_size_limit(MOST_ROW_CHARACTERS)
+        csv.field_size_limit(MOST_ENTRY_CHARACTERS)
         # With one column, no character separates: people type commas there without quotes.
         reader = csv.reader(
             itertools.islice(file, above + 1, None),
@@ -174,7 +174,7 @@ class PromptFile:
             except StopIteration:
                 return
             except csv.Error:
-                if above + reader.line_num + 1 > line:  # It may have swallowed other rows.
+                if above + reader.line_num + 1 > line:  # It may have swallowed other entries.
                     raise ValueError(f"the quote on line {line} is never closed") from None
                 yield line, _Unreadable("has a stray quote; double each quote inside quotes")
                 continue
@@ -183,33 +183,33 @@ class PromptFile:
             elif any(cells) and list(map(_plain, cells)) != names:  # Joined files repeat it.
                 yield line, dict(zip(names, cells, strict=False))
 
-    def _row(self, line: int, value: Any) -> Row:
+    def _entry(self, line: int, value: Any) -> Entry:
         if isinstance(value, _Unreadable):
-            return Row(line=line, error=value.reason)
+            return Entry(line=line, error=value.reason)
         if is_garbled(value):
-            return Row(line=line, error="is not valid Unicode; pass --encoding, such as cp1252")
-        name, row_id = "", None
+            return Entry(line=line, error="is not valid Unicode; pass --encoding, such as cp1252")
+        name, entry_id = "", None
         if isinstance(value, dict):
             fields = {_plain(key): each for key, each in value.items() if each not in (None, "")}
-            row_id = next((fields[key] for key in _ID_NAMES if key in fields), None)
-            row_id = row_id if isinstance(row_id, str | int | None) else str(row_id)
+            entry_id = next((fields[key] for key in _ID_NAMES if key in fields), None)
+            entry_id = entry_id if isinstance(entry_id, str | int | None) else str(entry_id)
             found = [key for key in self._names if key in fields]
             if len(found) != 1:
                 problem = f"both {' and '.join(found)}" if found else f"no {self._names[0]}"
                 hint = "; --prompt_field chooses the field" * (bool(found) or not self.field)
-                return Row(line=line, id=row_id, error=f"has {problem}{hint}")
+                return Entry(line=line, id=entry_id, error=f"has {problem}{hint}")
             name, value = found[0], fields[found[0]]
         if name == "messages" and isinstance(value, str):  # As a table holds them.
             try:
                 value = json.loads(value)
             except (ValueError, RecursionError):
-                return Row(line=line, id=row_id, error="has messages that are not JSON")
+                return Entry(line=line, id=entry_id, error="has messages that are not JSON")
         if isinstance(value, list) and value and all(map(_is_message, value)):
-            return Row(line=line, id=row_id, messages=value)
+            return Entry(line=line, id=entry_id, messages=value)
         is_ids = isinstance(value, list) and all(type(each) is int for each in value)
         if (is_ids or isinstance(value, str)) and value:
-            return Row(line=line, id=row_id, prompt=value)
-        return Row(line=line, id=row_id, error="has a prompt that is no text, ids or messages")
+            return Entry(line=line, id=entry_id, prompt=value)
+        return Entry(line=line, id=entry_id, error="has a prompt that is no text, ids or messages")
 
 
 def _lines(file: TextIO) -> Iterator[tuple[int, str]]:

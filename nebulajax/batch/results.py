@@ -11,7 +11,7 @@ from typing import Annotated, Any, BinaryIO
 import msgspec
 import numpy as np
 
-from nebulajax.batch.prompt_file import PromptFile, Row
+from nebulajax.batch.prompt_file import Entry, PromptFile
 from nebulajax.errors import ConfigError
 from nebulajax.outputs import RequestOutput
 
@@ -27,16 +27,16 @@ class _Record(msgspec.Struct):
     error: str | None = None
 
 
-def key_of(row: Row, settings: str) -> str:
+def key_of(entry: Entry, settings: str) -> str:
     """It tells whether a stored result answers this prompt with these settings."""
-    asked = msgspec.json.encode([row.prompt, row.messages, settings])
+    asked = msgspec.json.encode([entry.prompt, entry.messages, settings])
     return hashlib.blake2b(asked, digest_size=7).hexdigest()
 
 
-def record_of(index: int, row: Row, settings: str, outcome: RequestOutput | str) -> bytes:
-    """A string is why the row failed."""
-    given = {"id": row.id, "prompt": row.prompt, "messages": row.messages}
-    record: dict[str, Any] = {"version": FILE_VERSION, "index": index, "line": row.line}
+def record_of(index: int, entry: Entry, settings: str, outcome: RequestOutput | str) -> bytes:
+    """A string is why the entry failed."""
+    given = {"id": entry.id, "prompt": entry.prompt, "messages": entry.messages}
+    record: dict[str, Any] = {"version": FILE_VERSION, "index": index, "line": entry.line}
     record |= {name: value for name, value in given.items() if value is not None}
     if isinstance(outcome, str):
         record["error"] = outcome
@@ -46,22 +46,22 @@ def record_of(index: int, row: Row, settings: str, outcome: RequestOutput | str)
             for output in outcome.outputs
         ]
         record["prompt_tokens"] = len(outcome.prompt_token_ids)
-    return msgspec.json.encode(record | {"key": key_of(row, settings)}) + b"\n"
+    return msgspec.json.encode(record | {"key": key_of(entry, settings)}) + b"\n"
 
 
 @contextlib.contextmanager
 def resume(
-    path: Path, prompts: PromptFile, rows: int, settings: str
+    path: Path, prompts: PromptFile, entries: int, settings: str
 ) -> Iterator[tuple[BinaryIO, np.ndarray]]:
-    """Gives the file to add to, and which rows it has. Failed rows go, to be tried again."""
+    """Gives the file to add to, and which entries it has. Failed entries go, to be tried again."""
     if path.exists() and (not path.is_file() or path.samefile(prompts.path)):
         raise ConfigError(f"Cannot write results to {path}; choose another --output.")
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(_locked(path))
-        keys, needs_tidying = _stored_keys(file, path, rows)
-        for index, row in enumerate(prompts):
-            if keys[index] and keys[index] != 1 + int(key_of(row, settings), 16):
-                raise _foreign(path, f"another prompt or settings than line {row.line}'s")
+        keys, needs_tidying = _stored_keys(file, path, entries)
+        for index, entry in enumerate(prompts):
+            if keys[index] and keys[index] != 1 + int(key_of(entry, settings), 16):
+                raise _foreign(path, f"another prompt or settings than line {entry.line}'s")
         if needs_tidying:
             tidy = path.with_name(f".{path.name}.tidy")
             tidy.unlink(missing_ok=True)
@@ -88,9 +88,9 @@ def _locked(path: Path) -> BinaryIO:
     return file
 
 
-def _stored_keys(file: BinaryIO, path: Path, rows: int) -> tuple[np.ndarray, bool]:
-    """0 for a row with no result. Also says whether any line is to be dropped."""
-    keys, needs_tidying = np.zeros(rows, np.int64), False
+def _stored_keys(file: BinaryIO, path: Path, entries: int) -> tuple[np.ndarray, bool]:
+    """0 for an entry with no result. Also says whether any line is to be dropped."""
+    keys, needs_tidying = np.zeros(entries, np.int64), False
     file.seek(0)
     for line in file:
         record = _parse(line)
@@ -101,7 +101,7 @@ def _stored_keys(file: BinaryIO, path: Path, rows: int) -> tuple[np.ndarray, boo
             needs_tidying = True
         elif record.version != FILE_VERSION:
             raise _foreign(path, f"version {record.version}, which needs a newer nebulajax")
-        elif not 0 <= record.index < rows:
+        elif not 0 <= record.index < entries:
             raise _foreign(path, "results for more prompts than there are")
         else:
             keys[record.index] = 1 + int(record.key, 16)

@@ -15,7 +15,7 @@ _MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
 }
 _BLOCK = 1 << 16
-MOST_ROW_CHARACTERS = 16 << 20
+MOST_ENTRY_CHARACTERS = 16 << 20
 
 
 def open_text(path: Path, encoding: str | None) -> TextIO:
@@ -63,7 +63,7 @@ class JsonReader:
                 value, end = self._decode(self._text, self._at)
             except json.JSONDecodeError as error:
                 line = self.line + self._text.count("\n", self._at, error.pos)
-                if len(self._text) - self._at > MOST_ROW_CHARACTERS or not self._read_more():
+                if len(self._text) - self._at > MOST_ENTRY_CHARACTERS or not self._read_more():
                     raise ValueError(f"line {line} is not JSON ({error.msg})") from None
                 continue
             # A number may go on in the next block.

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from nebulajax.models.decoder import Heads, KVHeads
+
 
 class DenseOps(NamedTuple):
     """For sequences laid end to end. A token sees the earlier ones of its own sequence."""
@@ -19,12 +21,8 @@ class DenseOps(NamedTuple):
         return jnp.einsum("ti,oi->to", x, matrix, preferred_element_type=jnp.float32)
 
     def attend(
-        self,
-        queries: Float[Array, "tokens heads head_dim"],
-        keys: Float[Array, "tokens kv_heads head_dim"],
-        values: Float[Array, "tokens kv_heads head_dim"],
-        cache: None,
-    ) -> tuple[Float[Array, "tokens heads head_dim"], None]:
+        self, queries: Heads, keys: KVHeads, values: KVHeads, cache: None
+    ) -> tuple[Heads, None]:
         tokens, heads, head_dim = queries.shape
         is_seen = jnp.tril(self.sequences[:, None] == self.sequences)
         # With the heads first, each product is a plain batch of matmuls.

@@ -9,7 +9,8 @@ from jaxtyping import Array, Float, Int
 
 from nebulajax.kernels.ragged import Ragged
 from nebulajax.kernels.reference import Kernels
-from nebulajax.kv.layout import Pool, write
+from nebulajax.kv.device import LayerCache, write
+from nebulajax.models.decoder import Heads, KVHeads
 
 
 @jax.tree_util.register_dataclass
@@ -29,14 +30,10 @@ class PagedOps:
         return self.kernels.matmul(x, matrix, self.live_tokens)
 
     def attend(
-        self,
-        queries: Float[Array, "tokens heads head_dim"],
-        keys: Float[Array, "tokens kv_heads head_dim"],
-        values: Float[Array, "tokens kv_heads head_dim"],
-        cache: Pool,
-    ) -> tuple[Float[Array, "tokens heads head_dim"], Pool]:
+        self, queries: Heads, keys: KVHeads, values: KVHeads, cache: LayerCache
+    ) -> tuple[Heads, LayerCache]:
         kv = jnp.stack([keys, values], axis=2).reshape(len(keys), -1, keys.shape[2])
-        # Write, then read only the result: reading the old pool would make XLA copy it.
+        # Write, then read only the result: reading the old cache would make XLA copy it.
         cache = write(cache, self.slots, kv.view(cache.dtype))
         grouped = queries.reshape(*keys.shape[:2], -1, keys.shape[2])
         attended = self.kernels.attention(grouped, cache, self.arranged, self.tile_tokens)

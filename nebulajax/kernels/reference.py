@@ -11,8 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from nebulajax.kernels.ragged import Ragged, spread, tile
-from nebulajax.kv.device import Layers, Tokens
-from nebulajax.kv.layout import ByToken, Layout, Pool, read
+from nebulajax.kv.device import ByToken, LayerCache, Layers, Layout, Tokens, read
 
 MASKED = -1e30  # Finite, so that a query which sees nothing yields no NaN.
 _BLOCK_PAGES = 8
@@ -38,10 +37,10 @@ class Kernels:
         return jnp.dtype(jnp.uint16 if as_bits else dtype)
 
     def layout(self, head_dim: int) -> Layout:
-        """Of the pool that `attention` takes."""
+        """Of the cache that `attention` takes."""
         return Layout.BY_TOKEN
 
-    def pool_shapes(
+    def cache_shapes(
         self, pages: int, kv_shape: tuple[int, int, int], dtype: DTypeLike
     ) -> list[jax.ShapeDtypeStruct]:
         """One for each layer. `pages` includes the spare one."""
@@ -67,24 +66,21 @@ class Kernels:
         tokens = len(x)
         if tokens == 1 and self.platform == "cpu":
             x = jnp.pad(x, ((0, 1), (0, 0)))  # XLA's one-row path is many times slower.
-        product = jnp.einsum(
-            "ti,oi->to",
-            x,
-            matrix.astype(x.dtype),
-            precision=precision_for(x.dtype),
-            preferred_element_type=jnp.float32,
-        )
-        return product[:tokens]
+        return _product("ti,oi->to", x, matrix.astype(x.dtype))[:tokens]
 
-    def arrange(self, shape: tuple[int, ...], pool: Pool, batch: Ragged, tile_tokens: int) -> Any:
+    def arrange(
+        self, shape: tuple[int, ...], cache: LayerCache, batch: Ragged, tile_tokens: int
+    ) -> Any:
         """The batch as `attention` takes it, for queries of `shape`. All layers share it."""
         return batch
 
-    def attention(self, queries: Queries, pool: Pool, batch: Any, tile_tokens: int) -> Queries:
-        """Causal attention over `pool`, which already holds these tokens' own keys and values.
+    def attention(
+        self, queries: Queries, cache: LayerCache, batch: Any, tile_tokens: int
+    ) -> Queries:
+        """Causal attention over `cache`, which already holds these tokens' own keys and values.
 
         Up to `tile_tokens` queries of a row share one read of its pages. Padding gives zeros, and
-        what the pool holds beyond a row's last token, NaN included, has no effect.
+        what the cache holds beyond a row's last token, NaN included, has no effect.
         """
         tokens, tile_tokens = len(queries), min(tile_tokens, _MOST_TILE_TOKENS)
         tiles = tile(batch.counts, tokens, tile_tokens)
@@ -92,7 +88,7 @@ class Kernels:
         tiled = queries.at[batch.offsets[tiles.row, None] + in_row].get(mode="clip")
         attended = _attend_tiles(
             tiled,
-            pool,
+            cache,
             batch.page_table[tiles.row],
             positions=batch.starts[tiles.row, None] + in_row,
             contexts=jnp.where(tiles.live, (batch.starts + batch.counts)[tiles.row], 0),
@@ -109,41 +105,37 @@ class Kernels:
 
 def _attend_tiles(
     queries: Float[Array, "tiles tokens kv_heads group head_dim"],
-    pool: ByToken,
+    cache: ByToken,
     page_table: Int[Array, "tiles pages"],
     positions: Int[Array, "tiles tokens"],
     contexts: Int[Array, " tiles"],
 ) -> Float[Array, "tiles tokens kv_heads group head_dim"]:
     """A running softmax over blocks of pages, so cost follows the context and not its limit."""
     tiles, _, kv_heads, _, head_dim = queries.shape
-    block_tokens = _BLOCK_PAGES * pool.shape[1]
-
-    def product(form: str, left: Array, right: Array) -> Array:
-        return jnp.einsum(
-            form,
-            left.astype(right.dtype),
-            right,
-            precision=precision_for(right.dtype),
-            preferred_element_type=jnp.float32,
-        )
+    block_tokens = _BLOCK_PAGES * cache.shape[1]
 
     def add_block(block: Int[Array, ""], state: tuple[Array, ...]) -> tuple[Array, ...]:
         peak, total, weighted = state
         pages = page_table.at[:, block * _BLOCK_PAGES + jnp.arange(_BLOCK_PAGES)].get(mode="clip")
-        kv = pool[pages].view(queries.dtype).reshape(tiles, block_tokens, kv_heads, 2, head_dim)
+        kv = cache[pages].view(queries.dtype).reshape(tiles, block_tokens, kv_heads, 2, head_dim)
         key_positions = block * block_tokens + jnp.arange(block_tokens)
         kv = jnp.where((key_positions < contexts[:, None])[..., None, None, None], kv, 0)
-        scores = product("tqhgd,tkhd->tqhgk", queries, kv[..., 0, :]) / math.sqrt(head_dim)
+        scores = _product("tqhgd,tkhd->tqhgk", queries, kv[..., 0, :]) / math.sqrt(head_dim)
         scores = jnp.where(key_positions <= positions[..., None, None, None], scores, MASKED)
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         decay, weights = jnp.exp(peak - new_peak), jnp.exp(scores - new_peak)
         return (
             new_peak,
             total * decay + weights.sum(axis=-1, keepdims=True),
-            weighted * decay + product("tqhgk,tkhd->tqhgd", weights, kv[..., 1, :]),
+            weighted * decay + _product("tqhgk,tkhd->tqhgd", weights, kv[..., 1, :]),
         )
 
     zeros = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
     start = (zeros + MASKED, zeros, jnp.zeros(queries.shape, jnp.float32))
     _, total, weighted = jax.lax.fori_loop(0, -(-contexts.max() // block_tokens), add_block, start)
     return weighted / jnp.maximum(total, 1e-30)
+
+
+def _product(form: str, left: Array, right: Array) -> Array:
+    options: Any = {"precision": precision_for(right.dtype), "preferred_element_type": jnp.float32}
+    return jnp.einsum(form, left.astype(right.dtype), right, **options)

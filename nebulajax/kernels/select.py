@@ -3,8 +3,8 @@
 import importlib.util
 import logging
 
-from nebulajax.cards import CARDS, Card
 from nebulajax.errors import ConfigError
+from nebulajax.hardware.cards import CARDS, Card
 from nebulajax.kernels.cpu import native
 from nebulajax.kernels.cpu.library import find_library
 from nebulajax.kernels.reference import Kernels
@@ -26,13 +26,13 @@ def select_kernels(card: Card, choice: str = "auto") -> Kernels:
         choice = "xla"
     # Imported here, so that a JAX without one of Pallas's back ends still runs the other kernels.
     if choice == "gpu":
-        from nebulajax.kernels.gpu import GpuKernels
+        from nebulajax.kernels.gpu.attention import GpuKernels
 
         if platform == "gpu":
             return GpuKernels(platform=platform, card=card)
         return GpuKernels(platform=platform, card=CARDS["rtx4090"], interpret=True)
     if choice == "tpu":
-        from nebulajax.kernels.tpu import TpuKernels
+        from nebulajax.kernels.tpu.attention import TpuKernels
 
         return TpuKernels(platform=platform, interpret=platform != "tpu")
     if choice == "cpu" and (path := find_library()):

@@ -1,1 +1,1 @@
-"""Where KV lives: pages, banks, the host store, the device pool and the copies between."""
+"""Where KV lives: pages, banks, the host store, the device cache and the copies between."""

@@ -1,5 +1,6 @@
 """A worker's paged KV on its device: one array for each layer, donated to every program."""
 
+import enum
 import threading
 from collections.abc import Callable
 from typing import TypeVar
@@ -8,16 +9,61 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, Shaped
 
-from nebulajax.kv import layout
+from nebulajax.kv.pages import PAGE_TOKENS
 
 ResultT = TypeVar("ResultT")
 
-# Separate arrays, because XLA copies a stacked pool to update one layer of it.
-Layers = list[layout.Pool]
 Tokens = Shaped[Array, "tokens layers kv_heads*2 head_dim"]
+ByToken = Shaped[Array, "pages page_tokens kv_heads*2 head_dim"]
+ByHead = Shaped[Array, "pages kv_heads 2 page_tokens head_dim"]
+Flat = Shaped[Array, "pages page_tokens kv_heads*2*head_dim"]
+LayerCache = ByToken | ByHead | Flat
+# Separate arrays, because XLA copies a stacked cache to update one layer of it.
+Layers = list[LayerCache]
 
 
-class DevicePool:
+class Layout(enum.Enum):
+    """Of one layer. In each, a token has every head's key and then its value."""
+
+    BY_TOKEN = enum.auto()
+    BY_HEAD = enum.auto()  # A CPU reads it straight through.
+    FLAT = enum.auto()  # It fills a TPU's tiles, whatever the number and size of the heads.
+
+    def shape(self, pages: int, planes: int, head_dim: int) -> tuple[int, ...]:
+        """`planes` is twice the KV heads."""
+        if self is Layout.BY_HEAD:
+            return (pages, planes // 2, 2, PAGE_TOKENS, head_dim)
+        if self is Layout.FLAT:
+            return (pages, PAGE_TOKENS, planes * head_dim)
+        return (pages, PAGE_TOKENS, planes, head_dim)
+
+
+def read(cache: LayerCache, slots: Int[Array, " tokens"]) -> Shaped[Array, "tokens *entry"]:
+    if cache.ndim < 5:
+        return cache.at[jnp.divmod(slots, PAGE_TOKENS)].get(mode="clip")
+    return cache.reshape(-1, cache.shape[-1]).at[_rows(cache, slots)].get(mode="clip")
+
+
+def write(
+    cache: LayerCache,
+    slots: Int[Array, " tokens"],
+    entries: Shaped[Array, "tokens kv_heads*2 head_dim"],
+) -> LayerCache:
+    if cache.ndim < 5:
+        return cache.at[jnp.divmod(slots, PAGE_TOKENS)].set(entries.reshape(-1, *cache.shape[2:]))
+    # As flat rows, since XLA would transpose the whole cache to scatter along an inner axis.
+    return (
+        cache.reshape(-1, cache.shape[-1]).at[_rows(cache, slots)].set(entries).reshape(cache.shape)
+    )
+
+
+def _rows(cache: ByHead, slots: Int[Array, " tokens"]) -> Int[Array, "tokens kv_heads*2"]:
+    pages, within = jnp.divmod(slots[:, None], PAGE_TOKENS)
+    planes = 2 * cache.shape[1]
+    return (pages * planes + jnp.arange(planes)) * PAGE_TOKENS + within
+
+
+class DeviceCache:
     def __init__(self, shapes: list[jax.ShapeDtypeStruct]) -> None:
         self._layers: Layers = [
             jnp.zeros(each.shape, each.dtype, device=each.sharding) for each in shapes
@@ -36,5 +82,5 @@ def scatter(
 ) -> tuple[Layers, Array]:
     """Also returns a small array to wait on, since the layers are soon donated again."""
     kv = jnp.concatenate(pieces)
-    layers = [layout.write(layer, slots, kv[:, index]) for index, layer in enumerate(layers)]
+    layers = [write(layer, slots, kv[:, index]) for index, layer in enumerate(layers)]
     return layers, jnp.stack([layer[(0,) * layer.ndim] for layer in layers])

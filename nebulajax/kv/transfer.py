@@ -1,4 +1,4 @@
-"""Copies between the host store and a device pool."""
+"""Copies between the host store and a device cache."""
 
 import itertools
 import math
@@ -11,10 +11,10 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int
 
-from nebulajax.kv.device import DevicePool, Tokens
+from nebulajax.kv.device import DeviceCache, Tokens
 from nebulajax.kv.host import HostStore, slots_of
 from nebulajax.kv.pages import PAGE_TOKENS, SPARE_PAGE
-from nebulajax.protocol import Copied, RowLayout
+from nebulajax.protocol.messages import Copied, RowLayout
 
 Slots = Int[np.ndarray, " tokens"]
 
@@ -48,14 +48,14 @@ class Restorer:
     def __init__(
         self,
         store: HostStore,
-        pool: DevicePool,
+        cache: DeviceCache,
         chunks: Chunks,
         scatters: Mapping[Chunk, Callable[..., tuple[list[Array], Array]]],
         buffers: int,
         pinned_pages: int = 0,
         sharding: jax.sharding.Sharding | None = None,
     ) -> None:
-        self._store, self._pool, self._chunks, self._scatters = store, pool, chunks, scatters
+        self._store, self._cache, self._chunks, self._scatters = store, cache, chunks, scatters
         self._pinned_pages, self._sharding = pinned_pages, sharding
         shape = (buffers, chunks.large.piece_tokens, *store.token_shape)
         # Page-aligned, which a GPU needs to register it, and JAX on the CPU to use it in place.
@@ -107,7 +107,7 @@ class Restorer:
         kv = jax.block_until_ready(jax.device_put(pieces, self._sharding))
         busy_ns = time.monotonic_ns() - began
         scatter = self._scatters[chunk]
-        self._readers[turn] = self._pool.update(lambda layers: scatter(layers, slots, kv))
+        self._readers[turn] = self._cache.update(lambda layers: scatter(layers, slots, kv))
         return busy_ns
 
     def _in_whole_pages(self, sources: Slots, pages: int) -> Int[np.ndarray, "chunks tokens"]:
@@ -128,3 +128,15 @@ def write_back(
     began = time.monotonic_ns()
     store.write(slots, np.asarray(kv)[: len(slots)], version)
     return Copied(len(slots) * store.token_bytes, time.monotonic_ns() - began)
+
+
+def pin(memory: np.ndarray) -> bool:
+    """Registers memory with a GPU, for good, and commits it. Returns whether that worked.
+
+    JAX's call is undocumented, and a driver may refuse it, so nothing may depend on it.
+    """
+    try:
+        jax.local_devices()[0].client.dma_map(memory.ctypes.data, memory.nbytes)
+    except (AttributeError, TypeError, RuntimeError):
+        return False
+    return True

@@ -1,1 +1,1 @@
-"""Checkpoints, tokenizers, the decoder and sampling."""
+"""Checkpoints, the decoder and sampling."""

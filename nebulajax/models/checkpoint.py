@@ -1,36 +1,34 @@
 """Opens a Hugging Face id or folder, without loading its weights."""
 
+import copy
 import dataclasses
 import functools
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-import huggingface_hub.errors
 import llguidance
-import tokenizers
 
-from nebulajax.errors import ConfigError
-from nebulajax.models import known, tiny
-from nebulajax.models.grammar import Vocabulary
-from nebulajax.models.spec import read_spec
-from nebulajax.models.tokenizer import Tokenizer
+from nebulajax.errors import ConfigError, one_line
+from nebulajax.models.built_in import EOS_TOKEN_ID, KNOWN_CONFIGS, TINY_CONFIGS, byte_tokenizer
+from nebulajax.models.families import FAMILIES
+from nebulajax.models.folder import Folder
+from nebulajax.models.spec import ModelSpec
 from nebulajax.models.weights import Weights, find_weights
+from nebulajax.text.grammar import Vocabulary
+from nebulajax.text.tokenizer import TOKENIZER_FILES, Tokenizer, read_tokenizer
+from nebulajax.text.transformers_import import load_transformers
 
-_SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-
-# A process keeps to one revision of each model, or a worker that is added could get other weights.
-_snapshots: dict[str, Path] = {}
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True)
 class Checkpoint:
+    config: dict[str, Any]  # As in `config.json`.
     weights: Weights
     tokenizer: Tokenizer
     eos_token_ids: frozenset[int]
-    sampling_defaults: Mapping[str, Any]  # From `generation_config.json`.
+    sampling_defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     folder: Path | None = None  # Random weights have none.
 
     @functools.cached_property
@@ -60,123 +58,47 @@ def open_checkpoint(name: str, *, dummy: bool = False) -> Checkpoint:
     A dummy has the model's shape and type, with random weights and a token for each byte.
     """
     try:
-        if dummy or name in tiny.SPECS:
-            return Checkpoint(
-                weights=_random_weights(name),
-                tokenizer=tiny.byte_tokenizer(),
-                eos_token_ids=frozenset([tiny.EOS_TOKEN_ID]),
-                sampling_defaults={},
-            )
-        return _read_folder(_folder_of(name, with_weights=True))
+        if not dummy and name not in TINY_CONFIGS:
+            return _read_folder(Folder(name))
+        given = KNOWN_CONFIGS.get(name) or Folder(name).read_json("config.json")
+        dtype, (_, spec) = given.get("dtype") or given.get("torch_dtype"), _read_config(given)
+        weights = Weights(spec=spec, dtype=dtype if dtype in ("float16", "float32") else "bfloat16")
+        return Checkpoint(given, weights, byte_tokenizer(), frozenset([EOS_TOKEN_ID]))
     except ConfigError as error:
         raise ConfigError(f"Cannot load model {name!r}: {error}.") from None
 
 
-def _random_weights(name: str) -> Weights:
-    if spec := (tiny.SPECS | known.SPECS).get(name):
-        return Weights(spec=spec, dtype="bfloat16")
-    config = _read_json(_folder_of(name, with_weights=False) / "config.json")
-    dtype = config.get("dtype") or config.get("torch_dtype")
-    is_usual = dtype in ("float16", "float32")
-    return Weights(spec=read_spec(config), dtype=str(dtype) if is_usual else "bfloat16")
-
-
-def _folder_of(name: str, *, with_weights: bool) -> Path:
-    if (folder := Path(name).expanduser()).is_dir():
-        return folder.absolute()  # A worker may restart after the working folder has changed.
-    if (known_folder := _snapshots.get(name)) and known_folder.is_dir():
-        return known_folder
-    if folder.exists():
-        raise ConfigError("it is a file; name a folder with config.json and safetensors weights")
+def _read_config(given: dict[str, Any]) -> tuple[Any, ModelSpec]:
+    """As transformers reads it, and as we do. Whatever is not implemented is refused by name."""
     try:
-        # The config comes first, so that an unsupported model is refused before its weights come.
-        config = Path(huggingface_hub.hf_hub_download(name, "config.json"))
-        read_spec(_read_json(config))
-        if not with_weights:
-            return config.parent
-        wanted = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors*"]
-        folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
-        _snapshots[name] = folder
-        return folder
-    except huggingface_hub.errors.HFValidationError:
-        raise ConfigError("there is no such folder; check the path") from None
+        family = FAMILIES.get(kind := given.get("model_type", ""))
+        found = (given.get("architectures") or [family.ARCHITECTURE if family else kind])[0]
+        if not family or found != family.ARCHITECTURE:
+            supported = " or ".join(each.ARCHITECTURE for each in FAMILIES.values())
+            raise ConfigError(f"architecture {found} is not implemented; use a {supported} model")
+        if quantization := given.get("quantization_config"):
+            method = quantization.get("quant_method", "unknown")
+            raise ConfigError(f"{method} quantization is not implemented; use the plain model")
+        config = load_transformers().CONFIG_MAPPING[kind].from_dict(copy.deepcopy(given))
+        return config, family.read_spec(config)
     except ConfigError:
         raise
-    except Exception as error:  # The hub's HTTP client has its own, which vary by version.
-        raise ConfigError(
-            f"it is no folder, and Hugging Face did not supply it ({type(error).__name__}); check "
-            "the name and the connection, and set HF_TOKEN if the model is gated"
-        ) from None
+    except Exception as error:
+        raise ConfigError(f"config.json has a bad value ({one_line(error)}); repair it") from None
 
 
-def _read_folder(folder: Path) -> Checkpoint:
-    config = _read_json(folder / "config.json")
-    generation = _read_json(folder / "generation_config.json", optional=True)
-    weights = find_weights(read_spec(config), _weight_files(folder))
-    tokenizer = _read_tokenizer(folder)
-    eos_token_ids: set[int] = set()
-    for source in (config, generation):
-        eos = source.get("eos_token_id")
-        eos_token_ids.update([eos] if isinstance(eos, int) else eos or [])
+def _read_folder(folder: Folder) -> Checkpoint:
+    """The weights come last, so that a model which cannot be used is refused before they do."""
+    config, spec = _read_config(given := folder.read_json("config.json"))
+    config.name_or_path = folder.name  # By which transformers mends some tokenizers.
+    folder.fetch("generation_config.json", *TOKENIZER_FILES)
+    generation = folder.read_json("generation_config.json", optional=True)
+    tokenizer = read_tokenizer(folder.path, config)
     # Chat fine-tunes of a base model often name their end of turn only in the tokenizer.
-    if (
-        named := tokenizer.backend.token_to_id(tokenizer.named_tokens.get("eos_token", ""))
-    ) is not None:
-        eos_token_ids.add(named)
-    return Checkpoint(
-        folder=folder,
-        weights=weights,
-        tokenizer=tokenizer,
-        eos_token_ids=frozenset(eos_token_ids),
-        sampling_defaults={
-            name: generation[name]
-            for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-            if generation.get(name) is not None
-        },
-    )
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / _SINGLE_FILE).exists():
-        return [folder / _SINGLE_FILE]
-    if (folder / _INDEX).exists():
-        shards = _read_json(folder / _INDEX).get("weight_map", {}).values()
-        return [folder / shard for shard in sorted(set(shards))]
-    raise ConfigError(f"it has no {_SINGLE_FILE} or {_INDEX}; convert its weights to safetensors")
-
-
-def _read_tokenizer(folder: Path) -> Tokenizer:
-    try:
-        backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    except Exception as error:  # The library raises nothing more specific.
-        raise ConfigError(
-            f"cannot read tokenizer.json ({error}); save the model's tokenizer beside its weights"
-        ) from None
-    backend.no_truncation()
-    backend.no_padding()
-    config = _read_json(folder / "tokenizer_config.json", optional=True)
-    template = config.get("chat_template")
-    if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}.get("default")
-    if (path := folder / "chat_template.jinja").exists():
-        template = path.read_text(encoding="utf-8-sig")
-    named_tokens = {
-        name: token["content"] if isinstance(token, dict) else token
-        for name, token in config.items()
-        if name.endswith("_token") and isinstance(token, str | dict)
-    }
-    return Tokenizer(backend=backend, chat_template=template, named_tokens=named_tokens)
-
-
-def _read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
-    if not path.exists():
-        if optional:
-            return {}
-        raise ConfigError(f"it has no {path.name}; name the folder that holds the model's files")
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot read {path.name} ({error}); repair or replace it") from None
-    if not isinstance(content, dict):
-        raise ConfigError(f"{path.name} is not a JSON object; repair or replace it")
-    return content
+    eos: list[Any] = [tokenizer.loaded.eos_token_id]
+    for named in (given.get("eos_token_id"), generation.get("eos_token_id")):
+        eos += named if isinstance(named, list) else [named]
+    eos_token_ids = frozenset(each for each in eos if each in range(spec.vocab_size))
+    defaults = {name: generation[name] for name in _SAMPLING if generation.get(name) is not None}
+    weights = find_weights(spec, *folder.weight_files())
+    return Checkpoint(given, weights, tokenizer, eos_token_ids, defaults, folder.path)

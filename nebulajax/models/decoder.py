@@ -19,7 +19,9 @@ from nebulajax.models.spec import ModelSpec
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 SHARDS = "shards"  # The mesh axis of a model that spans devices.
 
-Cache = Any  # Whatever `Ops.attend` keeps for one layer.
+LayerState = Any  # Whatever `Ops.attend` keeps for one layer.
+Heads = Float[Array, "tokens heads head_dim"]
+KVHeads = Float[Array, "tokens kv_heads head_dim"]
 Rotation = tuple[Float[Array, "tokens 1 pairs"], Float[Array, "tokens 1 pairs"]]
 
 
@@ -33,12 +35,8 @@ class Ops(Protocol):
         """`x @ matrix.T` in float32, perhaps with extra columns."""
 
     def attend(
-        self,
-        queries: Float[Array, "tokens heads head_dim"],
-        keys: Float[Array, "tokens kv_heads head_dim"],
-        values: Float[Array, "tokens kv_heads head_dim"],
-        cache: Cache,
-    ) -> tuple[Float[Array, "tokens heads head_dim"], Cache]:
+        self, queries: Heads, keys: KVHeads, values: KVHeads, cache: LayerState
+    ) -> tuple[Heads, LayerState]:
         """Causal attention, and the cache with these keys and values added."""
 
 
@@ -46,14 +44,16 @@ class Linear(nnx.Module):
     """A quantized matrix comes with a scale for each output."""
 
     def __init__(self, tensors: Mapping[str, Array], name: str, out_size: int) -> None:
-        scales = tensors.get(f"{name}.weight_scale")
+        scales, bias = tensors.get(f"{name}.weight_scale"), tensors.get(f"{name}.bias")
         self.matrix = nnx.Param(tensors[f"{name}.weight"])
         self.scales = None if scales is None else nnx.Param(scales)
+        self.bias = None if bias is None else nnx.Param(bias)
         self.out_size = out_size
 
     def __call__(self, x: Float[Array, "tokens in"], ops: Ops) -> Float[Array, "tokens out"]:
         product = ops.matmul(x, self.matrix[...])[:, : self.out_size]
-        return product if self.scales is None else product * self.scales[...]
+        product = product if self.scales is None else product * self.scales[...]
+        return product if self.bias is None else product + self.bias[...]
 
     def rows(self, indices: Int[Array, " tokens"], ops: Ops) -> Float[Array, "tokens in"]:
         rows = ops.embed(self.matrix[...], indices)
@@ -107,8 +107,8 @@ class Layer(nnx.Module):
 
     @jax.jit  # All layers then share one trace, which is most of a warm start's time.
     def __call__(
-        self, x: Float[Array, "tokens hidden"], rotation: Rotation, cache: Cache, ops: Ops
-    ) -> tuple[Float[Array, "tokens hidden"], Cache]:
+        self, x: Float[Array, "tokens hidden"], rotation: Rotation, cache: LayerState, ops: Ops
+    ) -> tuple[Float[Array, "tokens hidden"], LayerState]:
         queries, keys, values = (
             each.astype(x.dtype).reshape(len(x), -1, self.head_dim)
             for each in self.attention_in(self.attention_norm(x), ops)
@@ -120,10 +120,8 @@ class Layer(nnx.Module):
         x += _summed(self.output(attended.reshape(len(x), -1), ops), self.shards).astype(x.dtype)
 
         gate, up = self.mlp_in(self.mlp_norm(x), ops)
-        gated = jax.nn.silu(gate) * up
-        return x + _summed(self.down(gated.astype(x.dtype), ops), self.shards).astype(
-            x.dtype
-        ), cache
+        lowered = self.down((jax.nn.silu(gate) * up).astype(x.dtype), ops)
+        return x + _summed(lowered, self.shards).astype(x.dtype), cache
 
 
 class Decoder(nnx.Module):
@@ -141,9 +139,9 @@ class Decoder(nnx.Module):
         self,
         token_ids: Int[Array, " tokens"],
         positions: Int[Array, " tokens"],
-        caches: Sequence[Cache],
+        caches: Sequence[LayerState],
         ops: Ops,
-    ) -> tuple[Float[Array, "tokens hidden"], list[Cache]]:
+    ) -> tuple[Float[Array, "tokens hidden"], list[LayerState]]:
         # The other model may have more padding rows, and may pick one. Verification repairs it.
         token_ids = jnp.minimum(token_ids, self.spec.vocab_size - 1)
         x = self._embed(token_ids, ops)[:, : self.spec.hidden_size].astype(self.dtype)
@@ -189,9 +187,7 @@ def _rotation(spec: ModelSpec, positions: Int[Array, " tokens"]) -> Rotation:
     )
 
 
-def _rotate(
-    x: Float[Array, "tokens heads head_dim"], rotation: Rotation
-) -> Float[Array, "tokens heads head_dim"]:
+def _rotate(x: Heads, rotation: Rotation) -> Heads:
     cos, sin = rotation
     first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
     rotated = [first * cos - second * sin, second * cos + first * sin]

@@ -1,4 +1,4 @@
-"""Rotary position frequencies: plain, Llama 3's scaling, and YaRN (arXiv 2309.00071)."""
+"""Rotary position frequencies: plain, linear, Llama 3's scaling, and YaRN (arXiv 2309.00071)."""
 
 import dataclasses
 import math
@@ -10,7 +10,7 @@ from nebulajax.errors import ConfigError
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Rope:
-    """Both scalings slow the low frequencies by `factor`, and blend up to the high ones.
+    """A scaling slows the frequencies by `factor`. The last two spare the high ones.
 
     The blend runs between the frequencies that make `slow_turns` and `fast_turns` whole turns
     within the `original_positions` that the model was trained on.
@@ -26,7 +26,7 @@ class Rope:
     amplitude: float = 1.0
 
     @property
-    def yarn_positions(self) -> int:
+    def stretched_positions(self) -> int:
         """Qwen3's users add YaRN to a config and leave `max_position_embeddings` as it was."""
         return int(self.original_positions * self.factor) if self.scaling == "yarn" else 0
 
@@ -40,8 +40,8 @@ class Rope:
         return scaled
 
     def _slowed_share(self, pair: int, frequency: float, head_dim: int) -> float:
-        if self.scaling == "default":
-            return 0.0
+        if self.scaling in ("default", "linear"):
+            return 1.0
         turns_per_radian = self.original_positions / math.tau
         if self.scaling == "llama3":
             turns = frequency * turns_per_radian
@@ -56,39 +56,27 @@ class Rope:
         return (pair - first) / max(last - first, 1e-3)
 
 
-def read_rope(config: Mapping[str, Any]) -> Rope:
-    """Reads `rope_theta` and `rope_scaling`, or the `rope_parameters` that replaced them."""
-    settings = {
-        name: value
-        for source in (config, config.get("rope_parameters"), config.get("rope_scaling"))
-        for name, value in (source or {}).items()
-        if value is not None
-    }
-    scaling = settings.get("type") or settings.get("rope_type", "default")
-    if scaling not in ("default", "llama3", "yarn"):
-        raise ConfigError(
-            f"RoPE scaling {scaling!r} is not implemented; use a model with llama3, yarn or none"
-        )
+def read_rope(settings: Mapping[str, Any]) -> Rope:
+    """From `rope_parameters`, into which transformers gathers the older names."""
+    settings = {name: value for name, value in settings.items() if value is not None}
+    scaling, theta = settings["rope_type"], float(settings["rope_theta"])
     if settings.get("partial_rotary_factor", 1) != 1 or settings.get("mscale_all_dim"):
         raise ConfigError("partial_rotary_factor and mscale_all_dim are not implemented")
-    theta = float(settings.get("rope_theta", 10_000))
-    if scaling == "default":
+    if scaling in ("default", "dynamic"):  # They differ only beyond the model's positions.
         return Rope(theta=theta)
-    if "factor" not in settings:
-        raise ConfigError(f"RoPE scaling {scaling!r} needs a factor; add it to config.json")
-    factor = float(settings["factor"])
-    original = settings.get("original_max_position_embeddings", config["max_position_embeddings"])
-    rope = Rope(theta=theta, scaling=scaling, factor=factor, original_positions=original)
-    if scaling == "llama3":
-        return dataclasses.replace(
-            rope,
-            slow_turns=settings.get("low_freq_factor", 1),
-            fast_turns=settings.get("high_freq_factor", 4),
-        )
-    return dataclasses.replace(
-        rope,
-        slow_turns=settings.get("beta_slow", 1),
-        fast_turns=settings.get("beta_fast", 32),
+    if scaling not in ("linear", "llama3", "yarn"):
+        raise ConfigError(f"RoPE scaling {scaling!r} is not implemented")
+    is_yarn, factor = scaling == "yarn", float(settings["factor"])
+    amplitude = settings.get("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    return Rope(
+        theta=theta,
+        scaling=scaling,
+        factor=factor,
+        original_positions=settings.get("original_max_position_embeddings", 0),
+        slow_turns=settings.get("beta_slow" if is_yarn else "low_freq_factor", 1),
+        fast_turns=settings.get("beta_fast", 32)
+        if is_yarn
+        else settings.get("high_freq_factor", 4),
         round_blend=settings.get("truncate", True),
-        amplitude=settings.get("attention_factor", 1 + 0.1 * math.log(max(factor, 1))),
+        amplitude=amplitude if is_yarn else 1,
     )

@@ -1,22 +1,10 @@
-"""A model's shape, read from its `config.json`."""
+"""A model's shape, and the tensors that it implies."""
 
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any
 
 from nebulajax.errors import ConfigError
-from nebulajax.models.rope import Rope, read_rope
-
-_ARCHITECTURES = {"qwen3": "Qwen3ForCausalLM", "llama": "LlamaForCausalLM"}
-
-# Settings that change the arithmetic, each with the one value that is implemented.
-_FIXED_SETTINGS = {
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-    "use_sliding_window": False,
-}
+from nebulajax.models.rope import Rope
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,10 +18,19 @@ class ModelSpec:
     vocab_size: int
     max_positions: int
     norm_epsilon: float
-    qk_norm: bool
+    qk_norm: bool = False
     tied_embeddings: bool
     rope: Rope
+    biased: tuple[str, ...] = ()  # Those of `self_attn` and `mlp` whose matrices have biases.
     shards: int = 1  # If it is one device's part. The heads and MLP above are then that part's.
+
+    def __post_init__(self) -> None:
+        if bad := [name for name, size in vars(self).items() if type(size) is int and size < 1]:
+            raise ConfigError(f"config.json gives it no {bad[0]}; repair it")
+        if self.heads % self.kv_heads:
+            raise ConfigError(
+                f"its {self.heads} heads do not divide among {self.kv_heads} KV heads"
+            )
 
     def shard(self, count: int) -> "ModelSpec":
         for name, size in [("KV heads", self.kv_heads), ("MLP units", self.mlp_size)]:
@@ -83,66 +80,10 @@ class ModelSpec:
         }
         if not self.tied_embeddings:
             shapes["lm_head.weight"] = (self.vocab_rows, hidden)
+        own = {f"{name}.weight": shape for name, shape in layer.items()}
+        for name, shape in layer.items():
+            if name.startswith(self.biased) and len(shape) == 2:
+                own[f"{name}.bias"] = shape[:1]
         for index in range(self.layers):
-            shapes |= {f"model.layers.{index}.{name}.weight": layer[name] for name in layer}
+            shapes |= {f"model.layers.{index}.{name}": shape for name, shape in own.items()}
         return shapes
-
-
-def read_spec(config: Mapping[str, Any]) -> ModelSpec:
-    """Reads a parsed `config.json`, and refuses by name whatever is not implemented."""
-    try:
-        _refuse_unsupported(config)
-        return _read_shape(config)
-    except ConfigError:
-        raise
-    except (AttributeError, TypeError, ValueError) as error:
-        raise ConfigError(
-            f"config.json has a value of the wrong type ({error}); repair it"
-        ) from None
-
-
-def _read_shape(config: Mapping[str, Any]) -> ModelSpec:
-    qwen3 = config["model_type"] == "qwen3"
-    hidden, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
-    kv_heads = _size(config, "num_key_value_heads", heads)
-    if heads % kv_heads:
-        raise ConfigError(f"its {heads} query heads do not divide among {kv_heads} KV heads")
-    positions = _size(config, "max_position_embeddings")
-    rope = read_rope(config)
-    return ModelSpec(
-        layers=_size(config, "num_hidden_layers"),
-        hidden_size=hidden,
-        mlp_size=_size(config, "intermediate_size"),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=_size(config, "head_dim", 128 if qwen3 else hidden // heads),
-        vocab_size=_size(config, "vocab_size"),
-        max_positions=max(positions, rope.yarn_positions),
-        norm_epsilon=float(config.get("rms_norm_eps", 1e-6)),
-        qk_norm=qwen3,
-        tied_embeddings=bool(config.get("tie_word_embeddings", False)),
-        rope=rope,
-    )
-
-
-def _refuse_unsupported(config: Mapping[str, Any]) -> None:
-    expected = _ARCHITECTURES.get(config.get("model_type", ""))
-    found = (config.get("architectures") or [expected or config.get("model_type")])[0]
-    if expected is None or found != expected:
-        supported = " or ".join(_ARCHITECTURES.values())
-        raise ConfigError(f"architecture {found} is not implemented; use a {supported} model")
-    if quantization := config.get("quantization_config"):
-        method = quantization.get("quant_method", "unknown")
-        raise ConfigError(f"{method} quantization is not implemented; use the unquantized model")
-    for name, implemented in _FIXED_SETTINGS.items():
-        if config.get(name) not in (None, implemented):
-            raise ConfigError(
-                f"{name}={config[name]!r} is not implemented; use a model with {implemented!r}"
-            )
-
-
-def _size(config: Mapping[str, Any], name: str, default: int | None = None) -> int:
-    value = config.get(name) or default
-    if not isinstance(value, int) or value <= 0:
-        raise ConfigError(f"config.json needs a positive whole number for {name}, not {value!r}")
-    return value

@@ -1,1 +1,1 @@
-"""The scheduler: a pure state machine that rebuilds batches from shared request pools."""
+"""The scheduler: a pure state machine that rebuilds each batch from all the waiting requests."""

@@ -1,15 +1,32 @@
 """How likely the target is to accept a proposal, learned from its verdicts."""
 
+import dataclasses
 import math
 
-from nebulajax.sched.lookup import LONGEST_MATCH, Match
-from nebulajax.sched.state import Request
+from nebulajax.models.drafters.lookup import LONGEST_MATCH, NO_MATCH, Match
 
 _TYPICAL = 0.7
 _PRIOR_TRIES = 8
 _FADING = 1 - 1 / 256
 _SUREST = 0.99
 _SHARED_STEP, _OWN_STEP, _MOST_DOUBT = 0.03, 0.1, 3.0
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Guess:
+    """What is guessed of one request's next tokens, and what is known of its earlier guesses."""
+
+    draft: list[int] = dataclasses.field(default_factory=list)
+    confidences: list[float] = dataclasses.field(default_factory=list)  # The draft's, in each.
+    match: Match = NO_MATCH
+    proposals: list[int] = dataclasses.field(default_factory=list)  # Those sent to be verified.
+    doubt: float = 0  # As in `DraftAcceptance`.
+    scouting: int = 0  # Rounds left in which it drafts though the usual depth is 0.
+    text: str = ""  # The request's tokens, in the form that lookup searches.
+
+    def end_round(self) -> None:
+        self.proposals = self.draft = []
+        self.confidences, self.match = [], NO_MATCH
 
 
 class _Frequency:
@@ -41,29 +58,27 @@ class DraftAcceptance:
         """Lets the next few verdicts outweigh the earlier ones."""
         self._overall.tries = _PRIOR_TRIES
 
-    def power(self, request: Request) -> float:
-        return math.exp(self._doubt + request.doubt)
+    def power(self, guess: Guess) -> float:
+        return math.exp(self._doubt + guess.doubt)
 
-    def chances(self, request: Request) -> list[float]:
-        power = self.power(request)
-        return [(each if each < _SUREST else _SUREST) ** power for each in request.confidences]
+    def chances(self, guess: Guess) -> list[float]:
+        power = self.power(guess)
+        return [(each if each < _SUREST else _SUREST) ** power for each in guess.confidences]
 
     def observe_first(self, was_accepted: bool) -> None:
         """Enough for the overall rate, and cheaper."""
         self._overall.observe(was_accepted)
 
-    def observe(self, request: Request, committed: list[int]) -> None:
+    def observe(self, guess: Guess, committed: list[int]) -> None:
         """The first proposal that was not sent is judged too, by the target's own next token."""
         surprise = 0.0
-        for token, chance, truth in zip(
-            request.draft, self.chances(request), committed, strict=False
-        ):
+        for token, chance, truth in zip(guess.draft, self.chances(guess), committed, strict=False):
             self._overall.observe(token == truth)
             surprise += chance - (token == truth)
             if token != truth:
                 break
         self._doubt = _bounded(self._doubt + _SHARED_STEP * surprise)
-        request.doubt = _bounded(request.doubt + _OWN_STEP * surprise)
+        guess.doubt = _bounded(guess.doubt + _OWN_STEP * surprise)
 
 
 class LookupAcceptance:

@@ -5,12 +5,16 @@ from collections.abc import Callable, Mapping
 
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
 from nebulajax.kv.prefixes import extend_digests
-from nebulajax.protocol import Role
-from nebulajax.sched.interface import Counters
-from nebulajax.sched.policies.base import Policy
+from nebulajax.protocol.messages import Role
+from nebulajax.sched.cohorts import Cohorts
+from nebulajax.sched.fleet import Fleet
+from nebulajax.sched.interface import Counters, Settings
+from nebulajax.sched.phase import Phase
+from nebulajax.sched.residency import Residency
 from nebulajax.sched.state import Request, Store
 
 _WORTH_WAITING_PAGES = 4
+_GROWTH_TOKENS = 128  # The room on a device to leave each request, if it may run so long.
 _PREFIX_WORTH = 0.5  # A host that has a whole prompt's KV may be this many batches fuller.
 
 _Found = dict[Store, list[int]]  # The store chosen for each model, and its pages of the prompt.
@@ -19,22 +23,31 @@ _Found = dict[Store, list[int]]  # The store chosen for each model, and its page
 class Admission:
     """A request gains pages as it grows, and keeps them in place until it ends (appendix E.1)."""
 
-    def __init__(self, policy: Policy, counters: Counters) -> None:
+    def __init__(
+        self, settings: Settings, fleet: Fleet, residency: Residency, counters: Counters
+    ) -> None:
         self.queued: collections.OrderedDict[int, Request] = collections.OrderedDict()
         self.active: dict[int, Request] = {}  # In order of admission.
         self.draining: set[Request] = set()  # Closed, but a copy may still touch their pages.
-        self.max_active = policy.fleet.max_active_requests()
-        self._policy, self._counters = policy, counters
         self.promised: dict[bytes, Request] = {}  # Pages that a target's prefill will publish.
+        self._fleet, self.residency, self._counters = fleet, residency, counters
+        self._max_active = fleet.max_active_requests()
+        self._cohorts = Cohorts(fleet, residency) if settings.policy == "cohorts" else None
+        self._must_stay_resident = settings.copies_take_cores and settings.policy == "resident"
 
-    def admit(self, lengths: Callable[[Request], Mapping[Role, int]]) -> list[Request]:
+    def fleet_changed(self) -> None:
+        self._max_active = self._fleet.max_active_requests()
+        if self._cohorts:
+            self._cohorts.fleet_changed()
+
+    def admit(self, now: int, lengths: Callable[[Request], Mapping[Role, int]]) -> list[Request]:
         """In order of arrival, while every active request could still grow by a page.
 
         One that waits for another's prefill keeps its place, and lets the rest pass.
         """
         admitted = []
         for request in self.queued.values():
-            if len(self.active) >= self.max_active:
+            if len(self.active) >= self._max_active:
                 break
             if request.awaited_digest in self.promised:
                 continue
@@ -45,9 +58,11 @@ class Admission:
             if request.awaited_digest in self.promised:
                 continue
             has_room = all(_has_room(store, needed[store.role], found[store]) for store in found)
-            if not has_room or not self._policy.admit(request):
+            if not has_room or (self._must_stay_resident and not self._stays_resident(request)):
                 break
-            self._adopt(request, found, shared)
+            if self._cohorts and not self._cohorts.join(request):
+                break
+            self._adopt(now, request, found, shared)
             self.reserve(request, needed)
             self.active[request.id] = request
             admitted.append(request)
@@ -77,17 +92,17 @@ class Admission:
                 self._withdraw_promises(request, digests)
 
     def close(self, request: Request) -> None:
-        request.closed = request.masked = True
         self.queued.pop(request.id, None)
         if self.active.pop(request.id, None):
-            self._policy.dismiss(request)
+            if self._cohorts:
+                self._cohorts.leave(request)
             for role in Role:
                 request.direct(role, None)
         self.draining.add(request)
         self.release_if_retired(request)
 
     def release_if_retired(self, request: Request) -> None:
-        if request.closed and not request.batches:
+        if request.phase is Phase.CLOSED and not request.batches:
             self.draining.remove(request)
             self._withdraw_promises(request, request.digests)
             for role in Role:
@@ -96,11 +111,20 @@ class Admission:
     def release(self, request: Request, role: Role) -> None:
         """Gives up one model's KV. No batch may refer to the request."""
         kv = request.kv[role]
-        self._policy.placement.forget(kv)
+        self.residency.forget(kv)
         if kv.store:
             self.publish(request, role, kv.valid)
             kv.store.pages.release(kv.pages)
         kv.store, kv.pages, kv.valid = None, [], 0
+
+    def _stays_resident(self, request: Request) -> bool:
+        """Where copies take the jobs' cores no restore is hidden, so past one batch KV must fit."""
+        lanes, stores = self._fleet.lanes[Role.TARGET], self._fleet.open_stores[Role.TARGET]
+        active = [each for store in stores for each in store.requests]
+        if len(active) < sum(lane.limits.batch_rows for lane in lanes):
+            return True
+        lengths = (min(len(r.tokens) + _GROWTH_TOKENS, r.max_length) for r in [*active, request])
+        return sum(map(pages_for, lengths)) <= sum(lane.limits.pages for lane in lanes)
 
     def _choose_stores(self, request: Request, lengths: Mapping[Role, int]) -> _Found:
         """For each model, the least busy host that has room, or one that has the prefix."""
@@ -112,7 +136,7 @@ class Admission:
 
         found = {}
         for role, length in lengths.items():
-            stores = self._policy.fleet.open_stores[role]
+            stores = self._fleet.open_stores[role]
             choices = [(store, _find_prefix(request, store, length)) for store in stores]
             store, pages = min(choices, key=lambda each: rank(*each)) if stores[1:] else choices[0]
             found[store] = pages
@@ -124,7 +148,7 @@ class Admission:
         is_usable = page < min(len(request.digests), (len(request.tokens) - 1) // PAGE_TOKENS)
         return request.digests[page] if is_usable and not request.scores_prompt else b""
 
-    def _adopt(self, request: Request, found: _Found, shared: int) -> None:
+    def _adopt(self, now: int, request: Request, found: _Found, shared: int) -> None:
         for store, pages in found.items():
             request.direct(store.role, store)
             kv = request.kv[store.role]
@@ -133,10 +157,11 @@ class Admission:
                 store.pages.share(pages)
                 kv.pages, kv.valid = pages, len(pages) * PAGE_TOKENS
         self.promised |= dict.fromkeys(request.digests[shared:], request)
-        if request.cached_tokens is None:  # After a preemption it would count its own.
-            request.cached_tokens = shared * PAGE_TOKENS
+        if (receipt := request.receipt).cached_tokens is None:  # Not after a preemption.
+            receipt.cached_tokens = shared * PAGE_TOKENS
+            receipt.queued_ns = now - receipt.submitted_ns
             self._counters.prompt_tokens += len(request.tokens)
-            self._counters.cached_tokens += request.cached_tokens
+            self._counters.cached_tokens += receipt.cached_tokens
 
     def _withdraw_promises(self, request: Request, digests: list[bytes]) -> None:
         for digest in digests:

@@ -1,18 +1,17 @@
-"""Whether a device would do more in the other pool, by the planner's estimate (Eq. 2 and 3)."""
+"""Whether a device would do more in the other pool, by Eq. 2 and 3."""
 
 from typing import Any
 
-from nebulajax.protocol import Role
+from nebulajax.protocol.messages import Role
 from nebulajax.sched.pace import pace_of, tokens_per_round
-from nebulajax.sched.policies.base import Policy
+from nebulajax.sched.speculation import Speculation
 
 _WORTH_A_MOVE = 1.05
 
 
-def advise(policy: Policy, requests: int, target_devices: int) -> dict[str, Any] | None:
+def advise(speculation: Speculation, requests: int, target_devices: int) -> dict[str, Any] | None:
     """The best split that is one target worker away, at the load and the costs observed now."""
-    speculation, settings = policy.speculation, policy.settings
-    pools, lanes = speculation.pools, policy.fleet.lanes
+    settings, pools, lanes = speculation.settings, speculation.pools, speculation.fleet.lanes
     if not (requests and all(lanes.values())) or pools.in_turns:
         return None
 

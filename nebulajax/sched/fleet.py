@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from nebulajax.kv.pages import pages_for
-from nebulajax.protocol import Role
-from nebulajax.sched.interface import ModelSlot, Settings
+from nebulajax.protocol.messages import Role
+from nebulajax.sched.interface import LaneSpec, Settings
 from nebulajax.sched.state import Lane, Store, Worker
 
 
@@ -15,22 +15,22 @@ class Fleet:
         # These two have only what takes batches.
         self.lanes: dict[Role, list[Lane]] = {role: [] for role in Role}
         self.open_stores: dict[Role, list[Store]] = {role: [] for role in Role}
-        for index, slots in enumerate(settings.workers):
-            self.join(index, slots)
+        for index, lanes in enumerate(settings.workers):
+            self.join(index, lanes)
         self._active_a_row = settings.max_active_requests, self._rows()
 
-    def join(self, index: int, slots: Mapping[Role, ModelSlot]) -> Worker:
+    def join(self, index: int, lanes: Mapping[Role, LaneSpec]) -> Worker:
         while index >= len(self.workers):
             self.workers.append(Worker(len(self.workers)))
         worker = self.workers[index]
         assert not worker.is_open and not any(worker.banks)
         worker.lanes, worker.is_open = {}, True
-        for role, slot in slots.items():
+        for role, spec in lanes.items():
             # F.2: any one request must fit any worker.
-            assert pages_for(slot.limits.context) <= min(slot.limits.pages, slot.store.pages)
-            if not (store := self.stores.get((slot.store.host, role))):
-                store = self.stores[slot.store.host, role] = Store(role, slot.store)
-            lane = worker.lanes[role] = Lane(worker, store, slot)
+            assert pages_for(spec.limits.context) <= min(spec.limits.pages, spec.store.pages)
+            if not (store := self.stores.get((spec.store.host, role))):
+                store = self.stores[spec.store.host, role] = Store(role, spec.store)
+            lane = worker.lanes[role] = Lane(worker, store, spec)
             if not store.lanes:
                 self.open_stores[role].append(store)
             store.lanes.append(lane)

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import msgspec
 
 from nebulajax.config import MAX_DEPTH
-from nebulajax.profile import ModelProfile
-from nebulajax.protocol import Command, Copied, Limits, Report, Role, Sampling, Scored
-from nebulajax.trace import JobRecord
+from nebulajax.protocol import messages
+from nebulajax.protocol.messages import Role
+from nebulajax.sched.profile import ModelProfile, Workload
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class HostSlot:
+class StoreSpec:
     """One model's store on one host. A host that was lost comes back under another number."""
 
     host: int = 0
@@ -25,18 +25,18 @@ class HostSlot:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ModelSlot:
+class LaneSpec:
     """One model on one worker."""
 
-    limits: Limits
+    limits: messages.Limits
     profile: ModelProfile
-    store: HostSlot
+    store: StoreSpec
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
     policy: str  # `paper`, `resident` or `cohorts`.
-    workers: tuple[Mapping[Role, ModelSlot], ...]
+    workers: tuple[Mapping[Role, LaneSpec], ...]
     max_active_requests: int  # With these workers. It follows their number.
     service_interval_ns: Mapping[Role, int]  # The paper's g.
     slack_ns: int  # The paper's Delta.
@@ -46,6 +46,11 @@ class Settings:
     copies_take_cores: bool = False  # The targets are CPU workers.
     network_bytes_per_ns: float = 1.25  # Between hosts, until a copy has been observed.
 
+    @property
+    def keeps_kv(self) -> bool:
+        """Whether pages stay on a device when their bank is freed."""
+        return self.policy != "paper"
+
 
 class Submit(NamedTuple):
     """`max_tokens` must leave the request within the targets' context."""
@@ -53,7 +58,7 @@ class Submit(NamedTuple):
     request: int
     prompt: list[int]
     max_tokens: int
-    sampling: Sampling
+    sampling: messages.Sampling
     stop_token_ids: frozenset[int]
     prefilled: bool = False  # For timed devices only: the host is taken to hold the prompt's KV.
 
@@ -66,7 +71,7 @@ class Joined(NamedTuple):
     """A worker is ready: one that was lost, or a new one with the next index."""
 
     worker: int
-    slots: Mapping[Role, ModelSlot]
+    lanes: Mapping[Role, LaneSpec]
 
 
 class Drain(NamedTuple):
@@ -104,12 +109,12 @@ class Move(NamedTuple):
 
 class Moved(NamedTuple):
     id: int
-    copied: Copied | None  # None if it failed.
+    copied: messages.Copied | None  # None if it failed.
 
 
 class Send(NamedTuple):
     worker: int
-    command: Command
+    command: messages.Command
 
 
 class Emit(msgspec.Struct, frozen=True, gc=False):
@@ -120,12 +125,22 @@ class Emit(msgspec.Struct, frozen=True, gc=False):
     finish_reason: str | None
     cached_tokens: int = 0  # Of the prompt, which the target did not have to compute.
     queued_ns: int = 0
-    scored: list[Scored] = []  # The tokens', if they were asked for.
-    prompt_scored: list[Scored] = []  # With the first token.
+    scored: list[messages.Scored] = []  # The tokens', if they were asked for.
+    prompt_scored: list[messages.Scored] = []  # With the first token.
     error: str | None = None
 
 
-Event = Submit | Cancel | Report | Joined | Drain | Lost | HostLost | Moved
+class JobRecord(NamedTuple):
+    worker: int
+    role: Role
+    rows: int
+    workload: Workload
+    stamps: messages.Stamps
+    restored_bytes: int
+    written_bytes: int
+
+
+Event = Submit | Cancel | messages.Report | Joined | Drain | Lost | HostLost | Moved
 Action = Send | Emit | Move | Drained | JobRecord
 
 

@@ -4,11 +4,12 @@ import itertools
 from typing import NamedTuple
 
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
-from nebulajax.profile import Workload
-from nebulajax.protocol import STAGES, Job, Role
+from nebulajax.protocol.messages import STAGES, Job, Role
 from nebulajax.sched.admission import Admission
 from nebulajax.sched.interface import Counters, Move, Moved
-from nebulajax.sched.policies.base import Policy
+from nebulajax.sched.phase import Phase
+from nebulajax.sched.profile import Workload
+from nebulajax.sched.speculation import Speculation
 from nebulajax.sched.state import Request, Store
 
 _LATENCY_NS = 5_000_000  # Of a copy: a call to each of two hosts.
@@ -26,10 +27,10 @@ class _Copying(NamedTuple):
 
 
 class Mover:
-    def __init__(self, policy: Policy, admission: Admission, counters: Counters) -> None:
-        self._fleet, self._speculation = policy.fleet, policy.speculation
+    def __init__(self, speculation: Speculation, admission: Admission, counters: Counters) -> None:
+        self._fleet, self._speculation = speculation.fleet, speculation
         self._admission, self._counters = admission, counters
-        self._byte_ns = 1 / policy.settings.network_bytes_per_ns
+        self._byte_ns = 1 / speculation.settings.network_bytes_per_ns
         self._ids = itertools.count()
         self.copying: dict[int, _Copying] = {}
         self._awaited: dict[Request, int] = {}
@@ -48,7 +49,8 @@ class Mover:
         settled = (
             each
             for each in reversed(source.requests)
-            if each.decoding and not each.masked and each.committed_ns > each.resumed_ns
+            if Phase.PREFILLING < each.phase < Phase.SUSPENDED
+            and each.committed_ns > each.resumed_ns
         )
         for request in itertools.islice(settled, _CANDIDATES):
             left = min(request.max_length - len(request.tokens), _LIKELY_TOKENS)

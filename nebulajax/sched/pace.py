@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from nebulajax.profile import Workload
-from nebulajax.protocol import Job, Role
+from nebulajax.protocol.messages import Job, Role
+from nebulajax.sched.profile import Workload
 
 
 class Pools(NamedTuple):

@@ -5,22 +5,25 @@ request's are. Once every batch that has it has retired or been lost, nothing to
 *resumes* from its committed tokens and whatever KV is known to be in the store.
 """
 
-from nebulajax.protocol import Role
-from nebulajax.sched.interface import Counters, Emit, Move
+from nebulajax.protocol.messages import Role
+from nebulajax.sched.admission import Admission
+from nebulajax.sched.fleet import Fleet
+from nebulajax.sched.interface import Emit, Move
 from nebulajax.sched.moves import Mover
-from nebulajax.sched.policies.base import Policy
+from nebulajax.sched.phase import Phase
 from nebulajax.sched.requests import Requests
-from nebulajax.sched.state import SUSPECT_STRIKES, Batch, Phase, Request
+from nebulajax.sched.state import SUSPECT_STRIKES, Batch, BatchState, Request
 
 _BALANCE_EVERY_NS = 50_000_000
 _MOST_MOVES = 16  # For each model, each time.
 
 
 class Recovery:
-    def __init__(self, policy: Policy, requests: Requests, counters: Counters) -> None:
-        self.mover = Mover(policy, requests.admission, counters)
+    def __init__(
+        self, fleet: Fleet, admission: Admission, requests: Requests, mover: Mover
+    ) -> None:
+        self._fleet, self._admission, self._requests, self.mover = fleet, admission, requests, mover
         self.suspended: dict[Request, None] = {}
-        self._fleet, self._requests = policy.fleet, requests
         self._next_balance_ns = 0
         self._has_masked = False
 
@@ -36,21 +39,19 @@ class Recovery:
             kv.roll_back(given.start)
             kv.strikes += is_to_blame
             is_proved = is_to_blame and len(batch.rows) == 1 and kv.strikes > SUSPECT_STRIKES
-            if is_proved and role is Role.TARGET and not request.closed:
+            if is_proved and role is Role.TARGET and request.phase is not Phase.CLOSED:
                 error = f"{kv.strikes} workers in a row died while computing this request."
                 emits.append(self._requests.fail(request, error))
-        if batch.phase is Phase.STARTED:
-            for pool in batch.awaited_in:
-                pool.predecessor_finished(batch)
+        if batch.state is BatchState.STARTED:
+            for waitlist in batch.awaited_in:
+                waitlist.predecessor_finished(batch)
         return emits
 
     def fleet_changed(self) -> None:
-        requests, admission = self._requests, self._requests.admission
-        admission.max_active = self._fleet.max_active_requests()
         # That decides which models a request needs, and how many pages.
-        is_general = requests.draft_context != self._fleet.draft_context()
-        requests.draft_context = self._fleet.draft_context()
-        for request in admission.active.values():
+        is_general = self._requests.draft_context != self._fleet.draft_context()
+        self._requests.draft_context = self._fleet.draft_context()
+        for request in self._admission.active.values():
             if is_general:
                 self._suspend(request)
             for role, kv in request.kv.items():
@@ -68,7 +69,7 @@ class Recovery:
             self._balance()
         moves = []
         for request in list(self.suspended):
-            if request.closed:
+            if request.phase is Phase.CLOSED:
                 del self.suspended[request]
             elif not request.batches and not self.mover.awaits_copy(request):
                 moves += self._resume(request, now)
@@ -84,28 +85,17 @@ class Recovery:
                 self._suspend(chosen[0])
 
     def _suspend(self, request: Request) -> None:
-        if not request.masked:
-            self._requests.withdraw(request)
+        if not request.is_masked:
+            self._requests.suspend(request)
             self.suspended[request], self._has_masked = None, True
 
     def _resume(self, request: Request, now: int) -> list[Move]:
-        admission, last = self._requests.admission, len(request.tokens) - 1
         for role, kv in request.kv.items():
-            kv.roll_back(last)  # Beyond it lie proposals.
+            kv.roll_back(len(request.tokens) - 1)  # Beyond it lie proposals.
             kv.version, kv.prefilling = 0, False  # A lost batch may or may not have left its own.
             if kv.destination is not kv.store and (move := self.mover.start(request, role)):
                 return [move]
-            admission.publish(request, role, kv.valid)
+            self._admission.publish(request, role, kv.valid)
         del self.suspended[request]
-        target = request.kv[Role.TARGET]
-        lengths = self._requests.lengths(request, len(request.tokens))
-        if not (target.store and admission.reserve(request, lengths)):
-            self._requests.preempt(request)
-            return []
-        request.decoding &= target.valid == last
-        del request.prompt_scored[target.valid :]
-        request.forget_proposals()
-        request.masked = request.round_open = request.drafted = False
-        request.reserved, request.resumed_ns = 0, now
-        self._requests.advance(request, now)
+        self._requests.resume(request, now)
         return []

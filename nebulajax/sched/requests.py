@@ -1,8 +1,6 @@
-"""A request's life: which job it needs next, and what each result commits.
+"""A request's life: which job it needs next, what each result commits, and every change of phase.
 
-    queued -> prefill (both models at once) -> draft -> verify -> draft -> ... -> closed
-
-Each stage enters its pool as soon as its predecessor starts, so it can be planned ahead (F.1).
+Each stage enters its waitlist as soon as its predecessor starts, so it can be planned ahead (F.1).
 """
 
 import itertools
@@ -11,51 +9,43 @@ from collections.abc import Iterator
 import msgspec
 
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
-from nebulajax.protocol import (
-    DRAFT_CATCH_UP,
-    NOT_FINITE,
-    STAGES,
-    Finished,
-    Job,
-    Role,
-    RowInput,
-    Scored,
-)
+from nebulajax.protocol import messages
+from nebulajax.protocol.messages import STAGES, Finished, Job, Role, RowInput, Scored
 from nebulajax.sched.admission import Admission
-from nebulajax.sched.interface import Counters, Emit, Settings, Submit
-from nebulajax.sched.policies.base import Policy
-from nebulajax.sched.state import SUSPECT_STRIKES, Batch, Request, Row
+from nebulajax.sched.interface import Counters, Emit, Submit
+from nebulajax.sched.phase import Phase
+from nebulajax.sched.speculation import Speculation
+from nebulajax.sched.state import SUSPECT_STRIKES, Batch, Receipt, Request, Row
 
 _NOT_FINITE_ERROR = "The model's logits are not finite; check its weights, or try dtype=float32."
 
 
 class Requests:
-    def __init__(self, settings: Settings, policy: Policy, counters: Counters) -> None:
-        self.admission = Admission(policy, counters)
-        self._placement, self._counters = policy.placement, counters
-        self._speculation, self._shared_cores = policy.speculation, settings.shared_cores
-        self.draft_context = policy.fleet.draft_context()
+    def __init__(self, admission: Admission, speculation: Speculation, counters: Counters) -> None:
+        self._admission, self._residency, self._counters = admission, admission.residency, counters
+        self._speculation, self._shared_cores = speculation, speculation.settings.shared_cores
+        self.draft_context = speculation.fleet.draft_context()
         self._interrupted = False
         self._arrivals = itertools.count()
         self._starved: dict[Request, None] = {}  # They need a host page to go on.
 
     def submit(self, submit: Submit, now: int) -> None:
-        request = self.admission.queued[submit.request] = Request(
+        request = self._admission.queued[submit.request] = Request(
             id=submit.request,
             arrival=next(self._arrivals),
             tokens=list(submit.prompt),
             max_length=len(submit.prompt) + submit.max_tokens,
             sampling=submit.sampling,
             stop_token_ids=submit.stop_token_ids,
-            submitted_ns=now,
+            receipt=Receipt(now),
         )
         if submit.prefilled:
-            request.decoding = True
+            request.starts_in = Phase.BETWEEN_ROUNDS
             for kv in request.kv.values():
                 kv.valid = len(request.tokens) - 1
 
     def cancel(self, request_id: int) -> None:
-        admission = self.admission
+        admission = self._admission
         if request := admission.active.get(request_id) or admission.queued.get(request_id):
             self._interrupted = True
             self._close(request)
@@ -71,22 +61,21 @@ class Requests:
         while self._starved:
             oldest = min(self._starved, key=lambda request: request.arrival)
             del self._starved[oldest]
-            self.advance(oldest, now)
+            self._advance(oldest, now)
             if oldest in self._starved:
                 youngest = max(self._rivals(oldest), key=lambda request: request.arrival)
-                if youngest is oldest or self.admission.draining:
+                if youngest is oldest or self._admission.draining:
                     return
-                self.preempt(youngest)
-        admitted = self.admission.admit(lambda each: self.lengths(each, len(each.tokens)))
-        self._speculation.adapt(len(self.admission.active))
+                self._preempt(youngest)
+        admitted = self._admission.admit(now, lambda each: self._lengths(each, len(each.tokens)))
+        self._speculation.adapt(len(self._admission.active))
         for request in admitted:
-            if request.queued_ns is None:
-                request.queued_ns = now - request.submitted_ns
-            self.advance(request, now)
+            request.enter(request.starts_in)
+            self._advance(request, now)
 
     def _rivals(self, request: Request) -> Iterator[Request]:
         """Those with pages in one of its stores, itself included."""
-        for other in self.admission.active.values():
+        for other in self._admission.active.values():
             if any(
                 kv.store and kv.store is other.kv[role].store for role, kv in request.kv.items()
             ):
@@ -105,16 +94,16 @@ class Requests:
     def _input_for(self, batch: Batch, row: Row) -> RowInput:
         request = row.request
         start, tokens = request.kv[batch.lane.role].valid, request.tokens
-        if request.masked:
+        if request.is_masked:
             return RowInput()
         if batch.job is Job.PREFILL:
             first_token = batch.lane.role is Role.TARGET and row.reach == len(tokens)
             return RowInput(start, tokens[start : row.reach], int(first_token), request.sampling)
         if batch.job is Job.VERIFY:
-            if request.proposals is not request.draft:
-                kept = _agreement(request.draft, request.proposals)
+            if request.guess.proposals is not request.guess.draft:
+                kept = _agreement(request.guess.draft, request.guess.proposals)
                 request.kv[Role.DRAFT].roll_back(len(tokens) + kept)
-            fed = tokens[start:] + request.proposals
+            fed = tokens[start:] + request.guess.proposals
             return RowInput(start, fed, len(fed), request.sampling)
         if not (depth := min(request.depth, self._draft_room(request))):
             return RowInput()
@@ -123,17 +112,18 @@ class Requests:
 
     def job_started(self, request: Request, batch: Batch, now: int) -> None:
         if batch.job is Job.DRAFT:
-            request.drafted = True
-            self._placement.enter(request, Role.TARGET, Job.VERIFY, now, batch)
+            request.enter(Phase.DRAFTED)
+            self._residency.enter(request, Role.TARGET, Job.VERIFY, now, batch)
         elif batch.job is Job.VERIFY:
-            request.verifying, request.round_open, request.drafted = batch, False, False
-            self.advance(request, now)
+            request.enter(Phase.BETWEEN_ROUNDS)
+            request.verifying = batch
+            self._advance(request, now)
 
     def job_finished(self, batch: Batch, report: Finished, now: int) -> list[Emit]:
         emits, role = [], batch.lane.role
         results = zip(batch.rows, batch.inputs, report.tokens, strict=True)
         for index, (row, given, chosen) in enumerate(results):
-            if (request := row.request).masked:
+            if (request := row.request).is_masked:
                 continue
             if given.tokens and index not in report.failures:
                 request.kv[role].valid = row.copy.valid = given.end(batch.job)
@@ -141,29 +131,28 @@ class Requests:
             if index in report.failures:
                 emits.append(self.fail(request, report.failures[index]))
             elif batch.job is Job.DRAFT:
-                request.draft, request.confidences = chosen, report.confidences[index]
+                request.guess.draft, request.guess.confidences = chosen, report.confidences[index]
             elif batch.job is Job.VERIFY:
                 emits.append(self._commit(request, self._accept(request, chosen), scored, now))
             else:
                 request.kv[role].prefilling = False
                 request.prompt_scored += scored[: len(given.followers)]
                 if chosen:
-                    request.decoding = True
+                    request.enter(Phase.BETWEEN_ROUNDS)
                     emits.append(self._commit(request, chosen, scored[len(given.followers) :], now))
-            if not request.round_open:
-                self.advance(request, now)
+            self._advance(request, now)
         if batch.job is Job.VERIFY:
-            self._speculation.adapt(len(self.admission.active), batch)
+            self._speculation.adapt(len(self._admission.active), batch)
         return emits
 
     def job_retired(self, batch: Batch) -> None:
         for row in batch.rows:
             request = row.request
             request.batches -= 1
-            if request.masked:
-                self.admission.release_if_retired(request)
+            if request.is_masked:
+                self._admission.release_if_retired(request)
             elif batch.job is Job.PREFILL:
-                self.admission.publish(request, batch.lane.role, row.reach)
+                self._admission.publish(request, batch.lane.role, row.reach)
             else:
                 request.kv[batch.lane.role].strikes = 0
 
@@ -172,54 +161,72 @@ class Requests:
         self._close(request)
         return Emit(request.id, [], "error", error=error)
 
-    def withdraw(self, request: Request) -> None:
-        """Masks its rows, and takes it out of every pool."""
-        request.masked = True
+    def suspend(self, request: Request) -> None:
+        is_prefilling = request.phase is Phase.PREFILLING
+        request.starts_in = Phase.PREFILLING if is_prefilling else Phase.BETWEEN_ROUNDS
+        self._mask(request, Phase.SUSPENDED)
+
+    def resume(self, request: Request, now: int) -> None:
+        """From its committed tokens, and the KV that is in its stores."""
+        target, length = request.kv[Role.TARGET], len(request.tokens)
+        if not (target.store and self._admission.reserve(request, self._lengths(request, length))):
+            return self._preempt(request)
+        request.enter(request.starts_in if target.valid == length - 1 else Phase.PREFILLING)
+        del request.prompt_scored[target.valid :]
+        request.guess.end_round()
+        request.verifying, request.reserved, request.resumed_ns = None, 0, now
+        return self._advance(request, now)
+
+    def _mask(self, request: Request, phase: Phase) -> None:
+        request.enter(phase)
         for role, kv in request.kv.items():
-            if kv.pool is not None:
-                self._placement.leave(request, role)
+            if kv.waitlist is not None:
+                self._residency.leave(request, role)
         self._starved.pop(request, None)
 
-    def advance(self, request: Request, now: int) -> None:
-        """Puts the request in the pools of whatever it can do next. Safe to call at any time."""
-        if request.masked or request.round_open:
+    def _advance(self, request: Request, now: int) -> None:
+        """Puts the request on the waitlists of whatever it can do next. Safe at any time."""
+        if (phase := request.phase) > Phase.BETWEEN_ROUNDS:
             return
+        is_prefilling = phase is Phase.PREFILLING
         # How long the request can be once the target's current job ends.
         length = len(request.tokens)
-        if request.verifying or not request.decoding:
-            length += len(request.proposals) + 1
+        if request.verifying or is_prefilling:
+            length += len(request.guess.proposals) + 1
         depth = self._speculation.depth_for(request, self._draft_room(request))
         draft = request.kv[Role.DRAFT]
-        draft_behind = depth > 0 and (draft.prefilling or length - draft.valid > DRAFT_CATCH_UP)
-        if not depth and draft.pool is not None:
-            self._placement.leave(request, Role.DRAFT)
+        draft_behind = depth > 0 and (
+            draft.prefilling or length - draft.valid > messages.DRAFT_CATCH_UP
+        )
+        if not depth and draft.waitlist is not None:
+            self._residency.leave(request, Role.DRAFT)
             draft.prefilling = False
         reach = length + max(depth, self._speculation.lookup_depth)
 
-        if not request.decoding:
+        if is_prefilling:
             self._prefill(request, Role.TARGET, now)
             if self._shared_cores:
                 return  # The draft's prefill would delay the first token.
         elif request.verifying and (draft_behind or length >= request.max_length):
             return  # What comes next depends on the verdict.
         elif reach > request.reserved:
-            if not self.admission.reserve(request, self.lengths(request, reach)):
+            if not self._admission.reserve(request, self._lengths(request, reach)):
                 if not request.verifying:
                     self._starved[request] = None
                 return
             request.reserved = pages_for(reach) * PAGE_TOKENS
         if draft_behind:
             self._prefill(request, Role.DRAFT, now)
-        elif request.decoding:
-            request.round_open, request.depth = True, depth
-            request.reach = min(reach, request.max_length)
+        elif not is_prefilling:
+            request.enter(Phase.ROUND_OPEN)
+            request.depth, request.reach = depth, min(reach, request.max_length)
             role = Role.DRAFT if depth else Role.TARGET
-            self._placement.enter(request, role, STAGES[role], now, request.verifying)
+            self._residency.enter(request, role, STAGES[role], now, request.verifying)
 
     def _prefill(self, request: Request, role: Role, now: int) -> None:
         if not request.kv[role].prefilling:
             request.kv[role].prefilling = True
-            self._placement.enter(request, role, Job.PREFILL, now)
+            self._residency.enter(request, role, Job.PREFILL, now)
 
     def _draft_room(self, request: Request) -> int:
         """0 for the last token, beyond the draft's context, and if it seems to kill drafts."""
@@ -227,7 +234,7 @@ class Requests:
             return 0
         return max(min(request.max_length - 1, self.draft_context + 1) - len(request.tokens), 0)
 
-    def lengths(self, request: Request, length: int) -> dict[Role, int]:
+    def _lengths(self, request: Request, length: int) -> dict[Role, int]:
         """The host tokens that each model needs for a request of `length`."""
         lengths = {Role.TARGET: min(length, request.max_length)}
         if self.draft_context and self._draft_room(request):
@@ -236,18 +243,20 @@ class Requests:
 
     def _accept(self, request: Request, chosen: list[int]) -> list[int]:
         """The proposals that the target chose too, and then its own next token."""
-        accepted = _agreement(request.proposals, chosen)
+        proposals = request.guess.proposals
+        accepted = _agreement(proposals, chosen)
         self._counters.rounds += 1
-        self._counters.proposed_tokens += len(request.proposals)
+        self._counters.proposed_tokens += len(proposals)
         self._counters.accepted_tokens += accepted
-        for place in range(len(request.proposals)):
+        for place in range(len(proposals)):
             self._counters.proposed_by_position[place] += 1
             self._counters.accepted_by_position[place] += place < accepted
         for kv in request.kv.values():
             kv.roll_back(len(request.tokens) + accepted)
         committed = chosen[: accepted + 1]
-        self._speculation.observe(request, committed)
-        request.forget_proposals()
+        self._speculation.observe(request.guess, committed)
+        request.guess.end_round()
+        request.verifying = None
         return committed
 
     def _commit(self, request: Request, tokens: list[int], scored: list[Scored], now: int) -> Emit:
@@ -255,7 +264,7 @@ class Requests:
         if not request.stop_token_ids.isdisjoint(tokens):
             last = next(at for at, token in enumerate(tokens) if token in request.stop_token_ids)
             tokens, reason = tokens[: last + 1], "stop"
-        elif tokens[-1] == NOT_FINITE:
+        elif tokens[-1] == messages.NOT_FINITE:
             tokens, reason = tokens[:-1], "error"
         request.tokens += tokens
         request.committed_ns = now
@@ -265,16 +274,16 @@ class Requests:
         if reason:
             self._close(request)
         prompt_scored, request.prompt_scored = request.prompt_scored, []
-        facts = (request.cached_tokens or 0, request.queued_ns or 0)
+        facts = (request.receipt.cached_tokens or 0, request.receipt.queued_ns)
         error = _NOT_FINITE_ERROR if reason == "error" else None
         return Emit(request.id, tokens, reason, *facts, scored[: len(tokens)], prompt_scored, error)
 
-    def preempt(self, request: Request) -> None:
+    def _preempt(self, request: Request) -> None:
         """It is admitted again later. The text is the same, as it depends on the seed alone."""
         self._close(request)
         self._counters.preemptions += 1
         self._interrupted = True
-        heir = self.admission.queued[request.id] = Request(
+        heir = self._admission.queued[request.id] = Request(
             id=request.id,
             arrival=request.arrival,
             tokens=list(request.tokens),
@@ -282,16 +291,15 @@ class Requests:
             sampling=request.sampling,
             stop_token_ids=request.stop_token_ids,
             committed_ns=request.committed_ns,
-            cached_tokens=request.cached_tokens,
-            queued_ns=request.queued_ns,
+            receipt=request.receipt,
         )
         for role, kv in request.kv.items():
             heir.kv[role].strikes = kv.strikes
-        self.admission.queued.move_to_end(request.id, last=False)
+        self._admission.queued.move_to_end(request.id, last=False)
 
     def _close(self, request: Request) -> None:
-        self.withdraw(request)
-        self.admission.close(request)
+        self._mask(request, Phase.CLOSED)
+        self._admission.close(request)
 
 
 def _with_extras(given: RowInput, request: Request, batch: Batch) -> RowInput:

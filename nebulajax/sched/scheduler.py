@@ -8,60 +8,40 @@ import heapq
 import itertools
 from collections.abc import Iterable
 
-from nebulajax.profile import Workload
-from nebulajax.protocol import (
-    STAGES,
-    Finished,
-    Input,
-    Job,
-    Prepare,
-    Retired,
-    RowLayout,
-    Started,
-    as_drafted,
-)
+from nebulajax.protocol import messages
+from nebulajax.protocol.messages import STAGES, Job
+from nebulajax.sched import interface
+from nebulajax.sched.admission import Admission
 from nebulajax.sched.fleet import Fleet
-from nebulajax.sched.interface import (
-    Action,
-    Cancel,
-    Counters,
-    Drain,
-    Drained,
-    Emit,
-    Event,
-    HostLost,
-    Joined,
-    Lost,
-    Moved,
-    Send,
-    Settings,
-    Submit,
-)
-from nebulajax.sched.policies.base import Decision, Policy
+from nebulajax.sched.interface import Action, Counters, Emit, Event, Send, Settings
+from nebulajax.sched.moves import Mover
+from nebulajax.sched.policies.base import Decision
 from nebulajax.sched.policies.cohorts import CohortPolicy
 from nebulajax.sched.policies.paper import PaperPolicy
 from nebulajax.sched.policies.resident import ResidentPolicy
+from nebulajax.sched.profile import Workload
 from nebulajax.sched.recovery import Recovery
 from nebulajax.sched.requests import Requests
-from nebulajax.sched.state import Batch, Lane, Phase, Row, Worker
-from nebulajax.trace import JobRecord
+from nebulajax.sched.residency import Residency
+from nebulajax.sched.speculation import Speculation
+from nebulajax.sched.state import Batch, BatchState, Lane, Row, Worker
 
-_POLICIES: dict[str, type[Policy]] = {
-    "paper": PaperPolicy,
-    "resident": ResidentPolicy,
-    "cohorts": CohortPolicy,
-}
+_POLICIES = {"paper": PaperPolicy, "resident": ResidentPolicy, "cohorts": CohortPolicy}
 
-_FleetEvent = Joined | Drain | Lost | HostLost
+_FleetEvent = interface.Joined | interface.Drain | interface.Lost | interface.HostLost
 
 
 class Scheduler:
     def __init__(self, settings: Settings) -> None:
         self.counters, self.fleet = Counters(), Fleet(settings)
         self.workers = self.fleet.workers
-        self.policy = _POLICIES[settings.policy](settings, self.fleet)
-        self.requests = Requests(settings, self.policy, self.counters)
-        self.recovery = Recovery(self.policy, self.requests, self.counters)
+        self.residency = Residency(keeps_kv=settings.keeps_kv)
+        self.speculation = Speculation(settings, self.fleet)
+        self.admission = Admission(settings, self.fleet, self.residency, self.counters)
+        self.requests = Requests(self.admission, self.speculation, self.counters)
+        mover = Mover(self.speculation, self.admission, self.counters)
+        self.recovery = Recovery(self.fleet, self.admission, self.requests, mover)
+        self.policy = _POLICIES[settings.policy](settings, self.fleet, self.speculation)
         self._batches: dict[int, Batch] = {}
         self._batch_ids = itertools.count(1)
         # A step looks only at what may have changed, so it costs no more with more workers.
@@ -92,40 +72,41 @@ class Scheduler:
         return [*(send for batch in batches for send in self._progress(batch)), *results]
 
     def _apply(self, now: int, event: Event) -> Iterable[Action]:
-        if isinstance(event, Submit):
+        if isinstance(event, interface.Submit):
             self.requests.submit(event, now)
-        elif isinstance(event, Cancel):
+        elif isinstance(event, interface.Cancel):
             self.requests.cancel(event.request)
-        elif isinstance(event, Moved):
+        elif isinstance(event, interface.Moved):
             self.recovery.mover.finish(event)
         elif isinstance(event, _FleetEvent):
             return self._change_fleet(event)
         elif batch := self._batches.get(event.batch):
-            # A report that does not follow from the batch's phase is stale, and is dropped.
-            match event, batch.phase:
-                case Started() as started, Phase.FED:
+            # A report that does not follow from the batch's state is stale, and is dropped.
+            match event, batch.state:
+                case messages.Started() as started, BatchState.FED:
                     self._started(now, batch, started)
-                case Finished() as finished, Phase.STARTED:
+                case messages.Finished() as finished, BatchState.STARTED:
                     return self._finished(now, batch, finished)
-                case Retired() as retired, Phase.FINISHED:
+                case messages.Retired() as retired, BatchState.FINISHED:
                     return [self._retired(batch, retired), *self._drained(batch.lane.worker)]
         return ()
 
     def _change_fleet(self, event: _FleetEvent) -> list[Action]:
         actions: list[Action] = []
         match event:
-            case Joined(index, slots):
-                self._offer(self.fleet.join(index, slots))
-            case Drain(index):
+            case interface.Joined(index, lanes):
+                self._offer(self.fleet.join(index, lanes))
+            case interface.Drain(index):
                 self._close(self.workers[index])
                 self.workers[index].is_draining = True
                 actions += self._drained(self.workers[index])
-            case Lost(index):
+            case interface.Lost(index):
                 actions += self._lose(self.workers[index], may_blame=True)
-            case HostLost(host):
+            case interface.HostLost(host):
                 for worker in self.fleet.give_up(host):
                     actions += self._lose(worker, may_blame=False)
-        self.policy.fleet_changed()
+        self.speculation.fleet_changed()
+        self.admission.fleet_changed()
         self.recovery.fleet_changed()
         for worker in self.workers:  # Whatever each was waiting for may have changed.
             self._wake(worker)
@@ -135,19 +116,20 @@ class Scheduler:
         self.fleet.close(worker)
         self._to_plan.pop(worker, None)
         for lane in worker.lanes.values():
-            self.policy.placement.vacate(lane)
+            self.residency.vacate(lane)
 
-    def _drained(self, worker: Worker) -> list[Drained]:
-        return [Drained(worker.index)] if worker.is_draining and not any(worker.banks) else []
+    def _drained(self, worker: Worker) -> list[interface.Drained]:
+        is_drained = worker.is_draining and not any(worker.banks)
+        return [interface.Drained(worker.index)] if is_drained else []
 
     def _lose(self, worker: Worker, *, may_blame: bool) -> list[Emit]:
         batches = sorted(filter(None, worker.banks), key=lambda batch: batch.id)
         # It may have died before it could say that the job had started, or in a write-back.
-        running = [batch for batch in batches if Phase.FED <= batch.phase <= Phase.STARTED]
-        suspect = [*running, *(batch for batch in batches if batch.phase is Phase.FINISHED)][:1]
+        fed = [batch for batch in batches if batch.state >= BatchState.FED]
+        suspect = min(fed, key=lambda batch: batch.state is BatchState.FINISHED, default=None)
         emits = []
         for batch in batches:
-            emits += self.recovery.abandon(batch, is_to_blame=may_blame and batch in suspect)
+            emits += self.recovery.abandon(batch, is_to_blame=may_blame and batch is suspect)
         for batch in batches:
             self._release(batch)
         worker.latest, worker.is_draining = None, False
@@ -173,7 +155,7 @@ class Scheduler:
         first = turns.index((worker.latest.lane, worker.latest.job)) + 1 if worker.latest else 0
         retries = []
         for lane, job in turns[first:] + turns[:first]:
-            if not lane.store.waiting[job] or not (decision := self.policy.build(now, lane, job)):
+            if not lane.store.waiting[job] or not (decision := self.policy.choose(now, lane, job)):
                 continue
             if decision.rows:
                 return self._freeze(lane, job, decision)
@@ -196,46 +178,46 @@ class Scheduler:
         worker.banks[bank] = worker.latest = self._batches[batch.id] = batch
         del self._to_plan[worker]
         self._to_progress[batch] = None
-        self.policy.placement.reserve(batch)
+        self.residency.reserve(batch)
         for row in batch.rows:
             row.request.batches += 1
 
     def _progress(self, batch: Batch) -> list[Send]:
         """The progress path: sends a frozen batch's layout, then its input, as each is ready."""
         lane, sends = batch.lane, []
-        if batch.phase is Phase.FROZEN:
+        if batch.state is BatchState.FROZEN:
             for row in batch.rows:
                 writer = row.request.kv[lane.role].writer
-                if writer and not row.request.masked and not self._is_resident(writer, lane):
+                if writer and not row.request.is_masked and not self._is_resident(writer, lane):
                     writer.awaited_by[batch] = None  # A restore reads what it writes back.
                     return []
-            batch.phase = Phase.PREPARED
+            batch.state = BatchState.PREPARED
             layouts = [self._layout(lane, row) for row in batch.rows]
-            prepare = Prepare(batch.id, batch.bank, lane.role, batch.job, layouts)
+            prepare = messages.Prepare(batch.id, batch.bank, lane.role, batch.job, layouts)
             sends.append(Send(lane.worker.index, prepare))
-        if batch.phase is Phase.PREPARED:
+        if batch.state is BatchState.PREPARED:
             for row in batch.rows:
                 before = row.predecessor
-                if before and before.phase is not Phase.FINISHED and not row.request.masked:
+                if before and before.state is not BatchState.FINISHED and not row.request.is_masked:
                     before.awaited_by[batch] = None
                     return sends
             self._feed(batch)
-            sends.append(Send(lane.worker.index, Input(batch.id, batch.inputs)))
+            sends.append(Send(lane.worker.index, messages.Input(batch.id, batch.inputs)))
         return sends
 
     def _is_resident(self, writer: Batch, lane: Lane) -> bool:
-        return writer.lane is lane and self.policy.keeps_kv
+        return writer.lane is lane and self.residency.keeps_kv
 
-    def _layout(self, lane: Lane, row: Row) -> RowLayout:
+    def _layout(self, lane: Lane, row: Row) -> messages.RowLayout:
         kv, copy = row.request.kv[lane.role], row.copy
-        start = copy.valid if self.policy.keeps_kv else 0
-        if row.request.masked:
-            return RowLayout(kv.pages, copy.pages, start, start, kv.version)
+        start = copy.valid if self.residency.keeps_kv else 0
+        if row.request.is_masked:
+            return messages.RowLayout(kv.pages, copy.pages, start, start, kv.version)
         copy.valid = kv.valid
-        return RowLayout(kv.pages, copy.pages, start, kv.valid, kv.version)
+        return messages.RowLayout(kv.pages, copy.pages, start, kv.valid, kv.version)
 
     def _feed(self, batch: Batch) -> None:
-        batch.phase, lane = Phase.FED, batch.lane
+        batch.state, lane = BatchState.FED, batch.lane
         batch.inputs = self.requests.inputs_for(batch)
         for row, given in zip(batch.rows, batch.inputs, strict=True):
             row.predecessor = None  # Or every batch would keep all earlier ones alive.
@@ -244,40 +226,40 @@ class Scheduler:
                 self.counters.migrations += kv.last_run not in (None, lane)
                 kv.version, kv.writer, kv.last_run = batch.id, batch, lane
 
-    def _started(self, now: int, batch: Batch, report: Started) -> None:
+    def _started(self, now: int, batch: Batch, report: messages.Started) -> None:
         cost, worker = batch.lane.cost, batch.lane.worker
         cost.restore.observe(report.restored)
         batch.restored_bytes = report.restored.nbytes
         self.counters.h2d_bytes += batch.restored_bytes
-        batch.phase, batch.workload = Phase.STARTED, Workload.of(batch.job, batch.inputs)
+        batch.state, batch.workload = BatchState.STARTED, Workload.of(batch.job, batch.inputs)
         batch.end_ns = now + cost.job_ns(batch.workload)  # Eq. 4.
         batch.write_back_ns = cost.write_back.time_ns(batch.workload.tokens * batch.workload.passes)
         for row in batch.rows:
-            if not row.request.masked:
+            if not row.request.is_masked:
                 self.requests.job_started(row.request, batch, now)
-        if (bind_ns := self.policy.bind_ns(worker)) > now:
+        if (bind_ns := self.policy.next_choice_ns(worker)) > now:
             self._sleep(worker, bind_ns)
         self._offer(worker)
 
-    def _finished(self, now: int, batch: Batch, report: Finished) -> list[Emit]:
-        batch.phase, batch.end_ns = Phase.FINISHED, now
+    def _finished(self, now: int, batch: Batch, report: messages.Finished) -> list[Emit]:
+        batch.state, batch.end_ns = BatchState.FINISHED, now
         if batch.job is Job.DRAFT:
-            batch.inputs = as_drafted(batch.inputs, report.tokens)
+            batch.inputs = messages.as_drafted(batch.inputs, report.tokens)
             batch.workload = Workload.of(batch.job, batch.inputs)
         batch.lane.cost.observe(batch.workload, report.compute_ns)
         batch.lane.worker.busy_ns += report.compute_ns
-        for pool in batch.awaited_in:
-            pool.predecessor_finished(batch)
+        for waitlist in batch.awaited_in:
+            waitlist.predecessor_finished(batch)
         self._to_progress |= batch.awaited_by
         self._wake(batch.lane.worker)
         return self.requests.job_finished(batch, report, now)
 
-    def _retired(self, batch: Batch, report: Retired) -> JobRecord:
+    def _retired(self, batch: Batch, report: messages.Retired) -> interface.JobRecord:
         lane = batch.lane
         lane.cost.write_back.observe(report.written)
         self.counters.d2h_bytes += report.written.nbytes
         self._release(batch)
-        return JobRecord(
+        return interface.JobRecord(
             worker=lane.worker.index,
             role=lane.role,
             rows=sum([bool(given.tokens) for given in batch.inputs]),
@@ -294,7 +276,7 @@ class Scheduler:
         self._to_progress |= batch.awaited_by
         batch.awaited_by.clear()
         self._offer(lane.worker)
-        self.policy.placement.release(batch)
+        self.residency.release(batch)
         for row in batch.rows:
             if (kv := row.request.kv[lane.role]).writer is batch:
                 kv.writer = None

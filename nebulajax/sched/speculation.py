@@ -14,13 +14,14 @@ import math
 import operator
 from collections.abc import Callable
 
-from nebulajax.profile import Workload
-from nebulajax.protocol import Job, Role
-from nebulajax.sched.acceptance import DraftAcceptance, LookupAcceptance
+from nebulajax.models.drafters.lookup import as_text, look_up
+from nebulajax.protocol.messages import Job, Role
+from nebulajax.sched.acceptance import DraftAcceptance, Guess, LookupAcceptance
 from nebulajax.sched.fleet import Fleet
 from nebulajax.sched.interface import Settings
-from nebulajax.sched.lookup import as_text, look_up
 from nebulajax.sched.pace import Pools, pace_of, tokens_per_round
+from nebulajax.sched.phase import Phase
+from nebulajax.sched.profile import Workload
 from nebulajax.sched.state import Batch, Request
 
 _GAIN_TO_CHANGE = 1.01
@@ -37,7 +38,7 @@ _TRIM_STEPS = 16
 
 class Speculation:
     def __init__(self, settings: Settings, fleet: Fleet) -> None:
-        self._settings, self._fleet = settings, fleet
+        self.settings, self.fleet = settings, fleet
         self._is_auto, self.most = settings.auto_depth, fleet.lanes[Role.TARGET][0].limits.depth
         self.lookup_depth = self.most if settings.lookup else 0
         self.depth = self._cap = 0
@@ -53,7 +54,7 @@ class Speculation:
         return self._drafts.rate
 
     def fleet_changed(self) -> None:
-        settings, (drafts, targets) = self._settings, self._fleet.lanes.values()
+        settings, (drafts, targets) = self.settings, self.fleet.lanes.values()
         self._deepest, self._requests = self.most if drafts else 0, 0
         if not (self._is_auto and drafts):
             self.depth = self._cap = self._deepest
@@ -98,42 +99,42 @@ class Speculation:
         At depth 0 nothing would show that the draft had become useful or cheap, so now and then one
         request scouts: it drafts a token in each of a few rounds.
         """
-        if self._wants_scout and request.decoding and room >= _SCOUT_ROUNDS:
-            self._wants_scout, self._plain_jobs, request.scouting = False, 0, _SCOUT_ROUNDS
+        if self._wants_scout and request.phase is Phase.BETWEEN_ROUNDS and room >= _SCOUT_ROUNDS:
+            self._wants_scout, self._plain_jobs, request.guess.scouting = False, 0, _SCOUT_ROUNDS
             self._drafts.loosen()
         if self._cap and self._is_auto and not self._is_worth_catching_up(request, room):
             return 0
-        return min(self._cap or min(request.scouting, 1), room)
+        return min(self._cap or min(request.guess.scouting, 1), room)
 
     def floor_for(self, request: Request) -> float:
         """Decision 2, as `RowInput.floor`."""
         if not self._is_auto:
             return 0
         rate = min(self._drafts.rate, _HIGHEST_RATE)
-        return rate ** (max(self.depth - 0.5, 0) / self._drafts.power(request))
+        return rate ** (max(self.depth - 0.5, 0) / self._drafts.power(request.guess))
 
     def propose(self, batch: Batch) -> None:
         """Sets the proposals of a verify job's rows."""
         if not (self._is_auto or self.lookup_depth):
             for row in batch.rows:
-                row.request.proposals = row.request.draft
+                row.request.guess.proposals = row.request.guess.draft
             return
-        rows = [row for row in batch.rows if not row.request.masked]
+        rows = [row for row in batch.rows if not row.request.is_masked]
         survivals = [self._gather(row.request, row.reach) for row in rows]
         if self._is_auto and any(survivals):
             context = sum([len(row.request.tokens) for row in rows])
             counts = self._worth_verifying(survivals, batch, context)
             for row, count in zip(rows, counts, strict=True):
-                row.request.proposals = row.request.proposals[:count]
+                row.request.guess.proposals = row.request.guess.proposals[:count]
 
-    def observe(self, request: Request, committed: list[int]) -> None:
-        if request.draft and not (self._is_auto or self.lookup_depth):
-            self._drafts.observe_first(request.draft[0] == committed[0])
-        elif request.draft:
-            self._drafts.observe(request, committed)
-            request.scouting = max(request.scouting - 1, 0)
-        if request.match.tokens:
-            self._lookups.observe(request.match, committed)
+    def observe(self, guess: Guess, committed: list[int]) -> None:
+        if guess.draft and not (self._is_auto or self.lookup_depth):
+            self._drafts.observe_first(guess.draft[0] == committed[0])
+        elif guess.draft:
+            self._drafts.observe(guess, committed)
+            guess.scouting = max(guess.scouting - 1, 0)
+        if guess.match.tokens:
+            self._lookups.observe(guess.match, committed)
 
     def _is_worth_catching_up(self, request: Request, room: int) -> bool:
         """A request that is near its end cannot earn back a long prefill of the draft."""
@@ -159,20 +160,21 @@ class Speculation:
 
         Returns each proposal's chance of being accepted, along with all before it.
         """
-        request.proposals, chances = request.draft, self._drafts.chances(request)
+        guess = request.guess
+        guess.proposals, chances = guess.draft, self._drafts.chances(guess)
         if not self.lookup_depth:
             return _survivals(chances)
         room = min(self.most, min(reach, request.max_length - 1) - len(request.tokens))
-        request.text += as_text(request.tokens[len(request.text) :])
-        request.match = look_up(request.text, room)
-        alone = _survivals(self._lookups.chances(request.match))
-        if request.draft:
-            extension = look_up(request.text + as_text(request.draft), room - len(request.draft))
+        guess.text += as_text(request.tokens[len(guess.text) :])
+        guess.match = look_up(guess.text, room)
+        alone = _survivals(self._lookups.chances(guess.match))
+        if guess.draft:
+            extension = look_up(guess.text + as_text(guess.draft), room - len(guess.draft))
             extended = _survivals(chances + self._lookups.chances(extension))
             if sum(extended) >= sum(alone):
-                request.proposals = request.draft + extension.tokens
+                guess.proposals = guess.draft + extension.tokens
                 return extended
-        request.proposals = request.match.tokens
+        guess.proposals = guess.match.tokens
         return alone
 
     def _worth_verifying(

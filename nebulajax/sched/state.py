@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import enum
 
 from nebulajax.kv.banks import BANKS
 from nebulajax.kv.prefixes import SharedPages
-from nebulajax.profile import Workload
-from nebulajax.protocol import STAGES, Job, Role, RowInput, Sampling, Scored
-from nebulajax.sched.cache import Copy, DeviceCache
+from nebulajax.protocol.messages import STAGES, Job, Role, RowInput, Sampling, Scored
+from nebulajax.sched.acceptance import Guess
 from nebulajax.sched.cost import CostModel
-from nebulajax.sched.interface import HostSlot, ModelSlot
-from nebulajax.sched.lookup import NO_MATCH, Match
-from nebulajax.sched.pool import RequestPool
+from nebulajax.sched.interface import LaneSpec, StoreSpec
+from nebulajax.sched.ledger import Copy, Ledger
+from nebulajax.sched.phase import SUCCESSORS, Phase
+from nebulajax.sched.profile import Workload
+from nebulajax.sched.waitlist import Waitlist
 
 SUSPECT_STRIKES = 2
 
@@ -29,11 +29,11 @@ class KV:
     valid: int = 0  # Later positions may be written, but hold rejected proposals.
     version: int = 0  # The last batch to write.
     writer: Batch | None = None  # That batch, until its write-back ends.
-    copies: dict[Lane, Copy] = dataclasses.field(default_factory=dict)
+    copies: dict[Lane, Copy[Request]] = dataclasses.field(default_factory=dict)
     current: Lane | None = None  # Whose copy is, or is about to be, up to date.
     assigned: Lane | None = None  # Set by a policy under which requests never move.
     last_run: Lane | None = None
-    pool: RequestPool | None = None  # Where the request waits for this model.
+    waitlist: Waitlist[Request, Batch] | None = None  # Where the request waits for this model.
     prefilling: bool = False
     strikes: int = 0  # Workers that died in its jobs, since its last whole round.
 
@@ -43,6 +43,15 @@ class KV:
             for copy in self.copies.values():
                 if copy.valid > length:
                     copy.valid = length
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Receipt:
+    """What a request's user is told of its first admission."""
+
+    submitted_ns: int = 0
+    queued_ns: int = 0
+    cached_tokens: int | None = None  # Until then.
 
 
 @dataclasses.dataclass(slots=True, eq=False, kw_only=True)
@@ -55,34 +64,37 @@ class Request:
     max_length: int
     sampling: Sampling
     stop_token_ids: frozenset[int]
-    kv: dict[Role, KV] = dataclasses.field(default_factory=lambda: {role: KV() for role in STAGES})
-    batches: int = 0  # Frozen and not yet retired.
-    proposals: list[int] = dataclasses.field(default_factory=list)  # Those sent to be verified.
-    verifying: Batch | None = None
-    reach: int = 0  # The most positions that the open round can write.
-    reserved: int = 0  # The host pages of every model in use hold this many.
-    committed_ns: int = 0
-    decoding: bool = False  # The target's prefill is done.
-    round_open: bool = False  # From entering a pool until the round's verify job starts.
-    drafted: bool = False  # From the start of its draft job until then.
-    masked: bool = False  # Its rows do nothing: it is closed, or suspended until they retire.
-    closed: bool = False
-    resumed_ns: int = 0
+    receipt: Receipt = dataclasses.field(default_factory=Receipt)
+    starts_in: Phase = Phase.PREFILLING  # When it is admitted, or resumes.
+    _phase: Phase = Phase.QUEUED
 
+    kv: dict[Role, KV] = dataclasses.field(default_factory=lambda: {role: KV() for role in STAGES})
+    reserved: int = 0  # The host pages of every model in use hold this many tokens.
     digests: list[bytes] = dataclasses.field(default_factory=list)  # Of its full pages.
     awaited_digest: bytes = b""  # It stays queued while another request is computing this page.
-    cached_tokens: int | None = None  # Known once it is admitted.
-    submitted_ns: int = 0
-    queued_ns: int | None = None  # Until its first admission.
-    prompt_scored: list[Scored] = dataclasses.field(default_factory=list)
 
+    batches: int = 0  # Frozen and not yet retired.
+    verifying: Batch | None = None
     depth: int = 0  # The most to draft in the open round.
-    draft: list[int] = dataclasses.field(default_factory=list)
-    confidences: list[float] = dataclasses.field(default_factory=list)  # The draft's, in each.
-    doubt: float = 0  # As in `DraftAcceptance`.
-    scouting: int = 0  # Rounds left in which it drafts though the usual depth is 0.
-    text: str = ""  # Its tokens, in the form that lookup searches.
-    match: Match = NO_MATCH
+    reach: int = 0  # The most positions that the open round can write.
+    guess: Guess = dataclasses.field(default_factory=Guess)
+    prompt_scored: list[Scored] = dataclasses.field(default_factory=list)
+    committed_ns: int = 0
+    resumed_ns: int = 0
+
+    @property
+    def phase(self) -> Phase:
+        return self._phase
+
+    def enter(self, phase: Phase) -> None:
+        """Only `Requests` calls it."""
+        assert phase in SUCCESSORS[self._phase], f"a request went {self._phase!r} to {phase!r}"
+        self._phase = phase
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether its rows do nothing."""
+        return self._phase >= Phase.SUSPENDED
 
     def direct(self, role: Role, store: Store | None) -> None:
         """Says where one model's KV belongs. It counts there from now on."""
@@ -92,10 +104,6 @@ class Request:
         if store:
             store.requests[self] = None
         kv.destination = store
-
-    def forget_proposals(self) -> None:
-        self.proposals = self.draft = []
-        self.confidences, self.match, self.verifying = [], NO_MATCH, None
 
     @property
     def scores_prompt(self) -> bool:
@@ -111,10 +119,10 @@ class Row:
     request: Request
     predecessor: Batch | None
     reach: int
-    copy: Copy = dataclasses.field(init=False)  # Once its batch is frozen.
+    copy: Copy[Request] = dataclasses.field(init=False)  # Once its batch is frozen.
 
 
-class Phase(enum.IntEnum):
+class BatchState(enum.IntEnum):
     FROZEN = enum.auto()  # Its rows and bank are reserved.
     PREPARED = enum.auto()  # The worker was told to restore.
     FED = enum.auto()  # The worker was given the input.
@@ -129,30 +137,30 @@ class Batch:
     lane: Lane
     bank: int
     rows: list[Row]
-    phase: Phase = Phase.FROZEN
+    state: BatchState = BatchState.FROZEN
     inputs: list[RowInput] = dataclasses.field(default_factory=list)
     workload: Workload = dataclasses.field(init=False)
     end_ns: int = 0  # Predicted (Eq. 4), and observed once it finishes.
     write_back_ns: int = 0  # Predicted (Eq. 9).
     restored_bytes: int = 0
-    awaited_in: dict[RequestPool, None] = dataclasses.field(default_factory=dict)
+    awaited_in: dict[Waitlist[Request, Batch], None] = dataclasses.field(default_factory=dict)
     awaited_by: dict[Batch, None] = dataclasses.field(default_factory=dict)
 
 
-def _pools_for(role: Role) -> dict[Job, RequestPool]:
-    return {job: RequestPool(job) for job in (Job.PREFILL, STAGES[role])}
+def _waitlists_for(role: Role) -> dict[Job, Waitlist[Request, Batch]]:
+    return {job: Waitlist(job) for job in (Job.PREFILL, STAGES[role])}
 
 
 class Store:
     """One model on one host."""
 
-    def __init__(self, role: Role, slot: HostSlot) -> None:
-        self.role, self.host = role, slot.host
-        self.pages = SharedPages(slot.pages, slot.cached_pages)
-        self.shares_prefixes = slot.cached_pages > 0
-        self.pools = _pools_for(role)  # For its requests that are at home on no worker.
-        self.waiting = dict.fromkeys(self.pools, 0)  # In those, and in its lanes' pools.
-        self.lanes: collections.deque[Lane] = collections.deque()  # Those that take batches.
+    def __init__(self, role: Role, spec: StoreSpec) -> None:
+        self.role, self.host = role, spec.host
+        self.pages = SharedPages(spec.pages, spec.cached_pages)
+        self.shares_prefixes = spec.cached_pages > 0
+        self.waitlists = _waitlists_for(role)  # For its requests that are at home on no worker.
+        self.waiting = dict.fromkeys(self.waitlists, 0)  # In those, and in its lanes' waitlists.
+        self.lanes: list[Lane] = []  # Those that take batches.
         self.requests: dict[Request, None] = {}  # The active ones that are here, or on their way.
         self.is_lost = False
 
@@ -165,12 +173,12 @@ class Store:
 class Lane:
     """One model on one worker, from its start to its end."""
 
-    def __init__(self, worker: Worker, store: Store, slot: ModelSlot) -> None:
-        self.worker, self.store, self.role, self.limits = worker, store, store.role, slot.limits
-        self.profile = slot.profile
-        self.cost = CostModel(slot.profile)
-        self.cache = DeviceCache(slot.limits.pages)
-        self.pools = _pools_for(self.role)  # For the requests that are at home here.
+    def __init__(self, worker: Worker, store: Store, spec: LaneSpec) -> None:
+        self.worker, self.store, self.role, self.limits = worker, store, store.role, spec.limits
+        self.profile = spec.profile
+        self.cost = CostModel(spec.profile)
+        self.ledger = Ledger[Request](spec.limits.pages)
+        self.waitlists = _waitlists_for(self.role)  # For the requests that are at home here.
 
     @property
     def free_rows(self) -> int:
@@ -187,6 +195,7 @@ class Worker:
         self.is_draining = False
         self.banks: list[Batch | None] = [None] * BANKS
         self.latest: Batch | None = None
+        self.cohort: dict[Request, int] = {}  # If it has one: each member's pages.
         self.busy_ns = 0
         self.asleep_until_ns = 0  # Its next batch is not to be bound yet.
 
@@ -194,7 +203,7 @@ class Worker:
     def can_prepare(self) -> bool:
         """F.2: it has a free bank, and no batch that is still waiting to start."""
         is_free = self.is_open and None in self.banks
-        return is_free and (self.latest is None or self.latest.phase >= Phase.STARTED)
+        return is_free and (self.latest is None or self.latest.state >= BatchState.STARTED)
 
     @property
     def available_ns(self) -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any, TypeVar
@@ -15,16 +16,16 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
+from nebulajax.engine.llm import InternalLLM
+from nebulajax.engine.stream import Stream
 from nebulajax.errors import EngineError, NebulaError, RequestError
 from nebulajax.outputs import Delta
-from nebulajax.protocol import Role
-from nebulajax.runtime.llm import LLM
-from nebulajax.runtime.stream import Stream
+from nebulajax.protocol.messages import Role
 from nebulajax.server import schema
 from nebulajax.server.monitor import Monitor
 from nebulajax.server.replies import ChatReply, CompletionReply, Reply, error_body
 from nebulajax.server.schema import Json
-from nebulajax.server.tools import forced_calls
+from nebulajax.server.tool_choice import forced_calls
 
 MAX_BODY_BYTES = 16 << 20
 
@@ -33,7 +34,9 @@ _BodyT = TypeVar("_BodyT", bound=schema.Body)
 _Endpoint = Callable[[Request], Awaitable[Response]]
 
 
-def create_app(llm: LLM, names: list[str], monitor: Monitor, timeout_s: float | None) -> Starlette:
+def create_app(
+    llm: InternalLLM, names: list[str], monitor: Monitor, timeout_s: float | None
+) -> Starlette:
     """`timeout_s` is the longest deadline."""
     routes = _Routes(llm, names, monitor, timeout_s)
     posts = {
@@ -64,11 +67,11 @@ class _Routes:
     """Those that take a body run in a thread, since tokenizing can take a while."""
 
     def __init__(
-        self, llm: LLM, names: list[str], monitor: Monitor, timeout_s: float | None
+        self, llm: InternalLLM, names: list[str], monitor: Monitor, timeout_s: float | None
     ) -> None:
         self._timeout_s = timeout_s
         self._llm, self._names, self._monitor = llm, names, monitor
-        self._target, self._created = llm._plan.target, int(time.time())
+        self._target, self._created = llm.engine.plan.target, int(time.time())
         self._target.token_bytes(0)  # The first takes a second, in which streams would wait.
 
     def generating(self, open_request: Callable[[Json], _Opened]) -> _Endpoint:
@@ -97,12 +100,8 @@ class _Routes:
             changes["max_tokens"] = 1
         params, prompts = body.sampling_params(**changes), body.prompts
         if not body.add_special_tokens:
-            prompts = [
-                self._llm.tokenize(each, add_special_tokens=False)
-                if isinstance(each, str)
-                else each
-                for each in prompts
-            ]
+            bare = functools.partial(self._llm.tokenize, add_special_tokens=False)
+            prompts = [bare(each) if isinstance(each, str) else each for each in prompts]
         stream = self._llm.stream(prompts, params)
         return body, stream, CompletionReply(*self._reply_arguments(body, stream))
 
@@ -122,10 +121,8 @@ class _Routes:
         return body, stream, ChatReply(*arguments, has_tools=bool(chat.tools))
 
     def tokenize(self, fields: Json) -> Json:
-        body, chat = (
-            self._body(fields, schema.TokenizeBody),
-            schema.convert(fields, schema.Templated),
-        )
+        body = self._body(fields, schema.TokenizeBody)
+        chat = schema.convert(fields, schema.Templated)
         if (body.prompt is None) == (chat.messages is None):
             raise RequestError("Send a prompt or messages.", "prompt")
         if body.prompt is None:
@@ -145,8 +142,10 @@ class _Routes:
         return {"prompt": self._llm.detokenize(self._body(fields, schema.DetokenizeBody).tokens)}
 
     async def tokenizer_info(self, request: Request) -> Response:
-        tokenizer = self._target.tokenizer
-        return _json({**tokenizer.named_tokens, "chat_template": tokenizer.chat_template})
+        loaded = self._target.tokenizer.loaded
+        template = loaded.chat_template
+        template = template.get("default") if isinstance(template, dict) else template
+        return _json({**loaded.special_tokens_map, "chat_template": template})
 
     async def models(self, request: Request) -> Response:
         return _json({"object": "list", "data": list(map(self._describe, self._names))})
@@ -156,7 +155,7 @@ class _Routes:
         return _json(self._describe(request.path_params["name"]))
 
     async def health(self, request: Request) -> Response:
-        self._llm._engine.check_serving()
+        self._llm.engine.check_serving()
         return _json({"status": "ok"})
 
     async def stats(self, request: Request) -> Response:
@@ -168,11 +167,11 @@ class _Routes:
 
     async def add_worker(self, request: Request) -> Response:
         body = schema.convert(schema.decode_fields(await _read(request)), schema.WorkerBody)
-        index = await asyncio.wrap_future(self._llm._engine.add_worker(Role(body.role)))
+        index = await asyncio.wrap_future(self._llm.engine.add_worker(Role(body.role)))
         return _json({"index": index}, 201)
 
     async def remove_worker(self, request: Request) -> Response:
-        removing = self._llm._engine.remove_worker(request.path_params["index"])
+        removing = self._llm.engine.remove_worker(request.path_params["index"])
         return _json({"index": await asyncio.wrap_future(removing)})
 
     def _deadline(self, body: schema.GenerationBody) -> float | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from starlette.exceptions import HTTPException
 
-from nebulajax.runtime.stream import Stream
+from nebulajax.engine.stream import Stream
 
 _LONGEST_RETRY_S = 60
 
@@ -44,7 +44,7 @@ class Backlog:
 
     def _check(self, outputs: int) -> None:
         """An idle server takes a request of any size."""
-        self._accepted = {each: n for each, n in self._accepted.items() if not each._has_started}
+        self._accepted = {each: n for each, n in self._accepted.items() if not each.has_started}
         unfinished, admitted = self._in_engine()
         unfinished += self._preparing + sum(self._accepted.values())
         if unfinished and unfinished - admitted + outputs > self._most:

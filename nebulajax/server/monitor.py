@@ -9,8 +9,8 @@ import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from nebulajax.engine.stream import Stream
 from nebulajax.outputs import Delta
-from nebulajax.runtime.stream import Stream
 from nebulajax.server.backlog import Backlog
 
 Stats = dict[str, Any]
@@ -125,7 +125,7 @@ class Monitor(Collector):
             yield family(counter, name, "By place in a round.", places, "position")
         for kind, name, text, values in [
             (counter, "busy_seconds", "Time in jobs.", [each["busy_s"] for each in workers]),
-            (gauge, "kv_usage", "Of its device's pool.", [each["kv_usage"] for each in workers]),
+            (gauge, "kv_usage", "Of its device's cache.", [each["kv_usage"] for each in workers]),
             (gauge, "ready", "1 if it serves.", [each["state"] == "ready" for each in workers]),
         ]:
             labelled = [((w["index"], w["role"]), v) for w, v in zip(workers, values, strict=True)]

@@ -9,13 +9,13 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
+from nebulajax.engine.prompts import prompt_tail
 from nebulajax.errors import RequestError
-from nebulajax.models.chat import THINK
 from nebulajax.models.checkpoint import Checkpoint
 from nebulajax.outputs import Delta, Logprobs
-from nebulajax.runtime.prompts import prompt_tail
-from nebulajax.server.message import MessageSplitter
 from nebulajax.server.schema import ChatBody, CompletionBody, GenerationBody, Json
+from nebulajax.text.chat import THINK
+from nebulajax.text.reply_parser import ReplyParser
 
 
 def error_body(message: str, status: int, param: str | None = None) -> Json:
@@ -109,17 +109,12 @@ class CompletionReply(Reply):
         text, tokens = delta.text, delta.token_ids
         scores: list[Logprobs | None] = [*(delta.logprobs or ())]
         if is_first and self._body.echo:
-            given, prompt = (
-                self._body.prompts[delta.prompt_index],
-                self._prompts[delta.prompt_index],
-            )
+            given = self._body.prompts[delta.prompt_index]
+            prompt = self._prompts[delta.prompt_index]
             if not isinstance(given, str):
                 given = self._model.tokenizer.decode(prompt, skip_special_tokens=False)
-            text, tokens, scores = (
-                given + text,
-                prompt + tokens,
-                (delta.prompt_logprobs or []) + scores,
-            )
+            text, tokens = given + text, prompt + tokens
+            scores = (delta.prompt_logprobs or []) + scores
         if self._body.logprobs is not None:
             return {"text": text, "logprobs": self._logprobs(index, tokens, scores)}
         return {"text": text} if text or delta.finish_reason or delta.prompt_logprobs else None
@@ -156,14 +151,13 @@ class ChatReply(Reply):
         most_calls = None if self._body.parallel_tool_calls else 1
         if not has_tools or self._body.tool_choice == "none":
             most_calls = 0
-        self._splitters = [
-            MessageSplitter(is_thinking=is_thinking, most_calls=most_calls)
-            for _ in range(self._body.n)
+        self._parsers = [
+            ReplyParser(is_thinking=is_thinking, most_calls=most_calls) for _ in range(self._body.n)
         ]
         self._calls = [0] * self._body.n
 
     def _choice(self, index: int, delta: Delta, *, is_first: bool) -> Json | None:
-        parts = self._splitters[index].push(delta.text, is_last=bool(delta.finish_reason))
+        parts = self._parsers[index].push(delta.text, is_last=bool(delta.finish_reason))
         said: Json = {"content": parts.content} if parts.content else {}
         if parts.reasoning:  # Clients know it by either name.
             said["reasoning_content"] = said["reasoning"] = parts.reasoning

@@ -9,8 +9,8 @@ from types import FrameType
 
 import uvicorn
 
+from nebulajax.engine.llm import InternalLLM
 from nebulajax.errors import ConfigError, EngineError
-from nebulajax.runtime.llm import LLM
 from nebulajax.server.app import create_app
 from nebulajax.server.backlog import Backlog
 from nebulajax.server.connection import Connection
@@ -45,7 +45,7 @@ def bind(host: str, port: int) -> socket.socket:
 class Server(uvicorn.Server):
     def __init__(
         self,
-        llm: LLM,
+        llm: InternalLLM,
         names: list[str],
         *,
         api_key: str | None = None,
@@ -56,7 +56,7 @@ class Server(uvicorn.Server):
     ) -> None:
         """The model answers to each of `names`, and replies carry the first."""
         self._llm, self._name, self._drain_s = llm, names[0], drain_s
-        backlog = Backlog(max_queued, lambda: llm._engine.backlog)
+        backlog = Backlog(max_queued, lambda: llm.engine.backlog)
         self._monitor = Monitor(names[0], llm.stats, backlog)
         self._gate = Gate(create_app(llm, names, self._monitor, timeout_s), api_key, admin_key)
         self._drain_ends_s: float | None = None
@@ -102,7 +102,7 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         now, gate = time.monotonic(), self._gate
-        if reason := self._llm._engine.stopped_because:
+        if reason := self._llm.engine.stopped_because:
             self._failure = reason
             return True
         if now >= self._next_log_s:

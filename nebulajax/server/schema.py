@@ -154,10 +154,7 @@ class Templated(msgspec.Struct, kw_only=True):
 
     @property
     def variables(self) -> Json:
-        own = {
-            name: getattr(self, name)
-            for name in ("add_generation_prompt", "continue_final_message")
-        }
+        own = {n: getattr(self, n) for n in ("add_generation_prompt", "continue_final_message")}
         return self.chat_template_kwargs | {name: on for name, on in own.items() if on is not None}
 
 

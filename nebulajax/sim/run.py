@@ -7,27 +7,57 @@
   Rth completion to the 3Rth.
 """
 
+import collections
 import heapq
 import itertools
 import random
 import time
 from typing import Any, NamedTuple
 
-from nebulajax import metrics
+import msgspec
+
 from nebulajax.errors import ConfigError
-from nebulajax.protocol import Sampling
-from nebulajax.sched.interface import Emit, Move, Moved, Send, Submit
+from nebulajax.kv.pages import PAGE_TOKENS
+from nebulajax.protocol.framing import frame
+from nebulajax.protocol.messages import Copied, Sampling
+from nebulajax.sched.interface import Emit, JobRecord, Move, Moved, Send, Submit
 from nebulajax.sched.scheduler import Scheduler
-from nebulajax.sim.network import Network
+from nebulajax.sim.figures import RequestRecord, Trace, summarize, window_of
 from nebulajax.sim.scenario import Scenario
-from nebulajax.trace import JobRecord, RequestRecord, Trace
+from nebulajax.sim.timed import TimedRunner
 from nebulajax.worker import control
-from nebulajax.worker.timed import TimedDevice
 
 WINDOWS = ("paper", "authors", "whole", "closed_loop")
 
 _PAPER_WINDOW_NS = (1_000_000_000, 2_500_000_000)
 _SCHEDULER = -1
+
+
+class _Network:
+    """The links between simulated hosts. Each host sends one thing at a time."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        self._scenario, self._latency_ns = scenario, round(scenario.network_latency_ms * 1e6)
+        # Copies have connections of their own, and a message does not wait behind one.
+        self._free_ns: dict[tuple[int, bool], int] = collections.defaultdict(int)
+
+    def send(self, now: int, worker: int, message: msgspec.Struct, *, to_engine: bool) -> int:
+        """When it arrives."""
+        if not (host := worker % self._scenario.hosts):
+            return now
+        return self._carry(now, (host if to_engine else 0, False), len(frame(message)))
+
+    def copy(self, now: int, move: Move) -> tuple[int, Copied]:
+        token_bytes = self._scenario.profile.of(move.role).kv_token_bytes
+        nbytes = len(move.source_pages) * PAGE_TOKENS * token_bytes
+        # The engine's call, and then the answer.
+        end_ns = self._carry(now + self._latency_ns, (move.source, True), nbytes) + self._latency_ns
+        return end_ns, Copied(nbytes, end_ns - now)
+
+    def _carry(self, now: int, queue: tuple[int, bool], nbytes: int) -> int:
+        sending_ns = round(8 * nbytes / self._scenario.network_gbit_per_s)
+        self._free_ns[queue] = max(now, self._free_ns[queue]) + sending_ns
+        return self._free_ns[queue] + self._latency_ns
 
 
 class Result(NamedTuple):
@@ -40,7 +70,7 @@ def simulate(scenario: Scenario) -> Result:
     window = scenario.window or ("paper" if scenario.transfers == "ideal" else "closed_loop")
     run = _Run(scenario, window)
     start_ns, end_ns = run.run()
-    figures = metrics.summarize(run.trace, start_ns, end_ns, len(run.workers), scenario.profile)
+    figures = summarize(run.trace, start_ns, end_ns, len(run.workers), scenario.profile)
     rounds = run.scheduler.counters.rounds
     if scenario.hosts > 1:
         moved = ("moves_copied", "moves_recomputed", "network_bytes")
@@ -56,14 +86,14 @@ class _Run:
         self.scheduler, self.scheduler_s = Scheduler(scenario.settings()), 0.0
         profile, gap_ns = scenario.effective_profile, round(scenario.gap_ms * 1e6)
         self.workers = [
-            (control.WorkerControl(), TimedDevice(profile, scenario.acceptance, seed, gap_ns))
+            (control.WorkerControl(), TimedRunner(profile, scenario.acceptance, seed, gap_ns))
             for seed, _ in enumerate(scenario.roles, 1000 * scenario.seed)
         ]
         self._lengths = random.Random(scenario.seed)
         self._heap: list[tuple[int, int, int, Any]] = []
         self._order = itertools.count()
         self._ends_ns: list[int] = []
-        self._network, self._engine_free_ns = Network(scenario), 0
+        self._network, self._engine_free_ns = _Network(scenario), 0
 
     def run(self) -> tuple[int, int]:
         """Returns the window."""
@@ -104,7 +134,7 @@ class _Run:
 
     def _window_ns(self) -> tuple[int, int]:
         if self.window != "paper":
-            return metrics.window_of(self.trace, self.window, self.scenario.requests)
+            return window_of(self.trace, self.window, self.scenario.requests)
         if self._ends_ns and self._ends_ns[-1] < _PAPER_WINDOW_NS[0]:
             raise ConfigError(
                 "Every request ends before the paper's window of 1 to 2.5 s; raise max_tokens, or "

@@ -5,14 +5,14 @@ from typing import Literal
 
 import msgspec
 
-from nebulajax import deployment
 from nebulajax.config import MAX_DEPTH
 from nebulajax.errors import ConfigError
 from nebulajax.kv.banks import BANKS
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
-from nebulajax.profile import ModelProfile, Profile
-from nebulajax.protocol import Limits, Role
-from nebulajax.sched.interface import HostSlot, ModelSlot, Settings
+from nebulajax.planning import modes
+from nebulajax.protocol.messages import Limits, Role
+from nebulajax.sched.interface import LaneSpec, Settings, StoreSpec
+from nebulajax.sched.profile import ModelProfile, Profile
 
 _PREFILL_TOKENS = 512
 
@@ -60,8 +60,8 @@ class Scenario:
     @property
     def roles(self) -> list[tuple[Role, ...]]:
         if not self.depth or (self.mode == "pooled" and not self.draft_workers):
-            return deployment.worker_roles("plain", 0, self.target_workers)
-        return deployment.worker_roles(self.mode, self.draft_workers, self.target_workers)
+            return modes.worker_roles("plain", 0, self.target_workers)
+        return modes.worker_roles(self.mode, self.draft_workers, self.target_workers)
 
     @property
     def effective_profile(self) -> Profile:
@@ -75,17 +75,17 @@ class Scenario:
         models = {"draft": instant(self.profile.draft), "target": instant(self.profile.target)}
         return msgspec.structs.replace(self.profile, **models)
 
-    def slots(self, held: tuple[Role, ...], host: int) -> dict[Role, ModelSlot]:
+    def lanes(self, held: tuple[Role, ...], host: int) -> dict[Role, LaneSpec]:
         context = self.prompt_tokens + self.max_tokens
-        rows = deployment.batch_rows(self.mode, self.max_draft_batch, self.max_target_batch)
+        rows = modes.batch_rows(self.mode, self.max_draft_batch, self.max_target_batch)
         depth = MAX_DEPTH if self.depth == "auto" else self.depth
         # Twice over, as a request that has ended holds its pages a little longer.
         all_pages = 2 * self.requests * (pages_for(context) + 1)
         pages = all_pages if self.transfers == "ideal" else self.device_pages(held)
         return {
-            role: ModelSlot(
+            role: LaneSpec(
                 profile=self.effective_profile.of(role),
-                store=HostSlot(host=host, pages=all_pages),
+                store=StoreSpec(host=host, pages=all_pages),
                 limits=Limits(
                     batch_rows=rows[role],
                     shared_rows=BANKS * rows[role],
@@ -99,21 +99,8 @@ class Scenario:
         }
 
     def settings(self) -> Settings:
-        workers = [self.slots(held, index % self.hosts) for index, held in enumerate(self.roles)]
-        return Settings(
-            policy=deployment.policy_name(self.mode, self.policy),
-            workers=tuple(workers),
-            max_active_requests=deployment.max_active_requests(
-                {role: slot.limits.batch_rows for role, slot in slots.items()} for slots in workers
-            ),
-            network_bytes_per_ns=self.network_gbit_per_s / 8,
-            service_interval_ns={
-                Role.DRAFT: round(self.draft_interval_ms * 1e6),
-                Role.TARGET: round(self.target_interval_ms * 1e6),
-            },
-            slack_ns=round(self.slack_ms * 1e6),
-            auto_depth=self.depth == "auto",
-        )
+        workers = [self.lanes(held, index % self.hosts) for index, held in enumerate(self.roles)]
+        return modes.settings_for(self, workers, network_bytes_per_ns=self.network_gbit_per_s / 8)
 
     def device_pages(self, held: tuple[Role, ...]) -> int:
         """For each of the models that one device holds."""

@@ -9,20 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from nebulajax.kv.banks import BANKS, BankState
-from nebulajax.protocol import (
-    Command,
-    Copied,
-    Finished,
-    Input,
-    Job,
-    Prepare,
-    Report,
-    Retired,
-    Scored,
-    Stamps,
-    Started,
-    as_drafted,
-)
+from nebulajax.protocol import messages
+from nebulajax.protocol.messages import Copied, Input, Job, Prepare, Report
 
 
 class Restore(NamedTuple):
@@ -48,7 +36,7 @@ class Computed(NamedTuple):
     bank: int
     tokens: list[list[int]]
     confidences: Sequence[list[float]] = ()
-    scored: Mapping[int, list[Scored]] = {}
+    scored: Mapping[int, list[messages.Scored]] = {}
     failures: Mapping[int, str] = {}
     compiles_after_warmup: int = 0
 
@@ -80,11 +68,11 @@ class WorkerControl:
     def bank_states(self) -> list[BankState]:
         return [bank.state for bank in self._banks]
 
-    def step(self, now: int, events: Iterable[Command | Outcome]) -> list[Task | Report]:
+    def step(self, now: int, events: Iterable[messages.Command | Outcome]) -> list[Task | Report]:
         actions = [action for event in events for action in self._apply(now, event)]
         return actions + self._start(now)
 
-    def _apply(self, now: int, event: Command | Outcome) -> list[Task | Report]:
+    def _apply(self, now: int, event: messages.Command | Outcome) -> list[Task | Report]:
         if isinstance(event, Input):
             for bank in self._banks:
                 waiting = bank.state is not BankState.FREE and bank.given is None
@@ -108,8 +96,10 @@ class WorkerControl:
                 bank.state = bank.state.advance_to(BankState.EXPORTING)
                 bank.times["finished_ns"] = now
                 if bank.prepare.job is Job.DRAFT and bank.given:
-                    bank.given = Input(bank.given.batch, as_drafted(bank.given.rows, event.tokens))
-                finished = Finished(
+                    bank.given = Input(
+                        bank.given.batch, messages.as_drafted(bank.given.rows, event.tokens)
+                    )
+                finished = messages.Finished(
                     batch=bank.prepare.batch,
                     tokens=event.tokens,
                     compute_ns=now - bank.times["started_ns"],
@@ -121,8 +111,8 @@ class WorkerControl:
                 return [finished, *self._export()]
             case Exported():
                 bank.state = bank.state.advance_to(BankState.FREE)
-                stamps = Stamps(**bank.times, retired_ns=now)
-                return [Retired(bank.prepare.batch, event.copied, stamps), *self._export()]
+                stamps = messages.Stamps(**bank.times, retired_ns=now)
+                return [messages.Retired(bank.prepare.batch, event.copied, stamps), *self._export()]
         return []
 
     def _export(self) -> list[Task]:
@@ -141,8 +131,6 @@ class WorkerControl:
             if bank.state is BankState.READY and bank.given is not None:
                 bank.state = bank.state.advance_to(BankState.COMPUTING)
                 bank.times["started_ns"] = now
-                return [
-                    Compute(bank.prepare, bank.given),
-                    Started(bank.prepare.batch, bank.restored),
-                ]
+                started = messages.Started(bank.prepare.batch, bank.restored)
+                return [Compute(bank.prepare, bank.given), started]
         return []

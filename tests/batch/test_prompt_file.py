@@ -9,14 +9,14 @@ from nebulajax.batch.prompt_file import PromptFile
 PROMPTS = ['猫, "or" dog?', "b; c"]
 QUOTED = '"猫, ""or"" dog?"'
 ROWS = [{"prompt": each} for each in PROMPTS]
-LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
+LINES = [json.dumps(entry, ensure_ascii=False) for entry in ROWS]
 
 
 def read(folder, name, content, **options):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     file = PromptFile(folder / name, **options)
     file.count()
-    return [row.prompt or row.messages or (row.line, row.error) for row in file]
+    return [entry.prompt or entry.messages or (entry.line, entry.error) for entry in file]
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ def read(folder, name, content, **options):
         ("p.jsonl", "\n\n".join(LINES) + "\n"),
         ("p.json", "\n".join(LINES)),
         ("p.txt", "\n".join(LINES).replace("prompt", "Prompt")),
-        ("p.jsonl", "\n".join(json.dumps(row, indent=2) for row in ROWS)),
+        ("p.jsonl", "\n".join(json.dumps(entry, indent=2) for entry in ROWS)),
         ("p.jsonl", "\n".join(map(json.dumps, PROMPTS))),
         ("p.json", json.dumps(PROMPTS)),
         ("p.jsonl", json.dumps(ROWS, indent=2)),
@@ -72,10 +72,10 @@ def test_messages_ids_and_prompts_of_several_lines(tmp_path):
     ],
 )
 def test_a_bad_row_is_named_and_loses_no_other(tmp_path, name, content, line, cause):
-    rows = read(tmp_path, name, content)
-    ((found_line, error),) = [row for row in rows if isinstance(row, tuple)]
+    entries = read(tmp_path, name, content)
+    ((found_line, error),) = [entry for entry in entries if isinstance(entry, tuple)]
     assert found_line == line and cause in error
-    assert [row for row in rows if isinstance(row, str)] == ["a", "b"]
+    assert [entry for entry in entries if isinstance(entry, str)] == ["a", "b"]
 
 
 def test_another_encoding_can_be_named(tmp_path):

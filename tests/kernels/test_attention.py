@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
-from nebulajax.cards import CARDS
+from nebulajax.hardware.cards import CARDS
 from nebulajax.kernels.ragged import Ragged
 from nebulajax.kernels.select import select_kernels
-from nebulajax.kernels.tpu import TpuKernels
-from nebulajax.kv import layout
+from nebulajax.kernels.tpu.attention import TpuKernels
+from nebulajax.kv import device
 from tests.support.kernels import NATIVE, NATIVE_NAMES, kernels_named, skip_if_absent
 
 PAGES, ROW_PAGES = 70, 12
@@ -30,29 +30,29 @@ def random_case(rng, kv_heads, group, head_dim, dtype, longest):
     table = rng.permutation(np.arange(1, PAGES))[: 5 * ROW_PAGES].reshape(5, ROW_PAGES)
     shorter, longer = np.argsort(starts)[-2:]
     table[shorter, : starts[shorter] // 16] = table[longer, : starts[shorter] // 16]
-    pool = np.full((PAGES, 16, 2 * kv_heads, head_dim), np.nan)
+    cache = np.full((PAGES, 16, 2 * kv_heads, head_dim), np.nan)
     for pages, length in zip(table, starts + counts, strict=True):
         at = np.arange(length)
-        pool[pages[at // 16], at % 16] = rng.normal(size=(length, 2 * kv_heads, head_dim))
+        cache[pages[at // 16], at % 16] = rng.normal(size=(length, 2 * kv_heads, head_dim))
         pages[-(-length // 16) :] = 0
     queries = 2 * rng.normal(size=(tokens, kv_heads, group, head_dim))
     batch = Ragged(*(x.astype(np.int32) for x in (starts, counts, table)))
-    return queries.astype(dtype), pool.astype(dtype), batch
+    return queries.astype(dtype), cache.astype(dtype), batch
 
 
 def attend(kernels, tile_tokens, queries, kv, batch):
-    (shape,) = kernels.pool_shapes(PAGES, (1, *kv.shape[2:]), kv.dtype)
+    (shape,) = kernels.cache_shapes(PAGES, (1, *kv.shape[2:]), kv.dtype)
     entries = kv.reshape(-1, *kv.shape[2:]).view(shape.dtype)
-    pool = layout.write(jnp.zeros_like(shape), jnp.arange(len(entries)), entries)
-    arranged = kernels.arrange(queries.shape, pool, batch, tile_tokens)
-    return kernels.attention(queries, pool, arranged, tile_tokens)
+    cache = device.write(jnp.zeros_like(shape), jnp.arange(len(entries)), entries)
+    arranged = kernels.arrange(queries.shape, cache, batch, tile_tokens)
+    return kernels.attention(queries, cache, arranged, tile_tokens)
 
 
-def oracle(queries, pool, batch):
-    queries, pool = queries.astype(np.float64), pool.astype(np.float64)
+def oracle(queries, cache, batch):
+    queries, cache = queries.astype(np.float64), cache.astype(np.float64)
     out, token = np.zeros_like(queries), 0
     for start, count, pages in zip(*batch, strict=True):
-        kv = pool[pages].reshape(-1, *pool.shape[2:])
+        kv = cache[pages].reshape(-1, *cache.shape[2:])
         for position in range(start, start + count):
             for head, group in enumerate(queries[token]):
                 keys, values = (kv[: position + 1, head * 2 + plane] for plane in (0, 1))
@@ -66,12 +66,12 @@ def assert_matches(kernels, kv_heads, group, head_dim, dtype, longest, tile_toke
     rng = np.random.default_rng(group)
     attention = jax.jit(functools.partial(attend, kernels, tile_tokens))
     for turn in range(3):
-        queries, pool, batch = random_case(rng, kv_heads, group, head_dim, dtype, longest)
+        queries, cache, batch = random_case(rng, kv_heads, group, head_dim, dtype, longest)
         if turn == 2 and group == 1:
             batch.counts[:] = 0  # As in the warm-up.
         np.testing.assert_allclose(
-            np.asarray(attention(queries, pool, batch), np.float32),
-            oracle(queries, pool, batch),
+            np.asarray(attention(queries, cache, batch), np.float32),
+            oracle(queries, cache, batch),
             atol=2e-5 if dtype == jnp.float32 else 3e-2,
         )
 
@@ -84,11 +84,26 @@ def assert_matches(kernels, kv_heads, group, head_dim, dtype, longest, tile_toke
         (2, 3, 64, jnp.float32, 5, 5),
         (2, 4, 128, jnp.bfloat16, 9, 9),
         (2, 8, 16, jnp.float32, 70, 64),
-        (2, 2, 20, jnp.float32, 7, 2),
+        (2, 2, 32, jnp.float32, 7, 2),
     ],
 )
 def test_matches_a_float64_oracle(name, case):
+    assert tuned_call(name, *case) == (name != "xla")
     assert_matches(kernels_named(name), *case)
+
+
+@pytest.mark.parametrize(("name", "is_tuned"), [("auto", False), ("gpu", False), ("tpu", True)])
+def test_heads_of_an_odd_size_fall_back_where_they_must(name, is_tuned):
+    case = (2, 2, 18, jnp.float32, 7, 2)
+    assert tuned_call(name, *case) == is_tuned
+    assert_matches(kernels_named(name), *case)
+
+
+def tuned_call(name, *case):
+    """Whether a kernel of ours runs. If not, a test of it would only test the reference again."""
+    attention = functools.partial(attend, kernels_named(name), case[-1])
+    traced = str(jax.make_jaxpr(attention)(*random_case(np.random.default_rng(0), *case[:-1])))
+    return "paged_attention" in traced or "NebulaAttention" in traced
 
 
 @pytest.mark.parametrize("name", ["gpu", "tpu"])
@@ -105,12 +120,12 @@ def test_the_accelerators_kernels_match_it_over_random_shapes(name, group):
 def test_one_long_row_is_spread_over_every_core_and_a_full_batch_is_not_cut(card):
     skip_if_absent("gpu")
     kernels = select_kernels(CARDS[card], "gpu")
-    pool = jnp.zeros((1, 16, 16, 128), jnp.bfloat16)
+    cache = jnp.zeros((1, 16, 16, 128), jnp.bfloat16)
 
     @functools.partial(jax.jit, static_argnums=0)
     def programs(rows, context):
         batch = Ragged(jnp.full(rows, context), jnp.full(rows, 5), jnp.zeros((rows, 1), int))
-        spans, _, _ = kernels.arrange((5 * rows, 8, 4, 128), pool, batch, 5)
+        spans, _, _ = kernels.arrange((5 * rows, 8, 4, 128), cache, batch, 5)
         return 8 * (spans.first_block < spans.end_block).sum()
 
     assert programs(1, 4000) >= 2 * CARDS[card].cores
@@ -121,12 +136,12 @@ def test_one_long_row_is_spread_over_every_core_and_a_full_batch_is_not_cut(card
 def test_rows_of_many_blocks(name):
     kernels = checked_kernels(name)
     rng = np.random.default_rng(0)
-    pool = rng.normal(size=(PAGES, 16, 2, 64)).astype(np.float32)
+    cache = rng.normal(size=(PAGES, 16, 2, 64)).astype(np.float32)
     table = np.stack([rng.permutation(PAGES) for _ in range(3)])
     batch = Ragged(np.array([700, 254, 1090]), np.array([1, 3, 3]), table)
     queries = 3 * rng.normal(size=(7, 1, 5, 64)).astype(np.float32)
-    out = jax.jit(functools.partial(attend, kernels, 3))(queries, pool, batch)
-    np.testing.assert_allclose(out, oracle(queries, pool, batch), atol=2e-5)
+    out = jax.jit(functools.partial(attend, kernels, 3))(queries, cache, batch)
+    np.testing.assert_allclose(out, oracle(queries, cache, batch), atol=2e-5)
 
 
 def test_the_gpu_kernel_reads_each_page_once_for_all_of_a_rows_queries(monkeypatch):
@@ -134,19 +149,19 @@ def test_the_gpu_kernel_reads_each_page_once_for_all_of_a_rows_queries(monkeypat
     load, read = pltriton.load, []
 
     def counting_load(ref, *, mask, other):
-        if ref.ref.shape == pool.shape:
+        if ref.ref.shape == cache.shape:
             jax.debug.callback(lambda tokens: read.append(int(tokens)), mask.sum())
         return load(ref, mask=mask, other=other)
 
     monkeypatch.setattr(pltriton, "load", counting_load)
-    queries, pool, batch = random_case(np.random.default_rng(0), 2, 3, 32, jnp.float32, 9)
-    jax.jit(functools.partial(attend, kernels_named("gpu"), 9))(queries, pool, batch)
+    queries, cache, batch = random_case(np.random.default_rng(0), 2, 3, 32, jnp.float32, 9)
+    jax.jit(functools.partial(attend, kernels_named("gpu"), 9))(queries, cache, batch)
     jax.effects_barrier()
-    assert sum(read) == pool.shape[2] * (batch.starts + batch.counts)[batch.counts > 0].sum()
+    assert sum(read) == cache.shape[2] * (batch.starts + batch.counts)[batch.counts > 0].sum()
 
 
 def test_the_native_kernel_refuses_a_page_outside_the_pool():
-    queries, pool, batch = random_case(np.random.default_rng(0), 2, 1, 64, jnp.float32, 3)
+    queries, cache, batch = random_case(np.random.default_rng(0), 2, 1, 64, jnp.float32, 3)
     batch.page_table[:, 0] = PAGES
     with pytest.raises(Exception, match="outside its pages"):
-        jax.block_until_ready(attend(NATIVE, 3, queries, jnp.asarray(pool), batch))
+        jax.block_until_ready(attend(NATIVE, 3, queries, jnp.asarray(cache), batch))

@@ -1,7 +1,7 @@
 import pytest
 
 from nebulajax import ConfigError
-from nebulajax.cards import CARDS
+from nebulajax.hardware.cards import CARDS
 from nebulajax.kernels import select
 from nebulajax.kernels.reference import Kernels
 

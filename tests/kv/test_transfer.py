@@ -8,7 +8,7 @@ from nebulajax.kv import device
 from nebulajax.kv.host import HostStore, StaleKVError, create_store, slots_of
 from nebulajax.kv.pages import PageAllocator
 from nebulajax.kv.transfer import Chunk, Chunks, Restorer, write_back
-from nebulajax.protocol import RowLayout
+from nebulajax.protocol.messages import RowLayout
 
 TOKEN, DTYPE, TOKEN_BYTES = (3, 4, 8), np.dtype(np.float32), 3 * 4 * 8 * 4
 HOST_PAGES, DEVICE_PAGES = [5, 2, 7, 1], [3, 6, 1, 4]
@@ -22,17 +22,17 @@ def views():
     os.close(descriptor)
 
 
-def empty_pool():
-    return device.DevicePool([jax.ShapeDtypeStruct((7, 16, *TOKEN[1:]), DTYPE)] * TOKEN[0])
+def empty_cache():
+    return device.DeviceCache([jax.ShapeDtypeStruct((7, 16, *TOKEN[1:]), DTYPE)] * TOKEN[0])
 
 
-def restorer(store, pool, seen, pinned_pages=0):
+def restorer(store, cache, seen, pinned_pages=0):
     def scatter(layers, slots, pieces):
         seen.append([len(piece) for piece in pieces])
         return jax.jit(device.scatter, donate_argnums=0)(layers, slots, pieces)
 
     chunks = Chunks(Chunk(1, 2), Chunk(1, 8), Chunk(2, 16) if pinned_pages else None)
-    return Restorer(store, pool, chunks, dict.fromkeys(chunks, scatter), 2, pinned_pages)
+    return Restorer(store, cache, chunks, dict.fromkeys(chunks, scatter), 2, pinned_pages)
 
 
 @pytest.mark.parametrize(
@@ -53,11 +53,11 @@ def test_what_one_worker_wrote_is_restored_by_another_in_bounded_chunks(
     padded = np.concatenate([kv[30:], rejected])
     assert write_back(views[0], padded, slots_of(HOST_PAGES, 30, 50), 2).nbytes == 20 * TOKEN_BYTES
 
-    pool, chunks = empty_pool(), []
+    cache, chunks = empty_cache(), []
     row = RowLayout(HOST_PAGES, DEVICE_PAGES, start, 50, 2)
-    copied = restorer(views[1], pool, chunks, pinned_pages).restore([row])
+    copied = restorer(views[1], cache, chunks, pinned_pages).restore([row])
     assert (copied.nbytes, chunks) == ((50 - start) * TOKEN_BYTES, expected)
-    pages = np.stack(pool.update(lambda layers: (layers, layers)), axis=2)
+    pages = np.stack(cache.update(lambda layers: (layers, layers)), axis=2)
     sequence = pages[DEVICE_PAGES].reshape(-1, *TOKEN)
     np.testing.assert_array_equal(sequence[start:50], kv[start:])
     assert not (sequence[:start].any() or sequence[50:].any() or pages[[2, 5]].any())
@@ -68,7 +68,7 @@ def test_a_stale_restore_and_a_late_write_back_are_refused(views):
     write_back(views[0], kv, slots, 7)
     with pytest.raises(StaleKVError, match="version 7, not 8"):
         row = RowLayout(HOST_PAGES, DEVICE_PAGES, 0, 4, 8)
-        restorer(views[1], empty_pool(), []).restore([row])
+        restorer(views[1], empty_cache(), []).restore([row])
     with pytest.raises(StaleKVError):
         write_back(views[1], 2 * kv, slots, 6)
     views[0].read(slots, out=kv)

@@ -10,7 +10,7 @@ from tests.support import engines
 from tests.support.launching import launch
 
 
-def test_generate_on_the_tiny_config_shows_progress_and_prints_one_json_object():
+def test_generate_on_the_tiny_config_prints_one_json_object_and_no_bar():
     flags = ["--config=tiny", "--max_draft_batch=1", "--max_target_batch=1", "--json"]
     flags += ["--depth=4", "--lookup", "--draft_quantization=int8"]
     done = launch(
@@ -28,7 +28,7 @@ def test_generate_on_the_tiny_config_shows_progress_and_prints_one_json_object()
     assert [result["prompt"] for result in report["results"]] == ["One", "猫"]
     assert len(first) == len(second) == 30 and first != second
     assert 0 < report["stats"]["accepted_tokens"] < report["stats"]["proposed_tokens"]
-    assert "Generating: 100%" in done.stderr
+    assert "%|" not in done.stderr and "PyTorch" not in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,12 @@ def test_a_measured_profile_feeds_the_simulator_and_the_planner(tmp_path, qwen):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
     planned = report_of("plan", *workload, "--devices=2", f"--plot={tmp_path / 'plan.png'}")
-    assert planned["best"]["tokens_per_s"] >= max(r["tokens_per_s"] for r in planned["runners_up"])
+    advised = [f"--{name}={value}" for name, value in planned["best"]["options"].items()]
+    followed, alone = (
+        report_of("simulate", *workload, *flags, "--transfers=profiled")["tokens_per_s"]
+        for flags in (advised, ["--mode=plain", "--target_workers=1", "--max_target_batch=1"])
+    )
+    assert followed == pytest.approx(planned["best"]["tokens_per_s"]) and followed > 1.5 * alone
     assert (tmp_path / "plan.png").exists()
 
 
@@ -92,7 +97,10 @@ def test_bench_compares_emulated_modes_with_repeats():
     paper, colocated = report["results"].values()
     # At this load `auto` skips the draft, so only the target restores the prompts.
     assert paper["h2d_bytes"] > colocated["h2d_bytes"] == 6 * 19 * 144 * 1024
-    assert paper["rate_over_first"] == 1
+    rates = [[run["tokens_per_s"] for run in runs] for runs in report["runs"].values()]
+    ratios = [second / first for first, second in zip(*rates, strict=True)]
+    assert colocated["rate_over_first"] == pytest.approx(sum(ratios) / 2)
+    assert colocated["tokens_per_s_range"] == {"min": min(rates[1]), "max": max(rates[1])}
 
 
 def test_reproduce_rewrites_only_its_own_part_of_the_page(tmp_path):

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 import torch
 
-from nebulajax.cards import CPU
+from nebulajax.hardware.cards import CPU
 from nebulajax.kernels.dense import DenseOps
 from nebulajax.kernels.ragged import Ragged
 from nebulajax.kernels.select import select_kernels
 from nebulajax.models.checkpoint import open_checkpoint
 from nebulajax.models.decoder import Decoder
 from nebulajax.models.flax_import import nnx
-from nebulajax.worker.loading import load_model
-from nebulajax.worker.steps import run_model
+from nebulajax.programs.loading import load_model
+from nebulajax.programs.steps import run_model
 from tests.support import hf
 from tests.support.engines import random_prompt
 from tests.support.kernels import skip_if_absent
@@ -26,19 +26,19 @@ def our_logits(name, token_ids, kernels="auto", dtype="float32"):
     """In chunks, so that later tokens read earlier ones from shuffled pages."""
     kernels, weights = select_kernels(CPU, kernels), open_checkpoint(str(name)).weights
     model = load_model(weights, kernels, dtype, lambda share: None)
-    shapes = kernels.pool_shapes(5, weights.spec.kv_shape, model.dtype)
-    pool = [jnp.zeros(each.shape, each.dtype) for each in shapes]
+    shapes = kernels.cache_shapes(5, weights.spec.kv_shape, model.dtype)
+    cache = [jnp.zeros(each.shape, each.dtype) for each in shapes]
 
     @jax.jit
-    def step(model, pool, chunk, start):
+    def step(model, cache, chunk, start):
         batch = Ragged(start[None], jnp.array([CHUNK]), jnp.array([[3, 1, 4, 2]]))
-        hidden, pool, ops = run_model(model, pool, chunk, batch, kernels, 8)
-        return model.logits(hidden, ops), pool
+        hidden, cache, ops = run_model(model, cache, chunk, batch, kernels, 8)
+        return model.logits(hidden, ops), cache
 
     chunks = []
     for start in range(0, len(token_ids), CHUNK):
-        logits, pool = step(
-            model, pool, np.array(token_ids[start : start + CHUNK]), np.int32(start)
+        logits, cache = step(
+            model, cache, np.array(token_ids[start : start + CHUNK]), np.int32(start)
         )
         chunks.append(logits)
     return np.concatenate(chunks)
@@ -107,6 +107,20 @@ def test_weight_types_shards_and_rope_scalings(tmp_path, family, dtype, rope, sa
     rope = rope | {"rope_theta": 5000.0, "original_max_position_embeddings": 128}
     hf.save(hf.random_model(family, dtype=dtype, rope_parameters=rope), tmp_path, **saving)
     assert (len(list(tmp_path.glob("*.safetensors"))) > 1) == bool(saving)
+    assert_parity(tmp_path)
+
+
+@pytest.mark.parametrize("rope_type", ["linear", "dynamic"])
+def test_biases_and_the_older_scalings_from_a_pytorch_file(tmp_path, rope_type):
+    rope = {"rope_type": rope_type, "factor": 3.0, "rope_theta": 5000.0}
+    options = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
+    model = hf.random_model("llama", dtype=torch.bfloat16, rope_parameters=rope, **options)
+    (hf.save(model, tmp_path) / "model.safetensors").unlink()
+    tensors = model.state_dict()
+    del tensors["model.embed_tokens.weight"]  # The head is the same tensor.
+    name = "model.layers.0.mlp.up_proj.weight"
+    tensors[name] = torch.cat([tensors[name].T] * 2)[48:].T  # A view, with strides and an offset.
+    torch.save(tensors, tmp_path / "pytorch_model.bin")
     assert_parity(tmp_path)
 
 

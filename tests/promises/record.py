@@ -1,6 +1,6 @@
 """Records a release: its surface, and one of each kind of file that it stores.
 
-    PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tests/promises/record.py tests/promises/releases/COMMIT
+    PYTHONPATH=ITS_CHECKOUT python tests/promises/record.py tests/promises/releases/COMMIT
 
 The tests hold the code to every folder in `releases`. A folder is never changed afterwards.
 """
@@ -47,6 +47,8 @@ def store_files(folder):
         for each in [*process.children(), process]:
             each.kill()
     assert not (folder / "interrupted/model.safetensors").exists()
+    for marker in folder.rglob("commit_success.txt"):  # Orbax writes this machine's path there.
+        marker.write_text("")
 
 
 def describe(folder):

@@ -12,7 +12,7 @@ import safetensors.numpy
 
 from nebulajax import LLM
 from nebulajax.config import read_config
-from nebulajax.profile import read_profile
+from nebulajax.planning.profiles import read_profile
 from tests.promises import surface
 from tests.promises.surface import broken, shape
 from tests.support.engines import eventually, greedy, token_ids

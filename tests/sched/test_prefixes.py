@@ -2,9 +2,10 @@
 
 import pytest
 
-from nebulajax.sim.faults.cluster import MS, Cluster
+from nebulajax.sim.faults.cluster import Cluster
 from nebulajax.sim.faults.fake import plain_decoding
 from nebulajax.sim.faults.schedules import VARIANTS, settings, submit
+from nebulajax.sim.faults.world import MS
 
 PROMPT = [index % 37 for index in range(100)]
 LATER = 10_000 * MS
@@ -52,4 +53,4 @@ def test_a_request_that_waits_for_a_prefix_holds_up_no_other():
 def test_requests_do_not_wait_for_a_last_page_that_they_could_not_share():
     cluster = Cluster(settings(cached_pages=64))
     cluster.scheduler.step(0, [submit(index, PROMPT[:64], 1) for index in range(4)])
-    assert len(cluster.scheduler.requests.admission.active) == 4
+    assert len(cluster.scheduler.admission.active) == 4

@@ -4,8 +4,7 @@ import dataclasses
 
 import pytest
 
-from nebulajax.profile import Workload
-from nebulajax.protocol import (
+from nebulajax.protocol.messages import (
     Copied,
     Finished,
     Job,
@@ -19,12 +18,12 @@ from nebulajax.protocol import (
 from nebulajax.sched.cost import CostModel
 from nebulajax.sched.fleet import Fleet
 from nebulajax.sched.interface import Cancel
-from nebulajax.sched.policies.paper import PaperPolicy
-from nebulajax.sched.pool import RequestPool
+from nebulajax.sched.profile import Workload
 from nebulajax.sched.scheduler import Scheduler
-from nebulajax.sched.state import Batch, Phase, Request, Row
-from nebulajax.sim.faults.cluster import MS
+from nebulajax.sched.state import Batch, BatchState, Request, Row
+from nebulajax.sched.waitlist import Waitlist
 from nebulajax.sim.faults.schedules import PROFILE, settings, submit
+from nebulajax.sim.faults.world import MS
 
 NOW = 100 * MS
 
@@ -51,7 +50,7 @@ def running(worker, end_ms, rows=0):
         lane=worker.lanes[Role.TARGET],
         bank=0,
         rows=held,
-        phase=Phase.STARTED,
+        state=BatchState.STARTED,
         end_ns=end_ms * MS,
     )
 
@@ -66,14 +65,17 @@ def target(busy_until_ms=None, rows=0, **limits):
 def batch_of(worker, waiting, interval_ms=10, slack_ms=3):
     """`waiting` has each request and when its predecessor ends, in ms."""
     times = {"service_interval_ns": {Role.TARGET: interval_ms * MS}, "slack_ns": slack_ms * MS}
-    policy = PaperPolicy(dataclasses.replace(settings(), **times), Fleet(settings()))
+    scheduler = Scheduler(dataclasses.replace(settings(), **times))
     store = worker.lanes[Role.TARGET].store
-    store.pools[Job.VERIFY] = RequestPool(Job.VERIFY)
+    store.waitlists[Job.VERIFY] = Waitlist(Job.VERIFY)
     for each, ready_ms in waiting:
         each.kv[Role.TARGET].store = store
         predecessor = running(worker, ready_ms) if ready_ms * MS > NOW else None
-        policy.placement.enter(each, Role.TARGET, Job.VERIFY, ready_ms * MS, predecessor)
-    return [row.request.id for row in policy.build(NOW, worker.lanes[Role.TARGET], Job.VERIFY).rows]
+        scheduler.residency.enter(each, Role.TARGET, Job.VERIFY, ready_ms * MS, predecessor)
+    return [
+        row.request.id
+        for row in scheduler.policy.choose(NOW, worker.lanes[Role.TARGET], Job.VERIFY).rows
+    ]
 
 
 def test_ranks_finished_predecessors_first_then_by_their_end_then_by_restore_time():
@@ -121,7 +123,7 @@ def test_a_bank_takes_half_the_pages_unless_one_request_needs_more():
 
 def test_nothing_overtakes_a_head_that_does_not_fit_yet():
     worker = target(pages=8)
-    worker.lanes[Role.TARGET].cache.pages.take(4)
+    worker.lanes[Role.TARGET].ledger.pages.take(4)
     assert batch_of(worker, [(request(0, 100), 0), (request(1), 1)]) == []
 
 

@@ -3,9 +3,10 @@
 import pytest
 
 from nebulajax.kv.banks import BankState
-from nebulajax.protocol import Input, Job, Prepare
-from nebulajax.sim.faults.cluster import MS, Cluster
+from nebulajax.protocol.messages import Input, Job, Prepare
+from nebulajax.sim.faults.cluster import Cluster
 from nebulajax.sim.faults.schedules import VARIANTS, settings, submit
+from nebulajax.sim.faults.world import MS
 
 
 def busy_cluster(**limits):
@@ -63,7 +64,7 @@ def test_on_the_cpu_admission_stops_at_what_stays_resident_but_not_below_a_batch
     for index in range(12):
         cluster.submit(0, submit(index, [index] * 10, 60))  # Five pages each.
     active = []
-    cluster.at(MS, lambda: active.extend(cluster.scheduler.requests.admission.active))
+    cluster.at(MS, lambda: active.extend(cluster.scheduler.admission.active))
     counters = cluster.run().scheduler.counters
     assert len(active) == at_once and (counters.h2d_bytes == 0) == (pages > 8)
 

@@ -4,14 +4,16 @@ import random
 
 import pytest
 
-from nebulajax.profile import ModelProfile, Point, Profile, read_profile
-from nebulajax.protocol import Job, Prepare, Role
+from nebulajax.models.drafters.lookup import LONGEST_MATCH, as_text, look_up
+from nebulajax.planning.profiles import read_profile
+from nebulajax.protocol.messages import Job, Prepare, Role
 from nebulajax.sched.advice import advise
-from nebulajax.sched.lookup import LONGEST_MATCH, as_text, look_up
+from nebulajax.sched.profile import ModelProfile, Point, Profile
 from nebulajax.sched.scheduler import Scheduler
-from nebulajax.sim.faults.cluster import MS, Cluster
+from nebulajax.sim.faults.cluster import Cluster
 from nebulajax.sim.faults.fake import plain_decoding
 from nebulajax.sim.faults.schedules import settings, submit
+from nebulajax.sim.faults.world import MS
 from nebulajax.sim.run import simulate
 from nebulajax.sim.scenario import Scenario
 
@@ -74,7 +76,7 @@ def test_depth_falls_to_0_with_a_useless_draft_and_returns_with_a_good_one():
     depths = {}
 
     def note(name):
-        depths[name] = cluster.scheduler.policy.speculation.depth
+        depths[name] = cluster.scheduler.speculation.depth
 
     cluster.at(6000 * MS, note, "useless")
     cluster.at(6000 * MS, setattr, cluster, "agreement", 1)
@@ -141,7 +143,7 @@ def test_the_advice_is_the_split_that_the_simulator_finds_faster(split, advised)
         sizes = {"draft_workers": drafts, "target_workers": targets, "requests": 1024}
         return Scenario(profile=read_profile("paper"), **sizes)
 
-    advice = advise(Scheduler(scenario(*split).settings()).policy, 1024, target_devices=1)
+    advice = advise(Scheduler(scenario(*split).settings()).speculation, 1024, target_devices=1)
     assert (advice["draft_workers"], advice["target_workers"]) == advised
     rates = [simulate(scenario(*each)).figures["rounds_per_s"] for each in (split, advised)]
     assert rates[1] / rates[0] == pytest.approx(advice["speedup"], rel=0.15)

@@ -16,7 +16,7 @@ import pytest
 import scipy.special
 from prometheus_client.parser import text_string_to_metric_families
 
-from nebulajax.models import tiny
+from nebulajax.models.built_in import byte_tokenizer
 from nebulajax.server import schema
 from tests.support import hf
 from tests.support.engines import eventually
@@ -41,13 +41,11 @@ TOOLS = [
 
 @pytest.fixture(scope="module")
 def http(qwen, tmp_path_factory):
-    folder, tokenizer = (
-        shutil.copytree(qwen, tmp_path_factory.mktemp("tags") / "m"),
-        tiny.byte_tokenizer(),
-    )
-    tokenizer.backend.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
-    tokenizer.backend.save(str(folder / "tokenizer.json"))
-    (folder / "chat_template.jinja").write_text(tokenizer.chat_template + OPENING)
+    folder = shutil.copytree(qwen, tmp_path_factory.mktemp("tags") / "m")
+    tokenizer = byte_tokenizer().loaded
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    tokenizer.chat_template += OPENING
+    tokenizer.save_pretrained(folder)
     hf.edit_json(folder / "config.json", max_position_embeddings=1024)
     with serving(folder, served_model_name="m", max_model_len=1024) as (client, process):
         yield client

@@ -12,15 +12,15 @@ import psutil
 import pytest
 
 from nebulajax import EngineError, SamplingParams
-from nebulajax.bench.load import run_load
-from nebulajax.bench.targets import UrlTarget
-from nebulajax.models import tiny
+from nebulajax.engine.llm import InternalLLM
+from nebulajax.models.built_in import byte_tokenizer
 from nebulajax.server.running import Server, bind
+from nebulajax.tools.bench.load import UrlSubject, run_load
 from tests.support import engines, hf
 from tests.support.engines import eventually
 from tests.support.serving import sdk, serving
 
-TOKENIZER = tiny.byte_tokenizer()
+TOKENIZER = byte_tokenizer()
 HELLO = [{"role": "user", "content": "Hello"}]
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The SDK's view of completions.
 
@@ -257,8 +257,11 @@ def test_a_full_queue_a_deadline_and_resizing(qwen):
 
 
 def test_the_server_ends_with_the_cause_when_its_engine_stops(qwen, monkeypatch):
-    with engines.start(qwen) as llm, contextlib.closing(bind("127.0.0.1", 0)) as listener:
-        monkeypatch.setattr(llm._engine, "_expire", lambda: 1 / 0)
+    with (
+        InternalLLM(qwen, **engines.SMALL) as llm,
+        contextlib.closing(bind("127.0.0.1", 0)) as listener,
+    ):
+        monkeypatch.setattr(llm.engine, "_expire", lambda: 1 / 0)
         with pytest.raises(EngineError, match="internal error: ZeroDivisionError"):
             Server(llm, ["model"]).run([listener])
 
@@ -280,7 +283,7 @@ def test_ctrl_c_ends_open_streams_the_server_and_its_workers(qwen):
 @pytest.mark.parametrize("prompt", ["Hello", [40, 41]])
 def test_the_benchmark_counts_a_servers_tokens_exactly(http, prompt):
     params = SamplingParams(temperature=0, max_tokens=25, ignore_eos=True)
-    trace = run_load(UrlTarget(str(http.base_url)), [prompt] * 3, params, rate=500)
+    trace = run_load(UrlSubject(str(http.base_url)), [prompt] * 3, params, rate=500)
     assert [sum(tokens for _, tokens in each.deliveries) for each in trace.requests] == [25] * 3
 
 

@@ -5,11 +5,12 @@ import collections
 import pytest
 
 from nebulajax.kv.banks import BankState
-from nebulajax.protocol import Job
+from nebulajax.protocol.messages import Job
 from nebulajax.sched import admission, recovery, requests, scheduler, state
-from nebulajax.sim.faults.cluster import MS, Cluster
+from nebulajax.sim.faults.cluster import Cluster
 from nebulajax.sim.faults.fake import FakeWorker
 from nebulajax.sim.faults.schedules import VARIANTS, run_schedule, settings, submit
+from nebulajax.sim.faults.world import MS
 
 
 def test_random_faults_break_no_invariant():
@@ -31,12 +32,12 @@ def test_a_seed_replays_its_schedule():
 
 
 def accept_a_stale_version(monkeypatch):
-    progress = scheduler.Scheduler._progress
+    progress = scheduler.Scheduler._progress  # noqa: SLF001
 
     def faulty(self, batch):
         for row in batch.rows:
             kv = row.request.kv[batch.lane.role]
-            if kv.writer and kv.writer.phase is state.Phase.FINISHED:
+            if kv.writer and kv.writer.state is state.BatchState.FINISHED:
                 kv.writer, kv.version = None, 0
         return progress(self, batch)
 
@@ -47,7 +48,7 @@ def trust_a_dead_workers_write_back(monkeypatch):
     abandon = recovery.Recovery.abandon
 
     def faulty(self, batch, **options):
-        batch.inputs = [] if batch.phase is state.Phase.FINISHED else batch.inputs
+        batch.inputs = [] if batch.state is state.BatchState.FINISHED else batch.inputs
         return abandon(self, batch, **options)
 
     monkeypatch.setattr(recovery.Recovery, "abandon", faulty)
@@ -67,7 +68,7 @@ def free_pages_before_their_copy_ends(monkeypatch):
 
 
 def roll_back_one_token_too_few(monkeypatch):
-    accept = requests.Requests._accept
+    accept = requests.Requests._accept  # noqa: SLF001
 
     def faulty(self, request, chosen):
         valid = request.kv["draft"].valid
@@ -112,7 +113,7 @@ def test_a_request_that_kills_targets_fails_alone_after_three():
 def test_a_long_prompt_whose_write_back_kills_targets_fails_too(monkeypatch):
     def die_in_it(worker, prepare, given):
         yield MS
-        worker.cluster.crash(worker)
+        worker.crash(worker)
 
     monkeypatch.setattr(FakeWorker, "_export", die_in_it)
     cluster = Cluster(settings(drafts=0))

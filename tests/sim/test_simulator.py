@@ -5,13 +5,15 @@ import json
 import msgspec
 import pytest
 
-from nebulajax import ConfigError, metrics
-from nebulajax.profile import Workload, read_profile, write_profile
-from nebulajax.protocol import Job, Role, Stamps
-from nebulajax.sim.planner import shortlist
+from nebulajax import ConfigError
+from nebulajax.planning.profiles import read_profile, write_profile
+from nebulajax.protocol.messages import Job, Role, Stamps
+from nebulajax.sched.interface import JobRecord
+from nebulajax.sched.profile import Workload
+from nebulajax.sim.figures import RequestRecord, Trace, summarize, window_of
+from nebulajax.sim.recommend import shortlist
 from nebulajax.sim.run import simulate
 from nebulajax.sim.scenario import Scenario
-from nebulajax.trace import JobRecord, RequestRecord, Trace
 
 PAPER, MS = read_profile("paper"), 1_000_000
 
@@ -75,7 +77,7 @@ def test_metrics_on_a_trace_worked_out_by_hand():
             RequestRecord(0, [(40 * MS, 1), (100 * MS, 4)], finished=True),
         ],
     )
-    ours = metrics.summarize(trace, *metrics.window_of(trace, "whole", 2), 2, PAPER)
+    ours = summarize(trace, *window_of(trace, "whole", 2), 2, PAPER)
     assert (ours["rounds_per_s"], ours["tokens_per_s"], ours["h2d_bytes"]) == (30, 80, 14)
     assert ours["sm_utilization"] == pytest.approx(0.8751 * 90 / 200)
     assert ours["service_fraction"] == pytest.approx((2 * 40 + 50) / 140)

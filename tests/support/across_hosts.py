@@ -47,7 +47,8 @@ def main(model):
             start(target_workers=9)
         except ConfigError as error:
             print(json.dumps({"too many": str(error)}))
-        Mover._costs_ns = lambda *_: (1e6, 1e7)  # For this model, recomputing would be cheaper.
+        # For this model, recomputing would be cheaper.
+        Mover._costs_ns = lambda *_: (1e6, 1e7)  # noqa: SLF001
         with start() as llm:
             scenario("apart", llm)
             llm.add_worker("draft"), llm.add_worker("target")

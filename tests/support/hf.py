@@ -1,13 +1,16 @@
 """transformers as the oracle, and as the writer of checkpoints."""
 
 import functools
+import hashlib
 import json
 
+import jax
+import numpy as np
 import torch
 import transformers
 from transformers.initialization import no_init_weights
 
-from nebulajax.models import tiny
+from nebulajax.models.built_in import EOS_TOKEN_ID, byte_tokenizer
 
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -22,7 +25,7 @@ SMALL = {
     "vocab_size": 267,
     "max_position_embeddings": 512,
     "bos_token_id": None,
-    "eos_token_id": tiny.EOS_TOKEN_ID,
+    "eos_token_id": EOS_TOKEN_ID,
 }
 
 
@@ -45,9 +48,7 @@ def random_model(family, seed=0, dtype=torch.float32, **changes):
 
 def save(model, folder, **options):
     model.save_pretrained(folder, **options)
-    tokenizer = tiny.byte_tokenizer()
-    tokenizer.backend.save(str(folder / "tokenizer.json"))
-    (folder / "chat_template.jinja").write_text(tokenizer.chat_template)
+    byte_tokenizer().loaded.save_pretrained(folder)
     return folder
 
 
@@ -56,7 +57,7 @@ def edit_json(path, drop=(), **changes):
     path.write_text(json.dumps({key: content[key] for key in content if key not in drop}))
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=2)
 def load(name):
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
 
@@ -90,3 +91,30 @@ def probabilities(scores, temperature, top_k, top_p, min_p=0):
     for warper in warpers:
         scores = warper(None, scores)
     return scores.softmax(-1).numpy()
+
+
+def gumbel_noise(seed, position, size):
+    """As docs/architecture.md defines it, for a request's first sample, in float64."""
+    key = np.frombuffer(hashlib.blake2b(f"{seed} 0".encode(), digest_size=8).digest(), "<u4")
+    uniform = (np.asarray(_bits(key, position, size), np.float64) + 0.5) / 2**32
+    return -np.log(-np.log1p(-uniform))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _bits(key, position, size):
+    return jax.random.bits(jax.random.fold_in(jax.random.wrap_key_data(key), position), (size,))
+
+
+def seeded_choices(name, prompt, output, params):
+    """The token that `params` should draw after the prompt, and after each start of `output`."""
+    chances = probabilities(
+        logits(name, prompt + output[:-1])[len(prompt) - 1 :],
+        params.temperature or 1,
+        params.top_k or 0,
+        params.top_p or 1,
+    )
+    with np.errstate(divide="ignore"):
+        return [
+            int(np.argmax(np.log(row) + gumbel_noise(params.seed, position, len(row))))
+            for position, row in enumerate(chances, len(prompt))
+        ]

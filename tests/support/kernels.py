@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from nebulajax.cards import CPU
+from nebulajax.hardware.cards import CPU
 from nebulajax.kernels.cpu.native import CpuKernels
 from nebulajax.kernels.select import select_kernels
 

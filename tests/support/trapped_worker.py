@@ -2,13 +2,12 @@
 
 import contextlib
 import os
-import sys
 from pathlib import Path
 
 import numpy as np
 
 from nebulajax.kv.host import HostStore
-from nebulajax.worker import __main__ as worker
+from nebulajax.worker import process
 from nebulajax.worker.executor import Executor
 
 roles = []
@@ -41,6 +40,6 @@ def write(self, slots, kv, version, original=HostStore.write):
     original(self, slots, kv, version)
 
 
-if __name__ == "__main__":
+def main():
     Executor.compute, HostStore.read, HostStore.write = compute, read, write
-    worker.main(*map(int, sys.argv[1:]))
+    process.main()

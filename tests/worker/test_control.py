@@ -2,10 +2,8 @@ import itertools
 
 import pytest
 
-from nebulajax.framing import Unframer, frame
 from nebulajax.kv.banks import BankState
-from nebulajax.protocol import (
-    Command,
+from nebulajax.protocol.messages import (
     Copied,
     Finished,
     Input,
@@ -13,7 +11,6 @@ from nebulajax.protocol import (
     Prepare,
     Retired,
     Role,
-    RowInput,
     RowLayout,
     Stamps,
     Started,
@@ -81,11 +78,3 @@ def test_stale_commands_change_nothing():
     worker.step(12, [SECOND, control.Restored(1, Copied())])
     assert worker.step(13, [FIRST, SECOND, Input(1, []), Input(3, [])]) == []
     assert worker.bank_states == [BankState.FREE, BankState.READY]
-
-
-def test_messages_survive_being_cut_anywhere():
-    messages = [FIRST, Input(1, [RowInput(3, [1, 2], 2), RowInput()])]
-    data = b"".join(map(frame, messages))
-    for cut in range(len(data)):
-        unframer = Unframer(Command)
-        assert unframer.feed(data[:cut]) + unframer.feed(data[cut:]) == messages

@@ -1,16 +1,15 @@
 """An accelerator's start-up and transfers, with the CPU standing in for it."""
 
 import os
-import types
 
-import msgspec
 import pytest
 
-from nebulajax.cards import CARDS, GIB
+from nebulajax.hardware.cards import CARDS
 from nebulajax.kv.host import create_store
 from nebulajax.kv.transfer import Chunks
 from nebulajax.models.checkpoint import open_checkpoint
-from nebulajax.protocol import (
+from nebulajax.programs.buckets import bucket_for, buckets_of
+from nebulajax.protocol.messages import (
     Input,
     Job,
     Limits,
@@ -19,10 +18,9 @@ from nebulajax.protocol import (
     RowInput,
     RowLayout,
     Sampling,
-    Setup,
 )
-from nebulajax.worker import executor, probe
-from nebulajax.worker.packing import shape_for, shapes_of
+from nebulajax.protocol.start import Setup
+from nebulajax.worker import executor
 
 SETUP = Setup(
     role=Role.TARGET,
@@ -61,7 +59,10 @@ def test_restored_kv_gives_the_same_tokens_whether_or_not_graphs_and_pinning_wor
             executor, "chunks_of", lambda setup, direct: Chunks.of(32, direct=direct)
         )
     else:
-        monkeypatch.setattr(executor, "graph_options", lambda platform: {"xla_unheard_of": 1})
+        options = {True: {"xla_unheard_of": 1}, False: {}}
+        monkeypatch.setattr(
+            executor, "compiler_options", lambda _, whole_graphs=True: options[whole_graphs]
+        )
     worker = start()
     assert worker.is_pinned == can_pin
     assert (
@@ -79,29 +80,6 @@ def test_restored_kv_gives_the_same_tokens_whether_or_not_graphs_and_pinning_wor
 
 
 def test_only_a_batch_with_no_sampling_takes_a_greedy_program():
-    shapes, rows = shapes_of(SETUP)[Job.VERIFY], [RowInput(0, [1], 1)]
-    assert shape_for(shapes, rows).greedy
-    assert not shape_for(shapes, [*rows, RowInput(0, [1], 1, Sampling(temperature=1))]).greedy
-
-
-def test_an_unlisted_card_is_described_by_what_it_and_its_driver_say():
-    def memory(free, total):
-        free.contents.value, total.contents.value = 40 * GIB, 45 * GIB
-        return 0
-
-    calls = dict.fromkeys(
-        ["cuDeviceGet", "cuDevicePrimaryCtxRetain", "cuCtxSetCurrent"], lambda *_: 0
-    )
-    driver = types.SimpleNamespace(cuMemGetInfo_v2=memory, **calls)
-    device = types.SimpleNamespace(
-        device_kind="NVIDIA L40S",
-        platform="gpu",
-        compute_capability="8.9",
-        core_count=142,
-        local_hardware_id=0,
-        memory_stats=lambda: {"bytes_limit": 44 * GIB},
-    )
-    found = probe.describe(device, driver)
-    changes = {"name": "NVIDIA L40S", "cores": 142, "memory_bytes": 45 * GIB}
-    assert found.card == msgspec.structs.replace(CARDS["rtx4090"], **changes)
-    assert (found.free_bytes, probe.describe(device, None).free_bytes) == (40 * GIB, 44 * GIB)
+    buckets, rows = buckets_of(SETUP)[Job.VERIFY], [RowInput(0, [1], 1)]
+    assert bucket_for(buckets, rows).greedy
+    assert not bucket_for(buckets, [*rows, RowInput(0, [1], 1, Sampling(temperature=1))]).greedy

@@ -92,7 +92,7 @@ TARGET void AttendTile(const Attention& problem, const QueryTile& tile, int64_t 
   const auto block_at = [&](int64_t position, int64_t turn) {
     for (; turn >= own; turn -= own) position += kPage;
     const int64_t page = tile.pages[std::min(position, context - 1) / kPage];
-    return static_cast<const Element*>(problem.pool) +
+    return static_cast<const Element*>(problem.cache) +
            (page * problem.kv_heads + first_head + head_at(turn)) * block_size;
   };
 

@@ -43,14 +43,14 @@ ffi::Error MatmulHandler(ffi::BufferR2<ffi::F32> x, ffi::AnyBuffer weights,
   return ffi::Error::Success();
 }
 
-ffi::Error AttentionHandler(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer pool,
+ffi::Error AttentionHandler(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer cache,
                             ffi::BufferR2<ffi::S32> page_table, ffi::BufferR1<ffi::S32> starts,
                             ffi::BufferR1<ffi::S32> counts, ffi::ResultBufferR3<ffi::F32> out,
                             int64_t instruction_set) {
   const InstructionSet& set = sets.at(instruction_set);
-  const auto shape = pool.dimensions();
+  const auto shape = cache.dimensions();
   if (shape.size() != 5 || shape[2] != 2 || shape[3] != kPage || shape[4] % set.lanes != 0) {
-    return ffi::Error::InvalidArgument("attention: unsupported pool shape");
+    return ffi::Error::InvalidArgument("attention: unsupported cache shape");
   }
   const int64_t rows = page_table.dimensions()[0], row_pages = page_table.dimensions()[1];
   std::vector<QueryTile> tiles;
@@ -69,10 +69,10 @@ ffi::Error AttentionHandler(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer pool
     token += count;
   }
   const int64_t kv_heads = shape[1];
-  const Attention problem{queries.typed_data(), pool.untyped_data(), out->typed_data(),
+  const Attention problem{queries.typed_data(), cache.untyped_data(), out->typed_data(),
                           kv_heads, queries.dimensions()[1] / kv_heads, shape[4]};
   std::fill_n(problem.out, out->element_count(), 0.0f);
-  switch (pool.element_type()) {
+  switch (cache.element_type()) {
     case ffi::U16: RunAttention(*threads, set.attend_bfloat16, problem, tiles); break;
     case ffi::F32: RunAttention(*threads, set.attend_float32, problem, tiles); break;
     default: return ffi::Error::InvalidArgument("attention: unsupported KV type");
@@ -81,18 +81,18 @@ ffi::Error AttentionHandler(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer pool
 }
 
 // As `Kernels.gather`. Padding lies in page 0, and its part of the output is never touched.
-ffi::Error GatherHandler(ffi::BufferR1<ffi::S32> slots, ffi::RemainingArgs pools,
+ffi::Error GatherHandler(ffi::BufferR1<ffi::S32> slots, ffi::RemainingArgs caches,
                          ffi::Result<ffi::AnyBuffer> out) {
   const auto shape = out->dimensions();
   const int64_t layers = shape[1], planes = shape[2];
   const int64_t row_bytes = shape[3] * ffi::ByteWidth(out->element_type());
   for (int64_t layer = 0; layer < layers; ++layer) {
-    const auto pool = pools.get<ffi::AnyBuffer>(layer);
-    if (pool.has_error()) return pool.error();
+    const auto cache = caches.get<ffi::AnyBuffer>(layer);
+    if (cache.has_error()) return cache.error();
     for (int64_t token = 0; token < shape[0]; ++token) {
       const int64_t slot = slots.typed_data()[token], page = slot / kPage;
-      if (page <= 0 || page >= pool->dimensions()[0]) continue;
-      const char* from = static_cast<const char*>(pool->untyped_data()) +
+      if (page <= 0 || page >= cache->dimensions()[0]) continue;
+      const char* from = static_cast<const char*>(cache->untyped_data()) +
                          (page * planes * kPage + slot % kPage) * row_bytes;
       char* to = static_cast<char*>(out->untyped_data()) +
                  (token * layers + layer) * planes * row_bytes;
@@ -108,7 +108,7 @@ ffi::Error GatherHandler(ffi::BufferR1<ffi::S32> slots, ffi::RemainingArgs pools
 
 #pragma GCC visibility push(default)
 
-// Called once, before any kernel. The pool lives as long as the process.
+// Called once, before any kernel. The threads live as long as the process.
 extern "C" void NebulaStartThreads(int count) { threads = new Threads(count); }
 
 // Instruction sets count from the fastest. Both give 0 for one beyond the last.

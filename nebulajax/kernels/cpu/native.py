@@ -15,8 +15,7 @@ from jaxtyping import Array, Float, Int, Shaped, UInt8
 
 from nebulajax.kernels.ragged import Ragged
 from nebulajax.kernels.reference import Kernels, Queries
-from nebulajax.kv.device import Layers, Tokens
-from nebulajax.kv.layout import Layout, Pool
+from nebulajax.kv.device import LayerCache, Layers, Layout, Tokens
 
 _STREAMS, _INNER_MULTIPLE = 2, 4  # As in the C++.
 
@@ -83,12 +82,14 @@ class CpuKernels(Kernels):
         call = jax.ffi.ffi_call("NebulaMatmul", out)
         return call(x, matrix, live_tokens, instruction_set=self.instruction_set)
 
-    def attention(self, queries: Queries, pool: Pool, batch: Ragged, tile_tokens: int) -> Queries:
+    def attention(
+        self, queries: Queries, cache: LayerCache, batch: Ragged, tile_tokens: int
+    ) -> Queries:
         if self.layout(queries.shape[3]) is Layout.BY_TOKEN:
-            return super().attention(queries, pool, batch, tile_tokens)
+            return super().attention(queries, cache, batch, tile_tokens)
         flat = queries.astype(jnp.float32).reshape(len(queries), -1, queries.shape[3])
         call = jax.ffi.ffi_call("NebulaAttention", jax.ShapeDtypeStruct(flat.shape, flat.dtype))
-        operands = (flat, pool, batch.page_table, batch.starts, batch.counts)
+        operands = (flat, cache, batch.page_table, batch.starts, batch.counts)
         attended = call(*operands, instruction_set=self.instruction_set)
         return attended.astype(queries.dtype).reshape(queries.shape)
 

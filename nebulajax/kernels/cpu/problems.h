@@ -25,7 +25,7 @@ struct Matmul {
 
 struct Attention {
   const float* queries;  // [tokens, kv_heads * group, head_dim]
-  const void* pool;      // [pages, kv_heads, 2, kPage, head_dim]
+  const void* cache;      // [pages, kv_heads, 2, kPage, head_dim]
   float* out;            // As queries.
   int64_t kv_heads, group, head_dim;
 };

@@ -5,10 +5,9 @@ from typing import NamedTuple
 import msgspec
 
 from nebulajax.kv.pages import pages_for
-from nebulajax.protocol import Job, Role
+from nebulajax.protocol.messages import Job, Role
 from nebulajax.sched.fleet import Fleet
 from nebulajax.sched.interface import Settings
-from nebulajax.sched.placement import Placement
 from nebulajax.sched.speculation import Speculation
 from nebulajax.sched.state import SUSPECT_STRIKES, Lane, Request, Row, Worker
 
@@ -24,30 +23,18 @@ class Decision(NamedTuple):
 
 
 class Policy:
-    keeps_kv = True  # Whether pages stay on a device when their bank is freed.
+    """It chooses rows, and changes nothing but itself. The scheduler acts on its decisions."""
 
-    def __init__(self, settings: Settings, fleet: Fleet) -> None:
-        self.settings, self.fleet = settings, fleet
-        self.placement = Placement(keeps_kv=self.keeps_kv)
-        self.speculation = Speculation(settings, fleet)
+    def __init__(self, settings: Settings, fleet: Fleet, speculation: Speculation) -> None:
+        self.settings, self.fleet, self.speculation = settings, fleet, speculation
 
-    def fleet_changed(self) -> None:
-        self.speculation.fleet_changed()
-
-    def admit(self, request: Request) -> bool:
-        """Whether the request may become active now. If it may, it does."""
-        return True
-
-    def dismiss(self, request: Request) -> None:
-        """The request is no longer active."""
-
-    def bind_ns(self, worker: Worker) -> int:
-        """The earliest time to plan the batch that follows the one just started."""
-        return 0
-
-    def build(self, now: int, lane: Lane, job: Job) -> Decision | None:
+    def choose(self, now: int, lane: Lane, job: Job) -> Decision | None:
         """None if there is nothing for `job`, so that the worker's other jobs get their turn."""
         raise NotImplementedError
+
+    def next_choice_ns(self, worker: Worker) -> int:
+        """The earliest time to choose the rows that follow the batch just started."""
+        return 0
 
 
 class Need(msgspec.Struct, gc=False):
@@ -91,7 +78,7 @@ class Fit:
     def __init__(self, lane: Lane) -> None:
         self.rows: list[Row] = []
         self.pages = self.prefill_tokens = self.restore_tokens = 0
-        self._room, self._free_rows = lane.cache.room, lane.free_rows
+        self._room, self._free_rows = lane.ledger.room, lane.free_rows
         self._token_limit = lane.limits.prefill_tokens
 
     @property

@@ -7,10 +7,10 @@ import itertools
 from typing import NamedTuple
 
 from nebulajax.kv.banks import BANKS
-from nebulajax.protocol import Job
+from nebulajax.protocol.messages import Job
 from nebulajax.sched.policies.base import Decision, Fit, Need, Policy, need_of
-from nebulajax.sched.pool import Waiting
 from nebulajax.sched.state import Lane, Row
+from nebulajax.sched.waitlist import Waiting
 
 _WINDOW = 2  # F.1: only this many batches' worth of candidates are predicted and ranked.
 
@@ -24,14 +24,12 @@ class _Candidate(NamedTuple):
 
 
 class PaperPolicy(Policy):
-    keeps_kv = False
-
-    def build(self, now: int, lane: Lane, job: Job) -> Decision | None:
+    def choose(self, now: int, lane: Lane, job: Job) -> Decision | None:
         """Algorithm 1, lines 1 to 8. The scheduler freezes the result."""
-        pool, limit = lane.store.pools[job], lane.free_rows
-        if not pool:
+        waitlist, limit = lane.store.waitlists[job], lane.free_rows
+        if not waitlist:
             return None
-        eligible = itertools.islice(pool, _WINDOW * limit)
+        eligible = itertools.islice(waitlist, _WINDOW * limit)
         ranked = sorted(self._predict(now, lane, job, waiting) for waiting in eligible)
         fit, input_ns, host_ns, deadline_ns = Fit(lane), 0, 0, 2**63
         for _, waiting, need, host_ready_ns, own_deadline_ns in ranked[:limit]:

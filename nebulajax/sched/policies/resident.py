@@ -11,7 +11,6 @@ Four rules, whose constants are ratios of predicted times:
 
 Where workers share cores, nothing is gained by overlapping their jobs, and each extra verify job
 reads the target's weights again. So there a verify job waits until it is full or has everyone.
-Where copies take the jobs' cores, no restore is hidden, so admission stops at what stays resident.
 """
 
 import bisect
@@ -19,15 +18,15 @@ import collections
 import itertools
 from collections.abc import Iterable, Iterator
 
-from nebulajax.kv.pages import pages_for
-from nebulajax.profile import Workload
-from nebulajax.protocol import STAGES, Job, Role
+from nebulajax.protocol.messages import STAGES, Job, Role
 from nebulajax.sched.cost import Link
 from nebulajax.sched.fleet import Fleet
 from nebulajax.sched.interface import Settings
 from nebulajax.sched.policies.base import Decision, Fit, Policy, missing_tokens, need_of
-from nebulajax.sched.pool import Waiting
-from nebulajax.sched.state import Lane, Phase, Request, Row, Worker
+from nebulajax.sched.profile import Workload
+from nebulajax.sched.speculation import Speculation
+from nebulajax.sched.state import BatchState, Lane, Row, Store, Worker
+from nebulajax.sched.waitlist import Waiting
 
 _RESTORE_WEIGHT = 400
 _PATIENCE = 64  # A batch always waits its own time over this for late rows,
@@ -35,30 +34,20 @@ _GAIN = 1.4  # and up to the slack if that raises its rows a second by this fact
 _SPARE = 1.2
 _MARGIN_NS = 7_000_000  # For planning, the messages, and Python's 5 ms turns between threads.
 _PEERS = 16  # The most other workers to look at for one batch.
-_GROWTH_TOKENS = 128  # The room that admission leaves each request, if it may run so long.
 
 
 class ResidentPolicy(Policy):
-    def __init__(self, settings: Settings, fleet: Fleet) -> None:
-        super().__init__(settings, fleet)
+    def __init__(self, settings: Settings, fleet: Fleet, speculation: Speculation) -> None:
+        super().__init__(settings, fleet, speculation)
         self._lanes = fleet.lanes
         # A fading peak of recent batches'.
         self._restore_ns = collections.defaultdict[Worker, int](int)
+        self._turns = collections.Counter[Store]()  # Each host's workers are looked at in turn.
 
-    def admit(self, request: Request) -> bool:
-        if not self.settings.copies_take_cores:
-            return True
-        lanes, stores = self._lanes[Role.TARGET], self.fleet.open_stores[Role.TARGET]
-        active = [each for store in stores for each in store.requests]
-        if len(active) < sum(lane.limits.batch_rows for lane in lanes):
-            return True
-        lengths = (min(len(r.tokens) + _GROWTH_TOKENS, r.max_length) for r in [*active, request])
-        return sum(map(pages_for, lengths)) <= sum(lane.limits.pages for lane in lanes)
-
-    def bind_ns(self, worker: Worker) -> int:
+    def next_choice_ns(self, worker: Worker) -> int:
         return worker.available_ns - self._restore_ns[worker] - _MARGIN_NS
 
-    def build(self, now: int, lane: Lane, job: Job) -> Decision | None:
+    def choose(self, now: int, lane: Lane, job: Job) -> Decision | None:
         if self.settings.shared_cores and lane.role is Role.TARGET and self._holds(lane, job):
             return Decision([])
         free_ns, link = max(now, lane.worker.available_ns), lane.cost.restore
@@ -106,12 +95,12 @@ class ResidentPolicy(Policy):
     def _holds(self, lane: Lane, job: Job) -> bool:
         latest = lane.worker.latest
         if job is Job.PREFILL:  # Or two chunks would run while a stream is only being drafted.
-            return bool(latest and latest.job is job and latest.phase < Phase.FINISHED)
+            return bool(latest and latest.job is job and latest.state < BatchState.FINISHED)
         if lane.store.waiting[job] >= lane.limits.batch_rows:
             return False
         drafts = [batch for each in self._lanes[Role.DRAFT] for batch in each.worker.banks]
         running = [latest, *(b for b in drafts if b and b.job is Job.DRAFT)]
-        is_busy = any(batch and batch.phase < Phase.FINISHED for batch in running)
+        is_busy = any(batch and batch.state < BatchState.FINISHED for batch in running)
         return is_busy or any(each.store.waiting[Job.DRAFT] for each in self._lanes[Role.DRAFT])
 
     def _job_ns(self, lane: Lane, job: Job, rows: int) -> int:
@@ -138,18 +127,18 @@ class ResidentPolicy(Policy):
         prompt_ns = free_ns + job_ns // _PATIENCE
         found = [
             waiting
-            for pool in (lane.pools[job], lane.store.pools[job])
-            for waiting in _earliest(pool, limit, free_ns, slack_ns)
+            for waitlist in (lane.waitlists[job], lane.store.waitlists[job])
+            for waiting in _earliest(waitlist, limit, free_ns, slack_ns)
         ]
         lacking = limit - sum([waiting.ready_ns <= prompt_ns for waiting in found])
         peers = lane.store.lanes
         for _ in range(min(len(peers), _PEERS)):
-            peers.rotate()
-            if peers[0] is lane:
+            self._turns[lane.store] += 1
+            if (peer := peers[-self._turns[lane.store] % len(peers)]) is lane:
                 continue
-            if lacking <= 0 and not _is_behind(peers[0], found[0].ready_ns - job_ns, job):
+            if lacking <= 0 and not _is_behind(peer, found[0].ready_ns - job_ns, job):
                 break
-            spare = _spare(peers[0], lane, job, free_ns, job_ns)
+            spare = _spare(peer, lane, job, free_ns, job_ns)
             taken = list(_earliest(spare, max(lacking, limit // 8 + 1), free_ns, slack_ns))
             found += taken
             lacking -= sum([waiting.ready_ns <= prompt_ns for waiting in taken])
@@ -194,17 +183,17 @@ def _earliest(
 
 
 def _is_behind(lane: Lane, since_ns: int, job: Job) -> bool:
-    return any(first.ready_ns < since_ns for first in itertools.islice(lane.pools[job], 1))
+    return any(first.ready_ns < since_ns for first in itertools.islice(lane.waitlists[job], 1))
 
 
 def _spare(home: Lane, lane: Lane, job: Job, free_ns: int, job_ns: int) -> Iterator[Waiting]:
     """Rule 2: those of `home`'s requests that `lane` would start sooner."""
-    pool, rows, busy_ns = home.pools[job], home.limits.batch_rows, home.worker.available_ns
+    waitlist, rows, busy_ns = home.waitlists[job], home.limits.batch_rows, home.worker.available_ns
     first = 0 if busy_ns > free_ns else rows
-    if len(pool) <= first:
+    if len(waitlist) <= first:
         return
-    front_ns = max(busy_ns, next(iter(pool)).ready_ns)
-    for place, waiting in enumerate(itertools.islice(pool, first, 3 * rows), first):
+    front_ns = max(busy_ns, next(iter(waitlist)).ready_ns)
+    for place, waiting in enumerate(itertools.islice(waitlist, first, 3 * rows), first):
         at_home_ns = front_ns + place // rows * job_ns
         if waiting.ready_ns >= at_home_ns:
             return

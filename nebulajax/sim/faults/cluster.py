@@ -4,93 +4,40 @@ import collections
 import dataclasses
 import heapq
 import itertools
-import random
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from nebulajax.kv.banks import BankState
 from nebulajax.kv.pages import PAGE_TOKENS
-from nebulajax.protocol import Copied, Job, Role
-from nebulajax.sched.interface import (
-    Action,
-    Cancel,
-    Drain,
-    Drained,
-    Emit,
-    Event,
-    HostLost,
-    HostSlot,
-    Joined,
-    Lost,
-    ModelSlot,
-    Move,
-    Moved,
-    Send,
-    Settings,
-    Submit,
-)
+from nebulajax.protocol.messages import Copied, Role
+from nebulajax.sched import interface
+from nebulajax.sched.interface import LaneSpec, Move, Send, Settings, Submit
 from nebulajax.sched.scheduler import Scheduler
 from nebulajax.sim.faults import invariants
-from nebulajax.sim.faults.fake import FakeWorker, Memory, entries_of, plain_decoding
+from nebulajax.sim.faults.fake import FakeWorker, entries_of, plain_decoding
+from nebulajax.sim.faults.world import World
 
-MS = 1_000_000
 _MOST_EVENTS = 2_000_000
 
-Slots = Mapping[Role, ModelSlot]
+Lanes = Mapping[Role, LaneSpec]
 
 
-class Cluster:
-    def __init__(
-        self,
-        settings: Settings,
-        seed: int = 0,
-        agreement: float = 0.7,
-        stalls: float = 0,
-        replays: float = 0,
-        job_ms: Mapping[Job, float] | None = None,
-    ) -> None:
-        """`stalls` is the chance of a very long delay; `replays`, of a message coming again."""
-        self.random, self.agreement = random.Random(seed), agreement
-        self.stalls, self.replays, self.job_ms = stalls, replays, job_ms or {}
-        self.settings, self.scheduler, self.now = settings, Scheduler(settings), 0
-        self.inbox: list[Event] = []
-        self.killers: dict[int, Job] = {}  # Requests, and the job in which each kills its worker.
-        self.not_finite: dict[int, int] = {}  # Requests, and the position that has no choice.
+class Cluster(World):
+    def __init__(self, settings: Settings, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.settings, self.scheduler = settings, Scheduler(settings)
         self.requests: dict[int, Submit] = {}
         self.truth: dict[int, list[int]] = {}
-        self.entries: dict[int, list[int]] = {}
         self.outputs: dict[int, list[int]] = {}
         self.reasons: dict[int, str] = {}
         self.cached: dict[int, int] = {}
         self.cancelled: set[int] = set()
         self.crashes_met: collections.Counter[int] = collections.Counter()  # By request.
         self.sent: list[Send] = []
-        self.overlaps: set[frozenset[BankState]] = set()
         self.seen: collections.Counter[str] = collections.Counter()
-        self._stores: dict[tuple[int, Role], Memory] = {}
         self._successors: dict[int, int] = {}  # Of each lost host.
-        self._heap: list[tuple[int, int, Callable[..., object], tuple[Any, ...]]] = []
-        self._order, self._new_hosts = itertools.count(), itertools.count(100)
-        self.workers = [FakeWorker(self, *each) for each in enumerate(settings.workers)]
+        self._new_hosts = itertools.count(100)
+        self.workers = [FakeWorker(self, self.crash, *each) for each in enumerate(settings.workers)]
         self._leaving: set[int] = set()
-
-    def store(self, role: Role, slot: HostSlot) -> Memory:
-        return self._stores.setdefault((slot.host, role), Memory(slot.pages))
-
-    def delay(self, typical_ms: float) -> int:
-        stall = 40 if self.random.random() < self.stalls else 1
-        return int(self.random.random() * typical_ms * MS * stall)
-
-    def at(self, time_ns: int, function: Callable[..., object], *arguments: Any) -> None:
-        heapq.heappush(self._heap, (time_ns, next(self._order), function, arguments))
-
-    def send(self, after_ns: int, receive: Callable[[Any], None], message: Any) -> int:
-        """A link keeps its messages in order. Returns when this one arrives."""
-        arrival_ns = max(after_ns, self.now + self.delay(0.2))
-        self.at(arrival_ns, receive, message)
-        if self.random.random() < self.replays:
-            self.at(arrival_ns + self.delay(30), receive, message)
-        return arrival_ns
 
     def submit(self, time_ns: int, request: Submit) -> None:
         number = request.request
@@ -101,7 +48,7 @@ class Cluster:
 
     def cancel(self, time_ns: int, request: int) -> None:
         self.at(time_ns, self.cancelled.add, request)
-        self.at(time_ns, self.inbox.append, Cancel(request))
+        self.at(time_ns, self.inbox.append, interface.Cancel(request))
 
     def crash(self, worker: FakeWorker, unnoticed_ms: float = 0.3) -> None:
         """Its last messages may come after the news of its end. A hang is just noticed later."""
@@ -123,17 +70,17 @@ class Cluster:
 
     def add(self, like: FakeWorker) -> None:
         self.seen["added workers"] += 1
-        self._start(len(self.workers), like.slots)
+        self._start(len(self.workers), like.lanes)
 
     def drain(self, worker: FakeWorker) -> None:
         staying = [
             each for each in self.workers if each.index not in self._leaving | {worker.index}
         ]
-        has_target = any(Role.TARGET in each.slots for each in staying)
+        has_target = any(Role.TARGET in each.lanes for each in staying)
         is_up = worker.is_running and worker.is_connected and worker.index not in self._leaving
         if has_target and is_up:
             self._leaving.add(worker.index)
-            self.inbox.append(Drain(worker.index))
+            self.inbox.append(interface.Drain(worker.index))
 
     def run(self) -> "Cluster":
         heap, scheduler = self._heap, self.scheduler
@@ -173,30 +120,30 @@ class Cluster:
             worker.is_connected = False
             batches = filter(None, self.scheduler.workers[worker.index].banks)
             self.crashes_met.update({row.request.id for batch in batches for row in batch.rows})
-            self.inbox.append(Lost(worker.index))
+            self.inbox.append(interface.Lost(worker.index))
             self._restart(worker)
 
     def _notice_host(self, host: int, workers: list[FakeWorker]) -> None:
-        self.inbox.append(HostLost(host))
+        self.inbox.append(interface.HostLost(host))
         for worker in workers:
             self._restart(worker)
 
     def _restart(self, worker: FakeWorker) -> None:
         if worker.index not in self._leaving:
             delay_ns = self.delay(self.random.choice([1, 100, 1000]))
-            self.at(self.now + delay_ns, self._start, worker.index, worker.slots)
+            self.at(self.now + delay_ns, self._start, worker.index, worker.lanes)
 
-    def _start(self, index: int, slots: Slots) -> None:
-        slots = dict(slots)
-        for role, slot in slots.items():
-            host = slot.store.host
+    def _start(self, index: int, lanes: Lanes) -> None:
+        lanes = dict(lanes)
+        for role, spec in lanes.items():
+            host = spec.store.host
             while host in self._successors:
                 host = self._successors[host]
-            slots[role] = dataclasses.replace(
-                slot, store=dataclasses.replace(slot.store, host=host)
+            lanes[role] = dataclasses.replace(
+                spec, store=dataclasses.replace(spec.store, host=host)
             )
-        self.workers[index : index + 1] = [FakeWorker(self, index, slots)]
-        self.inbox.append(Joined(index, slots))
+        self.workers[index : index + 1] = [FakeWorker(self, self.crash, index, lanes)]
+        self.inbox.append(interface.Joined(index, lanes))
 
     def _copy(self, move: Move) -> None:
         source, destination = (
@@ -206,14 +153,16 @@ class Cluster:
         fails = self.random.random() < 0.1 or move.source in self._successors
         entries = [0] * tokens if fails else source.read(move.source_pages, 0, tokens)
         destination.write(move.destination_pages, 0, entries)
-        self.inbox.append(Moved(move.id, None if fails else Copied(tokens, self.delay(5))))
+        self.inbox.append(
+            interface.Moved(move.id, None if fails else Copied(tokens, self.delay(5)))
+        )
 
-    def _perform(self, action: Action) -> None:
+    def _perform(self, action: interface.Action) -> None:
         if isinstance(action, Send):
             self.sent.append(action)
             if (worker := self.workers[action.worker]).is_connected:
                 worker.inbound_ns = self.send(worker.inbound_ns, worker.handle, action.command)
-        elif isinstance(action, Emit):
+        elif isinstance(action, interface.Emit):
             number = action.request
             assert number not in self.reasons and number not in self.cancelled, "it had ended"
             start = len(self.requests[number].prompt) + len(self.outputs[number])
@@ -225,7 +174,7 @@ class Cluster:
                 self.reasons[number] = action.finish_reason
         elif isinstance(action, Move):
             self.at(self.now + self.delay(10), self._copy, action)
-        elif isinstance(action, Drained):
+        elif isinstance(action, interface.Drained):
             self.seen["drained workers"] += 1
             worker = self.workers[action.worker]
             assert not (worker.held and worker.is_running), "a drained worker has a batch"

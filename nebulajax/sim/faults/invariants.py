@@ -4,14 +4,15 @@ import collections
 
 from nebulajax.kv.pages import PAGE_TOKENS, PageAllocator
 from nebulajax.kv.prefixes import SharedPages
-from nebulajax.protocol import Job
+from nebulajax.protocol.messages import Job
+from nebulajax.sched.phase import Phase
 from nebulajax.sched.scheduler import Scheduler
 from nebulajax.sched.state import Store
 from nebulajax.sim.faults.fake import FakeWorker
 
 
 def check_step(scheduler: Scheduler, workers: list[FakeWorker]) -> None:
-    admission, stores = scheduler.requests.admission, scheduler.fleet.stores
+    admission, stores = scheduler.admission, scheduler.fleet.stores
     held: dict[Store, set[int]] = collections.defaultdict(set)
     waiting = collections.Counter[tuple[Store | None, Job]]()
     for request in (*admission.active.values(), *admission.draining):
@@ -19,10 +20,10 @@ def check_step(scheduler: Scheduler, workers: list[FakeWorker]) -> None:
             if kv.store:
                 held[kv.store].update(kv.pages)
                 assert kv.valid <= len(kv.pages) * PAGE_TOKENS, "valid KV has no page"
-                assert request.masked or not kv.store.is_lost, "a request runs on a lost host"
-            if kv.pool is not None:
-                waiting[kv.store, kv.pool.job] += 1
-                assert not request.masked, "a masked request waits for a job"
+                assert request.is_masked or not kv.store.is_lost, "a request runs on a lost host"
+            if kv.waitlist is not None:
+                waiting[kv.store, kv.waitlist.job] += 1
+                assert not request.is_masked, "a masked request waits for a job"
             for lane, copy in kv.copies.items():
                 assert copy.valid <= kv.valid, "a copy is ahead of the truth"
                 assert lane.store is kv.store, "a copy is on another host"
@@ -40,10 +41,12 @@ def check_step(scheduler: Scheduler, workers: list[FakeWorker]) -> None:
 
 def check_idle(scheduler: Scheduler, workers: list[FakeWorker]) -> None:
     """It takes all the pages, so the scheduler is of no use afterwards."""
-    admission, recovery = scheduler.requests.admission, scheduler.recovery
+    admission, recovery = scheduler.admission, scheduler.recovery
     assert not (admission.active or admission.queued or admission.draining or admission.promised)
-    assert not (recovery.mover.copying or any(not each.closed for each in recovery.suspended))
-    caches = [lane.cache for worker in scheduler.workers for lane in worker.lanes.values()]
+    assert not (
+        recovery.mover.copying or any(each.phase is not Phase.CLOSED for each in recovery.suspended)
+    )
+    caches = [lane.ledger for worker in scheduler.workers for lane in worker.lanes.values()]
     assert all(cache.room == cache.pages.capacity for cache in caches)
     stores = scheduler.fleet.stores.values()
     assert not any(store.requests for store in stores)

@@ -5,14 +5,15 @@ import random
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from nebulajax import deployment
 from nebulajax.kv.banks import BankState
 from nebulajax.kv.pages import pages_for
-from nebulajax.profile import ModelProfile, Point
-from nebulajax.protocol import Input, Job, Limits, Role, Sampling
-from nebulajax.sched.interface import HostSlot, ModelSlot, Settings, Submit
-from nebulajax.sim.faults.cluster import MS, Cluster
+from nebulajax.planning import modes
+from nebulajax.protocol.messages import Input, Job, Limits, Role, Sampling
+from nebulajax.sched.interface import LaneSpec, Settings, StoreSpec, Submit
+from nebulajax.sched.profile import ModelProfile, Point
+from nebulajax.sim.faults.cluster import Cluster
 from nebulajax.sim.faults.fake import VOCAB
+from nebulajax.sim.faults.world import MS
 
 _CURVE = (Point(tokens=1, ms=2), Point(tokens=64, ms=6))
 PROFILE = ModelProfile(
@@ -41,21 +42,21 @@ def settings(
     **limits: int,
 ) -> Settings:
     mode, _, policy = variant.partition(":")
-    roles, features = deployment.worker_roles(mode, drafts, targets), features or {}
+    roles, features = modes.worker_roles(mode, drafts, targets), features or {}
     defaults = {"batch_rows": 4, "shared_rows": 8, "prefill_tokens": 32, "pages": 32}
     limits = {**defaults, "context": 128, "depth": 4, **limits}
     limits["depth"] *= Role.DRAFT in roles[0] or features.get("lookup", False)
     contexts = {Role.DRAFT: draft_context or limits["context"], Role.TARGET: limits["context"]}
 
-    def slot(index: int, role: Role) -> ModelSlot:
-        store = HostSlot(host=index % hosts, pages=host_pages, cached_pages=cached_pages)
+    def spec(index: int, role: Role) -> LaneSpec:
+        store = StoreSpec(host=index % hosts, pages=host_pages, cached_pages=cached_pages)
         own = Limits(**limits | {"context": contexts[role]})
-        return ModelSlot(limits=own, profile=PROFILE, store=store)
+        return LaneSpec(limits=own, profile=PROFILE, store=store)
 
     return Settings(
-        policy=deployment.policy_name(mode, policy),
+        policy=modes.policy_name(mode, policy),
         workers=tuple(
-            {role: slot(index, role) for role in held} for index, held in enumerate(roles)
+            {role: spec(index, role) for role in held} for index, held in enumerate(roles)
         ),
         max_active_requests=12,
         service_interval_ns={Role.DRAFT: 16 * MS, Role.TARGET: 13 * MS},

@@ -1,0 +1,1 @@
+"""The front end: `LLM`, the loop that drives the scheduler, and the supervision of workers."""

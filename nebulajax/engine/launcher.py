@@ -1,0 +1,84 @@
+"""What the supervisor needs of wherever workers run, and how this machine provides it."""
+
+import dataclasses
+import socket
+import threading
+from typing import NamedTuple, Protocol
+
+from nebulajax.engine.host import Host
+from nebulajax.hardware.discovery import Machine
+from nebulajax.hardware.free_memory import free_host_bytes
+from nebulajax.planning.placement import place_another, place_workers
+from nebulajax.planning.plan import HostState, Plan, Planner, WorkerPlan
+from nebulajax.protocol.messages import Copied, Role
+from nebulajax.sched.interface import Move
+
+
+class Launched(NamedTuple):
+    plan: WorkerPlan  # Perhaps for another host than last time.
+    connection: socket.socket
+    pid: int
+    address: str
+
+
+class Launcher(Protocol):
+    """Its methods may block, and are called from several threads. Workers are known by index."""
+
+    plan: Plan
+
+    def add(self, worker: int, role: Role) -> None:
+        """Finds devices for a new worker, or raises `ConfigError`."""
+
+    def launch(self, worker: int) -> Launched: ...
+
+    def end(self, launched: Launched) -> str | None:
+        """How the process ended, once it has. None if its host is lost instead."""
+
+    def remove(self, worker: int) -> None:
+        """Frees the devices of a worker that has ended."""
+
+    def move(self, move: Move) -> Copied | None: ...
+
+    def close(self) -> None: ...
+
+
+class LocalLauncher:
+    def __init__(self, planner: Planner, machine: Machine) -> None:
+        self._planner, self._machine = planner, machine
+        self._host, self._planning = Host(), threading.Lock()
+        placements = dict(enumerate(place_workers(planner.config, machine)))
+        self.plan = planner.assemble(
+            self._host.plan(planner, HostState(machine=machine), placements)
+        )
+
+    def add(self, worker: int, role: Role) -> None:
+        with self._planning:
+            # The devices are as they were found: one that a worker holds cannot be probed.
+            machine = dataclasses.replace(self._machine, free_host_bytes=free_host_bytes())
+            taken = {device for each in list(self._host.plans.values()) for device in each.devices}
+            placement = place_another(self._planner.config, machine, role, taken)
+            state = HostState(machine=machine, context=self.plan.context)
+            self._host.plan(self._planner, state, {worker: placement})
+
+    def launch(self, worker: int) -> Launched:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            try:
+                return Launched(
+                    self._host.plans[worker], ours, self._host.spawn(worker, theirs), "localhost"
+                )
+            except BaseException:
+                ours.close()
+                raise
+
+    def end(self, launched: Launched) -> str:
+        return self._host.end(launched.pid)
+
+    def remove(self, worker: int) -> None:
+        self._host.forget(worker)
+
+    def move(self, move: Move) -> None:
+        raise AssertionError("there is one host")
+
+    def close(self) -> None:
+        self._host.close()

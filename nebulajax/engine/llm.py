@@ -1,0 +1,216 @@
+"""The library's entry point."""
+
+import functools
+import numbers
+import os
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self, cast
+
+from nebulajax.engine.cluster import connection
+from nebulajax.engine.launcher import Launcher, LocalLauncher
+from nebulajax.engine.loop import Engine
+from nebulajax.engine.prompts import Checker, Prompt, check_ids
+from nebulajax.engine.settling import settle_config
+from nebulajax.engine.stream import Stream
+from nebulajax.errors import ConfigError, RequestError
+from nebulajax.hardware.discovery import Machine
+from nebulajax.outputs import RequestOutput
+from nebulajax.params import SamplingParams
+from nebulajax.planning.plan import Planner
+from nebulajax.protocol.messages import Role
+from nebulajax.text.chat import Turn
+
+Tools = Sequence[Mapping[str, Any]] | None
+Conversation = Sequence[Turn]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """Starts the worker processes, and returns once they have loaded and compiled everything.
+
+    `config` is a named config or a file, and the other keywords override it. With neither
+    `config` nor `model`, a config that fits the machine is picked. Any number of threads and
+    event loops may share one LLM, and their requests are batched together.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None = None,
+        *,
+        config: str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> None:
+        settled, machine = settle_config(config, {"model": model, **options})
+        self._start(Planner(settled), machine)
+
+    def _start(self, planner: Planner, machine: Machine) -> None:
+        launcher: Launcher
+        if address := planner.config.ray_address:
+            planner.check()
+            connection.connect(address)
+            from nebulajax.engine.cluster.launcher import RayLauncher  # Ray is optional.
+
+            launcher = RayLauncher(planner)
+        else:
+            launcher = LocalLauncher(planner, machine)
+        self._engine = Engine(launcher, planner.config)
+        self._close = weakref.finalize(self, self._engine.close)
+
+    @property
+    def model(self) -> str:
+        """The target model's id or folder."""
+        return self._engine.plan.model
+
+    @property
+    def max_model_len(self) -> int:
+        """The most tokens in a prompt and its output."""
+        return self._engine.plan.context
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        params: Params = None,
+    ) -> list[RequestOutput]:
+        """Completes each prompt, and returns the results in order.
+
+        A prompt is a string or a list of token ids. `sampling_params`, or `params` for short, is
+        one value, or one for each prompt. If any prompt is invalid, `RequestError` is raised
+        before any work starts.
+        """
+        prompts = _as_batch(prompts, numbers.Integral)
+        results = self._open(prompts, _either(sampling_params, params)).wait(use_tqdm)
+        for prompt, result in zip(prompts, results, strict=True):
+            result.prompt = prompt if isinstance(prompt, str) else None
+        return results
+
+    def chat(
+        self,
+        conversations: Conversation | Iterable[Conversation],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        params: Params = None,
+        tools: Tools = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """As `generate`, for lists of `{"role", "content"}` put through the chat template."""
+        stream = self.stream_chat(
+            conversations,
+            _either(sampling_params, params),
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        return stream.wait(use_tqdm)
+
+    def stream(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> Stream:
+        """As `generate`, but checks now and yields each `Delta` under `async for`."""
+        return self._open(_as_batch(prompts, numbers.Integral), params)
+
+    def stream_chat(
+        self,
+        conversations: Conversation | Iterable[Conversation],
+        params: Params = None,
+        *,
+        tools: Tools = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Stream:
+        """As `chat`, but checks now and yields each `Delta` under `async for`."""
+        render = functools.partial(
+            self.tokenize, tools=tools, chat_template_kwargs=chat_template_kwargs or {}
+        )
+        return self._open(_as_batch(conversations, Mapping), params, render)
+
+    def tokenize(
+        self,
+        prompt: str | Conversation,
+        *,
+        add_special_tokens: bool = True,
+        tools: Tools = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The token ids that `generate` would use for a string, or `chat` for a conversation."""
+        tokenizer, context = self._engine.plan.target.tokenizer, self._engine.plan.context
+        if isinstance(prompt, str) and chat_template_kwargs is None:
+            return tokenizer.encode(prompt, context, add_special_tokens=add_special_tokens)
+        variables = {**(chat_template_kwargs or {}), **({"tools": tools} if tools else {})}
+        return tokenizer.encode_chat(cast(Conversation, prompt), variables, context)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        """Special tokens included."""
+        check_ids(token_ids, self._engine.plan.target, "tokens")
+        return self._engine.plan.target.tokenizer.decode(token_ids, skip_special_tokens=False)
+
+    def stats(self) -> dict[str, Any]:
+        """Counters since the start, and each worker's state."""
+        return self._engine.stats()
+
+    def add_worker(self, role: str) -> int:
+        """Starts another `draft` or `target` worker. Returns its index, once it serves."""
+        if role not in list(Role):
+            raise ConfigError(f"A worker's role is draft or target, not {role!r:.40}.")
+        return self._engine.add_worker(Role(role)).result()
+
+    def remove_worker(self, index: int) -> None:
+        """Lets it finish its batches, and returns once its devices are free. No request is lost."""
+        if not isinstance(index, numbers.Integral) or isinstance(index, bool):
+            raise ConfigError(f"Name a worker by its index in stats(), not {index!r:.40}.")
+        self._engine.remove_worker(int(index)).result()
+
+    def close(self) -> None:
+        """Ends the workers, as leaving a `with` block or exiting does."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _open(
+        self, items: list[Any], params: Params, render: Callable[[Any], Prompt] | None = None
+    ) -> Stream:
+        self._engine.check_running()
+        plan, prompts = self._engine.plan, []
+        checker = Checker(plan.target, plan.context, is_chat=render is not None)
+        for index, (item, own) in enumerate(zip(items, _one_each(params, len(items)), strict=True)):
+            try:
+                prompts.append(checker.check(render(item) if render else item, own))
+            except RequestError as error:
+                where = f"Prompt {index}: " if len(items) > 1 else ""
+                raise RequestError(f"{where}{error}", error.param) from None
+        return Stream(self, self._engine, prompts)
+
+
+class InternalLLM(LLM):
+    """For our own server and tools. What it adds is no part of the public interface."""
+
+    @property
+    def engine(self) -> Engine:
+        return self._engine
+
+
+def _either(sampling_params: Params, params: Params) -> Params:
+    if sampling_params is not None and params is not None:
+        raise RequestError("Pass sampling_params or params, not both.")
+    return params if sampling_params is None else sampling_params
+
+
+def _as_batch(items: Any, part: type) -> list[Any]:
+    """Tells a batch from a single prompt or conversation, which is a list of `part`."""
+    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+        return [items]
+    items = list(items)
+    return [items] if items and isinstance(items[0], part) else items
+
+
+def _one_each(params: Params, count: int) -> list[SamplingParams]:
+    if params is None or isinstance(params, SamplingParams):
+        return [params or SamplingParams()] * count
+    is_list = isinstance(params, Sequence) and all(isinstance(p, SamplingParams) for p in params)
+    if not is_list or len(params) != count:
+        raise RequestError(f"params must be one SamplingParams, or a list of {count}.")
+    return list(params)

@@ -1,0 +1,130 @@
+"""Carries one call's deltas from the engine's thread to its caller."""
+
+import asyncio
+import collections
+import contextlib
+import functools
+import queue
+import weakref
+from collections.abc import AsyncGenerator, Iterator
+
+from nebulajax.engine.loop import Engine
+from nebulajax.engine.prompts import Checked
+from nebulajax.engine.samples import Deliver, Sample, make_samples
+from nebulajax.outputs import CompletionOutput, Delta, RequestOutput
+from nebulajax.text.progress import progress
+
+
+class _Mailbox:
+    """Wakes an event loop once for all that a batch gives its streams, not once for each."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = weakref.proxy(loop)
+        self._letters: collections.deque[tuple[Deliver, Delta | Exception]] = collections.deque()
+        self._is_due = False
+
+    def post(self, put: Deliver, delta: Delta | Exception) -> None:
+        self._letters.append((put, delta))
+        if not self._is_due:
+            self._is_due = True
+            with contextlib.suppress(RuntimeError, ReferenceError):  # Nobody listens any more.
+                self._loop.call_soon_threadsafe(self._hand_out)
+
+    def _hand_out(self) -> None:
+        self._is_due = False
+        while self._letters:
+            put, delta = self._letters.popleft()
+            put(delta)
+
+
+_mailboxes = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Mailbox]()
+
+
+class Stream:
+    """Checked requests. Iterating starts them, and leaving the iteration cancels what is left."""
+
+    def __init__(self, owner: object, engine: Engine, prompts: list[Checked]) -> None:
+        self.prompt_token_ids = [each.token_ids for each in prompts]
+        self.has_started = False
+        self._owner = owner  # Dropping the LLM would close the engine.
+        self._engine, self._prompts = engine, prompts
+
+    async def __aiter__(self) -> AsyncGenerator[Delta, None]:
+        loop = asyncio.get_running_loop()
+        mailbox = _mailboxes.get(loop) or _mailboxes.setdefault(loop, _Mailbox(loop))
+        deltas: asyncio.Queue[Delta | Exception] = asyncio.Queue()
+        with self._running(functools.partial(mailbox.post, deltas.put_nowait)) as samples:
+            unfinished = len(samples)
+            while unfinished:
+                delta = _unless_error(await deltas.get())
+                unfinished -= delta.finish_reason is not None
+                yield delta
+
+    def wait(self, use_tqdm: bool) -> list[RequestOutput]:
+        """As `collect`, for a caller with no event loop."""
+        deltas: queue.SimpleQueue[Delta | Exception] = queue.SimpleQueue()
+        results = self._empty_results()
+        with (
+            self._running(deltas.put) as samples,
+            progress("Generating", total=len(samples), disable=not use_tqdm) as bar,
+        ):
+            unfinished, tokens = len(samples), 0
+            while unfinished:
+                delta = _unless_error(deltas.get())
+                _add(results, delta)
+                unfinished -= delta.finish_reason is not None
+                tokens += len(delta.token_ids)
+                bar.set_postfix_str(f"{tokens} tokens", refresh=False)
+                bar.update(delta.finish_reason is not None)
+        return results
+
+    async def collect(self) -> list[RequestOutput]:
+        """Waits for the whole results, as `LLM.generate` would give them."""
+        results = self._empty_results()
+        async with contextlib.aclosing(self.__aiter__()) as deltas:
+            async for delta in deltas:
+                _add(results, delta)
+        return results
+
+    def _empty_results(self) -> list[RequestOutput]:
+        return [
+            RequestOutput(
+                prompt=None,
+                prompt_token_ids=each.token_ids,
+                outputs=[
+                    CompletionOutput(index=index, text="", token_ids=[], finish_reason="")
+                    for index in range(each.params.n)
+                ],
+            )
+            for each in self._prompts
+        ]
+
+    @contextlib.contextmanager
+    def _running(self, deliver: Deliver) -> Iterator[list[Sample]]:
+        samples = make_samples(self._prompts, self._engine.plan, deliver)
+        try:
+            self._engine.submit(samples)
+            self.has_started = True
+            yield samples
+        finally:
+            self._engine.cancel(samples)
+
+
+def _add(results: list[RequestOutput], delta: Delta) -> None:
+    result = results[delta.prompt_index]
+    output = result.outputs[delta.index]
+    if delta.index == 0:
+        result.num_cached_tokens = max(result.num_cached_tokens, delta.num_cached_tokens)
+        result.prompt_logprobs = result.prompt_logprobs or delta.prompt_logprobs
+    output.text += delta.text
+    output.token_ids += delta.token_ids
+    output.finish_reason, output.error = delta.finish_reason or "", delta.error
+    if delta.logprobs is not None:
+        output.logprobs = output.logprobs or []
+        output.logprobs += delta.logprobs
+
+
+def _unless_error(delta: Delta | Exception) -> Delta:
+    if isinstance(delta, Exception):
+        raise delta
+    return delta

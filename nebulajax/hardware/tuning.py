@@ -1,0 +1,58 @@
+"""The sizes that differ by platform. The memory plan and the workers both read them."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from nebulajax.hardware.cards import MIB
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tuning:
+    defaults: Mapping[str, Any]  # For the options of `Config` that depend on the platform.
+    link_latency_ns: int
+    prefill_tokens: int
+    long_prefill_tokens: int | None = None  # As in `Limits`.
+    bucket_growth: int
+    fine_from: int = 2**30  # Larger jobs are bound by arithmetic, so padding costs its full share.
+    smallest_tokens: int
+    smallest_draft_rows: int
+    greedy_programs: bool = False  # Whether a batch with no sampling has programs of its own.
+    scoring_slices: tuple[int, ...]  # The positions that `programs.scoring` takes at a time.
+    chunk_bytes: int  # Of one restore.
+    page_table_entries: int = 2**30  # The most that a job's table may have.
+
+
+# The CPU's kernels skip padding, so few buckets do. Its chunks stay in the cache between copies.
+# Its sizes are whole tiles of six rows, and a prefill chunk takes under ten one-row steps.
+_CPU = Tuning(
+    defaults={"max_draft_batch": 32, "max_target_batch": 32},
+    link_latency_ns=100_000,
+    prefill_tokens=42,
+    long_prefill_tokens=30,
+    bucket_growth=3,
+    smallest_tokens=6,
+    smallest_draft_rows=1,
+    scoring_slices=(12,),
+    chunk_bytes=4 * MIB,
+)
+_GPU = Tuning(
+    defaults={"max_draft_batch": 128, "max_target_batch": 32},
+    link_latency_ns=400_000,
+    prefill_tokens=512,
+    bucket_growth=2,
+    fine_from=128,
+    smallest_tokens=8,
+    smallest_draft_rows=8,
+    greedy_programs=True,
+    scoring_slices=(16, 128),
+    chunk_bytes=32 * MIB,
+)
+# The attention kernel keeps the page table in a chip's 1 MiB of scalar memory.
+_TPU = dataclasses.replace(
+    _GPU, defaults={"max_draft_batch": 64, "max_target_batch": 32}, page_table_entries=192 * 1024
+)
+
+
+def tuning_for(platform: str) -> Tuning:
+    return {"cpu": _CPU, "gpu": _GPU, "tpu": _TPU}[platform]

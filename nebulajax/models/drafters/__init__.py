@@ -1,0 +1,1 @@
+"""A file for each way to propose tokens that is not a draft model."""

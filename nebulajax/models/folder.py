@@ -1,0 +1,73 @@
+"""A model's files: in a folder, or fetched from Hugging Face as they are needed."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import disable_progress_bars
+
+from nebulajax.errors import ConfigError
+from nebulajax.models.formats import FORMATS
+from nebulajax.text.progress import is_terminal
+
+# A process keeps to one revision of each model, or a worker that is added could get other weights.
+_snapshots: dict[str, Path] = {}
+_fetched: set[tuple[str, ...]] = set()
+
+
+class Folder:
+    def __init__(self, name: str) -> None:
+        self.name, path = name, Path(name).expanduser()
+        self._is_local = path.is_dir()
+        if path.is_file():
+            raise ConfigError("it is a file; name the folder that has config.json and the weights")
+        if not self._is_local and name not in _snapshots:
+            _snapshots[name] = self._download(["config.json"], None)
+        # A worker may restart after the working folder has changed.
+        self.path = path.absolute() if self._is_local else _snapshots[name]
+
+    def fetch(self, *patterns: str) -> None:
+        if not self._is_local and (self.name, *patterns) not in _fetched:
+            self._download(list(patterns), self.path.name)
+            _fetched.add((self.name, *patterns))
+
+    def read_json(self, name: str, *, optional: bool = False) -> dict[str, Any]:
+        if not (path := self.path / name).exists():
+            if optional:
+                return {}
+            raise ConfigError(f"it has no {name}; name the folder that holds the model's files")
+        try:
+            content = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"cannot read {name} ({error}); repair or replace it") from None
+        if not isinstance(content, dict):
+            raise ConfigError(f"{name} is not a JSON object; repair or replace it")
+        return content
+
+    def weight_files(self) -> tuple[str, list[Path]]:
+        """Their format, and the one file or the shards."""
+        for form, reader in FORMATS.items():
+            self.fetch(reader.FILE, index := f"{reader.FILE}.index.json")
+            if (self.path / reader.FILE).exists():
+                return form, [self.path / reader.FILE]
+            if shards := set(self.read_json(index, optional=True).get("weight_map", {}).values()):
+                self.fetch(*sorted(shards))
+                return form, [self.path / shard for shard in sorted(shards)]
+        raise ConfigError(f"it has no {' or '.join(each.FILE for each in FORMATS.values())}")
+
+    def _download(self, patterns: list[str], revision: str | None) -> Path:
+        options: Any = {"revision": revision, "allow_patterns": patterns}
+        quiet = contextlib.nullcontext if is_terminal() else disable_progress_bars
+        try:
+            with quiet():
+                return Path(huggingface_hub.snapshot_download(self.name, **options))
+        except HFValidationError:
+            raise ConfigError("there is no such folder; check the path") from None
+        except Exception as error:  # The hub's HTTP client has its own, which vary by version.
+            raise ConfigError(
+                f"it is no folder, and Hugging Face did not supply it ({type(error).__name__}); "
+                "check the name and the connection, and set HF_TOKEN if the model is gated"
+            ) from None

@@ -1,0 +1,235 @@
+"""Sizes each worker's KV, buffers and share of its device, and the host store.
+
+A config that cannot fit is refused here, before any weight loads.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+
+from nebulajax.config import Config
+from nebulajax.errors import ConfigError
+from nebulajax.hardware.cards import GIB, MIB
+from nebulajax.hardware.discovery import Machine
+from nebulajax.hardware.tuning import tuning_for
+from nebulajax.kv.banks import BANKS
+from nebulajax.kv.pages import PAGE_TOKENS, pages_for
+from nebulajax.planning.models import Model
+from nebulajax.planning.placement import Placement
+from nebulajax.protocol.messages import DRAFT_CATCH_UP, Role
+
+_PROCESS_BYTES = 600 * MIB  # Python, JAX, compiled programs and activations.
+_ACCELERATOR_PROCESS_BYTES = 2 * GIB  # With the driver's libraries, and a tensor on its way.
+_CUDA_PROCESS_BYTES = 768 * MIB  # On the card, outside JAX's share: context, code and graphs.
+_LOGIT_COPIES = 5  # Alive at once while sampling.
+_SPAN_BYTES = 192 * MIB  # Attention's partial results, and the libraries' workspaces.
+_STAGING_SHARE = 0.02  # Of a device, for each bank at most.
+_MOST_PINNED_BYTES = 16 * GIB  # For each store. Pinning commits it, and takes seconds.
+_CPU_KV_TOKENS = 8192  # A CPU worker's cache is resident from the start, so it is kept modest.
+_LEAST_TOKENS = 256
+
+Models = Mapping[Role, Model]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Allowance:
+    """What one model may use of each of a worker's devices."""
+
+    weight_bytes: int
+    job_bytes: int = 0  # The temporaries and results of its jobs.
+    staging_buffers: int = 2  # For each bank.
+    staging_bytes: int = 0
+    token_bytes: int
+
+    @property
+    def fixed_bytes(self) -> int:
+        spare_page = PAGE_TOKENS * self.token_bytes
+        return self.weight_bytes + self.job_bytes + self.staging_bytes + spare_page
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Budget:
+    """One worker's."""
+
+    models: Mapping[Role, Allowance]
+    pages: int  # For each of them.
+    share_bytes: int = 0  # Of an accelerator.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sizes:
+    context: int
+    budgets: Mapping[Placement, Budget]
+    host_pages: int
+    pinned_pages: int  # Of each store, for GPUs.
+
+
+def plan_memory(
+    config: Config,
+    machine: Machine,
+    models: Models,
+    placements: Sequence[Placement],
+    max_active: int,
+    host_pages: int | None = None,
+) -> Sizes:
+    """`host_pages` is the size of the host's stores, if it has them already."""
+    longest = _longest_context(config, models[Role.TARGET], placements)
+    least = _round_up(config.max_model_len or min(longest, _LEAST_TOKENS))
+    useful = max_active * _round_up(longest)
+    host_token_bytes = sum(model.token_bytes for model in models.values())
+    least_host_bytes = 0 if host_pages else (config.host_kv_tokens or least) * host_token_bytes
+
+    budgets: dict[Placement, Budget] = {}
+    allowances = {
+        each: {role: _allowance(config, role, models[role], each) for role in each.rows}
+        for each in placements
+    }
+    spare = machine.free_host_bytes
+    for devices in {placement.devices for placement in placements} - {()}:
+        sharing = {each: own for each, own in allowances.items() if each.devices == devices}
+        free_bytes = min(machine.devices[device].free_bytes for device in devices)
+        budgets |= _share_accelerator(config, free_bytes, sharing, least, useful)
+        spare -= len(sharing) * _ACCELERATOR_PROCESS_BYTES
+        spare -= sum(each.staging_bytes for own in sharing.values() for each in own.values())
+
+    on_cpu = {each: own for each, own in allowances.items() if not each.devices}
+    held = [each for own in on_cpu.values() for each in own.values()]
+    token_bytes = sum(each.token_bytes for each in held)
+    spare -= len(on_cpu) * _PROCESS_BYTES + sum(each.weight_bytes for each in held)
+    if (shortfall := (config.kv_tokens or least) * token_bytes + least_host_bytes - spare) > 0:
+        raise _too_little(
+            machine.free_host_bytes,
+            shortfall,
+            "host memory",
+            "Use a smaller model or fewer workers, or lower max_model_len, kv_tokens or "
+            "host_kv_tokens.",
+        )
+    if on_cpu:
+        # A power of two, or each start would find other free memory, and compile afresh.
+        share = 2 ** int(math.log2(max((spare - least_host_bytes) // 2 // token_bytes, 1)))
+        tokens = config.kv_tokens or max(min(share, _CPU_KV_TOKENS, useful), least)
+        budgets |= {
+            each: Budget(models=on_cpu[each], pages=tokens // PAGE_TOKENS) for each in on_cpu
+        }
+        spare -= tokens * token_bytes
+
+    host_tokens = config.host_kv_tokens or max(
+        min(spare * 3 // 4 // host_token_bytes, useful), least
+    )
+    host_pages = host_pages or host_tokens // PAGE_TOKENS
+    pages = min([host_pages, *(own.pages for own in budgets.values() if Role.TARGET in own.models)])
+    if config.max_model_len and pages * PAGE_TOKENS < config.max_model_len:
+        raise ConfigError(
+            f"The KV holds {pages * PAGE_TOKENS} tokens, fewer than max_model_len="
+            f"{config.max_model_len}; lower it, or raise kv_tokens and host_kv_tokens to {least} "
+            "or more."
+        )
+    widest = max(model.token_bytes for model in models.values())
+    pinned_tokens = min(_MOST_PINNED_BYTES // widest, max(spare, 0) // 4 // host_token_bytes)
+    return Sizes(
+        context=min(longest, pages * PAGE_TOKENS),
+        budgets=budgets,
+        host_pages=host_pages,
+        pinned_pages=min(pinned_tokens // PAGE_TOKENS, host_pages),
+    )
+
+
+def _share_accelerator(
+    config: Config,
+    free_bytes: int,
+    sharing: Mapping[Placement, Mapping[Role, Allowance]],
+    least: int,
+    useful: int,
+) -> dict[Placement, Budget]:
+    """Every model on a device gets KV for the same number of tokens."""
+    card, shards = next((placement.card, placement.shards) for placement in sharing)
+    usable = int(config.gpu_memory_utilization * card.memory_bytes)
+    if card.platform == "gpu":
+        # In coarse steps, or each start would find other free memory, and compile afresh.
+        idle = (free_bytes - _CUDA_PROCESS_BYTES) // (256 * MIB) * 256 * MIB
+        others = len(sharing) - 1 + len(sharing) * (shards > 1)  # NCCL's buffers are as large.
+        usable = max(min(usable, idle) - others * _CUDA_PROCESS_BYTES, 0)
+    held = [each for own in sharing.values() for each in own.values()]
+    room = usable - sum(each.fixed_bytes for each in held)
+    token_bytes = sum(each.token_bytes for each in held)
+    if (shortfall := (config.kv_tokens or least) * token_bytes - room) > 0:
+        weights = sum(each.weight_bytes for each in held)
+        remedy = f"The weights take {weights / GIB:.1f} GiB; use a smaller model"
+        remedy += (
+            ", or fewer workers on the card." if len(held) > 1 else ", or raise target_devices."
+        )
+        if (fitting := room // token_bytes // PAGE_TOKENS * PAGE_TOKENS) > 0:
+            option = "kv_tokens" if config.kv_tokens else "max_model_len"
+            remedy = f"Lower {option} to {fitting}."
+        elif weights + _SPAN_BYTES + GIB // 2 < usable:
+            remedy = "Lower max_target_batch, max_draft_batch or depth."
+        if free_bytes < 0.9 * card.memory_bytes:
+            remedy += f" Other programs hold {(card.memory_bytes - free_bytes) / GIB:.1f} GiB."
+        raise _too_little(usable, shortfall, f"each {card.name}", remedy)
+    pages = (config.kv_tokens or min(room // token_bytes, useful)) // PAGE_TOKENS
+    unused = room - pages * PAGE_TOKENS * token_bytes
+    return {
+        placement: Budget(
+            models=own,
+            pages=pages,
+            share_bytes=unused // len(sharing)
+            + sum(m.fixed_bytes + pages * PAGE_TOKENS * m.token_bytes for m in own.values()),
+        )
+        for placement, own in sharing.items()
+    }
+
+
+def _allowance(config: Config, role: Role, model: Model, placement: Placement) -> Allowance:
+    """`launch.check` holds these estimates against what the compiler reports."""
+    card, spec, rows = placement.card, model.weights.spec, placement.rows[role]
+    token_bytes = model.token_bytes
+    if not placement.devices:
+        return Allowance(weight_bytes=model.weight_bytes, token_bytes=token_bytes)
+    weight_bytes = model.weight_bytes // placement.shards
+    token_bytes //= placement.shards
+    tuning, round_tokens = tuning_for(card.platform), rows * (config.max_depth + 1)
+    is_draft = role is Role.DRAFT
+    logits = (rows if is_draft else max(round_tokens, *tuning.scoring_slices)) * spec.vocab_size * 4
+    pass_tokens = max(tuning.prefill_tokens, rows * DRAFT_CATCH_UP if is_draft else round_tokens)
+    activations = 4 * pass_tokens * (6 * spec.mlp_size + 8 * spec.hidden_size)
+    # Each bank keeps its job's new KV for the write-back, and gathering it takes a third copy.
+    new_kv = (BANKS + 1) * max(tuning.prefill_tokens, round_tokens) * token_bytes
+    # Enough buffers to keep the link busy for as long as a job runs.
+    job_ns = weight_bytes / card.memory_bytes_per_ns * (config.max_depth + 1 if is_draft else 1)
+    wanted = min(job_ns * card.link_bytes_per_ns, _STAGING_SHARE * card.memory_bytes)
+    buffers = max(math.ceil(wanted / tuning.chunk_bytes), 2)
+    return Allowance(
+        weight_bytes=weight_bytes,
+        job_bytes=_LOGIT_COPIES * logits + activations + new_kv + _SPAN_BYTES,
+        staging_buffers=buffers,
+        staging_bytes=BANKS * buffers * tuning.chunk_bytes,
+        token_bytes=token_bytes,
+    )
+
+
+def _longest_context(config: Config, target: Model, placements: Sequence[Placement]) -> int:
+    positions = target.weights.spec.max_positions
+    if (config.max_model_len or 0) > positions:
+        raise ConfigError(
+            f"max_model_len={config.max_model_len} is beyond the {positions} positions of "
+            f"{config.model}; lower it."
+        )
+    rows = [each.longest_row(Role.TARGET) for each in placements if Role.TARGET in each.rows]
+    listed = min(rows, default=positions)
+    if (config.max_model_len or 0) > listed:
+        raise ConfigError(
+            f"At this batch size the attention kernel takes {listed} tokens a request; lower "
+            "max_model_len or max_target_batch."
+        )
+    return config.max_model_len or min(positions, listed)
+
+
+def _too_little(available: int, shortfall: int, where: str, remedy: str) -> ConfigError:
+    return ConfigError(
+        f"Too little memory: this config needs {(available + shortfall) / GIB:.1f} GiB of {where}, "
+        f"and {available / GIB:.1f} GiB is free. {remedy}"
+    )
+
+
+def _round_up(tokens: int) -> int:
+    return pages_for(tokens) * PAGE_TOKENS

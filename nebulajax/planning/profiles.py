@@ -1,0 +1,60 @@
+"""Where a profile comes from: a file, the paper, or else a card's roofline."""
+
+import os
+from pathlib import Path
+
+import msgspec
+
+from nebulajax.config import Config, decode_text
+from nebulajax.errors import ConfigError
+from nebulajax.hardware.cards import Card
+from nebulajax.hardware.roofline import likely_ns
+from nebulajax.hardware.tuning import tuning_for
+from nebulajax.planning.models import Model
+from nebulajax.protocol.messages import Role
+from nebulajax.sched.profile import ModelProfile, Point, Profile
+
+FILE_VERSION = 1
+_ROOFLINE_TOKENS = sorted({base * 2**power for base in (4, 5, 6, 7) for power in range(9)} | {1})
+
+
+def read_profile(source: str | os.PathLike[str]) -> Profile:
+    """`paper`, or a file that `launch.profile` wrote."""
+    path = Path(__file__).with_name("paper.json") if source == "paper" else Path(source)
+    try:
+        text = decode_text(path.expanduser().read_bytes())
+        version = msgspec.json.decode(text, type=dict).get("version")
+        if version != FILE_VERSION:
+            raise ValueError(f"`$.version` is {version!r}, and this nebulajax reads {FILE_VERSION}")
+        return msgspec.json.decode(text, type=Profile)
+    except (OSError, ValueError) as error:
+        raise ConfigError(
+            f"Cannot use profile {source}: {error}. Make one with launch.profile, or use paper."
+        ) from None
+
+
+def write_profile(profile: Profile, path: Path) -> None:
+    path.write_bytes(msgspec.json.format(msgspec.json.encode(profile)) + b"\n")
+
+
+def profile_of(config: Config, role: Role, model: Model, card: Card) -> ModelProfile:
+    """The config's profile, or else a roofline: a pass reads the weights and multiplies by them."""
+    if config.profile and card.platform == config.platform:
+        return read_profile(config.profile).of(role)
+    devices = config.target_devices if role is Role.TARGET and card.platform != "cpu" else 1
+    nbytes, flops = model.weight_bytes / devices, 2 * model.weights.spec.parameters / devices
+    curve = tuple(
+        Point(tokens=tokens, ms=likely_ns(card, nbytes, tokens * flops) / 1e6)
+        for tokens in _ROOFLINE_TOKENS
+    )
+    return ModelProfile(
+        model="",
+        decode=curve,
+        prefill=curve,
+        context_token_ns=model.token_bytes / devices / card.memory_bytes_per_ns,
+        weight_bytes=model.weight_bytes,
+        kv_token_bytes=model.token_bytes,
+        restore_gb_per_s=card.link_bytes_per_ns,
+        write_back_gb_per_s=card.link_bytes_per_ns,
+        copy_latency_ms=tuning_for(card.platform).link_latency_ns / 1e6,
+    )

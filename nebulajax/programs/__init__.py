@@ -1,0 +1,1 @@
+"""The compiled jobs: what they compute, their buckets and inputs, and their cache."""

@@ -1,0 +1,91 @@
+"""The fixed sizes that a model's jobs are compiled for, and which of them a batch takes."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from nebulajax.hardware.tuning import Tuning, tuning_for
+from nebulajax.protocol.messages import DRAFT_CATCH_UP, STAGES, Job, Limits, Role, RowInput
+from nebulajax.protocol.start import Setup
+
+_PREFILL_TILE_TOKENS = 64
+DRAFT_EDITS = 256  # For each row.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Bucket:
+    """Everything about a job that is fixed when it is compiled."""
+
+    tokens: int
+    rows: int
+    samples: int
+    tile_tokens: int
+    edits: int = 0
+    greedy: bool = False  # It has no code for sampling.
+
+
+def buckets_of(setup: Setup) -> dict[Job, list[Bucket]]:
+    """All the programs of one model. A batch takes the first of its job's that it fits."""
+    role, tuning = setup.role, tuning_for(setup.card.platform)
+    buckets: dict[Job, list[Bucket]] = {Job.PREFILL: [], STAGES[role]: []}
+    for job, own in buckets.items():
+        for size in _sizes(tuning, role, job, setup.limits):
+            bucket = bucket_of(role, job, size, setup.limits)
+            # Sampling's branches cost little beside a prefill chunk, which is not worth a compile.
+            if tuning.greedy_programs and bucket.tile_tokens != _PREFILL_TILE_TOKENS:
+                own.append(dataclasses.replace(bucket, greedy=True))
+            own.append(bucket)
+            if job is Job.VERIFY and size >= setup.limits.batch_rows * (setup.limits.depth + 1):
+                break
+    return buckets
+
+
+def bucket_for(buckets: Sequence[Bucket], rows: Sequence[RowInput]) -> Bucket:
+    tokens = sum([len(row.tokens) for row in rows])
+    is_greedy = not any(row.sampling.temperature or row.sampling.extras for row in rows)
+    return next(
+        bucket
+        for bucket in buckets
+        if bucket.tokens >= tokens and bucket.rows >= len(rows) and is_greedy >= bucket.greedy
+    )
+
+
+def bucket_of(role: Role, job: Job, size: int, limits: Limits) -> Bucket:
+    if job is Job.DRAFT:
+        return Bucket(
+            tokens=size * DRAFT_CATCH_UP,
+            rows=size,
+            samples=size * limits.depth,
+            tile_tokens=DRAFT_CATCH_UP,
+            edits=size * DRAFT_EDITS,
+        )
+    verify_tokens = limits.batch_rows * (limits.depth + 1) if role is Role.TARGET else 0
+    return Bucket(
+        tokens=size,
+        rows=min(size, limits.batch_rows),
+        samples=min(size, verify_tokens),
+        tile_tokens=limits.depth + 1 if size <= verify_tokens else _PREFILL_TILE_TOKENS,
+    )
+
+
+def _sizes(tuning: Tuning, role: Role, job: Job, limits: Limits) -> list[int]:
+    """Rows for a draft job, and tokens for the others."""
+
+    def after(size: int) -> int:
+        return size * tuning.bucket_growth if size < tuning.fine_from else -(-size * 3 // 128) * 64
+
+    def ladder(size: int, largest: int) -> list[int]:
+        # A size close to the largest is not worth its compile.
+        return [size, *ladder(after(size), largest)] if 3 * size <= 2 * largest else [largest]
+
+    if job is Job.DRAFT:
+        return ladder(tuning.smallest_draft_rows, limits.batch_rows)
+    if role is Role.DRAFT:
+        return ladder(4 * tuning.smallest_tokens, limits.prefill_tokens)
+    # A target's prefill and verify jobs are one program, so they share their buckets.
+    smaller, larger = sorted([limits.batch_rows * (limits.depth + 1), limits.prefill_tokens])
+    above = ladder(after(smaller), larger) if larger > smaller else []
+    return ladder(tuning.smallest_tokens, smaller) + above
+
+
+def scoring_sizes(setup: Setup) -> tuple[int, ...]:
+    return tuning_for(setup.card.platform).scoring_slices if setup.role is Role.TARGET else ()

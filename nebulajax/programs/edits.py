@@ -1,0 +1,66 @@
+"""Works out which logits a row's penalties, biases and `min_tokens` change, and by how much."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from nebulajax.models.sampling import Edits
+from nebulajax.protocol.messages import RowInput
+
+_BANNED = 1e9  # Finite, so that a grammar which allows nothing else still wins.
+
+
+class Changes(NamedTuple):
+    """For one position."""
+
+    ids: Int[np.ndarray, " edits"]
+    values: Float[np.ndarray, "3 edits"]  # As `Edits.changes`.
+
+
+NO_CHANGES = Changes(np.zeros(0, np.int32), np.zeros((3, 0), np.float32))
+
+
+def changes_for(row: RowInput, positions: int, recent: int | None = None) -> list[Changes]:
+    """After each of the row's last `positions` tokens. `recent` limits how far back to look."""
+    extras = row.sampling.extras
+    assert extras is not None
+    first_length = row.start + len(row.tokens) - positions + 1
+    banned = (
+        extras.stop_token_ids if first_length - extras.prompt_length < extras.min_tokens else []
+    )
+    tokens = np.array(row.history + row.tokens if extras.has_penalty else [], np.int32)
+    # The other penalties are for the output alone.
+    since = 0 if extras.repetition_penalty != 1 else extras.prompt_length
+    since = max(since, len(tokens) - recent) if recent else since
+    named = np.array([*extras.logit_bias, *banned], np.int32)
+    ids = np.unique(np.concatenate([tokens[since:], named]))
+    places = np.searchsorted(ids, tokens[since:])
+
+    bias = np.zeros(len(ids), np.float32)
+    bias[np.searchsorted(ids, list(extras.logit_bias))] = list(extras.logit_bias.values())
+    ban = _BANNED * np.isin(ids, banned)
+    changes = []
+    for length in range(first_length, first_length + positions):
+        known = places[: max(length - since, 0)]
+        counts = np.bincount(known[max(extras.prompt_length - since, 0) :], minlength=len(ids))
+        factor = np.ones(len(ids))
+        factor[known] = extras.repetition_penalty
+        penalty = extras.frequency_penalty * counts + extras.presence_penalty * (counts > 0)
+        penalty = penalty + ban * (length - extras.prompt_length < extras.min_tokens)
+        changes.append(Changes(ids, np.stack([bias, factor, penalty], dtype=np.float32)))
+    return changes
+
+
+def pack_edits(changes: Sequence[Changes], rows: int, size: int) -> Edits:
+    """One of `changes` for each row. What does not fit in `size` is left out."""
+    places: Any = np.full((2, size), rows, np.int32)
+    values: Any = np.zeros((3, size), np.float32)
+    start = 0
+    for row, own in enumerate(changes):
+        if count := min(len(own.ids), size - start):
+            part = slice(start, start := start + count)
+            places[0, part], places[1, part] = row, own.ids[:count]
+            values[:, part] = own.values[:, :count]
+    return Edits(places, values)

@@ -1,0 +1,17 @@
+"""Tells one version of the code from another, for the compile cache and between hosts."""
+
+import hashlib
+from pathlib import Path
+
+# Not the compiled kernels, which differ from host to host for the same source.
+_SUFFIXES = (".py", ".cc", ".h", ".inc", ".json", ".typed")
+
+
+def source_digest(package: Path = Path(__file__).parents[1]) -> str:
+    """Of the name and the content of every file in the package."""
+    digest = hashlib.sha256()
+    for path in sorted(package.rglob("[!.]*")):
+        if path.suffix in _SUFFIXES:
+            content = path.read_bytes()
+            digest.update(f"{path.relative_to(package)} {len(content)}\n".encode() + content)
+    return digest.hexdigest()

@@ -1,1 +1,0 @@
-"""The front end: it plans memory, supervises the workers and drives the scheduler."""

@@ -1,0 +1,74 @@
+"""What the fake workers share: a virtual clock, chance, the host stores and the right answers."""
+
+import heapq
+import itertools
+import random
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from nebulajax.kv.banks import BankState
+from nebulajax.kv.pages import PAGE_TOKENS
+from nebulajax.protocol.messages import Job, Role
+from nebulajax.sched.interface import Event, StoreSpec
+
+MS = 1_000_000
+
+
+class Memory:
+    """A host store, or a device's cache."""
+
+    def __init__(self, pages: int) -> None:
+        self._entries = [0] * ((pages + 1) * PAGE_TOKENS)
+        self.versions: dict[int, int] = {}
+
+    def read(self, pages: list[int], start: int, end: int) -> list[int]:
+        first, entries = start // PAGE_TOKENS, []
+        for page in pages[first : -(-end // PAGE_TOKENS)]:
+            entries += self._entries[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]
+        assert len(entries) >= end - first * PAGE_TOKENS, "a row lacks pages"
+        return entries[start - first * PAGE_TOKENS : end - first * PAGE_TOKENS]
+
+    def write(self, pages: list[int], start: int, entries: list[int]) -> None:
+        for position, entry in enumerate(entries, start):
+            index, within = divmod(position, PAGE_TOKENS)
+            self._entries[pages[index] * PAGE_TOKENS + within] = entry
+
+
+class World:
+    def __init__(
+        self,
+        seed: int = 0,
+        agreement: float = 0.7,
+        stalls: float = 0,
+        replays: float = 0,
+        job_ms: Mapping[Job, float] | None = None,
+    ) -> None:
+        """`stalls` is the chance of a very long delay; `replays`, of a message coming again."""
+        self.now, self.random, self.agreement = 0, random.Random(seed), agreement
+        self.stalls, self.replays, self.job_ms = stalls, replays, job_ms or {}
+        self.inbox: list[Event] = []  # The scheduler's.
+        self.killers: dict[int, Job] = {}  # Requests, and the job in which each kills its worker.
+        self.not_finite: dict[int, int] = {}  # Requests, and the position that has no choice.
+        self.entries: dict[int, list[int]] = {}  # Each request's right KV.
+        self.overlaps: set[frozenset[BankState]] = set()
+        self._stores: dict[tuple[int, Role], Memory] = {}
+        self._heap: list[tuple[int, int, Callable[..., object], tuple[Any, ...]]] = []
+        self._order = itertools.count()
+
+    def store(self, role: Role, spec: StoreSpec) -> Memory:
+        return self._stores.setdefault((spec.host, role), Memory(spec.pages))
+
+    def delay(self, typical_ms: float) -> int:
+        stall = 40 if self.random.random() < self.stalls else 1
+        return int(self.random.random() * typical_ms * MS * stall)
+
+    def at(self, time_ns: int, function: Callable[..., object], *arguments: Any) -> None:
+        heapq.heappush(self._heap, (time_ns, next(self._order), function, arguments))
+
+    def send(self, after_ns: int, receive: Callable[[Any], None], message: Any) -> int:
+        """A link keeps its messages in order. Returns when this one arrives."""
+        arrival_ns = max(after_ns, self.now + self.delay(0.2))
+        self.at(arrival_ns, receive, message)
+        if self.random.random() < self.replays:
+            self.at(arrival_ns + self.delay(30), receive, message)
+        return arrival_ns

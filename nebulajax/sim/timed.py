@@ -1,0 +1,53 @@
+"""A runner that computes nothing, and takes the time that a profile gives.
+
+The simulator lets that time pass on its virtual clock, and an emulated worker sleeps through it.
+"""
+
+import random
+
+from nebulajax.protocol.messages import Copied, Job, Prepare, RowInput, as_drafted
+from nebulajax.sched.profile import Profile, Workload
+from nebulajax.worker import control
+
+_CHOICE, _MISTAKE = 65, 66
+_CONFIDENCE = 0.6  # Whatever the acceptance, which the scheduler must learn as it would in earnest.
+
+
+class TimedRunner:
+    """Each proposal is right with probability `acceptance`. Copies in one direction queue."""
+
+    def __init__(self, profile: Profile, acceptance: float, seed: int, gap_ns: int = 0) -> None:
+        self._profile, self._acceptance, self._gap_ns = profile, acceptance, gap_ns
+        self._random = random.Random(seed).random
+        self._link_free_ns = {True: 0, False: 0}
+
+    def perform(self, now: int, task: control.Task) -> tuple[int, control.Outcome]:
+        """When `task` ends, and how."""
+        prepare, model = task.prepare, self._profile.of(task.prepare.role)
+        if isinstance(task, control.Compute):
+            rows, computed = task.given.rows, self._compute(prepare, task.given.rows)
+            if prepare.job is Job.DRAFT:
+                rows = as_drafted(rows, computed.tokens)
+            return now + self._gap_ns + model.job_ns(Workload.of(prepare.job, rows)), computed
+
+        if isinstance(task, control.Restore):
+            moved = sum([row.restore_end - row.restore_start for row in prepare.rows])
+        else:
+            moved = sum([row.end(prepare.job) - row.start for row in task.given.rows])
+        restoring = isinstance(task, control.Restore)
+        copied = Copied(moved * model.kv_token_bytes, model.copy_ns(moved, restoring=restoring))
+        end_ns = max(now, self._link_free_ns[restoring]) + copied.busy_ns
+        self._link_free_ns[restoring] = end_ns
+        return end_ns, (control.Restored if restoring else control.Exported)(prepare.bank, copied)
+
+    def _compute(self, prepare: Prepare, rows: list[RowInput]) -> control.Computed:
+        if prepare.job is not Job.DRAFT:
+            return control.Computed(prepare.bank, [[_CHOICE] * row.samples for row in rows])
+        tokens = [self._draft(row) for row in rows]
+        return control.Computed(prepare.bank, tokens, [[_CONFIDENCE] * len(own) for own in tokens])
+
+    def _draft(self, row: RowInput) -> list[int]:
+        proposals: list[int] = []
+        while len(proposals) < row.samples and _CONFIDENCE ** len(proposals) >= row.floor:
+            proposals.append(_CHOICE if self._random() < self._acceptance else _MISTAKE)
+        return proposals

@@ -1,0 +1,91 @@
+"""Puts a conversation through the model's chat template, which transformers runs in a sandbox."""
+
+import contextlib
+import functools
+import inspect
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nebulajax.errors import RequestError, one_line
+
+Turn = Mapping[str, Any]
+
+THINK, END_THINK = "<think>", "</think>"
+TOOL_CALL, END_TOOL_CALL = "<tool_call>", "</tool_call>"
+
+
+# `apply_chat_template` takes a template's variables among its own arguments. Only these are both.
+_SHARED_NAMES = {"tools", "documents", "add_generation_prompt", "continue_final_message"}
+
+
+def apply_template(
+    loaded: Any, messages: Sequence[Turn], variables: Mapping[str, Any], *, tokenize: bool = False
+) -> Any:
+    """`loaded` is transformers' tokenizer. Gives the text, or else its token ids."""
+    if not loaded.chat_template:
+        raise RequestError("This model has no chat template; send a plain prompt.", "messages")
+    if not isinstance(messages, Sequence) or isinstance(messages, str) or not messages:
+        raise RequestError("A conversation must be a list of one or more messages.", "messages")
+    # Or a client could send a template of its own.
+    own_names = inspect.signature(loaded.apply_chat_template).parameters.keys() - _SHARED_NAMES
+    if taken := sorted(variables.keys() & own_names):
+        raise RequestError(f"chat_template_kwargs cannot set {taken[0]}.", "chat_template_kwargs")
+    turns = list(map(_as_templates_expect, messages))
+    names = {"add_generation_prompt": True, **variables}
+    if names.get("continue_final_message"):
+        names["add_generation_prompt"] = False
+    try:
+        if "tools" not in loaded.get_chat_template(tools=names.get("tools")):
+            turns = _spell_out_tools(turns, names.get("tools"))
+        return loaded.apply_chat_template(turns, tokenize=tokenize, return_dict=False, **names)
+    except Exception as error:  # A template may raise anything.
+        raise RequestError(
+            f"The chat template refused the conversation: {one_line(error)}", "messages"
+        ) from None
+
+
+def _as_templates_expect(message: Turn) -> Turn:
+    """Content must be a string, since some silently drop any other, and arguments an object."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise RequestError('A message must be like {"role": "user", "content": "Hi"}.', "messages")
+    turn = {name: value for name, value in message.items() if value is not None}
+    content = turn.get("content", "" if turn["role"] == "assistant" else None)
+    if isinstance(content, list) and all(
+        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+    ):
+        content = "\n".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise RequestError("A message's content must be a string or text parts.", "messages")
+    turn |= {"content": content, "role": "system" if turn["role"] == "developer" else turn["role"]}
+    if "reasoning" in turn:
+        turn.setdefault("reasoning_content", turn["reasoning"])
+    if isinstance(calls := turn.pop("tool_calls", None), list) and calls:
+        turn["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
+    return turn
+
+
+def _with_parsed_arguments(call: Any) -> Any:
+    with contextlib.suppress(TypeError, KeyError, ValueError, RecursionError):
+        arguments = json.loads(call["function"]["arguments"])
+        return call | {"function": call["function"] | {"arguments": arguments}}
+    return call
+
+
+def _spell_out_tools(turns: list[Turn], tools: Any) -> list[Turn]:
+    """For a template that would drop them: the tools and past calls go in the text."""
+    dump = functools.partial(json.dumps, ensure_ascii=False)
+    spelled: list[Turn] = []
+    for turn in turns:
+        calls = [each["function"] for each in turn.get("tool_calls", ())]
+        lines = [f"{TOOL_CALL}\n{dump(call)}\n{END_TOOL_CALL}" for call in calls]
+        spelled.append({**turn, "content": "\n".join(filter(None, [turn["content"], *lines]))})
+    if not tools:
+        return spelled
+    example = f'{TOOL_CALL}\n{{"name": NAME, "arguments": OBJECT}}\n{END_TOOL_CALL}'
+    notice = "\n".join(
+        ["These tools are available:", *map(dump, tools), "To use one, write:", example]
+    )
+    if spelled[0]["role"] != "system":
+        return [{"role": "system", "content": notice}, *spelled]
+    return [{**spelled[0], "content": f"{spelled[0]['content']}\n\n{notice}"}, *spelled[1:]]

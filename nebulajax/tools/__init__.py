@@ -1,0 +1,1 @@
+"""What measures, checks or trains. Nothing that serves imports it."""

@@ -1,0 +1,214 @@
+"""Times one model on this process's device. It reads a `Setup`, and prints JSON.
+
+`python -m nebulajax.tools.bench.profiler profile|step`
+"""
+
+import concurrent.futures
+import functools
+import itertools
+import statistics
+import sys
+import time
+import timeit
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import msgspec
+import numpy as np
+
+from nebulajax.hardware.cards import MIB
+from nebulajax.kernels.cpu import native
+from nebulajax.kernels.cpu.library import find_library
+from nebulajax.kv.host import create_store
+from nebulajax.kv.pages import PAGE_TOKENS, pages_for
+from nebulajax.protocol.messages import STAGES, Input, Job, Prepare, Role, RowInput, RowLayout
+from nebulajax.protocol.start import Setup
+from nebulajax.sched.profile import ModelProfile, Point, Slowdown
+from nebulajax.worker.executor import Executor
+
+_REPEATS, _STEP_TURNS = 5, 61
+_SHORT_CONTEXT, _LONG_CONTEXT = 32, 512
+_SLOWDOWN_MIB = (2, 32, 128)
+
+
+def median_ms(work: Callable[[], object], repeats: int = _REPEATS) -> float:
+    return 1e3 * statistics.median(timeit.repeat(work, number=1, repeat=repeats))
+
+
+def _sizes(largest: int) -> list[int]:
+    return sorted({min(2**n, largest) for n in range(largest.bit_length() + 1)})
+
+
+class Profiler:
+    def __init__(self, setup: Setup) -> None:
+        self.limits, self.role = setup.limits, setup.role
+        self.stage = STAGES[setup.role]
+        self.token_bytes = setup.weights.kv_token_bytes(setup.dtype)
+        self.pages = min(setup.host_pages, setup.limits.pages)
+        self.executor = Executor(
+            setup, create_store(setup.host_pages, self.token_bytes), lambda _: None
+        )
+
+    def job(self, job: Job, rows: list[RowInput], bank: int = 0) -> tuple[Prepare, Input]:
+        """Each row has its own pages while they last, so that no cache flatters the result."""
+        supply = itertools.cycle(range(1, self.pages + 1))
+        tables = [list(itertools.islice(supply, pages_for(row.end(job)))) for row in rows]
+        layouts = [RowLayout(table, table, 0, 0, 0) for table in tables]
+        return Prepare(0, bank, self.role, job, layouts), Input(0, rows)
+
+    def decode_job(self, tokens: int, context: int, depth: int = 1) -> tuple[Prepare, Input]:
+        if self.stage is Job.DRAFT:
+            return self.job(self.stage, [RowInput(context, [1], depth)] * tokens)
+        width = self.limits.depth + 1
+        counts = [min(width, tokens - done) for done in range(0, tokens, width)]
+        return self.job(self.stage, [RowInput(context, [1] * count, count) for count in counts])
+
+    def job_ms(self, job: tuple[Prepare, Input], repeats: int = _REPEATS) -> float:
+        return median_ms(lambda: self.executor.compute(*job), repeats)
+
+    def restore(self, tokens: int) -> None:
+        pages = list(range(1, pages_for(tokens) + 1))
+        row = RowLayout(pages, pages, 0, tokens, 0)
+        self.executor.restore(Prepare(0, 1, self.role, self.stage, [row]))
+        self.executor.synchronize()
+
+    def write_back_ms(self, tokens: int) -> float:
+        job = self.job(Job.PREFILL, [RowInput(0, [1] * tokens)], bank=1)
+        times = []
+        for _ in range(3):
+            self.executor.compute(*job)
+            times.append(self.executor.write_back(*job).busy_ns / 1e6)
+        return statistics.median(times)
+
+    def slowdown_percent(self, job: tuple[Prepare, Input], copy: Callable[[], object]) -> float:
+        """Eq. D.1."""
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+
+            def beside_copy() -> float:
+                copying, began = thread.submit(copy), time.perf_counter()
+                self.executor.compute(*job)
+                elapsed = time.perf_counter() - began
+                copying.result()
+                return 1e3 * elapsed
+
+            overlapped = statistics.median(beside_copy() for _ in range(_REPEATS))
+        return 100 * (overlapped / self.job_ms(job) - 1)
+
+
+def measure(setup: Setup) -> ModelProfile:
+    profiler, limits = Profiler(setup), setup.limits
+    is_draft = setup.role is Role.DRAFT
+    depth = limits.depth if is_draft else 1
+    short, long = (
+        min(each, (limits.context - 16) // n)
+        for each, n in ((_SHORT_CONTEXT, 4), (_LONG_CONTEXT, 1))
+    )
+    largest = limits.batch_rows * (1 if is_draft else limits.depth + 1)
+    width = 1 if is_draft else limits.depth + 1
+
+    # A line through the shallowest and the deepest draft job gives its fixed part, in passes.
+    extra = 0.0
+    if depth > 1:
+        one, deep = (profiler.job_ms(profiler.decode_job(1, short, each)) for each in (1, depth))
+        extra = min(max(one * (depth - 1) / max(deep - one, 1e-6) - 1, 0), depth)
+
+    def pass_ms(tokens: int, context: int) -> float:
+        return profiler.job_ms(profiler.decode_job(tokens, context, depth)) / (depth + extra)
+
+    rows = min(limits.batch_rows, 4)
+    growth_ms = max(pass_ms(rows * width, long) - pass_ms(rows * width, short), 0)
+    context_ms = growth_ms / (rows * max(long - short, 1))
+
+    def decode_point(tokens: int) -> Point:
+        at_short = pass_ms(tokens, short)
+        without_kv = at_short - context_ms * short * -(-tokens // width)
+        return Point(tokens=tokens, ms=max(without_kv, at_short / 2), origin="measured")
+
+    def prefill_point(tokens: int) -> Point:
+        job = profiler.job(Job.PREFILL, [RowInput(0, [1] * tokens, int(not is_draft))])
+        return Point(tokens=tokens, ms=profiler.job_ms(job), origin="measured")
+
+    decode = [decode_point(tokens) for tokens in sorted({*_sizes(largest), width})]
+    if len(decode) == 1:
+        decode.append(Point(tokens=2, ms=decode[0].ms, origin="assumed: as one token"))
+    chunk = min(limits.prefill_tokens, limits.context)
+    return ModelProfile(
+        model="",
+        decode=tuple(decode),
+        prefill=tuple(
+            prefill_point(tokens) for tokens in sorted({1, chunk // 8, chunk // 2, chunk} - {0})
+        ),
+        extra_draft_passes=extra,
+        context_token_ns=context_ms * 1e6,
+        weight_bytes=setup.weights.stored_bytes(setup.quantization),
+        kv_token_bytes=profiler.token_bytes,
+        **_measure_link(
+            profiler, profiler.decode_job(min(largest, 4 * width), short, depth), chunk
+        ),
+    )
+
+
+def _measure_link(profiler: Profiler, job: tuple[Prepare, Input], chunk: int) -> dict[str, Any]:
+    token_bytes, capacity = profiler.token_bytes, profiler.pages * PAGE_TOKENS
+
+    def tokens_in(mib: int) -> int:
+        return min(max(mib * MIB // token_bytes, 1), capacity)
+
+    def slowdown(tokens: int) -> Slowdown:
+        # An array keeps its host copy once it is read, so each write-back gets a fresh one.
+        fresh = [
+            jnp.full(tokens * token_bytes, n, jnp.uint8).block_until_ready()
+            for n in range(_REPEATS)
+        ]
+        return Slowdown(
+            mib=tokens * token_bytes / MIB,
+            restore_percent=profiler.slowdown_percent(job, lambda: profiler.restore(tokens)),
+            write_back_percent=profiler.slowdown_percent(job, lambda: np.array(fresh.pop())),
+        )
+
+    latency_ms, many = median_ms(lambda: profiler.restore(1)), tokens_in(256)
+    restore_ms = median_ms(lambda: profiler.restore(many))
+    sizes = sorted({tokens_in(mib) for mib in _SLOWDOWN_MIB})
+    return {
+        "copy_latency_ms": latency_ms,
+        "restore_gb_per_s": many * token_bytes / 1e6 / max(restore_ms - latency_ms, restore_ms / 2),
+        "write_back_gb_per_s": chunk * token_bytes / 1e6 / profiler.write_back_ms(chunk),
+        "slowdowns": tuple(map(slowdown, sizes)),
+    }
+
+
+def time_step(setup: Setup) -> dict[str, float]:
+    """A CPU target's, beside the memory floor. They take turns, so that noise slows both alike."""
+    profiler, path = Profiler(setup), find_library()
+    assert path is not None, "the floor is measured by the C++ kernels"
+    memory = native.allocate(-(-setup.weights.nbytes // MIB) * MIB)
+    memory[:] = 1
+    read = functools.partial(native.load(path).NebulaRead, memory.ctypes, len(memory) // MIB)
+    short, long = 200, min(2000, setup.limits.context - 5)
+
+    def verify_ms(tokens: int, context: int) -> float:
+        return profiler.job_ms(profiler.decode_job(tokens, context), repeats=1)
+
+    def turn() -> dict[str, float]:
+        floor = min(median_ms(functools.partial(read, streams), 1) for streams in (4, 8))
+        five, one, at_long = verify_ms(5, short), verify_ms(1, short), verify_ms(1, long)
+        added_kv = floor * (long - short) * profiler.token_bytes / len(memory)
+        return {
+            "memory_floor_ms": floor,
+            "one_row_ms": one,
+            "five_rows_ms": five,
+            "long_context_ms": at_long,
+            "one_row_over_floor": one / floor,
+            "five_rows_over_one": five / one,
+            "growth_over_kv_read": (at_long - one) / added_kv,
+        }
+
+    turns = [turn() for _ in range(_STEP_TURNS)]
+    return {name: statistics.median(each[name] for each in turns) for name in turns[0]}
+
+
+if __name__ == "__main__":
+    part = {"profile": measure, "step": time_step}[sys.argv[1]]
+    setup = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Setup)
+    sys.stdout.buffer.write(msgspec.json.encode(part(setup)))

@@ -1,0 +1,132 @@
+"""Compiles one job of a model with no device or weights, and prints what the compiler made.
+
+`python -m nebulajax.tools.check.compiler JOB largest|all` reads a `Setup`.
+"""
+
+import contextlib
+import importlib.util
+import json
+import math
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import msgspec
+
+from nebulajax.programs.buckets import buckets_of, scoring_sizes
+from nebulajax.programs.compiling import Programs, chunks_of, compiler_options
+from nebulajax.protocol.messages import Job
+from nebulajax.protocol.start import Setup
+from nebulajax.tools.check.absent import absent_devices
+
+_OUR_KERNELS = ("paged_attention", "merge_attention")
+# All that may yield a whole layer of the cache. The contents of a fusion are listed too.
+_IN_PLACE = {
+    "parameter",
+    "get-tuple-element",
+    "bitcast",
+    "fusion",
+    "scatter",
+    "dynamic-update-slice",
+}
+
+
+def pool_copies(hlo: str, layer: jax.ShapeDtypeStruct) -> int:
+    """The instructions that make a second array of the layer's size."""
+    made = re.findall(r"= \(?[a-z]+\d+\[([\d,]+)\]\S*(?: \S+\[\S+)*? ([a-z-]+)\(", hlo)
+    return sum(
+        opcode not in _IN_PLACE | {"tuple", "while", "conditional", "call", "opt-barrier"}
+        and math.prod(map(int, sizes.split(","))) == math.prod(layer.shape)
+        for sizes, opcode in made
+    )
+
+
+def outside_graphs(thunks: str) -> int:
+    """The launches that are not part of a CUDA graph. Those inside one are indented."""
+    return len(re.findall(r"^\d+: k(?!CommandBuffer)", thunks, re.MULTILINE))
+
+
+def inspect_kernel(ptx: Path) -> dict[str, Any]:
+    text = ptx.read_text()
+    (architecture,) = re.findall(r"^\.target (\w+)", text, re.MULTILINE)
+    command = [_ptxas(), "-v", f"-arch={architecture}", str(ptx), "-o", f"{ptx}.cubin"]
+    said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    return {
+        "tensor_cores": bool(re.search(r"\b(wg)?mma\.", text)),
+        "asynchronous_loads": "cp.async" in text,
+        "registers": max(map(int, re.findall(r"Used (\d+) registers", said))),
+        "spill_bytes": max(map(int, re.findall(r"(\d+) bytes spill", said))),
+    }
+
+
+def _ptxas() -> str:
+    package = importlib.util.find_spec("nvidia")
+    folders = (package and package.submodule_search_locations) or []
+    found = [str(path) for folder in folders for path in Path(folder).glob("*/bin/ptxas")]
+    return max(found, default=shutil.which("ptxas") or "ptxas")
+
+
+def _inspect_dump(folder: Path) -> dict[str, Any]:
+    (thunks,) = folder.glob("*thunk_sequence_after_thunk_passes.txt")
+    kernels = [
+        {"name": name} | inspect_kernel(path)
+        for path in sorted(folder.glob("*.ptx"))
+        for name in _OUR_KERNELS
+        if re.search(rf"\.entry \w*{name}|// -- Begin function {name}|\"{name}", path.read_text())
+    ]
+    return {"outside_graphs": outside_graphs(thunks.read_text()), "kernels": kernels}
+
+
+def examine(traced: jax.stages.Traced, programs: Programs, platform: str) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        options = compiler_options(platform)
+        if platform == "gpu":
+            options |= {"xla_dump_to": folder, "xla_dump_emitter_re": "ptx"}
+        compiled = traced.lower().compile(options)
+        facts = _inspect_dump(Path(folder)) if platform == "gpu" else {}
+    memory, layer, hlo = compiled.memory_analysis(), programs.layers[0], compiled.as_text() or ""
+    assert memory is not None
+    return facts | {
+        "temp_bytes": memory.temp_size_in_bytes,
+        "result_bytes": memory.output_size_in_bytes - memory.alias_size_in_bytes,
+        "aliased_bytes": memory.alias_size_in_bytes,
+        "pool_bytes": len(programs.cache) * layer.size * layer.dtype.itemsize,
+        "pool_copies": pool_copies(hlo, layer),
+        "recomputes": bool(re.search(r"\.remat\d* = ", hlo)),
+    }
+
+
+def main(job: Job, which: str) -> None:
+    setup = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Setup)
+    platform, buckets = setup.card.platform, buckets_of(setup)
+    # A target's shorter prefills are its verify programs.
+    shared = buckets.get(Job.VERIFY, ()) if job is Job.PREFILL else ()
+    own = [bucket for bucket in buckets[job] if bucket not in shared] or buckets[job][-1:]
+    reports = []
+    absent = absent_devices(setup.card, setup.shards)
+    with contextlib.nullcontext(list[Any]()) if platform == "cpu" else absent as devices:
+        programs = Programs(setup, devices)
+        for bucket in own if which == "all" else own[-1:]:
+            name = f"{job} {bucket.rows if job is Job.DRAFT else bucket.tokens}"
+            facts = examine(programs.trace_job(job, bucket), programs, platform)
+            reports.append({"name": name + " greedy" * bucket.greedy} | facts)
+        sizes = scoring_sizes(setup) if job is Job.VERIFY else ()
+        for size in sizes if which == "all" else sizes[-1:]:
+            facts = examine(programs.trace_scoring(size), programs, platform)
+            reports.append({"name": f"scoring {size}"} | facts | {"pool_bytes": 0})
+        chunks = chunks_of(setup, direct=setup.pinned_pages > 0)
+        for chunk in filter(
+            None, chunks[0 if which == "all" else 1 :] if job is Job.PREFILL else ()
+        ):
+            facts = examine(programs.trace_scatter(chunk), programs, platform)
+            reports.append({"name": f"restore {chunk.pieces}x{chunk.piece_tokens}"} | facts)
+    print(json.dumps(reports))
+
+
+if __name__ == "__main__":
+    main(Job(sys.argv[1]), sys.argv[2])

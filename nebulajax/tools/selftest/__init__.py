@@ -1,0 +1,1 @@
+"""`launch.selftest`: tries a config on the devices that are there."""

@@ -1,0 +1,58 @@
+"""`launch.generate` on a file."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from nebulajax.models.built_in import byte_tokenizer
+from tests.support import engines, hf
+from tests.support.launching import launch
+
+
+def flags(qwen, folder, *more):
+    options = engines.SMALL | {"model": qwen, "prompts": folder / "p.csv", "output": folder / "out"}
+    fixed = ["--nochat", "--temperature=0", "--max_tokens=6", "--ignore_eos"]
+    return [*(f"--{name}={value}" for name, value in options.items()), *fixed, *more]
+
+
+@pytest.mark.slow
+def test_an_interrupted_run_resumes_and_bad_rows_lose_no_other(qwen, tmp_path):
+    rows = [f"r{n};Prompt {n}" for n in range(1500)]
+    rows[3], rows[5] = "r3;a;b", "r5;" + "x" * 400
+    (tmp_path / "p.csv").write_text("\r\n".join(["ID;Prompt", *rows]), encoding="utf-16")
+    out, command = (
+        tmp_path / "out",
+        [sys.executable, "-m", "launch.generate", *flags(qwen, tmp_path)],
+    )
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as first:
+        engines.eventually(lambda: out.exists() and out.stat().st_size > 5000, 200)
+        first.kill()
+    kept = [line for line in out.read_bytes().splitlines()[:-1] if b'"error"' not in line]
+    out.write_bytes(out.read_bytes().rstrip()[:-9])
+    assert len(kept) < 1400
+
+    before, refused = out.read_bytes(), launch("generate", *flags(qwen, tmp_path, "--seed=1"))
+    assert "another prompt or settings" in refused.stderr and out.read_bytes() == before
+
+    done = launch("generate", *flags(qwen, tmp_path, "--json"))
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["resumed"], report["failed"]) == (1, len(kept), 2)
+    assert (
+        "line 5: The row has too many cells" in done.stderr and "line 7: The prompt" in done.stderr
+    )
+    lines = out.read_bytes().splitlines()
+    records = sorted(map(json.loads, lines), key=lambda record: record["index"])
+    assert lines[: len(kept)] == kept and [r["index"] for r in records] == list(range(1500))
+    for record in (records[0], records[-1]):
+        prompt = byte_tokenizer().encode(f"Prompt {record['id'][1:]}", 99)
+        assert record["outputs"][0]["token_ids"] == hf.greedy(qwen, prompt, 6, ignore_eos=True)
+
+
+@pytest.mark.parametrize("content", ["My notes", '{"prompt": "a"}\n'])
+def test_an_output_that_holds_something_else_is_left_alone(qwen, tmp_path, content):
+    (tmp_path / "p.csv").write_text("prompt\na")
+    (tmp_path / "out").write_text(content)
+    assert "something else than results" in launch("generate", *flags(qwen, tmp_path)).stderr
+    assert (tmp_path / "out").read_text() == content

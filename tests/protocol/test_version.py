@@ -1,0 +1,19 @@
+import shutil
+from pathlib import Path
+
+import nebulajax
+from nebulajax.protocol.version import source_digest
+
+
+def test_the_digest_changes_with_every_file_of_the_package_and_its_name(tmp_path):
+    built = shutil.ignore_patterns("__pycache__", "*.so")
+    package = shutil.copytree(Path(nebulajax.__file__).parent, tmp_path / "copy", ignore=built)
+    original, files = source_digest(package), [p for p in package.rglob("*") if p.is_file()]
+    assert original == source_digest() and len(files) > 150
+    for path in files:
+        content = path.read_bytes()
+        path.write_bytes(content + b" ")
+        assert source_digest(package) != original, path
+        path.write_bytes(content)
+    (package / "errors.py").rename(package / "errors2.py")
+    assert source_digest(package) != original
