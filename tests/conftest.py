@@ -11,6 +11,8 @@ os.environ.setdefault(
 )
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
+import gc
+
 import hypothesis
 import pytest
 
@@ -18,6 +20,12 @@ from tests.support import hf
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Or the garbage collector would walk all of PyTorch and JAX again and again."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -136,26 +136,26 @@ def test_in_bfloat16_a_token_differs_only_at_a_near_tie(qwen):
     for prompt, output in zip(PROMPTS, ours, strict=True):
         logits = hf.logits(qwen, prompt + output)[len(prompt) - 1 : -1]
         behind += (logits.max(axis=1) - logits[range(40), output]).tolist()
-    print("BF16", max(behind), behind.count(0), stats)
-    assert max(behind) < 0.25 and behind.count(0) > 0.9 * len(behind)
+    assert max(behind) < 0.15 and behind.count(0) > 0.93 * len(behind)
     assert stats["accepted_tokens"] > 0.9 * stats["proposed_tokens"] > 150
-    token_bytes = 2 * 4 * 16 * 2  # Layers, keys and values of two heads, their size, and bytes.
-    fed = 2 * sum(map(len, PROMPTS)) + 2 * (stats["proposed_tokens"] + stats["rounds"])
-    assert 0.5 < stats["d2h_bytes"] / (fed * token_bytes) <= 1
+    token_bytes = 2 * 4 * 16 * 2  # Two layers of four heads of 16, at two bytes each.
+    fed = sum(map(len, PROMPTS)) + stats["proposed_tokens"] + stats["rounds"]
+    assert stats["d2h_bytes"] == pytest.approx(2 * fed * token_bytes, rel=0.05)
 
 
-def test_auto_depth_lookup_and_an_int8_draft_together(qwen, assert_exact):
-    options = {"depth": "auto", "lookup": True, "draft_quantization": "int8"}
-    with engines.start(qwen, qwen, **options) as llm:
-        share = assert_exact(llm)
-        print("AUTO", share, llm.stats())
+def test_an_int8_copy_of_the_target_is_mostly_accepted_beside_lookup(qwen, assert_exact):
+    with engines.start(qwen, qwen, depth=5, lookup=True, draft_quantization="int8") as llm:
+        assert 0.6 < assert_exact(llm) < 1
         assert llm.stats()["cached_tokens"] > 0
 
 
 @pytest.mark.slow
-def test_an_int8_copy_of_the_target_is_nearly_always_accepted(qwen, assert_exact):
-    with engines.start(qwen, qwen, depth=5, draft_quantization="int8") as llm:
-        assert 0.6 < assert_exact(llm) < 1
+def test_auto_depth(qwen, assert_exact):
+    """How much it drafts follows the real jobs' times. The simulator's tests hold that."""
+    with engines.start(qwen, qwen, depth="auto") as llm:
+        assert_exact(llm)
+        stats = llm.stats()
+    assert stats["accepted_tokens"] >= 0.97 * stats["proposed_tokens"]
 
 
 def test_lookup_with_no_draft_model(qwen, assert_exact):
@@ -167,8 +167,10 @@ def test_lookup_with_no_draft_model(qwen, assert_exact):
                 output == hf.logits(qwen, prompt + output)[len(prompt) - 1 : -1].argmax(1).tolist()
             )
         seen = changes(llm, before)
-        print("LOOKUP", seen)
         assert seen["proposed_tokens"] > seen["accepted_tokens"] > 0
+        before = llm.stats()
+        assert token_ids(llm, [[5, 5, 5]], greedy(61, logit_bias={5: 100})) == [[5] * 61]
+        assert (changes(llm, before)["accepted_tokens"], changes(llm, before)["rounds"]) == (50, 10)
         assert [worker["role"] for worker in llm.stats()["workers"]] == ["target"]
 
 

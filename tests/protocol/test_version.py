@@ -11,9 +11,8 @@ def test_the_digest_changes_with_every_file_of_the_package_and_its_name(tmp_path
     original, files = source_digest(package), [p for p in package.rglob("*") if p.is_file()]
     assert original == source_digest() and len(files) > 150
     for path in files:
-        content = path.read_bytes()
-        path.write_bytes(content + b" ")
-        assert source_digest(package) != original, path
-        path.write_bytes(content)
+        with path.open("ab") as file:
+            file.write(b" ")
+        assert original != (original := source_digest(package)), path
     (package / "errors.py").rename(package / "errors2.py")
     assert source_digest(package) != original
