@@ -26,7 +26,7 @@ def worker_environment(
     """
     environment = {
         **child_environment(),
-        "JAX_ENABLE_COMPILATION_CACHE": "0",  # `worker.program_cache` takes its place.
+        "JAX_ENABLE_COMPILATION_CACHE": "0",  # `programs.cache` takes its place.
         "JAX_NUM_CPU_DEVICES": str(len(ids) if platform == "cpu" else 1),
         "JAX_PLATFORMS": "cuda" if platform == "gpu" else platform,
         "JAX_ENABLE_X64": "0",

@@ -16,7 +16,7 @@ from nebulajax.protocol.messages import RowInput, RowLayout, Sampling, Scored
 
 
 class Chosen(NamedTuple):
-    """As in `protocol.Finished`."""
+    """As in `messages.Finished`."""
 
     tokens: list[list[int]]
     confidences: list[list[float]]

@@ -21,7 +21,7 @@ from nebulajax.protocol.messages import NOT_FINITE
 class StepInput(NamedTuple):
     token_ids: Int[Array, " tokens"]
     batch: Ragged
-    samples: Int[Array, " rows"]  # As in `protocol.RowInput`.
+    samples: Int[Array, " rows"]  # As in `messages.RowInput`.
     floors: Float[Array, " rows"]
     sampling: SamplingRows | None  # None in a greedy program.
     edits: Edits | None = None  # A draft's, by row of the batch.
@@ -33,7 +33,7 @@ class StepOutput(NamedTuple):
     token_ids: Int[Array, " samples"]  # -1 where a draft stopped early.
     kv: Tokens
     confidences: Float[Array, " samples"] | None = None  # A draft's.
-    hidden: Float[Array, "tokens hidden"] | None = None  # A target's, for `worker.scoring`.
+    hidden: Float[Array, "tokens hidden"] | None = None  # A target's, for `scoring`.
 
 
 def forward(

@@ -71,7 +71,7 @@ def test_messages_ids_and_prompts_of_several_lines(tmp_path):
         ("p.txt", b"a\ncaf\xe9\nb", 2, "--encoding"),
     ],
 )
-def test_a_bad_row_is_named_and_loses_no_other(tmp_path, name, content, line, cause):
+def test_a_bad_entry_is_named_and_loses_no_other(tmp_path, name, content, line, cause):
     entries = read(tmp_path, name, content)
     ((found_line, error),) = [entry for entry in entries if isinstance(entry, tuple)]
     assert found_line == line and cause in error

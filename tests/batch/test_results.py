@@ -18,7 +18,7 @@ def flags(qwen, folder, *more):
 
 
 @pytest.mark.slow
-def test_an_interrupted_run_resumes_and_bad_rows_lose_no_other(qwen, tmp_path):
+def test_an_interrupted_run_resumes_and_bad_entries_lose_no_other(qwen, tmp_path):
     rows = [f"r{n};Prompt {n}" for n in range(1500)]
     rows[3], rows[5] = "r3;a;b", "r5;" + "x" * 400
     (tmp_path / "p.csv").write_text("\r\n".join(["ID;Prompt", *rows]), encoding="utf-16")
@@ -40,7 +40,8 @@ def test_an_interrupted_run_resumes_and_bad_rows_lose_no_other(qwen, tmp_path):
     report = json.loads(done.stdout)
     assert (done.returncode, report["resumed"], report["failed"]) == (1, len(kept), 2)
     assert (
-        "line 5: The row has too many cells" in done.stderr and "line 7: The prompt" in done.stderr
+        "line 5: The entry has too many cells" in done.stderr
+        and "line 7: The prompt" in done.stderr
     )
     lines = out.read_bytes().splitlines()
     records = sorted(map(json.loads, lines), key=lambda record: record["index"])

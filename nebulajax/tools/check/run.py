@@ -133,8 +133,8 @@ def faults_of(facts: Facts, setup: Setup, allowed_bytes: int) -> list[str]:
     if "error" in facts:
         return [f"did not compile: {facts['error']}"]
     faults = {
-        "does not update the KV cache in place": facts["aliased_bytes"] < facts["pool_bytes"],
-        "copies an array of the KV cache": facts["pool_copies"],
+        "does not update the device cache in place": facts["aliased_bytes"] < facts["pool_bytes"],
+        "copies an array of the device cache": facts["pool_copies"],
         "computes values twice to save memory": facts["recomputes"],
         "has launches outside CUDA graphs": facts.get("outside_graphs"),
     }
