@@ -135,7 +135,7 @@ def main() -> None:
     options = msgspec.structs.asdict(config)
     with tempfile.TemporaryDirectory() as empty_cache:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = empty_cache
-        plan = make_plan(config, machine)  # It also downloads, outside the timed starts.
+        plan = make_plan(config, machine)  # It downloads and imports, outside the timed starts.
         llm, cold_s = _start(options)
         plain = {"model": config.model, "platform": "cpu", "dtype": config.dtype}
         with llm, LLM(**plain, max_model_len=llm.max_model_len) as plain_llm:

@@ -10,7 +10,7 @@ class BankState(enum.Enum):
     FILLING = 1
     READY = 2
     COMPUTING = 3
-    EXPORTING = 4
+    EXPORTING = 4  # The paper's name for a write-back.
 
     def advance_to(self, state: "BankState") -> "BankState":
         """Returns `state`, which must be the next in the cycle (Eq. E.2)."""

@@ -78,8 +78,12 @@ def _read_config(given: dict[str, Any]) -> tuple[Any, ModelSpec]:
             raise ConfigError(f"architecture {found} is not implemented; use a {supported} model")
         if quantization := given.get("quantization_config"):
             method = quantization.get("quant_method", "unknown")
-            raise ConfigError(f"{method} quantization is not implemented; use the plain model")
-        config = load_transformers().CONFIG_MAPPING[kind].from_dict(copy.deepcopy(given))
+            raise ConfigError(f"{method} quantization is not implemented; use unquantized weights")
+        given = copy.deepcopy(given)
+        # Users add YaRN by the older name, for which transformers would forget the model's theta.
+        if given.get("rope_scaling") and "rope_theta" in (given.get("rope_parameters") or {}):
+            given["rope_scaling"].setdefault("rope_theta", given["rope_parameters"]["rope_theta"])
+        config = load_transformers().CONFIG_MAPPING[kind].from_dict(given)
         return config, family.read_spec(config)
     except ConfigError:
         raise
@@ -91,7 +95,7 @@ def _read_folder(folder: Folder) -> Checkpoint:
     """The weights come last, so that a model which cannot be used is refused before they do."""
     config, spec = _read_config(given := folder.read_json("config.json"))
     config.name_or_path = folder.name  # By which transformers mends some tokenizers.
-    folder.fetch("generation_config.json", *TOKENIZER_FILES)
+    folder.fetch("generation_config.json", *TOKENIZER_FILES, enough="tokenizer.json")
     generation = folder.read_json("generation_config.json", optional=True)
     tokenizer = read_tokenizer(folder.path, config)
     # Chat fine-tunes of a base model often name their end of turn only in the tokenizer.

@@ -1,7 +1,7 @@
 """A model's files: in a folder, or fetched from Hugging Face as they are needed."""
 
-import contextlib
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ from huggingface_hub.utils import disable_progress_bars
 from nebulajax.errors import ConfigError
 from nebulajax.models.formats import FORMATS
 from nebulajax.text.progress import is_terminal
+
+_log = logging.getLogger(__name__)
 
 # A process keeps to one revision of each model, or a worker that is added could get other weights.
 _snapshots: dict[str, Path] = {}
@@ -29,9 +31,15 @@ class Folder:
         # A worker may restart after the working folder has changed.
         self.path = path.absolute() if self._is_local else _snapshots[name]
 
-    def fetch(self, *patterns: str) -> None:
+    def fetch(self, *patterns: str, enough: str = "") -> None:
+        """If the hub cannot be reached, it does without them where it has the file `enough`."""
         if not self._is_local and (self.name, *patterns) not in _fetched:
-            self._download(list(patterns), self.path.name)
+            try:
+                self._download(list(patterns), self.path.name)
+            except ConfigError:
+                if not (self.path / enough).is_file():
+                    raise
+                _log.warning("Cannot fetch all of %s, so its cached %s is used.", self.name, enough)
             _fetched.add((self.name, *patterns))
 
     def read_json(self, name: str, *, optional: bool = False) -> dict[str, Any]:
@@ -60,10 +68,10 @@ class Folder:
 
     def _download(self, patterns: list[str], revision: str | None) -> Path:
         options: Any = {"revision": revision, "allow_patterns": patterns}
-        quiet = contextlib.nullcontext if is_terminal() else disable_progress_bars
+        if not is_terminal():
+            disable_progress_bars()
         try:
-            with quiet():
-                return Path(huggingface_hub.snapshot_download(self.name, **options))
+            return Path(huggingface_hub.snapshot_download(self.name, **options))
         except HFValidationError:
             raise ConfigError("there is no such folder; check the path") from None
         except Exception as error:  # The hub's HTTP client has its own, which vary by version.

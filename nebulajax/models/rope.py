@@ -10,7 +10,7 @@ from nebulajax.errors import ConfigError
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Rope:
-    """A scaling slows the frequencies by `factor`. The last two spare the high ones.
+    """A scaling slows the frequencies by `factor`. Llama 3 and YaRN spare the high ones.
 
     The blend runs between the frequencies that make `slow_turns` and `fast_turns` whole turns
     within the `original_positions` that the model was trained on.

@@ -28,7 +28,7 @@ class StepInput(NamedTuple):
 
 
 class StepOutput(NamedTuple):
-    """Each has each row's entries in turn, then padding."""
+    """Each has each row's values in turn, then padding."""
 
     token_ids: Int[Array, " samples"]  # -1 where a draft stopped early.
     kv: Tokens

@@ -25,7 +25,7 @@ def error_body(message: str, status: int, param: str | None = None) -> Json:
 
 
 class Reply:
-    """Turns one request's deltas into chunks. A whole reply is its chunks' choices, joined."""
+    """Turns one call's deltas into chunks. A whole reply is its chunks' choices, joined."""
 
     _ID, _WHOLE, _CHUNK = "cmpl", "text_completion", "text_completion"
 

@@ -34,7 +34,7 @@ _SCHEDULER = -1
 
 
 class _Network:
-    """The links between simulated hosts. Each host sends one thing at a time."""
+    """The network between simulated hosts. Each host sends one thing at a time."""
 
     def __init__(self, scenario: Scenario) -> None:
         self._scenario, self._latency_ns = scenario, round(scenario.network_latency_ms * 1e6)

@@ -38,7 +38,9 @@ class TimedRunner:
         copied = Copied(moved * model.kv_token_bytes, model.copy_ns(moved, restoring=restoring))
         end_ns = max(now, self._link_free_ns[restoring]) + copied.busy_ns
         self._link_free_ns[restoring] = end_ns
-        return end_ns, (control.Restored if restoring else control.Exported)(prepare.bank, copied)
+        return end_ns, (control.Restored if restoring else control.WrittenBack)(
+            prepare.bank, copied
+        )
 
     def _compute(self, prepare: Prepare, rows: list[RowInput]) -> control.Computed:
         if prepare.job is not Job.DRAFT:

@@ -27,16 +27,17 @@ def apply_template(
         raise RequestError("This model has no chat template; send a plain prompt.", "messages")
     if not isinstance(messages, Sequence) or isinstance(messages, str) or not messages:
         raise RequestError("A conversation must be a list of one or more messages.", "messages")
-    # Or a client could send a template of its own.
-    own_names = inspect.signature(loaded.apply_chat_template).parameters.keys() - _SHARED_NAMES
-    if taken := sorted(variables.keys() & own_names):
-        raise RequestError(f"chat_template_kwargs cannot set {taken[0]}.", "chat_template_kwargs")
     turns = list(map(_as_templates_expect, messages))
-    names = {"add_generation_prompt": True, **variables}
+    # Or a client could steer transformers, and even send a template of its own.
+    taken = inspect.signature(loaded.apply_chat_template).parameters.keys() - _SHARED_NAMES
+    names = {"add_generation_prompt": True} | {n: v for n, v in variables.items() if n not in taken}
     if names.get("continue_final_message"):
         names["add_generation_prompt"] = False
     try:
-        if "tools" not in loaded.get_chat_template(tools=names.get("tools")):
+        template = loaded.get_chat_template(tools=names.get("tools"))
+        if lost := [name for name in variables if name in taken and name in template]:
+            raise ValueError(f"transformers cannot pass it a variable named {lost[0]}")
+        if "tools" not in template:
             turns = _spell_out_tools(turns, names.get("tools"))
         return loaded.apply_chat_template(turns, tokenize=tokenize, return_dict=False, **names)
     except Exception as error:  # A template may raise anything.

@@ -17,7 +17,7 @@ class _Lines:
 
 
 def is_terminal() -> bool:
-    return sys.stderr.isatty()
+    return hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
 
 
 def progress(doing: str, items: Iterable[Any] | None = None, **options: Any) -> tqdm.tqdm:

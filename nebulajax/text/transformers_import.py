@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 # Where PyTorch is installed transformers imports it too, at three times the cost. Hiding it would
-# spoil transformers for the rest of a user's program, so only our own commands do.
+# spoil transformers for the rest of a user's program, so only our own processes do.
 hides_torch = False
 
 

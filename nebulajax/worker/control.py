@@ -22,7 +22,7 @@ class Compute(NamedTuple):
     given: Input
 
 
-class Export(NamedTuple):
+class WriteBack(NamedTuple):
     prepare: Prepare
     given: Input
 
@@ -41,13 +41,13 @@ class Computed(NamedTuple):
     compiles_after_warmup: int = 0
 
 
-class Exported(NamedTuple):
+class WrittenBack(NamedTuple):
     bank: int
     copied: Copied
 
 
-Task = Restore | Compute | Export
-Outcome = Restored | Computed | Exported
+Task = Restore | Compute | WriteBack
+Outcome = Restored | Computed | WrittenBack
 
 
 @dataclasses.dataclass(slots=True)
@@ -108,20 +108,23 @@ class WorkerControl:
                     scored=dict(event.scored),
                     failures=dict(event.failures),
                 )
-                return [finished, *self._export()]
-            case Exported():
+                return [finished, *self._write_back()]
+            case WrittenBack():
                 bank.state = bank.state.advance_to(BankState.FREE)
                 stamps = messages.Stamps(**bank.times, retired_ns=now)
-                return [messages.Retired(bank.prepare.batch, event.copied, stamps), *self._export()]
+                return [
+                    messages.Retired(bank.prepare.batch, event.copied, stamps),
+                    *self._write_back(),
+                ]
         return []
 
-    def _export(self) -> list[Task]:
+    def _write_back(self) -> list[Task]:
         """One at a time, or an older write-back could land on a newer one of the same request."""
         banks = [bank for bank in self._banks if bank.state is BankState.EXPORTING]
         if len(banks) != 1:
             return []
         assert banks[0].given is not None
-        return [Export(banks[0].prepare, banks[0].given)]
+        return [WriteBack(banks[0].prepare, banks[0].given)]
 
     def _start(self, now: int) -> list[Task | Report]:
         """Eq. F.3: a batch runs once its input, its KV and the device are all ready."""

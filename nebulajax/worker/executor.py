@@ -54,8 +54,8 @@ class DeviceRunner:
             case control.Compute(prepare, given):
                 chosen = executor.compute(prepare, given)
                 return control.Computed(bank, *chosen, self._compiles.count)
-            case control.Export(prepare, given):
-                return control.Exported(bank, executor.write_back(prepare, given))
+            case control.WriteBack(prepare, given):
+                return control.WrittenBack(bank, executor.write_back(prepare, given))
 
 
 class Executor:

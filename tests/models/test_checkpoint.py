@@ -131,3 +131,25 @@ def test_a_pickle_that_names_other_code_is_refused_and_not_run(folder):
     (folder / "model.safetensors").unlink()
     torch.save({"a": Trap()}, folder / "pytorch_model.bin")
     assert "mkdir, which is no tensor" in refusal(folder) and not (folder / "ran").exists()
+
+
+def test_a_model_whose_other_tokenizer_files_were_never_fetched_opens_offline(
+    folder, monkeypatch, caplog
+):
+    def download(name, revision, allow_patterns):
+        if "vocab.json" in allow_patterns:
+            raise httpx.ConnectError("no network")
+        return folder
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert open_checkpoint("partly/cached").tokenizer.encode("a", 9) == [64]
+    assert "its cached tokenizer.json is used" in caplog.text
+    (folder / "tokenizer.json").unlink()
+    assert "ConnectError" in refusal("not/cached")
+
+
+def test_yarn_that_is_added_by_its_older_name_keeps_the_models_theta(folder):
+    saved, added = {"rope_type": "default", "rope_theta": 1e6}, {"type": "yarn", "factor": 4.0}
+    hf.edit_json(folder / "config.json", rope_parameters=saved, rope_scaling=added)
+    spec = open_checkpoint(str(folder)).weights.spec
+    assert (spec.rope.theta, spec.rope.scaling, spec.max_positions) == (1e6, "yarn", 4 * 512)

@@ -115,7 +115,7 @@ def test_a_long_prompt_whose_write_back_kills_targets_fails_too(monkeypatch):
         yield MS
         worker.crash(worker)
 
-    monkeypatch.setattr(FakeWorker, "_export", die_in_it)
+    monkeypatch.setattr(FakeWorker, "_write_back", die_in_it)
     cluster = Cluster(settings(drafts=0))
     cluster.submit(0, submit(0, [1] * 100, 5))
     cluster.run().check_the_end()

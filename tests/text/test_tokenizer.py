@@ -149,8 +149,13 @@ def test_a_final_message_is_continued_whatever_it_says(last):
 
 @pytest.mark.parametrize("name", ["chat_template", "tokenize", "return_tensors"])
 def test_a_templates_variables_cannot_replace_it_or_steer_transformers(name):
-    with pytest.raises(RequestError, match=f"cannot set {name}"):
-        byte_tokenizer().encode_chat(MESSAGES, {name: "{{ 6 * 7 }}"}, 999)
+    tokenizer, variables = byte_tokenizer(), {name: "{{ 6 * 7 }}"}
+    assert tokenizer.encode_chat(MESSAGES, variables, 999) == tokenizer.encode_chat(
+        MESSAGES, {}, 999
+    )
+    tokenizer.loaded.chat_template = "{{ " + name + " }}"
+    with pytest.raises(RequestError, match=f"a variable named {name}"):
+        tokenizer.encode_chat(MESSAGES, variables, 999)
 
 
 def test_a_tokenizers_own_code_is_never_run(folder):

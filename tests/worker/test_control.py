@@ -36,10 +36,10 @@ def test_a_bank_goes_through_the_five_states_and_reports_before_its_write_back()
         (
             control.Computed(0, [[4]]),
             BankState.EXPORTING,
-            [Finished(1, [[4]], 1, 0), control.Export(FIRST, given)],
+            [Finished(1, [[4]], 1, 0), control.WriteBack(FIRST, given)],
         ),
         (
-            control.Exported(0, Copied(3)),
+            control.WrittenBack(0, Copied(3)),
             BankState.FREE,
             [Retired(1, Copied(3), Stamps(0, 1, 2, 2, 3, 4))],
         ),
@@ -67,14 +67,14 @@ def test_a_batch_starts_with_the_last_of_input_kv_and_device(order):
 def test_write_backs_run_in_order():
     worker = computing()
     worker.step(11, [SECOND, Input(2, []), control.Restored(1, Copied()), control.Computed(0, [])])
-    export = control.Export(SECOND, Input(2, []))
-    assert export not in worker.step(12, [control.Computed(1, [])])
-    assert export in worker.step(13, [control.Exported(0, Copied())])
+    write_back = control.WriteBack(SECOND, Input(2, []))
+    assert write_back not in worker.step(12, [control.Computed(1, [])])
+    assert write_back in worker.step(13, [control.WrittenBack(0, Copied())])
 
 
 def test_stale_commands_change_nothing():
     worker = computing()
-    worker.step(11, [control.Computed(0, []), control.Exported(0, Copied())])
+    worker.step(11, [control.Computed(0, []), control.WrittenBack(0, Copied())])
     worker.step(12, [SECOND, control.Restored(1, Copied())])
     assert worker.step(13, [FIRST, SECOND, Input(1, []), Input(3, [])]) == []
     assert worker.bank_states == [BankState.FREE, BankState.READY]

@@ -15,6 +15,7 @@ from nebulajax.planning.placement import place
 from nebulajax.planning.plan import HostState, Planner, WorkerPlan
 from nebulajax.protocol.messages import Role
 from nebulajax.protocol.version import source_digest
+from nebulajax.text import transformers_import
 
 
 class Claimed(NamedTuple):
@@ -43,6 +44,7 @@ class Agent(Host):
 
     def __init__(self) -> None:
         super().__init__()
+        transformers_import.hides_torch = True
         self._doors: dict[int, Door] = {}
 
     def ping(self) -> None:

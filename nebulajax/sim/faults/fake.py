@@ -73,8 +73,8 @@ class FakeWorker:
                     self._resume(self._restore(prepare))
                 case control.Compute(prepare, given):
                     self._resume(self._compute(prepare, given))
-                case control.Export(prepare, given):
-                    self._resume(self._export(prepare, given))
+                case control.WriteBack(prepare, given):
+                    self._resume(self._write_back(prepare, given))
                 case report if self.is_connected:
                     self.outbound_ns = world.send(self.outbound_ns, world.inbox.append, report)
         world.overlaps.add(frozenset(self.control.bank_states))
@@ -158,7 +158,7 @@ class FakeWorker:
         cache.write(layout.device_pages, row.start, entries)
         return chosen, entries
 
-    def _export(self, prepare: Prepare, given: Input) -> Task:
+    def _write_back(self, prepare: Prepare, given: Input) -> Task:
         store, new_kv = self._stores[prepare.role], self._new_kv[prepare.bank]
         for layout, row, entries in zip(prepare.rows, given.rows, new_kv, strict=True):
             places = range(row.start, row.start + len(entries))
@@ -171,4 +171,4 @@ class FakeWorker:
             store.versions |= dict.fromkeys(pages, prepare.batch)
         del self.held[prepare.bank]
         copied = Copied(sum(map(len, new_kv)), self.world.delay(1))
-        self.handle(control.Exported(prepare.bank, copied))
+        self.handle(control.WrittenBack(prepare.bank, copied))

@@ -66,7 +66,7 @@ class World:
         heapq.heappush(self._heap, (time_ns, next(self._order), function, arguments))
 
     def send(self, after_ns: int, receive: Callable[[Any], None], message: Any) -> int:
-        """A link keeps its messages in order. Returns when this one arrives."""
+        """A channel keeps its messages in order. Returns when this one arrives."""
         arrival_ns = max(after_ns, self.now + self.delay(0.2))
         self.at(arrival_ns, receive, message)
         if self.random.random() < self.replays:

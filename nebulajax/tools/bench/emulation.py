@@ -68,5 +68,5 @@ class EmulatedLLM(InternalLLM):
             **tuning_for("cpu").defaults,
         )
         if ray_address and scenario.mode != "pooled":
-            raise ConfigError("Ray placements pooled workers only; leave mode out.")
+            raise ConfigError("Ray places pooled workers only; leave mode out.")
         self._start(_Emulator(config, scenario), inspect_machine("cpu"))

@@ -22,6 +22,7 @@ from nebulajax.kernels.dense import DenseOps
 from nebulajax.models.checkpoint import open_checkpoint
 from nebulajax.models.decoder import Decoder
 from nebulajax.models.spec import ModelSpec
+from nebulajax.text import transformers_import
 from nebulajax.text.progress import progress
 from nebulajax.tools.distill import folder as files
 from nebulajax.tools.distill.batches import TrainingBatch, TrainingBatches, feed
@@ -125,5 +126,6 @@ def train(folder: Path, checkpoint_every_s: float) -> None:
 
 
 if __name__ == "__main__":
+    transformers_import.hides_torch = True
     exit_with_parent(int(sys.argv[1]))
     train(Path(sys.argv[2]), float(sys.argv[3]))
