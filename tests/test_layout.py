@@ -40,6 +40,14 @@ def test_no_two_classes_share_a_name():
 def test_one_file_changes_a_requests_phase():
     changing = [path for path, source in SOURCES.items() if re.search(r"request\.enter\(", source)]
     assert changing == ["sched/requests.py"]
+    stores = [
+        (path, node.attr)
+        for path, source in SOURCES.items()
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+        if node.attr in ("phase", "is_masked")
+    ]
+    assert stores == [("sched/state.py", "phase"), ("sched/state.py", "is_masked")]
 
 
 def test_each_folder_of_tests_mirrors_one_of_the_source():

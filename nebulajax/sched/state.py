@@ -66,7 +66,8 @@ class Request:
     stop_token_ids: frozenset[int]
     receipt: Receipt = dataclasses.field(default_factory=Receipt)
     starts_in: Phase = Phase.PREFILLING  # When it is admitted, or resumes.
-    _phase: Phase = Phase.QUEUED
+    phase: Phase = Phase.QUEUED
+    is_masked: bool = False  # Its rows do nothing. It follows the phase, and is quicker to read.
 
     kv: dict[Role, KV] = dataclasses.field(default_factory=lambda: {role: KV() for role in STAGES})
     reserved: int = 0  # The host pages of every model in use hold this many tokens.
@@ -82,19 +83,10 @@ class Request:
     committed_ns: int = 0
     resumed_ns: int = 0
 
-    @property
-    def phase(self) -> Phase:
-        return self._phase
-
     def enter(self, phase: Phase) -> None:
-        """Only `Requests` calls it."""
-        assert phase in SUCCESSORS[self._phase], f"a request went {self._phase!r} to {phase!r}"
-        self._phase = phase
-
-    @property
-    def is_masked(self) -> bool:
-        """Whether its rows do nothing."""
-        return self._phase >= Phase.SUSPENDED
+        """The one place where its phase changes. Only `Requests` calls it."""
+        assert phase in SUCCESSORS[self.phase], f"a request went {self.phase!r} to {phase!r}"
+        self.phase, self.is_masked = phase, phase >= Phase.SUSPENDED
 
     def direct(self, role: Role, store: Store | None) -> None:
         """Says where one model's KV belongs. It counts there from now on."""
