@@ -27,6 +27,11 @@ def test_whole_pages_of_a_common_beginning_are_reused(variant):
     assert cached_tokens(prompts, variant=variant, targets=2) == [0, 96, 80, 32, 0]
 
 
+def test_a_page_is_not_reused_after_another_beginning():
+    a, b, c, d = ([token] * 16 for token in range(4))
+    assert cached_tokens([[*a, *b, 9], [*c, *d, 9], [*a, *d, 9]]) == [0, 0, 16]
+
+
 def test_the_next_turn_of_a_chat_reuses_the_answer_too():
     answer = plain_decoding(submit(0, PROMPT[:30], 20))
     assert cached_tokens([PROMPT[:30], [*PROMPT[:30], *answer, 1, 2]]) == [0, 48]
