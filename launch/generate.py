@@ -87,10 +87,11 @@ def _answer_prompts(prompts: list[str]) -> None:
 def _settings(params: SamplingParams, kwargs: dict[str, Any] | None) -> str:
     """All that decides the text. A draft, a mode or a machine may change between runs."""
     options = _ENGINE_OPTIONS()
-    model = ((read_config(options["config"]) if "config" in options else {}) | options).get("model")
+    options = (read_config(options["config"]) if "config" in options else {}) | options
     given = {flag.name: flag.value for flag in _SAMPLING if flag.value != flag.default}
+    given |= {name: options[name] for name in ("revision", "generation_config") if name in options}
     schema = params.structured_outputs and params.structured_outputs.json
-    return json.dumps([model, given, schema, kwargs], sort_keys=True)
+    return json.dumps([options.get("model"), given, schema, kwargs], sort_keys=True)
 
 
 def _answer_file(prompts: PromptFile) -> None:
@@ -118,8 +119,7 @@ def _answer_file(prompts: PromptFile) -> None:
             if _JSON.value and not path:
                 kept.append((index, json.loads(record)))
             else:
-                file.write(record)
-                file.flush()
+                results.append(file, record)
             bar.update()
 
         left = ((n, entry) for n, entry in enumerate(prompts) if done is None or not done[n])
@@ -127,7 +127,7 @@ def _answer_file(prompts: PromptFile) -> None:
         try:
             answer_entries(llm, left, params, kwargs, on_done)
         except OSError as error:
-            raise ConfigError(f"Cannot write the results ({error.strerror}).") from None
+            raise results.cannot_write(path, error) from None
         seconds, stats = time.perf_counter() - began, llm.stats()
     _report(stats, seconds, **counts, **({} if path else {"results": [r for _, r in sorted(kept)]}))
     if counts["failed"]:

@@ -18,11 +18,15 @@ def define_prompt_flags() -> Callable[[], PromptFile | None]:
     kind = flags.DEFINE_enum("prompt_format", None, FORMATS, "if its suffix does not say", **here)
     field = flags.DEFINE_string("prompt_field", None, "its column or key, if not prompt", **here)
     encoding = flags.DEFINE_string("encoding", None, "if it is not UTF-8, -16 or -32", **here)
+    has_settings = flags.DEFINE_bool(
+        "row_settings", True, "columns such as max_tokens are their rows' settings", **here
+    )
 
     def read() -> PromptFile | None:
         if path.value is None:
             return None
-        return PromptFile(Path(path.value).expanduser(), kind.value, field.value, encoding.value)
+        options = kind.value, field.value, encoding.value, has_settings.value
+        return PromptFile(Path(path.value).expanduser(), *options)
 
     return read
 

@@ -5,19 +5,13 @@ python -m launch.soak --minutes=2 --load=0.5 --kill_every_s=15    # The pause th
 """
 
 import asyncio
-import re
-import subprocess
 import sys
-import tempfile
-import time
-from pathlib import Path
 
-import psutil
 from absl import flags
 
 from launch import common
-from nebulajax import EngineError
 from nebulajax.text.progress import progress
+from nebulajax.tools.local_server import local_server
 from nebulajax.tools.soak import Soak
 
 _ENGINE_OPTIONS = common.define_engine_flags()
@@ -28,31 +22,20 @@ _JSON = flags.DEFINE_bool("json", False, "print one JSON object")
 
 _DEFAULTS = {"config": "tiny", "draft_workers": 2, "target_workers": 2, "depth": 4}
 _DEFAULTS |= {"max_draft_batch": 8, "max_target_batch": 8}
-_SERVER = {"host": "127.0.0.1", "port": 0, "max_queued_requests": 128}
+_SERVER = {"max_queued_requests": 128}
 
 
 def main() -> None:
-    options = _DEFAULTS | _ENGINE_OPTIONS() | _SERVER
-    command = [sys.executable, "-m", "launch.serve", *(f"--{k}={v}" for k, v in options.items())]
+    seconds = 60 * _MINUTES.value
     with (
-        tempfile.NamedTemporaryFile() as log,
-        # Linux shares the cores out by session, and the clients must not use up the server's part.
-        subprocess.Popen(command, stderr=log, start_new_session=True) as server,
+        local_server(_DEFAULTS | _ENGINE_OPTIONS() | _SERVER) as server,
+        progress("Soaking", total=round(seconds), unit="s") as bar,
     ):
-        try:
-            while not (found := re.search(r":(\d+)/v1", said := Path(log.name).read_text())):
-                if server.poll() is not None:
-                    raise EngineError(f"The server did not start: {said[-500:]}")
-                time.sleep(0.2)
-            seconds = 60 * _MINUTES.value
-            with progress("Soaking", total=round(seconds), unit="s") as bar:
-                soaking = Soak(int(found[1]), psutil.Process(server.pid)).run(
-                    seconds, _LOAD.value, _KILL_EVERY_S.value, lambda s: bar.update(int(s) - bar.n)
-                )
-                report = asyncio.run(soaking)
-        finally:
-            server.kill()
-        report["tracebacks_logged"] = Path(log.name).read_text().count("Traceback")
+        soaking = Soak(server.port, server.process).run(
+            seconds, _LOAD.value, _KILL_EVERY_S.value, lambda s: bar.update(int(s) - bar.n)
+        )
+        report = asyncio.run(soaking)
+        report["tracebacks_logged"] = server.log().count("Traceback")
     if _JSON.value:
         common.print_json({"kind": "measured", **report})
     else:

@@ -1,5 +1,6 @@
 """LLM inference with many-for-many speculative decoding. These names are the public interface."""
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 from nebulajax.errors import ConfigError, EngineError, NebulaError, RequestError
@@ -8,6 +9,9 @@ from nebulajax.params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from nebulajax.engine.llm import LLM
+
+if sys.platform == "win32":
+    raise ImportError("nebulajax does not run on Windows; install it in WSL 2, or use Linux.")
 
 __all__ = [
     "LLM",

@@ -4,6 +4,7 @@
 """
 
 import difflib
+import json
 import os
 import tomllib
 from collections.abc import Mapping
@@ -34,6 +35,10 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
 
     model: Annotated[_Name, _help("the target model: a Hugging Face id or a folder")]
     draft_model: Annotated[_Name | None, _help("the draft model: an id or a folder")] = None
+    revision: Annotated[_Name | None, _help("the target's branch, tag or commit on the hub")] = None
+    generation_config: Annotated[
+        Literal["auto", "none"], _help("whether the model's sampling defaults hold: auto or none")
+    ] = "auto"
     mode: Annotated[
         Literal["pooled", "paired", "colocated", "plain", "auto"],
         _help("how stages are placed: pooled, paired, colocated, plain or auto"),
@@ -119,6 +124,11 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     outage_timeout_s: Annotated[
         _Seconds, _help("how long requests wait for a target worker, in seconds, 1 or more")
     ] = 180
+
+    @property
+    def pinned_model(self) -> str:
+        """With its revision, as any model may be named."""
+        return f"{self.model}@{self.revision}" if self.revision else self.model
 
     @property
     def max_depth(self) -> int:
@@ -220,13 +230,22 @@ def read_config(source: str | os.PathLike[str]) -> dict[str, Any]:
         text = decode_text(path.read_bytes())
         is_json = text.lstrip().startswith("{")
         options = msgspec.json.decode(text) if is_json else tomllib.loads(text)
-        if (version := options.pop("version", 1)) != FILE_VERSION:
-            raise ConfigError(f"it has version {version!r}, not {FILE_VERSION}; upgrade nebulajax.")
+        check_version(options.pop("version", 1), FILE_VERSION)
         return check_options(options)
     except (OSError, ValueError) as error:
         raise ConfigError(f"Cannot use config file {path}: {error}") from None
 
 
+def check_version(found: Any, newest: int) -> None:
+    """Of a file that people edit, and so may put in quotes."""
+    try:
+        version = msgspec.convert(found, Annotated[int, Meta(ge=1)], strict=False)
+    except msgspec.ValidationError:
+        raise ConfigError(f"its version is {found!r}; write the number {newest}.") from None
+    if version > newest:
+        raise ConfigError(f"it has version {version}, not {newest}; upgrade nebulajax.")
+
+
 def decode_text(raw: bytes) -> str:
-    """UTF-8, with or without a byte-order mark, or UTF-16 with one."""
-    return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    """UTF-8, -16 or -32, by the rule of JSON's standard."""
+    return raw.decode(json.detect_encoding(raw))

@@ -17,6 +17,18 @@ class RequestError(NebulaError, ValueError):
         self.param = param
 
 
+class ContextError(RequestError):
+    """Agents know it by the words "maximum context length", and then shorten their history."""
+
+    @classmethod
+    def of(cls, context: int, size: str) -> "ContextError":
+        return cls(
+            f"This model's maximum context length is {context} tokens, output included, but the "
+            f"prompt has {size}; shorten it, or raise max_model_len.",
+            "prompt",
+        )
+
+
 class EngineError(NebulaError, RuntimeError):
     """The engine is closed, or could not start, or has had no target worker for too long."""
 

@@ -53,6 +53,7 @@ class Delta:
     token_ids: list[int]
     finish_reason: str | None
     num_cached_tokens: int = 0  # As in `RequestOutput`, for this output.
+    num_reasoning_tokens: int = 0  # Of a chat's output so far, tags included.
     queued_s: float = 0.0  # How long it waited to be admitted.
     logprobs: list[Logprobs] | None = None
     prompt_logprobs: list[Logprobs | None] | None = None  # On an output's first.

@@ -12,6 +12,7 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
 MAX_LOGPROBS = 20
 MAX_BIASES = 1024
+MAX_SALT_LENGTH = 1024
 
 _RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (numbers.Integral, 1, 2**63 - 1),
@@ -40,7 +41,7 @@ class StructuredOutputsParams:
       json_object: Any JSON object.
       regex: A regular expression that the whole output matches.
       choice: One of these strings.
-      grammar: A grammar in llguidance's dialect of Lark.
+      grammar: A grammar in GBNF, or in llguidance's dialect of Lark.
     """
 
     json: Mapping[str, Any] | str | None = None
@@ -83,8 +84,8 @@ class SamplingParams:
       repetition_penalty: Shrinks the logits of the prompt's and the output's tokens by this factor.
         None takes the model's, or else 1.
       logit_bias: Added to these token ids' logits.
-      seed: Fixes the output, whatever the draft, depth or batch. None draws a fresh one.
-      stop: Strings that end the output, and are left out of its text.
+      seed: Fixes the output, whatever the draft, depth or batch. None or -1 draws a fresh one.
+      stop: Strings that end the output, and are left out of its text. A chat's reasoning is exempt.
       stop_token_ids: Tokens that end the output, as EOS does.
       include_stop_str_in_output: Keeps the stop string in the text.
       ignore_eos: Goes on after EOS.
@@ -94,6 +95,7 @@ class SamplingParams:
       prompt_logprobs: The same for the prompt.
       structured_outputs: A form that the output must take.
       timeout_s: The most seconds to spend, waiting included. It then ends with what it has.
+      cache_salt: Only requests with the same one share the prefix cache.
     """
 
     max_tokens: int | None = 16
@@ -117,6 +119,7 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     structured_outputs: StructuredOutputsParams | None = None
     timeout_s: float | None = None
+    cache_salt: str | None = None
 
     def __new__(cls, *values: Any, **options: Any) -> Self:
         known = cls.__dataclass_fields__
@@ -129,6 +132,8 @@ class SamplingParams:
     def __post_init__(self) -> None:
         for name, (kind, low, high) in _RANGES.items():
             value = getattr(self, name)
+            if kind is numbers.Integral and isinstance(value, float) and value.is_integer():
+                object.__setattr__(self, name, value := int(value))
             may_be_none = name == "max_tokens" or getattr(SamplingParams, name) is None
             if not (may_be_none if value is None else _is(value, kind) and low <= value <= high):
                 what = "a whole number" if kind is numbers.Integral else "a number"
@@ -151,6 +156,11 @@ class SamplingParams:
             raise RequestError(
                 f"logit_bias must map up to {MAX_BIASES} token ids to numbers from -100 to 100.",
                 "logit_bias",
+            )
+        salt = self.cache_salt
+        if not (salt is None or (isinstance(salt, str) and 0 < len(salt) <= MAX_SALT_LENGTH)):
+            raise RequestError(
+                f"cache_salt must be a string of 1 to {MAX_SALT_LENGTH} characters.", "cache_salt"
             )
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
             raise RequestError(

@@ -2,16 +2,28 @@
 
 import asyncio
 import itertools
+import logging
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
-from nebulajax.batch.prompt_file import Entry
+from nebulajax.batch.prompt_file import Entry, PromptFile
+from nebulajax.batch.row_settings import apply_settings
+from nebulajax.engine.fields import Templated
 from nebulajax.engine.llm import InternalLLM
+from nebulajax.engine.stream import Stream
 from nebulajax.errors import RequestError
 from nebulajax.outputs import RequestOutput
 from nebulajax.params import SamplingParams
 
+_log = logging.getLogger(__name__)
+
 Outcome = RequestOutput | str  # Or why the entry failed.
+
+
+def warn_of_unused(file: PromptFile) -> None:
+    """For a command that takes only the prompts."""
+    if names := sorted({name for entry in file for name in entry.settings}):
+        _log.warning("This command ignores the rows' own %s.", ", ".join(names))
 
 
 def answer_entries(
@@ -23,19 +35,30 @@ def answer_entries(
 ) -> None:
     """Text is a user's turn, or with no `chat_template_kwargs` the start of the text to go on."""
 
-    async def answer(entry: Entry) -> Outcome:
-        if entry.error:
-            return f"The entry {entry.error}."
+    def open_stream(entry: Entry) -> Stream:
+        try:
+            own, chat = apply_settings(entry.settings, params) if entry.settings else (params, None)
+        except RequestError as error:
+            raise RequestError(
+                f"{error} If that column is no setting, pass --norow_settings."
+            ) from None
         messages = entry.messages
         if isinstance(entry.prompt, str) and chat_template_kwargs is not None:
             messages = [{"role": "user", "content": entry.prompt}]
+        if not messages:
+            if chat:
+                raise RequestError("The entry has settings for a chat, but is to be continued.")
+            return llm.stream([entry.prompt or ""], own)
+        chat = chat or Templated()
+        chat.messages = messages
+        chat.chat_template_kwargs = {**(chat_template_kwargs or {}), **chat.chat_template_kwargs}
+        return llm.open_chat(chat.token_ids(llm), own)
+
+    async def answer(entry: Entry) -> Outcome:
+        if entry.error:
+            return f"The entry {entry.error}."
         try:
-            if messages:
-                stream = llm.stream_chat(
-                    [messages], params, chat_template_kwargs=chat_template_kwargs
-                )
-            else:
-                stream = llm.stream([entry.prompt or ""], params)
+            stream = open_stream(entry)
         except RequestError as error:
             return str(error)
         (result,) = await stream.collect()

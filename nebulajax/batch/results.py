@@ -1,8 +1,11 @@
 """A file of results: JSON Lines, in the order that they finished, which a later run can resume."""
 
 import contextlib
+import dataclasses
 import fcntl
 import hashlib
+import json
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +18,8 @@ from nebulajax.batch.prompt_file import Entry, PromptFile
 from nebulajax.errors import ConfigError
 from nebulajax.outputs import RequestOutput
 
+_log = logging.getLogger(__name__)
+
 FILE_VERSION = 1
 
 _OPENING = b'{"version":'
@@ -25,12 +30,20 @@ class _Record(msgspec.Struct):
     index: int
     key: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{14}$")]
     error: str | None = None
+    settings: dict[str, Any] | None = None  # The first release wrote none.
 
 
 def key_of(entry: Entry, settings: str) -> str:
     """It tells whether a stored result answers this prompt with these settings."""
-    asked = msgspec.json.encode([entry.prompt, entry.messages, settings])
+    own = [json.dumps(entry.settings, sort_keys=True)] if entry.settings else []
+    asked = msgspec.json.encode([entry.prompt, entry.messages, settings, *own])
     return hashlib.blake2b(asked, digest_size=7).hexdigest()
+
+
+def _first_key(entry: Entry, settings: str) -> str:
+    """The first release stripped a table's cells, and ignored a row's settings."""
+    prompt = entry.prompt.strip() if isinstance(entry.prompt, str) else entry.prompt
+    return key_of(dataclasses.replace(entry, prompt=prompt, settings={}), settings)
 
 
 def record_of(index: int, entry: Entry, settings: str, outcome: RequestOutput | str) -> bytes:
@@ -38,6 +51,7 @@ def record_of(index: int, entry: Entry, settings: str, outcome: RequestOutput | 
     given = {"id": entry.id, "prompt": entry.prompt, "messages": entry.messages}
     record: dict[str, Any] = {"version": FILE_VERSION, "index": index, "line": entry.line}
     record |= {name: value for name, value in given.items() if value is not None}
+    record |= {"settings": entry.settings, "columns": entry.columns}
     if isinstance(outcome, str):
         record["error"] = outcome
     else:
@@ -46,7 +60,15 @@ def record_of(index: int, entry: Entry, settings: str, outcome: RequestOutput | 
             for output in outcome.outputs
         ]
         record["prompt_tokens"] = len(outcome.prompt_token_ids)
+        record |= {"prompt_logprobs": outcome.prompt_logprobs} if outcome.prompt_logprobs else {}
     return msgspec.json.encode(record | {"key": key_of(entry, settings)}) + b"\n"
+
+
+def append(file: BinaryIO, record: bytes) -> None:
+    """Past the buffer, which would keep what a full disk refused, and fail again as it closed."""
+    rest = memoryview(record)
+    while rest:
+        rest = rest[os.write(file.fileno(), rest) :]
 
 
 @contextlib.contextmanager
@@ -58,21 +80,48 @@ def resume(
         raise ConfigError(f"Cannot write results to {path}; choose another --output.")
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(_locked(path))
-        keys, needs_tidying = _stored_keys(file, path, entries)
-        for index, entry in enumerate(prompts):
-            if keys[index] and keys[index] != 1 + int(key_of(entry, settings), 16):
-                raise _foreign(path, f"another prompt or settings than line {entry.line}'s")
-        if needs_tidying:
-            tidy = path.with_name(f".{path.name}.tidy")
+        keys, has_failures, whole_bytes = _stored_keys(file, path, entries)
+        _check_keys(keys, prompts, settings, path)
+        tidy = path.resolve().with_name(f".{path.name}.tidy")
+        try:
+            file.truncate(whole_bytes)
+            if has_failures:
+                tidy.unlink(missing_ok=True)
+                old, file = file, stack.enter_context(_locked(tidy))
+                old.seek(0)
+                for line in (line for line in old if (each := _parse(line)) and not each.error):
+                    append(file, line)
+                os.fsync(file.fileno())
+                os.chmod(tidy, path.stat().st_mode)
+                tidy.replace(path.resolve())
+        except OSError as error:
             tidy.unlink(missing_ok=True)
-            old, file = file, stack.enter_context(_locked(tidy))
-            old.seek(0)
-            file.writelines(line for line in old if (each := _parse(line)) and not each.error)
-            file.flush()
-            os.fsync(file.fileno())
-            os.chmod(tidy, path.stat().st_mode)
-            tidy.replace(path.resolve())
+            raise cannot_write(path, error) from None
         yield file, keys != 0
+
+
+def cannot_write(path: Path | None, error: OSError) -> ConfigError:
+    remedy = " The results so far are kept. Mend that, and run the same command to resume."
+    return ConfigError(
+        f"Cannot write {path or 'the results'} ({error.strerror}).{remedy * bool(path)}"
+    )
+
+
+def _check_keys(keys: np.ndarray, prompts: PromptFile, settings: str, path: Path) -> None:
+    outdated = 0
+    for stored, entry in zip(keys, prompts, strict=False):
+        if stored and abs(stored) != 1 + int(key_of(entry, settings), 16):
+            bare = key_of(dataclasses.replace(entry, settings={}), settings)
+            if -stored not in (1 + int(key, 16) for key in (bare, _first_key(entry, settings))):
+                raise _foreign(path, f"another prompt or settings than line {entry.line}'s")
+            outdated += 1
+    if outdated:
+        _log.warning(
+            "%d results in %s are from a version that ignored their rows' settings or outer "
+            "spaces. They are kept; delete their lines to have them answered again.",
+            outdated,
+            path,
+        )
 
 
 def _locked(path: Path) -> BinaryIO:
@@ -88,24 +137,28 @@ def _locked(path: Path) -> BinaryIO:
     return file
 
 
-def _stored_keys(file: BinaryIO, path: Path, entries: int) -> tuple[np.ndarray, bool]:
-    """0 for an entry with no result. Also says whether any line is to be dropped."""
-    keys, needs_tidying = np.zeros(entries, np.int64), False
+def _stored_keys(file: BinaryIO, path: Path, entries: int) -> tuple[np.ndarray, bool, int]:
+    """The keys, whether any entry failed, and the bytes of the lines that are whole.
+
+    A key is 0 for an entry with no result, and negative for a result of the first release.
+    """
+    keys, has_failures, whole_bytes = np.zeros(entries, np.int64), False, 0
     file.seek(0)
     for line in file:
         record = _parse(line)
         is_cut_short = not line.endswith(b"\n") and _OPENING.startswith(line[: len(_OPENING)])
         if record is None and not (is_cut_short or line.isspace()):
             raise _foreign(path, "something else than results")
+        whole_bytes += len(line) * line.endswith(b"\n")
         if record is None or record.error:
-            needs_tidying = True
+            has_failures |= record is not None
         elif record.version != FILE_VERSION:
             raise _foreign(path, f"version {record.version}, which needs a newer nebulajax")
         elif not 0 <= record.index < entries:
             raise _foreign(path, "results for more prompts than there are")
         else:
-            keys[record.index] = 1 + int(record.key, 16)
-    return keys, needs_tidying
+            keys[record.index] = (1 + int(record.key, 16)) * (-1 if record.settings is None else 1)
+    return keys, has_failures, whole_bytes
 
 
 def _parse(line: bytes) -> _Record | None:

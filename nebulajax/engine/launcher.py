@@ -6,8 +6,8 @@ import threading
 from typing import NamedTuple, Protocol
 
 from nebulajax.engine.host import Host
+from nebulajax.hardware.allowance import free_host_bytes
 from nebulajax.hardware.discovery import Machine
-from nebulajax.hardware.free_memory import free_host_bytes
 from nebulajax.planning.placement import place_another, place_workers
 from nebulajax.planning.plan import HostState, Plan, Planner, WorkerPlan
 from nebulajax.protocol.messages import Copied, Role

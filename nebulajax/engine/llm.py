@@ -175,13 +175,15 @@ class LLM:
     ) -> Stream:
         self._engine.check_running()
         plan, prompts = self._engine.plan, []
-        checker = Checker(plan.target, plan.context, is_chat=render is not None)
+        checker = Checker(
+            plan.target, plan.context, self._engine.grammars, is_chat=render is not None
+        )
         for index, (item, own) in enumerate(zip(items, _one_each(params, len(items)), strict=True)):
             try:
                 prompts.append(checker.check(render(item) if render else item, own))
             except RequestError as error:
                 where = f"Prompt {index}: " if len(items) > 1 else ""
-                raise RequestError(f"{where}{error}", error.param) from None
+                raise type(error)(f"{where}{error}", error.param) from None
         return Stream(self, self._engine, prompts)
 
 
@@ -191,6 +193,10 @@ class InternalLLM(LLM):
     @property
     def engine(self) -> Engine:
         return self._engine
+
+    def open_chat(self, token_ids: list[int], params: SamplingParams) -> Stream:
+        """As `stream_chat`, for a conversation that is tokenized already."""
+        return self._open([token_ids], params, lambda same: same)
 
 
 def _either(sampling_params: Params, params: Params) -> Params:

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from nebulajax.config import Config
+from nebulajax.engine.grammars import Grammars
 from nebulajax.engine.launcher import Launcher
 from nebulajax.engine.samples import Sample
 from nebulajax.engine.supervisor import TICK_S, Supervised, Supervisor
@@ -27,7 +28,7 @@ class Engine:
     """Its methods are safe from any thread."""
 
     def __init__(self, launcher: Launcher, config: Config) -> None:
-        self.plan = launcher.plan
+        self.plan, self.grammars = launcher.plan, Grammars(launcher.plan.target)
         self.stopped_because: str | None = None
         self._config, self._scheduler = config, Scheduler(self.plan.settings)
         self._supervisor = Supervisor(launcher, config)
@@ -45,8 +46,7 @@ class Engine:
         self._thread.start()
 
     def check_running(self) -> None:
-        if os.getpid() != self._pid:
-            raise EngineError("An LLM cannot be used after a fork; create one in this process.")
+        self._check_process()
         if self.stopped_because:
             raise EngineError(self.stopped_because)
 
@@ -63,6 +63,7 @@ class Engine:
 
     def submit(self, samples: Iterable[Sample]) -> None:
         """Each is delivered its deltas up to a finish reason, or else an `EngineError`."""
+        self._check_process()
         with self._lock:
             self.check_running()
             for sample in samples:
@@ -74,6 +75,8 @@ class Engine:
 
     def cancel(self, samples: Iterable[Sample]) -> None:
         """Those that have ended are left alone."""
+        if os.getpid() != self._pid:
+            return
         with self._lock:
             for sample in samples:
                 if self._samples.pop(sample.submit.request, None):
@@ -91,6 +94,7 @@ class Engine:
         return self._resize(lambda done: self._supervisor.remove(index, done))
 
     def stats(self) -> dict[str, Any]:
+        self._check_process()
         with self._lock:
             scheduler, workers = self._scheduler, self._supervisor.workers.values()
             pages = [store.pages for store in scheduler.fleet.stores.values()]
@@ -117,7 +121,13 @@ class Engine:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    def _check_process(self) -> None:
+        """Call it before taking the lock, which a fork may inherit held."""
+        if os.getpid() != self._pid:
+            raise EngineError("An LLM cannot be used after a fork; create one in this process.")
+
     def _resize(self, begin: Callable[[Future[int]], None]) -> Future[int]:
+        self._check_process()
         if self.plan.settings.policy == "cohorts":
             raise ConfigError("Only mode=pooled can be resized.")
         done: Future[int] = Future()
@@ -149,6 +159,7 @@ class Engine:
                 self._run_errands()
                 self._supervisor.close()
                 orphans, self._samples = self._samples, {}
+            self.grammars.close()
             for sample in orphans.values():
                 sample.deliver(EngineError(self.stopped_because))
 

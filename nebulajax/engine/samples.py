@@ -10,18 +10,36 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from nebulajax.engine.prompts import Checked
+from nebulajax.kv.pages import PAGE_TOKENS
 from nebulajax.models.checkpoint import Checkpoint
 from nebulajax.outputs import Delta, Logprob, Logprobs
 from nebulajax.planning.plan import Plan
 from nebulajax.protocol.messages import Extras, Sampling, Scored
-from nebulajax.sched.interface import Emit, Submit
+from nebulajax.sched.interface import Emit, Origin, Submit
 from nebulajax.text.detokenizer import Detokenizer
 
 Deliver = Callable[[Delta | Exception], None]
 
 _COLDEST = 1e-5  # Below this temperature, dividing by it could overflow, and sampling is greedy.
 
+_NO_SCORES = "The first sample failed before it had scored the prompt."
+
 _request_ids = itertools.count()
+
+
+@dataclasses.dataclass(slots=True)
+class PromptScores:
+    """The first sample's, which serve all the samples of its prompt."""
+
+    scored: list[Scored] | None = None
+    _spelled: list[Logprobs | None] | None = None
+
+    def spell(self, prompt: list[int], model: Checkpoint) -> list[Logprobs | None] | None:
+        """It takes a while, so it is not for the engine's thread."""
+        if self._spelled is None and self.scored is not None:
+            pairs = zip(prompt[1:], self.scored, strict=True)
+            self._spelled = [None, *(_logprobs(*pair, model) for pair in pairs)]
+        return self._spelled
 
 
 @dataclasses.dataclass(slots=True, kw_only=True)
@@ -36,10 +54,15 @@ class Sample:
     deliver: Deliver
     timeout_s: float | None
     submitted_s: float = dataclasses.field(default_factory=time.monotonic)
-    has_begun: bool = False
+    prompt_scores: PromptScores | None = None
 
     def advance(self, emit: Emit) -> Delta:
         """Cuts the tokens short where a stop string ends."""
+        if (scores := self.prompt_scores) and scores.scored is None:
+            if self.index == 0 and len(emit.prompt_scored) == len(self.submit.prompt) - 1:
+                scores.scored = emit.prompt_scored
+            elif not emit.error:
+                emit = Emit(emit.request, [], "error", error=_NO_SCORES)
         tokens, reason, text = emit.tokens, emit.finish_reason, ""
         spoken = tokens[:-1] if reason == "stop" else tokens
         for count, token in enumerate(spoken, 1):
@@ -49,13 +72,10 @@ class Sample:
                 break
         if reason:
             text += self.text.finish()
-        extras, logprobs, prompt_logprobs = self.submit.sampling.extras, None, None
+        extras, logprobs = self.submit.sampling.extras, None
         if extras and extras.logprobs is not None:
-            logprobs = list(map(self._logprobs, tokens, emit.scored))
-        if extras and extras.prompt_logprobs is not None and not self.has_begun:
-            scored = map(self._logprobs, self.submit.prompt[1:], emit.prompt_scored)
-            prompt_logprobs = [None, *scored]
-        self.has_begun = True
+            pairs = zip(tokens, emit.scored, strict=False)
+            logprobs = [_logprobs(*pair, self.model) for pair in pairs]
         return Delta(
             prompt_index=self.prompt_index,
             index=self.index,
@@ -63,45 +83,53 @@ class Sample:
             token_ids=tokens,
             finish_reason="stop" if self.text.stopped else reason,
             num_cached_tokens=emit.cached_tokens,
+            num_reasoning_tokens=self.text.reasoning_tokens,
             queued_s=emit.queued_ns / 1e9,
             logprobs=logprobs,
-            prompt_logprobs=prompt_logprobs,
             error=emit.error,
         )
 
-    def _logprobs(self, token: int, scored: Scored) -> Logprobs:
-        entries = {token: (scored.logprob, scored.rank)}
-        for rank, pair in enumerate(zip(scored.top_ids, scored.top_logprobs, strict=True), 1):
-            entries[pair[0]] = (pair[1], rank)
-        return {
-            each: Logprob(*entry, self.model.token_bytes(each).decode(errors="replace"))
-            for each, entry in entries.items()
-        }
+
+def _logprobs(token: int, scored: Scored, model: Checkpoint) -> Logprobs:
+    entries = {token: (scored.logprob, scored.rank)}
+    for rank, pair in enumerate(zip(scored.top_ids, scored.top_logprobs, strict=True), 1):
+        entries[pair[0]] = (pair[1], rank)
+    return {
+        each: Logprob(*entry, model.token_bytes(each).decode(errors="replace"))
+        for each, entry in entries.items()
+    }
 
 
-def make_samples(prompts: Sequence[Checked], plan: Plan, deliver: Deliver) -> list[Sample]:
-    model, context, samples = plan.target, plan.context, []
+def make_samples(
+    prompts: Sequence[Checked], plan: Plan, deliver: Deliver, client: str
+) -> list[Sample]:
+    model, context, samples, call = plan.target, plan.context, [], next(_request_ids)
     for prompt_index, checked in enumerate(prompts):
         prompt, params = checked.token_ids, checked.params
-        seed = secrets.randbits(64) if params.seed is None else int(params.seed)
+        seed = secrets.randbits(64) if params.seed in (None, -1) else int(params.seed or 0)
         max_tokens = min(int(params.max_tokens or context), context - len(prompt))
         # Nothing may follow the end of a grammar.
         eos = frozenset() if params.ignore_eos and not checked.grammar else model.eos_token_ids
         stops = eos.union(map(int, params.stop_token_ids or ()))
-        for index in range(params.n):
-            request = next(_request_ids)
+        requests = [next(_request_ids) for _ in range(params.n)]
+        scores = None if params.prompt_logprobs is None else PromptScores()
+        is_led = params.n > 1 and (scores or len(prompt) > PAGE_TOKENS)
+        salt = (params.cache_salt or "").encode(errors="surrogatepass")
+        origin = Origin(client, call, salt, requests[0] if is_led else None)
+        for index, request in enumerate(requests):
             digest = hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest()
             sampling = msgspec.structs.replace(
                 _sampling(checked, model, int.from_bytes(digest, "little")),
-                extras=_extras(checked, model, request, stops),
+                extras=_extras(checked, model, request, stops, is_first=index == 0),
             )
             samples.append(
                 Sample(
-                    submit=Submit(request, prompt, max_tokens, sampling, stops),
+                    submit=Submit(request, prompt, max_tokens, sampling, stops, origin=origin),
                     prompt_index=prompt_index,
                     index=index,
                     model=model,
-                    text=Detokenizer(model.tokenizer, prompt, params),
+                    text=Detokenizer(model.tokenizer, prompt, params, is_chat=checked.is_chat),
+                    prompt_scores=scores,
                     deliver=deliver,
                     timeout_s=params.timeout_s,
                 )
@@ -129,10 +157,11 @@ def _sampling(checked: Checked, model: Checkpoint, key: int) -> Sampling:
 
 
 def _extras(
-    checked: Checked, model: Checkpoint, request: int, stops: frozenset[int]
+    checked: Checked, model: Checkpoint, request: int, stops: frozenset[int], *, is_first: bool
 ) -> Extras | None:
     """None if nothing is asked that the job's own program cannot do."""
     params, bans = checked.params, checked.params.min_tokens > 0 and bool(stops)
+    scores = params.prompt_logprobs if is_first else None
     neutral = Extras(request=request, prompt_length=len(checked.token_ids))
     extras = msgspec.structs.replace(
         neutral,
@@ -144,6 +173,6 @@ def _extras(
         stop_token_ids=sorted(stops) if bans else [],
         grammar=checked.grammar,
         logprobs=None if params.logprobs is None else int(params.logprobs),
-        prompt_logprobs=None if params.prompt_logprobs is None else int(params.prompt_logprobs),
+        prompt_logprobs=None if scores is None else int(scores),
     )
     return None if extras == neutral else extras

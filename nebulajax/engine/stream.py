@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import dataclasses
 import functools
 import queue
 import weakref
@@ -13,6 +14,8 @@ from nebulajax.engine.prompts import Checked
 from nebulajax.engine.samples import Deliver, Sample, make_samples
 from nebulajax.outputs import CompletionOutput, Delta, RequestOutput
 from nebulajax.text.progress import progress
+
+_DELTAS_A_TURN = 32  # A caller that has fallen behind must not keep its event loop from others.
 
 
 class _Mailbox:
@@ -46,6 +49,7 @@ class Stream:
     def __init__(self, owner: object, engine: Engine, prompts: list[Checked]) -> None:
         self.prompt_token_ids = [each.token_ids for each in prompts]
         self.has_started = False
+        self.client = ""  # The engine is shared fairly between clients.
         self._owner = owner  # Dropping the LLM would close the engine.
         self._engine, self._prompts = engine, prompts
 
@@ -54,11 +58,15 @@ class Stream:
         mailbox = _mailboxes.get(loop) or _mailboxes.setdefault(loop, _Mailbox(loop))
         deltas: asyncio.Queue[Delta | Exception] = asyncio.Queue()
         with self._running(functools.partial(mailbox.post, deltas.put_nowait)) as samples:
-            unfinished = len(samples)
+            unfinished, unscored, taken = len(samples), _unscored(samples), 0
             while unfinished:
                 delta = _unless_error(await deltas.get())
+                if unscored and (sample := unscored.pop((delta.prompt_index, delta.index), None)):
+                    delta = await asyncio.to_thread(_with_prompt_scores, delta, sample)
                 unfinished -= delta.finish_reason is not None
                 yield delta
+                if (taken := 0 if deltas.empty() else taken + 1) % _DELTAS_A_TURN == 0 and taken:
+                    await asyncio.sleep(0)
 
     def wait(self, use_tqdm: bool) -> list[RequestOutput]:
         """As `collect`, for a caller with no event loop."""
@@ -68,9 +76,11 @@ class Stream:
             self._running(deltas.put) as samples,
             progress("Generating", total=len(samples), disable=not use_tqdm) as bar,
         ):
-            unfinished, tokens = len(samples), 0
+            unfinished, unscored, tokens = len(samples), _unscored(samples), 0
             while unfinished:
                 delta = _unless_error(deltas.get())
+                if unscored and (sample := unscored.pop((delta.prompt_index, delta.index), None)):
+                    delta = _with_prompt_scores(delta, sample)
                 _add(results, delta)
                 unfinished -= delta.finish_reason is not None
                 tokens += len(delta.token_ids)
@@ -101,13 +111,24 @@ class Stream:
 
     @contextlib.contextmanager
     def _running(self, deliver: Deliver) -> Iterator[list[Sample]]:
-        samples = make_samples(self._prompts, self._engine.plan, deliver)
+        samples = make_samples(self._prompts, self._engine.plan, deliver, self.client)
         try:
             self._engine.submit(samples)
             self.has_started = True
             yield samples
         finally:
             self._engine.cancel(samples)
+
+
+def _unscored(samples: list[Sample]) -> dict[tuple[int, int], Sample]:
+    """Those whose first delta is to bring the prompt's scores."""
+    return {(each.prompt_index, each.index): each for each in samples if each.prompt_scores}
+
+
+def _with_prompt_scores(delta: Delta, sample: Sample) -> Delta:
+    assert sample.prompt_scores
+    spelled = sample.prompt_scores.spell(sample.submit.prompt, sample.model)
+    return dataclasses.replace(delta, prompt_logprobs=spelled)
 
 
 def _add(results: list[RequestOutput], delta: Delta) -> None:

@@ -19,6 +19,10 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
     cores: int = 0
     shared_bytes: int = 0  # For one block of threads.
 
+    @property
+    def is_before_ampere(self) -> bool:
+        return self.platform == "gpu" and self.capability < (8, 0)
+
 
 class Device(msgspec.Struct, frozen=True):
     """One accelerator of a machine."""

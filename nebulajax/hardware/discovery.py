@@ -6,15 +6,17 @@ import importlib.util
 import os
 import subprocess
 from collections.abc import Collection, Sequence
+from pathlib import Path
 
 import msgspec
 
 from nebulajax.errors import ConfigError
+from nebulajax.hardware.allowance import free_host_bytes
 from nebulajax.hardware.cards import Device
-from nebulajax.hardware.free_memory import free_host_bytes
 from nebulajax.hardware.processes import child_environment, python_command
 
 _PROBE_TIMEOUT_S = 120
+_GOOGLE, _GOOGLE_NON_TPUS = "0x1ae0", ("0x0042", "0x001f")  # Its network cards and disks.
 _VISIBLE = {"gpu": "CUDA_VISIBLE_DEVICES", "tpu": "TPU_VISIBLE_CHIPS"}
 
 
@@ -41,11 +43,20 @@ def visible_ids(platform: str) -> tuple[str, ...]:
 def inspect_machine(platform: str) -> Machine:
     """Looks for accelerators, unless `platform` is `cpu`."""
     has_plugin = importlib.metadata.entry_points(group="jax_plugins")
-    is_possible = has_plugin or importlib.util.find_spec("libtpu")
+    is_possible = has_plugin or (importlib.util.find_spec("libtpu") and has_tpu_chips())
     is_wanted = platform != "cpu" and os.environ.get("JAX_PLATFORMS") != "cpu"
     return Machine(
         free_host_bytes=free_host_bytes(),
         devices=_probe() if is_possible and is_wanted else (),
+    )
+
+
+def has_tpu_chips(bus: Path = Path("/sys/bus/pci/devices")) -> bool:
+    """On the PCI bus, where JAX looks too. With none, libtpu would only wait for a cloud's word."""
+    return any(
+        vendor.read_text().strip() == _GOOGLE
+        and vendor.with_name("device").read_text().strip() not in _GOOGLE_NON_TPUS
+        for vendor in bus.glob("*/vendor")
     )
 
 

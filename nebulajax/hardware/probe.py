@@ -40,8 +40,13 @@ def _cuda_memory(driver: Any, index: int) -> tuple[int, int] | None:
     return None if failed else (free.value, total.value)
 
 
+def one_for_each_chip(devices: list[Any]) -> list[Any]:
+    """A worker is given whole chips, and JAX shows each core of some TPUs as a device."""
+    return [d for d in devices if d.platform != "cpu" and not getattr(d, "core_on_chip", 0)]
+
+
 def main() -> None:
-    devices = [device for device in jax.local_devices() if device.platform != "cpu"]
+    devices = one_for_each_chip(jax.local_devices())
     try:
         driver = ctypes.CDLL("libcuda.so.1") if jax.default_backend() == "gpu" else None
     except OSError:

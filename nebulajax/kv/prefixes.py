@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from nebulajax.kv.pages import PAGE_TOKENS, PageAllocator
 
 
-def extend_digests(digests: list[bytes], tokens: Sequence[int]) -> None:
+def extend_digests(digests: list[bytes], tokens: Sequence[int], salt: bytes) -> None:
     """Adds one for each full page. It covers all the tokens up to that page's end, as KV does."""
     for end in range((len(digests) + 1) * PAGE_TOKENS, len(tokens) + 1, PAGE_TOKENS):
-        before = digests[-1] if digests else b""
+        before = digests[-1] if digests else hashlib.sha256(salt).digest()
         page = array.array("q", tokens[end - PAGE_TOKENS : end]).tobytes()
         digests.append(hashlib.blake2b(before + page, digest_size=16).digest())
 

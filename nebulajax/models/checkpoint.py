@@ -94,7 +94,7 @@ def _read_config(given: dict[str, Any]) -> tuple[Any, ModelSpec]:
 def _read_folder(folder: Folder) -> Checkpoint:
     """The weights come last, so that a model which cannot be used is refused before they do."""
     config, spec = _read_config(given := folder.read_json("config.json"))
-    config.name_or_path = folder.name  # By which transformers mends some tokenizers.
+    config.name_or_path = folder.id  # By which transformers mends some tokenizers.
     folder.fetch("generation_config.json", *TOKENIZER_FILES, enough="tokenizer.json")
     generation = folder.read_json("generation_config.json", optional=True)
     tokenizer = read_tokenizer(folder.path, config)

@@ -50,7 +50,8 @@ def pick_config(machine: Machine) -> tuple[str, dict[str, Any]]:
         few = {"mode": "colocated", "target_workers": 1}
     if machine.platform == "tpu":
         return "v5e", {} if cards == 4 else few
-    if machine.platform == "gpu" and least >= 20 * GIB:
+    is_old = any(each.card.is_before_ampere for each in machine.devices)
+    if machine.platform == "gpu" and least >= 20 * GIB and not is_old:
         one, many, count = (
             ("h100", "h100x8", 8) if least > 60 * GIB else ("rtx4090", "rtx4090x4", 4)
         )
@@ -58,6 +59,8 @@ def pick_config(machine: Machine) -> tuple[str, dict[str, Any]]:
     changes: dict[str, Any] = {}
     if cards:
         changes |= {"platform": machine.platform, "draft_quantization": "none"}
+    if is_old:
+        changes |= {"kernels": "xla", "dtype": "float32"}
     if cards == 1:
         changes["mode"] = "colocated"
     if least < 7 * GIB:

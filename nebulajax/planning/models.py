@@ -35,7 +35,7 @@ def open_models(config: Config) -> dict[Role, Model]:
         return Model(checkpoint=checkpoint, dtype=dtype, quantization=quantization)
 
     dummy = config.load_format == "dummy"
-    models, target = {}, open_checkpoint(config.model, dummy=dummy)
+    models, target = {}, open_checkpoint(config.pinned_model, dummy=dummy)
     target.weights.spec.shard(config.target_devices)  # It refuses a count that does not divide.
     if config.draft_model is not None:
         draft = open_checkpoint(config.draft_model, dummy=dummy)

@@ -50,7 +50,7 @@ def place(
             f"A target worker would span a {card.name} and a {other.name}; choose devices of one "
             "kind with worker_devices."
         )
-    if card.platform == "gpu" and card.capability < (8, 0) and config.kernels != "xla":
+    if card.is_before_ampere and config.kernels != "xla":
         raise ConfigError(
             f"The {card.name} is older than Ampere, which the attention kernel and bfloat16 "
             "need; set kernels=xla and dtype=float32, or use config=cpu."

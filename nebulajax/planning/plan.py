@@ -129,7 +129,15 @@ class Planner:
 
     def assemble(self, workers: Sequence[WorkerPlan]) -> Plan:
         config = self.config
-        target = open_checkpoint(config.model, dummy=config.load_format == "dummy")
+        target = open_checkpoint(config.pinned_model, dummy=config.load_format == "dummy")
+        if config.generation_config == "none":
+            target = dataclasses.replace(target, sampling_defaults={})
+        elif defaults := target.sampling_defaults:
+            _log.warning(
+                "The model's generation_config.json sets %s for requests that do not; "
+                "generation_config=none ignores it.",
+                ", ".join(f"{name}={value}" for name, value in defaults.items()),
+            )
         context = min(
             w.lanes[Role.TARGET].limits.context for w in workers if Role.TARGET in w.roles
         )

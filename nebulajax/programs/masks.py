@@ -4,34 +4,64 @@ A matcher is only a cache of the request's output so far, so any worker can take
 """
 
 import collections
+import concurrent.futures
+import functools
+import threading
+import time
 from typing import NamedTuple
 
 import llguidance
 
-from nebulajax.protocol.messages import RowInput
-from nebulajax.text.grammar import LIMITS, Vocabulary
+from nebulajax.protocol.messages import Extras, RowInput
+from nebulajax.text.grammar import TRIAL_STACK_BYTES, Vocabulary, error_of, new_matcher
+
+_PATIENCE_S = 0.05  # For all of a job's masks. The other rows wait meanwhile.
+_COMPILE_WAIT_S = 0.02
+_COMPILES_AT_ONCE = 4
+
+_Compiling = concurrent.futures.Future[llguidance.LLMatcher]
 
 
 class RowMasks(NamedTuple):
-    bits: list[bytes]  # They end at the first proposal that is not allowed, which is rejected.
+    """The bits end at the first proposal that is not allowed, or earlier if time is short."""
+
+    bits: list[bytes]
     error: str = ""  # Or where the grammar proved too hard to follow.
 
 
 class Masks:
     def __init__(self, vocabulary: Vocabulary | None, most_matchers: int) -> None:
         self._tokens = vocabulary.load() if vocabulary else None
-        self._most_matchers = most_matchers
+        self._most_matchers, self._late_s = most_matchers, 0.0
         # By request, with how many output tokens each has taken. The least recently used is first.
         self._matchers = collections.OrderedDict[int, tuple[llguidance.LLMatcher, int]]()
+        threading.stack_size(8 * TRIAL_STACK_BYTES)  # What passed its trial cannot overflow it.
+        self._threads = concurrent.futures.ThreadPoolExecutor(_COMPILES_AT_ONCE)
+        self._compile = functools.lru_cache(most_matchers)(self._begin)
+
+    def begin_job(self) -> None:
+        self._late_s = time.monotonic() + _PATIENCE_S
+
+    def _begin(self, grammar: str) -> _Compiling:
+        assert self._tokens is not None
+        return self._threads.submit(new_matcher, self._tokens, grammar)
+
+    def _matcher(self, extras: Extras) -> tuple[llguidance.LLMatcher | None, int]:
+        if extras.request in self._matchers:
+            return self._matchers.pop(extras.request)
+        wait_s = min(self._late_s - time.monotonic(), _COMPILE_WAIT_S)
+        try:
+            return self._compile(extras.grammar).result(wait_s).deep_copy(), 0
+        except TimeoutError:
+            return None, 0
 
     def of(self, row: RowInput) -> RowMasks:
+        """None at all while its grammar compiles. The scheduler then sends the row again."""
         extras = row.sampling.extras
         assert extras is not None and self._tokens is not None
-        if extras.request in self._matchers:
-            matcher, taken = self._matchers.pop(extras.request)
-        else:
-            matcher = llguidance.LLMatcher(self._tokens, extras.grammar, log_level=0, limits=LIMITS)
-            taken = 0
+        matcher, taken = self._matcher(extras)
+        if matcher is None:
+            return RowMasks([])
         committed = len(row.tokens) - row.samples + 1
         output = (row.history + row.tokens[:committed])[extras.prompt_length :]
         matcher.consume_tokens(output[taken:])
@@ -45,10 +75,11 @@ class Masks:
         for proposal in [*proposals, None]:
             mask = matcher.compute_bitmask()
             if matcher.is_error():
-                return RowMasks(bits, matcher.get_error().strip().split("\n")[0][:300])
+                return RowMasks(bits, error_of(matcher))
             bits.append(mask)
             if (
                 proposal is None
+                or time.monotonic() > self._late_s
                 or proposal in self._tokens.eos_tokens
                 or not _allows(mask, proposal)
             ):

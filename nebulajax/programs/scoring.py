@@ -121,6 +121,7 @@ class Scorer:
     ) -> Chosen:
         """Makes the masks while the job runs. `finish_job` gives its result and hidden states."""
         errors: dict[int, str] = {}
+        self._masks.begin_job()
         positions = list(self._positions(rows, errors))
         chosen, hidden = finish_job()
         parts = list(self._slices(positions, max(programs)))

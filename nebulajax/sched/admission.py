@@ -1,6 +1,5 @@
 """Who holds pages in the host stores: admission, shared prefixes, growth and release."""
 
-import collections
 from collections.abc import Callable, Mapping
 
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
@@ -11,12 +10,15 @@ from nebulajax.sched.fleet import Fleet
 from nebulajax.sched.interface import Counters, Settings
 from nebulajax.sched.phase import Phase
 from nebulajax.sched.residency import Residency
+from nebulajax.sched.shares import Shares
 from nebulajax.sched.state import Request, Store
 
 _WORTH_WAITING_PAGES = 4
+_CHUNKS_A_CALL = 4  # For each target: enough to keep it busy, and few for a newcomer to wait for.
 _GROWTH_TOKENS = 128  # The room on a device to leave each request, if it may run so long.
 _PREFIX_WORTH = 0.5  # A host that has a whole prompt's KV may be this many batches fuller.
 
+_Lengths = Callable[[Request], Mapping[Role, int]]  # The host tokens that each model needs.
 _Found = dict[Store, list[int]]  # The store chosen for each model, and its pages of the prompt.
 
 
@@ -26,7 +28,9 @@ class Admission:
     def __init__(
         self, settings: Settings, fleet: Fleet, residency: Residency, counters: Counters
     ) -> None:
-        self.queued: collections.OrderedDict[int, Request] = collections.OrderedDict()
+        self.queued: dict[int, Request] = {}
+        self.shares = Shares()
+        self.leading: set[int] = set()  # The other samples of their prompts wait for their prefill.
         self.active: dict[int, Request] = {}  # In order of admission.
         self.draining: set[Request] = set()  # Closed, but a copy may still touch their pages.
         self.promised: dict[bytes, Request] = {}  # Pages that a target's prefill will publish.
@@ -40,33 +44,57 @@ class Admission:
         if self._cohorts:
             self._cohorts.fleet_changed()
 
-    def admit(self, now: int, lengths: Callable[[Request], Mapping[Role, int]]) -> list[Request]:
-        """In order of arrival, while every active request could still grow by a page.
+    def enqueue(self, request: Request, *, is_heir: bool = False) -> None:
+        self.queued[request.id] = request
+        self.shares.enqueue(request, is_first=is_heir)
+        if request.origin.leader == request.id:
+            self.leading.add(request.id)
 
-        One that waits for another's prefill keeps its place, and lets the rest pass.
+    def admit(self, now: int, lengths: _Lengths) -> tuple[list[Request], Request | None]:
+        """In turn, while every active request could still grow by a page.
+
+        Returns those admitted, and one to preempt if the next cannot be for want of a fair share.
         """
-        admitted = []
-        for request in self.queued.values():
-            if len(self.active) >= self._max_active:
-                break
-            if request.awaited_digest in self.promised:
-                continue
-            needed = lengths(request)
-            found = self._choose_stores(request, needed)
-            shared = next(len(found[store]) for store in found if store.role is Role.TARGET)
-            request.awaited_digest = self._worth_awaiting(request, shared)
-            if request.awaited_digest in self.promised:
-                continue
-            has_room = all(_has_room(store, needed[store.role], found[store]) for store in found)
-            if not has_room or (self._must_stay_resident and not self._stays_resident(request)):
-                break
-            if self._cohorts and not self._cohorts.join(request):
-                break
-            self._adopt(now, request, found, shared)
-            self.reserve(request, needed)
-            self.active[request.id] = request
+        admitted: list[Request] = []
+        while self.queued and self._max_active and (request := self._next(lengths)):
+            if len(self.active) >= self._max_active or not self._take(now, request, lengths):
+                # Pages that are about to be freed may be enough.
+                victim = (
+                    None if self.draining else self.shares.victim_for(request, len(self.active))
+                )
+                return admitted, victim
+            self.active[request.id] = self.queued.pop(request.id)
+            self.shares.admit(request)
             admitted.append(request)
-        return [self.queued.pop(request.id) for request in admitted]
+        return admitted, None
+
+    def _next(self, lengths: _Lengths) -> Request | None:
+        """One that waits for another's prefill keeps its place, and lets the rest pass."""
+        lanes, is_full = self._fleet.lanes[Role.TARGET], len(self.active) >= self._max_active
+        chunks = lanes[0].limits.prefill_tokens, _CHUNKS_A_CALL * len(lanes)
+        for request in self.shares.in_turn(*chunks):
+            is_led = request.origin.leader in self.leading and request.origin.leader != request.id
+            if is_led or request.awaited_digest in self.promised:
+                continue
+            if not is_full:
+                shared = _target_pages(self._choose_stores(request, lengths(request)))
+                request.awaited_digest = self._worth_awaiting(request, shared)
+            if request.awaited_digest not in self.promised:
+                return request
+        return None
+
+    def _take(self, now: int, request: Request, lengths: _Lengths) -> bool:
+        """Gives it its pages, if there is room."""
+        needed = lengths(request)
+        found = self._choose_stores(request, needed)
+        has_room = all(_has_room(store, needed[store.role], found[store]) for store in found)
+        if not has_room or (self._must_stay_resident and not self._stays_resident(request)):
+            return False
+        if self._cohorts and not self._cohorts.join(request):
+            return False
+        self._adopt(now, request, found, _target_pages(found))
+        self.reserve(request, needed)
+        return True
 
     def reserve(self, request: Request, lengths: Mapping[Role, int]) -> bool:
         """Grows each model's pages to hold `lengths` tokens, or else changes nothing."""
@@ -84,8 +112,7 @@ class Admission:
 
     def publish(self, request: Request, role: Role, length: int) -> None:
         """Offers other requests the first `length` tokens' KV, which the host store must hold."""
-        if (kv := request.kv[role]).store and kv.store.shares_prefixes:
-            extend_digests(request.digests, request.tokens)
+        if (kv := request.kv[role]).store and _digest_pages(request, kv.store):
             digests = request.digests[: length // PAGE_TOKENS]
             kv.store.pages.publish(kv.pages, digests)
             if role is Role.TARGET:
@@ -93,6 +120,7 @@ class Admission:
 
     def close(self, request: Request) -> None:
         self.queued.pop(request.id, None)
+        self.shares.remove(request)
         if self.active.pop(request.id, None):
             if self._cohorts:
                 self._cohorts.leave(request)
@@ -104,6 +132,8 @@ class Admission:
     def release_if_retired(self, request: Request) -> None:
         if request.phase is Phase.CLOSED and not request.batches:
             self.draining.remove(request)
+            if request.id not in self.queued and request.id not in self.active:  # It has no heir.
+                self.leading.discard(request.id)
             self._withdraw_promises(request, request.digests)
             for role in Role:
                 self.release(request, role)
@@ -169,11 +199,24 @@ class Admission:
                 del self.promised[digest]
 
 
+def _digest_pages(request: Request, store: Store) -> bool:
+    """False if it shares none. Even with no prefix cache, the samples of one prompt do."""
+    origin = request.origin
+    if not store.shares_prefixes and origin.leader is None:
+        return False
+    salt = origin.salt if store.shares_prefixes else str(origin.leader).encode()
+    extend_digests(request.digests, request.tokens, salt)
+    return True
+
+
+def _target_pages(found: _Found) -> int:
+    return next(len(found[store]) for store in found if store.role is Role.TARGET)
+
+
 def _find_prefix(request: Request, store: Store, length: int) -> list[int]:
     """The last token is always left, since its logits are needed."""
-    if not store.shares_prefixes:
+    if not _digest_pages(request, store):
         return []
-    extend_digests(request.digests, request.tokens)
     if store.role is Role.TARGET and request.scores_prompt:
         return []
     return store.pages.find(request.digests[: (length - 1) // PAGE_TOKENS])

@@ -52,6 +52,15 @@ class Settings:
         return self.policy != "paper"
 
 
+class Origin(NamedTuple):
+    """Where a request came from, which decides its turn and whose KV it may share."""
+
+    client: str = ""
+    call: int | None = None  # With None it is a call of its own.
+    salt: bytes = b""  # Prefixes are shared only between requests with the same.
+    leader: int | None = None  # The sample that prefills their prompt for all of them.
+
+
 class Submit(NamedTuple):
     """`max_tokens` must leave the request within the targets' context."""
 
@@ -61,6 +70,7 @@ class Submit(NamedTuple):
     sampling: messages.Sampling
     stop_token_ids: frozenset[int]
     prefilled: bool = False  # For timed devices only: the host is taken to hold the prompt's KV.
+    origin: Origin = Origin()
 
 
 class Cancel(NamedTuple):

@@ -30,15 +30,17 @@ class Requests:
         self._starved: dict[Request, None] = {}  # They need a host page to go on.
 
     def submit(self, submit: Submit, now: int) -> None:
-        request = self._admission.queued[submit.request] = Request(
+        request = Request(
             id=submit.request,
             arrival=next(self._arrivals),
             tokens=list(submit.prompt),
             max_length=len(submit.prompt) + submit.max_tokens,
             sampling=submit.sampling,
             stop_token_ids=submit.stop_token_ids,
+            origin=submit.origin,
             receipt=Receipt(now),
         )
+        self._admission.enqueue(request)
         if submit.prefilled:
             request.starts_in = Phase.BETWEEN_ROUNDS
             for kv in request.kv.values():
@@ -67,11 +69,17 @@ class Requests:
                 if youngest is oldest or self._admission.draining:
                     return
                 self._preempt(youngest)
-        admitted = self._admission.admit(now, lambda each: self._lengths(each, len(each.tokens)))
-        self._speculation.adapt(len(self._admission.active))
-        for request in admitted:
-            request.enter(request.starts_in)
-            self._advance(request, now)
+        while True:
+            admitted, victim = self._admission.admit(
+                now, lambda each: self._lengths(each, len(each.tokens))
+            )
+            self._speculation.adapt(len(self._admission.active))
+            for request in admitted:
+                request.enter(request.starts_in)
+                self._advance(request, now)
+            if victim is None:
+                return
+            self._preempt(victim)
 
     def _rivals(self, request: Request) -> Iterator[Request]:
         """Those with pages in one of its stores, itself included."""
@@ -132,6 +140,8 @@ class Requests:
                 emits.append(self.fail(request, report.failures[index]))
             elif batch.job is Job.DRAFT:
                 request.guess.draft, request.guess.confidences = chosen, report.confidences[index]
+            elif given.samples and not chosen:
+                self._postpone(request, batch, scored)
             elif batch.job is Job.VERIFY:
                 emits.append(self._commit(request, self._accept(request, chosen), scored, now))
             else:
@@ -152,9 +162,11 @@ class Requests:
             if request.is_masked:
                 self._admission.release_if_retired(request)
             elif batch.job is Job.PREFILL:
-                self._admission.publish(request, batch.lane.role, row.reach)
+                length = min(row.reach, request.kv[batch.lane.role].valid)  # If it was postponed.
+                self._admission.publish(request, batch.lane.role, length)
             else:
                 request.kv[batch.lane.role].strikes = 0
+                self._admission.leading.discard(request.id)
 
     def fail(self, request: Request, error: str) -> Emit:
         self._interrupted = True
@@ -241,10 +253,21 @@ class Requests:
             lengths[Role.DRAFT] = min(length, request.max_length, self.draft_context)
         return lengths
 
+    def _postpone(self, request: Request, batch: Batch, scored: list[Scored]) -> None:
+        """The target could not choose yet, as the grammar is still compiling. It asks again."""
+        if batch.job is Job.PREFILL:
+            request.kv[Role.TARGET].prefilling = False
+            request.prompt_scored += scored
+        for kv in request.kv.values():
+            kv.roll_back(len(request.tokens) - 1)
+            kv.version = 0  # The last batch may have written none of what is left.
+        request.guess.end_round()
+        request.verifying = None
+
     def _accept(self, request: Request, chosen: list[int]) -> list[int]:
         """The proposals that the target chose too, and then its own next token."""
         proposals = request.guess.proposals
-        accepted = _agreement(proposals, chosen)
+        accepted = _agreement(proposals, chosen[:-1])  # It may not have judged them all.
         self._counters.rounds += 1
         self._counters.proposed_tokens += len(proposals)
         self._counters.accepted_tokens += accepted
@@ -283,19 +306,20 @@ class Requests:
         self._close(request)
         self._counters.preemptions += 1
         self._interrupted = True
-        heir = self._admission.queued[request.id] = Request(
+        heir = Request(
             id=request.id,
             arrival=request.arrival,
             tokens=list(request.tokens),
             max_length=request.max_length,
             sampling=request.sampling,
             stop_token_ids=request.stop_token_ids,
+            origin=request.origin,
             committed_ns=request.committed_ns,
             receipt=request.receipt,
         )
         for role, kv in request.kv.items():
             heir.kv[role].strikes = kv.strikes
-        self._admission.queued.move_to_end(request.id, last=False)
+        self._admission.enqueue(heir, is_heir=True)
 
     def _close(self, request: Request) -> None:
         self._mask(request, Phase.CLOSED)

@@ -10,7 +10,7 @@ from nebulajax.kv.prefixes import SharedPages
 from nebulajax.protocol.messages import STAGES, Job, Role, RowInput, Sampling, Scored
 from nebulajax.sched.acceptance import Guess
 from nebulajax.sched.cost import CostModel
-from nebulajax.sched.interface import LaneSpec, StoreSpec
+from nebulajax.sched.interface import LaneSpec, Origin, StoreSpec
 from nebulajax.sched.ledger import Copy, Ledger
 from nebulajax.sched.phase import SUCCESSORS, Phase
 from nebulajax.sched.profile import Workload
@@ -64,6 +64,7 @@ class Request:
     max_length: int
     sampling: Sampling
     stop_token_ids: frozenset[int]
+    origin: Origin = dataclasses.field(default_factory=Origin)
     receipt: Receipt = dataclasses.field(default_factory=Receipt)
     starts_in: Phase = Phase.PREFILLING  # When it is admitted, or resumes.
     phase: Phase = Phase.QUEUED

@@ -1,5 +1,6 @@
 """Bounds the work that waits, so that overload is a quick refusal and not a long silence."""
 
+import collections
 import contextlib
 import math
 from collections.abc import Callable, Iterator
@@ -20,34 +21,46 @@ class Backlog:
         # The engine has yet to hear of these.
         self._preparing = 0
         self._accepted: dict[Stream, int] = {}
+        self._by_client = collections.Counter[str]()  # Whatever each has open.
         self.refused, self.usual_wait_s = 0, 0.0
 
     @contextlib.contextmanager
-    def preparing(self) -> Iterator[None]:
+    def preparing(self, client: str) -> Iterator[None]:
         """Holds one place while a request is tokenized, or a burst would all be, for nothing."""
-        self._check(1)
+        self._check(client, 1)
         self._preparing += 1
+        self._count(client, 1)
         try:
             yield
         finally:
             self._preparing -= 1
+            self._count(client, -1)
 
     @contextlib.contextmanager
     def holding(self, stream: Stream, outputs: int) -> Iterator[None]:
         if outputs > 1:  # The first had its place while it was prepared.
-            self._check(outputs)
+            self._check(stream.client, outputs)
         self._accepted[stream] = outputs
+        self._count(stream.client, outputs)
         try:
             yield
         finally:
             self._accepted.pop(stream, None)
+            self._count(stream.client, -outputs)
 
-    def _check(self, outputs: int) -> None:
-        """An idle server takes a request of any size."""
+    def _count(self, client: str, outputs: int) -> None:
+        self._by_client[client] += outputs
+        if not self._by_client[client]:
+            del self._by_client[client]
+
+    def _check(self, client: str, outputs: int) -> None:
+        """An idle server takes any request. One that others have filled takes a modest client's."""
         self._accepted = {each: n for each, n in self._accepted.items() if not each.has_started}
         unfinished, admitted = self._in_engine()
         unfinished += self._preparing + sum(self._accepted.values())
-        if unfinished and unfinished - admitted + outputs > self._most:
+        others = len(self._by_client) - (client in self._by_client)
+        is_modest = others and 2 * (self._by_client[client] + outputs) * (others + 1) <= self._most
+        if unfinished and unfinished - admitted + outputs > self._most * (2 if is_modest else 1):
             self.refused += 1
             retry_s = min(max(math.ceil(self.usual_wait_s), 1), _LONGEST_RETRY_S)
             message = f"The queue is full; try again in {retry_s} s."

@@ -15,7 +15,8 @@ from nebulajax.server.backlog import Backlog
 
 Stats = dict[str, Any]
 
-_SECONDS = (*(digit * 10.0**power for power in range(-3, 3) for digit in (1, 2, 3, 5, 7.5)), 1000)
+_SECONDS = [float(f"{digit}e{power}") for power in range(-3, 3) for digit in (1, 2, 3, 5, 7.5)]
+_SECONDS += [1000]
 _LATENCIES = {
     "request_queue_time": "Until a request was admitted.",
     "time_to_first_token": "From a request's arrival to its first token.",

@@ -4,24 +4,27 @@ import collections
 import dataclasses
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import msgspec
 from starlette.exceptions import HTTPException
 
-from nebulajax.engine.prompts import prompt_tail
+from nebulajax.engine.fields import Json
 from nebulajax.errors import RequestError
 from nebulajax.models.checkpoint import Checkpoint
 from nebulajax.outputs import Delta, Logprobs
-from nebulajax.server.schema import ChatBody, CompletionBody, GenerationBody, Json
+from nebulajax.server.schema import ChatBody, CompletionBody, GenerationBody
 from nebulajax.text.chat import THINK
 from nebulajax.text.reply_parser import ReplyParser
 
+_PACKED_ITEMS = 256  # At a time, so that other threads get the GIL in between.
 
-def error_body(message: str, status: int, param: str | None = None) -> Json:
+
+def error_body(message: str, status: int, param: str | None = None, code: str = "") -> Json:
     kind = "invalid_request_error" if status < 500 else "server_error"
     kind = {401: "authentication_error", 429: "rate_limit_error"}.get(status, kind)
-    return {"error": {"message": message, "type": kind, "param": param, "code": status}}
+    return {"error": {"message": message, "type": kind, "param": param, "code": code or status}}
 
 
 class Reply:
@@ -34,19 +37,21 @@ class Reply:
     ) -> None:
         self._body, self._model, self._prompts = body, model, prompts
         self._head = {
-            "id": f"{self._ID}-{uuid.uuid4().hex}",
+            "id": f"{self._ID}-{body.request_id or uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": name,
         }
         self._prompt_tokens, self._completion_tokens = sum(map(len, prompts)), 0
         self._cached_tokens: dict[int, int] = {}
+        self._reasoning_tokens: dict[int, int] = {}
+        self._prompt_scores: dict[int, list[msgspec.Raw]] = {}  # Encoded once for all samples.
         self._begun: set[int] = set()
         self._pieces: dict[int, list[Json]] = collections.defaultdict(list)
 
     def add(self, delta: Delta) -> Json | None:
         """Returns the chunk to stream, unless the delta has nothing to show yet."""
         if delta.finish_reason == "timeout":
-            raise HTTPException(504, delta.error)
+            raise HTTPException(504, delta.error, {"x-should-retry": "false"})
         if delta.error:
             raise RequestError(delta.error)
         if self._body.token_limit == 0:  # The prompt alone is wanted, but a request makes a token.
@@ -56,24 +61,46 @@ class Reply:
         self._completion_tokens += len(delta.token_ids)
         if delta.index == 0:
             self._cached_tokens[delta.prompt_index] = delta.num_cached_tokens
-        if not (choice := self._choice(index, delta, is_first=index not in self._begun)):
+        if delta.num_reasoning_tokens:
+            self._reasoning_tokens[index] = delta.num_reasoning_tokens
+        is_first = index not in self._begun
+        if not (choice := self._choice(index, delta, is_first=is_first)):
             return None
         self._begun.add(index)
         choice = {"index": index, "logprobs": None, "finish_reason": delta.finish_reason} | choice
         if self._body.prompt_logprobs is not None and delta.prompt_logprobs:
-            choice["prompt_logprobs"] = delta.prompt_logprobs
+            if delta.prompt_index not in self._prompt_scores:
+                self._prompt_scores[delta.prompt_index] = _packed(delta.prompt_logprobs)
+            choice["prompt_logprobs"] = self._prompt_scores[delta.prompt_index]
+        if self._body.return_token_ids:
+            choice["token_ids"] = delta.token_ids
         if not self._body.stream:
             self._pieces[index].append(choice)
             return None
         chunk = self._head | {"object": self._CHUNK, "choices": [choice]}
+        chunk |= self._once() if is_first else {}
         return chunk | self._usage() if self._body.stream_options.continuous_usage_stats else chunk
 
     def usage_chunk(self) -> Json:
         return self._head | {"object": self._CHUNK, "choices": []} | self._usage()
 
-    def whole(self) -> Json:
-        choices = [self._whole_choice(self._pieces[index]) for index in sorted(self._pieces)]
-        return self._head | {"object": self._WHOLE, "choices": choices} | self._usage()
+    def whole(self) -> Iterator[bytes]:
+        """Its JSON, a choice at a time, since each may repeat a long prompt's scores."""
+        head = self._head | {"object": self._WHOLE} | self._once() | self._usage()
+        opening = msgspec.json.encode(head)[:-1] + b',"choices":['
+        for index in sorted(self._pieces):
+            choice = msgspec.json.encode(self._whole_choice(self._pieces.pop(index)))
+            yield opening + choice + (b"" if self._pieces else b"]}")
+            opening = b","
+
+    def _once(self) -> Json:
+        """What stands beside the choices, in a whole reply or a first chunk."""
+        return {}
+
+    def _has_news(self, delta: Delta) -> bool:
+        """Beside text."""
+        has_ids = self._body.return_token_ids and delta.token_ids
+        return bool(delta.finish_reason or delta.logprobs or delta.prompt_logprobs or has_ids)
 
     def _choice(self, index: int, delta: Delta, *, is_first: bool) -> Json | None:
         raise NotImplementedError
@@ -88,12 +115,14 @@ class Reply:
         return self._model.token_bytes(token).decode(errors="replace")
 
     def _usage(self) -> Json:
+        reasoning_tokens = sum(self._reasoning_tokens.values())
         return {
             "usage": {
                 "prompt_tokens": self._prompt_tokens,
                 "completion_tokens": self._completion_tokens,
                 "total_tokens": self._prompt_tokens + self._completion_tokens,
                 "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens.values())},
+                "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
             }
         }
 
@@ -104,20 +133,35 @@ class CompletionReply(Reply):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._offsets: dict[int, int] = collections.defaultdict(int)
+        self._echoes: dict[int, tuple[Json, int]] = {}  # By prompt, with the offset at its end.
 
     def _choice(self, index: int, delta: Delta, *, is_first: bool) -> Json | None:
-        text, tokens = delta.text, delta.token_ids
-        scores: list[Logprobs | None] = [*(delta.logprobs or ())]
+        pieces = []
         if is_first and self._body.echo:
-            given = self._body.prompts[delta.prompt_index]
-            prompt = self._prompts[delta.prompt_index]
-            if not isinstance(given, str):
-                given = self._model.tokenizer.decode(prompt, skip_special_tokens=False)
-            text, tokens = given + text, prompt + tokens
-            scores = (delta.prompt_logprobs or []) + scores
-        if self._body.logprobs is not None:
-            return {"text": text, "logprobs": self._logprobs(index, tokens, scores)}
-        return {"text": text} if text or delta.finish_reason or delta.prompt_logprobs else None
+            if delta.prompt_index not in self._echoes:
+                self._echoes[delta.prompt_index] = self._echo(index, delta), self._offsets[index]
+            echo, self._offsets[index] = self._echoes[delta.prompt_index]
+            pieces.append(echo)
+        if is_first and self._body.return_token_ids:
+            pieces.append({"prompt_token_ids": self._prompts[delta.prompt_index]})
+        own = self._piece(index, delta.text, delta.token_ids, delta.logprobs or [])
+        if pieces:
+            return _join([*pieces, own])
+        return own if delta.text or self._has_news(delta) else None
+
+    def _echo(self, index: int, delta: Delta) -> Json:
+        given, prompt = self._body.prompts[delta.prompt_index], self._prompts[delta.prompt_index]
+        if not isinstance(given, str):
+            given = self._model.tokenizer.decode(prompt, skip_special_tokens=False)
+        return self._piece(index, given, prompt, delta.prompt_logprobs or [])
+
+    def _piece(
+        self, index: int, text: str, tokens: list[int], scores: Sequence[Logprobs | None]
+    ) -> Json:
+        if self._body.logprobs is None:
+            return {"text": text}
+        columns = self._logprobs(index, tokens, scores)
+        return {"text": text, "logprobs": {name: _packed(each) for name, each in columns.items()}}
 
     def _logprobs(self, index: int, tokens: list[int], scores: Sequence[Logprobs | None]) -> Json:
         offsets = []
@@ -147,7 +191,7 @@ class ChatReply(Reply):
 
     def __init__(self, *arguments: Any, has_tools: bool) -> None:
         super().__init__(*arguments)
-        is_thinking = prompt_tail(self._prompts[0], self._model).endswith(THINK)
+        is_thinking = self._model.tokenizer.tail(self._prompts[0]).endswith(THINK)
         most_calls = None if self._body.parallel_tool_calls else 1
         if not has_tools or self._body.tool_choice == "none":
             most_calls = 0
@@ -156,26 +200,29 @@ class ChatReply(Reply):
         ]
         self._calls = [0] * self._body.n
 
+    def _once(self) -> Json:
+        return {"prompt_token_ids": self._prompts[0]} if self._body.return_token_ids else {}
+
     def _choice(self, index: int, delta: Delta, *, is_first: bool) -> Json | None:
         parts = self._parsers[index].push(delta.text, is_last=bool(delta.finish_reason))
         said: Json = {"content": parts.content} if parts.content else {}
-        if parts.reasoning:  # Clients know it by either name.
+        if parts.reasoning and self._body.include_reasoning:  # Clients know it by either name.
             said["reasoning_content"] = said["reasoning"] = parts.reasoning
         for call in parts.calls:
-            function = {"name": call.name, "arguments": bytes(call.arguments).decode()}
+            function = {"name": call.name, "arguments": call.arguments}
             head = {"index": self._calls[index], "id": f"call_{uuid.uuid4().hex[:24]}"}
             said.setdefault("tool_calls", []).append(
                 head | {"type": "function", "function": function}
             )
             self._calls[index] += 1
-        if not (said or delta.finish_reason or delta.logprobs or delta.prompt_logprobs):
+        if not (said or self._has_news(delta)):
             return None
         # The role goes with the first text: alone, it would fake the time to first token.
         role = {"role": "assistant"} if is_first else {}
         choice: Json = {"delta": role | (said or {"content": ""})}
         if delta.logprobs is not None:
             choice["logprobs"] = {
-                "content": list(map(self._logprobs, delta.token_ids, delta.logprobs))
+                "content": _packed(list(map(self._logprobs, delta.token_ids, delta.logprobs)))
             }
         if delta.finish_reason == "stop" and self._calls[index]:
             choice["finish_reason"] = "tool_calls"
@@ -197,6 +244,12 @@ class ChatReply(Reply):
 
         likeliest = sorted(scores, key=lambda token: scores[token].rank)[: self._body.top_logprobs]
         return entry(token) | {"top_logprobs": list(map(entry, likeliest))}
+
+
+def _packed(items: list[Any]) -> list[msgspec.Raw]:
+    """It encodes as the list would, but takes a tenth of the memory and is not encoded again."""
+    runs = (items[at : at + _PACKED_ITEMS] for at in range(0, len(items), _PACKED_ITEMS))
+    return [msgspec.Raw(msgspec.json.encode(run)[1:-1]) for run in runs]
 
 
 def _join(pieces: list[Any]) -> Any:

@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 MAX_QUEUED = 2048
 
 _LOG_EVERY_S = 5
-_CLOSE_S = 3  # For clients to take their last words.
+_CLOSE_S = 2  # For clients to take their last words.
 _KEEP_ALIVE_S = 65  # Longer than clients' and proxies', or they may reuse a closing connection.
 
 
@@ -74,7 +74,7 @@ class Server(uvicorn.Server):
             log_level="warning",
             access_log=False,
             timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=_CLOSE_S,
+            timeout_graceful_shutdown=10 * _CLOSE_S,
         )
         super().__init__(config)
 
@@ -121,4 +121,10 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Closes the engine first, so that each open request ends with a proper error."""
         await asyncio.to_thread(self._llm.close)
+        asyncio.get_running_loop().call_later(_CLOSE_S, self._cut_off)
         await super().shutdown(sockets)
+
+    def _cut_off(self) -> None:
+        """Clients that neither send nor read. uvicorn would cancel their tasks with a traceback."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()

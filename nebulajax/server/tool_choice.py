@@ -1,20 +1,16 @@
-"""Checks a chat's tools, and makes the grammar that forces a call in Qwen3's format."""
+"""Checks a chat's tools, and works out which of them the model may or must call."""
 
-import json
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
+from nebulajax.engine.fields import Json, convert
 from nebulajax.errors import RequestError
 from nebulajax.params import StructuredOutputsParams
-from nebulajax.server.schema import ChatBody, Json, convert
-from nebulajax.text.chat import END_TOOL_CALL, TOOL_CALL
-from nebulajax.text.grammar import json_rule
-from nebulajax.text.tokenizer import Tokenizer
+from nebulajax.server.schema import ChatBody
+from nebulajax.text.grammar import Form
 
 MAX_TOOLS = 128
-
-_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
 class _Function(msgspec.Struct):
@@ -27,41 +23,54 @@ class _Tool(msgspec.Struct):
     type: Literal["function"] = "function"
 
 
-class _Choice(msgspec.Struct):
+class _Allowed(msgspec.Struct):
     tools: list[_Tool]
-    tool_choice: _Tool | str
+    mode: Literal["auto", "required"] = "auto"
 
 
-def forced_calls(
-    body: ChatBody, tools: list[Json], tokenizer: Tokenizer
-) -> StructuredOutputsParams | None:
-    """None if the model may choose."""
+class _Choice(msgspec.Struct):
+    type: Literal["function", "allowed_tools"] = "function"
+    function: _Function | None = None
+    allowed_tools: _Allowed | None = None
+
+
+class _Asked(msgspec.Struct):
+    tools: list[_Tool]
+    tool_choice: _Choice | str
+
+
+class Offer(NamedTuple):
+    tools: list[Json]  # Those to show the model.
+    structure: StructuredOutputsParams | None
+
+
+def offer_tools(body: ChatBody, tools: list[Json]) -> Offer:
     if len(tools) > MAX_TOOLS:
         raise RequestError(f"There are more than {MAX_TOOLS} tools.", "tools")
-    asked = convert({"tools": tools, "tool_choice": body.tool_choice}, _Choice)
-    if asked.tool_choice in ("none", "auto"):
-        return None
-    functions, may_repeat = [tool.function for tool in asked.tools], body.parallel_tool_calls
-    if isinstance(named := asked.tool_choice, _Tool):
-        functions = [each for each in functions if each.name == named.function.name]
-        may_repeat = False
-    if not functions:
-        raise RequestError("tool_choice asks for a tool that is not in tools.", "tool_choice")
+    asked = convert({"tools": tools, "tool_choice": body.tool_choice}, _Asked)
+    functions, mode = [tool.function for tool in asked.tools], asked.tool_choice
+    may_repeat, structure = body.parallel_tool_calls, body.structure()
+    if isinstance(choice := mode, _Choice):
+        if allowed := choice.allowed_tools:
+            mode, names = allowed.mode, {tool.function.name for tool in allowed.tools}
+            tools = [tool for tool in tools if tool["function"]["name"] in names]
+        elif choice.function:
+            mode, names, may_repeat = "required", {choice.function.name}, False
+        else:
+            raise RequestError("tool_choice lacks its function or allowed_tools.", "tool_choice")
+        functions = [each for each in functions if each.name in names]
+        if names - {each.name for each in functions}:
+            raise _not_in_tools()
+    if mode == "required" and not functions:
+        raise _not_in_tools()
+    calls: Json = {"functions": [(each.name, each.parameters) for each in functions]}
+    if mode == "required":
+        return Offer(tools, Form(**calls, may_repeat=may_repeat))
+    is_json = structure and (structure.json is not None or structure.json_object)
+    if mode == "auto" and functions and is_json:
+        return Offer(tools, Form(**vars(structure), **calls, may_repeat=may_repeat))
+    return Offer(tools, structure)
 
-    def tag(text: str) -> str:
-        token = tokenizer.tag_id(text)
-        return json.dumps(text) if token is None else f"<[{token}]>"
 
-    more = r' ("\n" call)*' if may_repeat else ""
-    rules = [
-        f"start: call{more}",
-        rf'call: {tag(TOOL_CALL)} "\n" function "}}\n" {tag(END_TOOL_CALL)}',
-        "function: " + " | ".join(map(_rule_of, functions)),
-    ]
-    return StructuredOutputsParams(grammar="\n".join(rules))
-
-
-def _rule_of(function: _Function) -> str:
-    opening = f'{{"name": {json.dumps(function.name, ensure_ascii=False)}, "arguments": '
-    schema: Any = {"type": "object"} | (function.parameters or _NO_ARGUMENTS)
-    return f"{json.dumps(opening, ensure_ascii=False)} {json_rule(schema)}"
+def _not_in_tools() -> RequestError:
+    return RequestError("tool_choice asks for a tool that is not in tools.", "tool_choice")

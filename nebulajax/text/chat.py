@@ -1,6 +1,5 @@
 """Puts a conversation through the model's chat template, which transformers runs in a sandbox."""
 
-import contextlib
 import functools
 import inspect
 import json
@@ -8,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nebulajax.errors import RequestError, one_line
+from nebulajax.text.tool_calls import for_template
 
 Turn = Mapping[str, Any]
 
@@ -61,16 +61,14 @@ def _as_templates_expect(message: Turn) -> Turn:
     turn |= {"content": content, "role": "system" if turn["role"] == "developer" else turn["role"]}
     if "reasoning" in turn:
         turn.setdefault("reasoning_content", turn["reasoning"])
-    if isinstance(calls := turn.pop("tool_calls", None), list) and calls:
-        turn["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
+    if calls := turn.pop("tool_calls", None) or turn.pop("function_call", None):
+        try:
+            turn["tool_calls"] = list(
+                map(for_template, calls if isinstance(calls, list) else [calls])
+            )
+        except ValueError as error:
+            raise RequestError(f"In the messages, {error}.", "messages") from None
     return turn
-
-
-def _with_parsed_arguments(call: Any) -> Any:
-    with contextlib.suppress(TypeError, KeyError, ValueError, RecursionError):
-        arguments = json.loads(call["function"]["arguments"])
-        return call | {"function": call["function"] | {"arguments": arguments}}
-    return call
 
 
 def _spell_out_tools(turns: list[Turn], tools: Any) -> list[Turn]:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from tokenizers.decoders import DecodeStream
 
 from nebulajax.params import SamplingParams
+from nebulajax.text.chat import END_THINK, END_TOOL_CALL, THINK, TOOL_CALL
+from nebulajax.text.reasoning import Reasoning
 from nebulajax.text.tokenizer import Tokenizer
 
 _CONTEXT_TOKENS = 6  # Some tokenizers decode a token differently at the start of a text.
@@ -13,35 +15,67 @@ _CONTEXT_TOKENS = 6  # Some tokenizers decode a token differently at the start o
 class Detokenizer:
     """Takes one token at a time, so the result cannot depend on how rounds group them."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        *,
+        is_chat: bool = False,
+    ) -> None:
         self.stopped = False
+        self._reasoning, self._tags = None, {}
+        if is_chat:
+            self._reasoning = Reasoning(is_thinking=tokenizer.tail(prompt).endswith(THINK))
+            tags = (THINK, END_THINK, TOOL_CALL, END_TOOL_CALL)
+            self._tags = {tokenizer.tag_id(tag): tag for tag in tags}
         self._backend, self._skips = tokenizer.backend, params.skip_special_tokens
         self._stops, self._keeps_stop = params.stop_strings, params.include_stop_str_in_output
+        # One that names a tag is meant for the reasoning.
+        self._early_stops = [stop for stop in self._stops if THINK in stop or END_THINK in stop]
         self._stop_starts = {stop[0] for stop in self._stops}
         self._tokens_until_stops = params.min_tokens
         self._stream = self._stream_after(prompt)
         self._unfinished: list[int] = []  # The stream has given no text for them yet.
         self._held = ""  # It may yet turn out to begin a stop.
 
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._reasoning.tokens if self._reasoning else 0
+
     def push(self, token: int) -> str:
         """The text that is now certain."""
-        self._unfinished.append(token)
         self._tokens_until_stops -= 1
-        try:
-            fresh = self._stream.step(self._backend, token)
-        except Exception:  # With byte fallback, a stray byte spoils text that was already given.
-            fresh = self._backend.decode(self._unfinished, self._skips)
-            self._stream = self._stream_after(self._unfinished)
-        if fresh is None:
-            return ""
-        self._unfinished.clear()
-        return self._release(fresh) if self._stops and self._tokens_until_stops < 0 else fresh
+        fresh, before = self._decode(token), ""
+        if self._reasoning:
+            before, fresh = self._reasoning.push(fresh)
+        if not self._stops or self._tokens_until_stops >= 0:
+            return before + fresh
+        before = before and self._release(before, self._early_stops)
+        return before if self.stopped or not fresh else before + self._release(fresh, self._stops)
 
     def finish(self) -> str:
         """Whatever was held back, an unfinished character included."""
         if self.stopped:
             return ""
-        return self._release(self._backend.decode(self._unfinished, self._skips)) + self._held
+        rest = self._backend.decode(self._unfinished, self._skips)
+        rest = self._reasoning.undecided + rest if self._reasoning else rest
+        return (rest and self._release(rest, self._stops)) + self._held
+
+    def _decode(self, token: int) -> str:
+        if self._skips and token in self._tags:  # It is kept even where it is a special token.
+            text = self._backend.decode(self._unfinished, self._skips) + self._tags[token]
+            self._stream, self._unfinished = self._stream_after([token]), []
+            return text
+        self._unfinished.append(token)
+        try:
+            fresh = self._stream.step(self._backend, token)
+        except Exception:  # With byte fallback, a stray byte spoils text that was already given.
+            fresh = self._backend.decode(self._unfinished, self._skips)
+            self._stream = self._stream_after(self._unfinished)
+        if fresh is not None:
+            self._unfinished.clear()
+        return fresh or ""
 
     def _stream_after(self, tokens: Sequence[int]) -> DecodeStream:
         """Its context must be whole characters."""
@@ -51,15 +85,15 @@ class Detokenizer:
                 return DecodeStream(list(tokens[-size:]), self._skips)
         return DecodeStream(skip_special_tokens=self._skips)
 
-    def _release(self, fresh: str) -> str:
+    def _release(self, fresh: str, stops: Sequence[str]) -> str:
         text = self._held + fresh
-        if found := [(at, len(stop)) for stop in self._stops if (at := text.find(stop)) >= 0]:
+        if found := [(at, len(stop)) for stop in stops if (at := text.find(stop)) >= 0]:
             self.stopped, self._held = True, ""
             at, length = min(found)
             return text[: at + length * self._keeps_stop]
         starts = (at for at, character in enumerate(text) if character in self._stop_starts)
         certain = next(
-            (at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)),
+            (at for at in starts if any(stop.startswith(text[at:]) for stop in stops)),
             len(text),
         )
         self._held = text[certain:]

@@ -1,17 +1,29 @@
-"""Structured output: turns what a request asks for into a grammar for llguidance, and checks it."""
+"""Structured output: turns what a request asks for into a grammar for llguidance, and tries it.
+
+llguidance may overflow its stack or run for long, so only `engine.grammar_process` makes grammars.
+"""
 
 import dataclasses
 import json
-from collections.abc import Mapping
+import random
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import llguidance
+from llguidance.gbnf_to_lark import any_to_lark
 
-from nebulajax.errors import RequestError
+from nebulajax.errors import RequestError, one_line
 from nebulajax.params import StructuredOutputsParams
+from nebulajax.text.json_schema import restated
 
 MAX_GRAMMAR_BYTES = 128 << 10
-LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # Which would quote the output.
+MAX_BRANCHES = 8192
+TRIAL_STACK_BYTES = 4 << 20  # A worker's is far larger.
+
+_TRIAL_STEPS = 24
+# Verbose errors would quote the output.
+_LIMITS = llguidance.LLParserLimits(max_items_in_row=MAX_BRANCHES, verbose_errors=False)
+_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 # A model that may write any amount of white space sometimes writes nothing else.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -35,40 +47,109 @@ class Vocabulary:
             return None
 
 
-def json_rule(schema: Mapping[str, Any] | str) -> str:
-    """The Lark for a JSON value."""
-    try:
-        parsed = json.loads(schema) if isinstance(schema, str) else schema
-        # Its own options could make llguidance skip keywords, and so break the schema.
-        return "%json " + json.dumps({**parsed, "x-guidance": _SPACING}, allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise RequestError(f"The schema is not a JSON object ({error}).", "schema") from None
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Form(StructuredOutputsParams):
+    """An answer in one of the usual forms, or a call of one of `functions`, or either."""
+
+    functions: Sequence[tuple[str, Any]] = ()  # Each one's name, and the schema of its arguments.
+    may_repeat: bool = False
+    call_tags: tuple[str, str] = ("", "")  # As Lark.
+    before: str = ""  # The Lark for what may come first, such as reasoning.
+
+    def __post_init__(self) -> None:
+        pass
 
 
-def make_grammar(
-    asked: StructuredOutputsParams, before: str, tokens: llguidance.LLTokenizer | None
-) -> str:
-    """`before` is the Lark for what may come first, such as reasoning."""
+def new_matcher(tokens: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:
+    return llguidance.LLMatcher(tokens, grammar, log_level=0, limits=_LIMITS)
+
+
+def error_of(matcher: llguidance.LLMatcher) -> str:
+    reason = matcher.get_error().strip().split("\n")[0][:300]
+    if "Current row has" in reason:
+        return f"it has over {MAX_BRANCHES} ways to go on at one place, as optional keys give it."
+    return reason
+
+
+def make_grammar(form: Form, tokens: llguidance.LLTokenizer | None) -> str:
     if tokens is None:
         raise RequestError("Structured output does not work with this model's tokenizer.")
-    if asked.regex is not None:
-        lark = "start: /" + llguidance.regex_to_lark(asked.regex, "") + "/"
-    elif asked.choice is not None:
-        lark = "start: " + " | ".join(json.dumps(each) for each in asked.choice)
-    elif asked.grammar is not None:
-        lark = asked.grammar
-    else:
-        lark = "start: " + json_rule({"type": "object"} if asked.json is None else asked.json)
-    if len(lark) > MAX_GRAMMAR_BYTES:
-        raise RequestError(
-            f"The schema or grammar is above {MAX_GRAMMAR_BYTES >> 10} KiB.", "schema"
-        )
-    outer = f"{_NO_FORCING}\nstart: {before} @answer"
-    parts = [{"lark_grammar": outer}, {"name": "answer", "lark_grammar": lark}]
-    grammar = json.dumps({"grammars": parts})
-    matcher = llguidance.LLMatcher(tokens, grammar, log_level=0, limits=LIMITS)
-    matcher.compute_bitmask()
-    if matcher.is_error():
-        reason = matcher.get_error().strip().split("\n")[0]
-        raise RequestError(f"The schema or grammar cannot be used: {reason:.300}", "schema")
-    return grammar
+    try:
+        larks = {"answer": _answer(form), "calls": _calls(form)}
+    except (
+        Exception
+    ) as error:  # The converter has no kind of its own, and a schema may be anything.
+        raise _unusable(one_line(error)) from None
+    parts = [{"name": name, "lark_grammar": lark} for name, lark in larks.items() if lark]
+    if sum(len(part["lark_grammar"]) for part in parts) > MAX_GRAMMAR_BYTES:
+        raise _unusable(f"it is above {MAX_GRAMMAR_BYTES >> 10} KiB.")
+
+    def after(before: str) -> str:
+        outer = f"{_NO_FORCING}\nstart: {before} ({' | '.join('@' + p['name'] for p in parts)})"
+        return json.dumps({"grammars": [{"lark_grammar": outer}, *parts]})
+
+    _try_out(new_matcher(tokens, after("")))
+    return after(form.before)
+
+
+def _try_out(matcher: llguidance.LLMatcher) -> None:
+    """Writes a few tokens at random, since some grammars prove too hard only once they begin."""
+    pick = random.Random(0)
+    for _ in range(_TRIAL_STEPS):
+        allowed = int.from_bytes(matcher.compute_bitmask(), "little")
+        if matcher.is_error():
+            raise _unusable(error_of(matcher))
+        if matcher.is_stopped() or not allowed:
+            return
+        skipped = pick.randrange(allowed.bit_length())
+        rest = allowed >> skipped
+        matcher.consume_token(skipped + (rest & -rest).bit_length() - 1)
+
+
+def _answer(form: Form) -> str:
+    if form.regex is not None:
+        return "start: /" + llguidance.regex_to_lark(form.regex, "dws") + "/"  # In ASCII.
+    if form.choice is not None:  # As one lexeme, which is one way to go on however many there are.
+        return "start: CHOICE\nCHOICE: " + " | ".join(map(_literal, form.choice))
+    if form.grammar is not None:
+        return any_to_lark(form.grammar) if "::=" in form.grammar else form.grammar or " "
+    if form.json is not None:
+        return "start: " + _json_rule(form.json)
+    return "start: " + _json_rule({"type": "object"}) if form.json_object else ""
+
+
+def _calls(form: Form) -> str:
+    """In Qwen3's format."""
+    if not form.functions:
+        return ""
+    functions = [
+        _literal(f'{{"name": {_literal(name)}, "arguments": ')
+        + " "
+        + _json_rule({"type": "object"} | (schema or _NO_ARGUMENTS))
+        for name, schema in form.functions
+    ]
+    opening, closing = form.call_tags
+    rules = [
+        "start: call" + r' ("\n" call)*' * form.may_repeat,
+        rf'call: {opening} "\n" function "}}\n" {closing}',
+        "function: " + " | ".join(functions),
+    ]
+    return "\n".join(rules)
+
+
+def _json_rule(schema: Mapping[str, Any] | str) -> str:
+    try:
+        parsed = {**(json.loads(schema) if isinstance(schema, str) else schema)}
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"it is not a JSON object ({error}).") from None
+    if (plain := restated(parsed)) is False:
+        raise ValueError("nothing satisfies it.")
+    return "%json " + json.dumps(plain | {"x-guidance": _SPACING}, allow_nan=False)
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _unusable(reason: str) -> RequestError:
+    return RequestError(f"The schema or grammar cannot be used: {reason}", "schema")

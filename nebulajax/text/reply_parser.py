@@ -4,16 +4,11 @@ The result does not depend on how the text is cut into pieces.
 """
 
 import dataclasses
-import re
-
-import msgspec
 
 from nebulajax.text.chat import END_THINK, END_TOOL_CALL, THINK, TOOL_CALL
+from nebulajax.text.tool_calls import ToolCall, read_calls
 
-
-class ToolCall(msgspec.Struct):
-    name: str
-    arguments: msgspec.Raw = msgspec.Raw(b"{}")  # As the model wrote them.
+_MOST_TRIES = 16  # Closing tags that one call may hold in its strings.
 
 
 @dataclasses.dataclass(slots=True)
@@ -29,6 +24,7 @@ class ReplyParser:
         self._state = self._reason if is_thinking else self._begin
         self._finds_calls, self._calls_left = most_calls != 0, most_calls
         self._held, self._strips = "", is_thinking
+        self._searched = self._tries = 0  # Of the call that is held.
 
     def push(self, text: str, *, is_last: bool) -> Parts:
         parts = Parts()
@@ -59,26 +55,26 @@ class ReplyParser:
         text, found = self._take_until(TOOL_CALL if self._finds_calls else None, is_last)
         parts.content += text
         if found:
-            self._state = self._call
+            self._state, self._searched, self._tries = self._call, 0, 0
         return found
 
     def _call(self, parts: Parts, is_last: bool) -> bool:
         """The closing tag may also occur inside a string, or be missing at the very end."""
         held, start = self._held, self._held.index(TOOL_CALL) + len(TOOL_CALL)
-        ends = [found.start() for found in re.finditer(END_TOOL_CALL, held)]
-        for end in ends + [len(held)] * is_last:
-            try:
-                call = msgspec.json.decode(held[start:end], type=ToolCall)
-            except (ValueError, RecursionError):
-                continue
-            if self._calls_left != 0:
-                parts.calls.append(call)
-                self._calls_left = self._calls_left and self._calls_left - 1
-            self._held, self._strips = held[end + len(END_TOOL_CALL) :], True
-            break
+        calls: list[ToolCall] = []
+        while not calls and self._tries < _MOST_TRIES:
+            if (end := held.find(END_TOOL_CALL, self._searched)) < 0:
+                if not is_last:
+                    self._searched = max(len(held) - len(END_TOOL_CALL) + 1, self._searched)
+                    return False
+                end, self._tries = len(held), _MOST_TRIES
+            self._searched, self._tries = end + len(END_TOOL_CALL), self._tries + 1
+            calls = read_calls(held[start:end])
+        if calls:
+            parts.calls += (kept := calls[: self._calls_left])
+            self._calls_left = self._calls_left and self._calls_left - len(kept)
+            self._held, self._strips = held[self._searched :], True
         else:
-            if not is_last:
-                return False
             parts.content += held[:start]  # It is no call, so it stays as text.
             self._held, self._strips = held[start:], False
         self._state = self._answer

@@ -7,7 +7,7 @@ from typing import Any
 
 import tokenizers
 
-from nebulajax.errors import ConfigError, RequestError, one_line
+from nebulajax.errors import ConfigError, ContextError, RequestError, one_line
 from nebulajax.text.chat import Turn, apply_template
 from nebulajax.text.transformers_import import load_transformers
 
@@ -16,6 +16,9 @@ TOKENIZER_FILES = (
     *("tokenizer*.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"),
     *("special_tokens_map.json", "chat_template.jinja", "additional_chat_templates/*"),
 )
+
+_TAIL_TOKENS = 24  # Enough for a template's opening of a turn, even byte by byte.
+_LONG_TEXT = 1 << 18  # Characters. Tokenizing takes a hundred bytes for each.
 
 
 class Tokenizer:
@@ -31,14 +34,15 @@ class Tokenizer:
     def _longest_token(self) -> int:
         return max(map(len, self.backend.get_vocab()))
 
-    def encode(self, text: str, context: int, *, add_special_tokens: bool = True) -> list[int]:
-        """Refuses at once a text that could not fit in `context` tokens, however it were split."""
+    def encode(
+        self, text: str, context: int, *, add_special_tokens: bool = True, must_fit: bool = False
+    ) -> list[int]:
+        """Refuses at once a text that could not fit in `context` tokens, however it were split.
+
+        With `must_fit`, it also gives up on a long one as soon as a part of it is too much.
+        """
         if len(text) > context * self._longest_token:
-            raise RequestError(
-                f"The prompt has {len(text)} characters, but the context holds {context} tokens; "
-                "shorten it, or raise max_model_len.",
-                "prompt",
-            )
+            raise ContextError.of(context, f"{len(text)} characters")
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -46,19 +50,40 @@ class Tokenizer:
                 f"The prompt has a lone surrogate at character {error.start}; send valid Unicode.",
                 "prompt",
             ) from None
-        # Unlike `encode`, the batch form releases the GIL, so a long prompt stalls no stream.
-        batch = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return batch[0].ids
+        size = max(_LONG_TEXT, 8 * context)
+        while must_fit and size < len(text):
+            if len(self._encode(text[:size])) > context + self._longest_token:
+                raise ContextError.of(context, f"{len(text)} characters")
+            size *= 2
+        return self._encode(text, add_special_tokens=add_special_tokens)
+
+    def _encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        """Unlike `encode`, the batch form releases the GIL, so a long prompt stalls no stream."""
+        return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def tail(self, token_ids: Sequence[int]) -> str:
+        """It shows whether the template has already opened or closed the reasoning."""
+        return self.decode(token_ids[-_TAIL_TOKENS:], skip_special_tokens=False).rstrip()
+
+    def template_reads(self, variable: str) -> bool:
+        templates = self.loaded.chat_template or ""
+        return variable in (
+            "".join(templates.values()) if isinstance(templates, dict) else templates
+        )
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         return self.backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
 
     def encode_chat(
-        self, messages: Sequence[Turn], variables: Mapping[str, Any], context: int
+        self,
+        messages: Sequence[Turn],
+        variables: Mapping[str, Any],
+        context: int,
+        **options: bool,
     ) -> list[int]:
-        """The prompt for the assistant's next turn."""
+        """The prompt for the assistant's next turn. `options` are `encode`'s."""
         text = apply_template(self.loaded, messages, variables)
-        token_ids = self.encode(text, context, add_special_tokens=False)
+        token_ids = self.encode(text, context, **{"add_special_tokens": False} | options)
         if getattr(self.loaded, "sanitize_control_tokens", False):  # The text cannot show it.
             return apply_template(self.loaded, messages, variables, tokenize=True)
         return token_ids

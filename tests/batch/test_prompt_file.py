@@ -1,9 +1,13 @@
+import csv
+import io
 import json
 
+import hypothesis
+import hypothesis.strategies as st
 import pytest
 
 from nebulajax import ConfigError
-from nebulajax.batch import text_file
+from nebulajax.batch import json_stream
 from nebulajax.batch.prompt_file import PromptFile
 
 PROMPTS = ['猫, "or" dog?', "b; c"]
@@ -25,23 +29,23 @@ def read(folder, name, content, **options):
         ("p.txt", "\n" + "\n \n".join(PROMPTS)),
         ("p.jsonl", "\n\n".join(LINES) + "\n"),
         ("p.json", "\n".join(LINES)),
-        ("p.txt", "\n".join(LINES).replace("prompt", "Prompt")),
-        ("p.jsonl", "\n".join(json.dumps(entry, indent=2) for entry in ROWS)),
+        ("p.ndjson", "\n".join(LINES).replace("prompt", "Prompt")),
+        ("p.json", "\n".join(json.dumps(entry, indent=2) for entry in ROWS)),
         ("p.jsonl", "\n".join(map(json.dumps, PROMPTS))),
         ("p.json", json.dumps(PROMPTS)),
-        ("p.jsonl", json.dumps(ROWS, indent=2)),
+        ("p.json", json.dumps(ROWS, indent=2)),
         ("p.json", f"[{LINES[0]},\n{LINES[1]}]"),
         ("p.json", json.dumps({"title": "Mine", "prompts": ROWS}, indent=1)),
         ("p.csv", f"id,prompt\n1,{QUOTED}\n\n,\n2,b; c\n"),
         ("p.CSV", f'sep=;\n" PROMPT ";Note\n{QUOTED};x\n"b; c";\n'),
         ("p.csv", f"Prompts,,\nMade today,,\n,,\nid, Prompt,\n1, {QUOTED},\n2,b; c,\n"),
-        ("p.txt", f"id\tprompt\n1\t{QUOTED}\nid\tprompt\n2\tb; c\n"),
+        ("p.tsv", f"id\tprompt\n1\t{QUOTED}\nid\tprompt\n2\tb; c\n"),
         ("p.csv", f"My list\nprompt\n{PROMPTS[0]}\nb; c"),
         ("p.csv", f"id|prompt\n1|{PROMPTS[0]}\n2|b; c"),
     ],
 )
 def test_every_way_of_saving_gives_the_same_prompts(tmp_path, monkeypatch, name, text):
-    monkeypatch.setattr(text_file, "_BLOCK", 16)  # So that values lie across blocks.
+    monkeypatch.setattr(json_stream, "_BLOCK", 16)  # So that values lie across blocks.
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
         for newline in ("\n", "\r\n", "\r"):
             assert read(tmp_path, name, text.replace("\n", newline).encode(encoding)) == PROMPTS
@@ -86,7 +90,18 @@ def test_another_encoding_can_be_named(tmp_path):
     ("name", "content", "cause"),
     [
         ("p.txt", " \n", "it is empty"),
-        ("p.txt", "Prompt\na", "may be a header or a prompt"),
+        ("p.txt", "Prompt\na", "line 1 looks like csv; pass --prompt_format"),
+        ("p.txt", "My list\nid\tprompt\n1\ta", "line 2 looks like csv"),
+        ("p.txt", "\n" + LINES[0], "line 2 looks like json"),
+        ("p.jsonl", json.dumps(PROMPTS, indent=1), "line 1 looks like json"),
+        (
+            "p.json",
+            '{"prompt": "Sum", "data": ["a"]}',
+            "line 1 has 'prompt' beside the list 'data'",
+        ),
+        ("p.json", '{"rows": ["a"], "max_tokens": 1}', "has 'max_tokens' beside"),
+        ("p.csv", "Hi\nBe polite, prompt, and short\nBye", "no column named prompt"),
+        ("p.txt", "猫 or dog?".encode("utf-16-le"), "line 1 is not valid Unicode; pass --encoding"),
         ("p.csv", "a,b\nc,d", "no column named prompt; name one with --prompt_field"),
         ("p.csv", "prompt,Prompt\na,b", "two columns named prompt"),
         ("p.csv", 'id,prompt\n1,"a\n2,b\n', "quote on line 2 is never closed"),
@@ -100,3 +115,63 @@ def test_a_file_that_is_ambiguous_or_broken_is_refused_with_the_cause(
 ):
     with pytest.raises(ConfigError, match=f"{name}.*{cause}"):
         read(tmp_path, name, content)
+
+
+POLITE = "Write a reply that is polite, prompt, and short"
+COMPARE = "Compare emails, messages, and letters"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "prompts"),
+    [
+        ("p.txt", f"a\nb\n{POLITE}\nc\nd", ["a", "b", POLITE, "c", "d"]),
+        ("p.txt", f"{COMPARE}\na", [COMPARE, "a"]),
+        ("p.csv", f"prompt\n{COMPARE}\n{POLITE}", [COMPARE, POLITE]),
+        ("p.csv", f"prompts\n{COMPARE}\n{POLITE}", [COMPARE, POLITE]),
+        ("p.jsonl", '{"prompt": "Summarise", "data": ["good", "bad"]}', ["Summarise"]),
+        ("p.jsonl", "[5, 6, 7]", [[5, 6, 7]]),
+        ("p.json", "[5, 6, 7]", [[5, 6, 7]]),
+        ("p.txt", "Say\0this\nNext", ["Say\0this", "Next"]),
+        ("p.csv", 'id,prompt\n1," a "\n2, b ', [" a ", "b"]),
+    ],
+)
+def test_a_prompt_is_never_taken_for_something_else(tmp_path, name, text, prompts):
+    assert read(tmp_path, name, text) == prompts
+
+
+CELLS = st.text('ab "\n,;猫', max_size=6)
+
+
+@hypothesis.given(
+    st.lists(st.tuples(CELLS.filter(str.strip), CELLS), min_size=1, max_size=4),
+    st.sampled_from(",;\t|"),
+    st.sampled_from([None, 1]),
+)
+def test_what_the_standard_library_writes_is_read_back(tmp_path_factory, rows, separator, indent):
+    folder, table = tmp_path_factory.getbasetemp(), io.StringIO()
+    csv.writer(table, delimiter=separator, quoting=csv.QUOTE_ALL).writerows(
+        [("prompt", "Note"), *rows]
+    )
+    records = [{"prompt": prompt} | ({"Note": note} if note else {}) for prompt, note in rows]
+    for name, text in [("p.csv", table.getvalue()), ("p.json", json.dumps(records, indent=indent))]:
+        (folder / name).write_bytes(text.encode())
+        assert [{"prompt": e.prompt} | e.columns for e in PromptFile(folder / name)] == records
+
+
+SCRAPS = [*'[]{}",:\n\r\t\0 1', "prompt", '"prompt"', '"data"', "id", "\xff", '{"role":"content"}']
+
+
+@hypothesis.settings(max_examples=300)
+@hypothesis.given(
+    st.lists(st.sampled_from(SCRAPS)), st.sampled_from(["txt", "json", "jsonl", "csv"])
+)
+def test_any_bytes_give_entries_or_a_refusal(tmp_path_factory, scraps, suffix):
+    (path := tmp_path_factory.getbasetemp() / f"f.{suffix}").write_bytes(
+        "".join(scraps).encode("latin-1")
+    )
+    try:
+        entries = list(PromptFile(path))
+    except ConfigError as error:
+        assert str(path) in str(error)
+    else:
+        assert all(bool(each.prompt or each.messages) != bool(each.error) for each in entries)

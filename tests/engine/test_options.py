@@ -1,18 +1,24 @@
 """Penalties, log-probabilities and grammars are exact under speculation."""
 
+import asyncio
 import collections
 import json
+import os
 import re
+import signal
+import threading
 
 import jsonschema
 import numpy as np
+import psutil
 import pytest
 import scipy.special
 
-from nebulajax import RequestError, SamplingParams, StructuredOutputsParams
+from nebulajax import EngineError, RequestError, SamplingParams, StructuredOutputsParams
 from nebulajax.models.built_in import EOS_TOKEN_ID
+from nebulajax.tools.bench.bystander import chained_grammar, chained_schema, optional_keys
 from tests.support import hf
-from tests.support.engines import greedy, outputs, random_prompt, token_ids
+from tests.support.engines import eventually, greedy, outputs, random_prompt, token_ids
 
 SCHEMAS = [
     {
@@ -176,9 +182,9 @@ def test_proposals_are_accepted_under_a_grammar_and_each_gets_its_own_mask(plain
 
 
 def test_a_grammar_that_grows_too_complex_fails_alone(plain, self_draft):
-    rules = 'start: "ab" (' + " | ".join(f"r{n}" for n in range(2500)) + ")\n"
-    rules += "\n".join(f'r{n}: "c" "{n}" | "d" r{n}' for n in range(2500))
-    hard = greedy(20, structured_outputs=StructuredOutputsParams(grammar=rules))
+    """Too late for its trial to find."""
+    rules = "start: /a{40}/ (" + "|".join(f'"{n}"' for n in range(9000)) + ")"
+    hard = greedy(60, structured_outputs=StructuredOutputsParams(grammar=rules))
     failed, neighbour = outputs(self_draft, [[1], [2]], [hard, greedy(20)])
     assert failed.finish_reason == "error" and "too complex" in failed.error
     assert neighbour.token_ids == token_ids(plain, [[2]], greedy(20))[0]
@@ -195,6 +201,10 @@ def test_a_grammar_that_grows_too_complex_fails_alone(plain, self_draft):
         ),
         ({"json": {"enum": ["x" * 200_000]}}, "128 KiB"),
         ({"regex": "("}, "cannot be used"),
+        ({"grammar": "root ::= missing"}, "cannot be used"),
+        ({"json": optional_keys(3000)}, "over 8192 ways|to compile"),
+        ({"json": chained_schema(3000)}, "chains too deeply"),
+        ({"grammar": chained_grammar(7000)}, "chains too deeply"),
         ({"choice": []}, "exactly one"),
         ({"regex": "a", "json_object": True}, "exactly one"),
     ],
@@ -203,3 +213,90 @@ def test_a_grammar_that_grows_too_complex_fails_alone(plain, self_draft):
 def test_a_form_that_cannot_be_followed_is_refused(plain, form, cause):
     with pytest.raises(RequestError, match=cause):
         plain.generate("a", SamplingParams(structured_outputs=StructuredOutputsParams(**form)))
+
+
+def say(llm, seed=0, max_tokens=200, **form):
+    options = {"seed": seed, "max_tokens": max_tokens}
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(**form), **options)
+    (output,) = outputs(llm, "a", params)
+    assert output.finish_reason == "stop", output
+    return output.text
+
+
+def test_many_choices_gbnf_and_ascii_digits(self_draft):
+    choices = [f"item {n}" for n in range(2500)]
+    assert say(self_draft, choice=choices) in choices
+    assert {say(self_draft, n, grammar='root ::= "yes" | "no"') for n in range(12)} == {"yes", "no"}
+    assert all(re.fullmatch("[0-9]{4}", say(self_draft, n, regex=r"\d{4}")) for n in range(12))
+
+
+def test_a_grammar_that_is_slow_to_compile_gives_the_same_tokens_once_it_has(plain, self_draft):
+    schema = optional_keys(700)
+    params = greedy(30, structured_outputs=StructuredOutputsParams(json=schema))
+    (output,) = outputs(self_draft, [random_prompt(32)], params)
+    assert re.fullmatch(r'\{("p\d+": ?null, ?)*.{0,14}', output.text)
+    again = token_ids(self_draft, [random_prompt(32)], params)
+    assert [output.token_ids] == again == token_ids(plain, [random_prompt(32)], params)
+
+
+def test_grammars_are_made_again_after_their_process_is_killed(plain):
+    say(plain, choice=["before"])
+    for child in psutil.Process().children():
+        if "nebulajax.engine.grammar_process" in child.cmdline():
+            child.kill()
+            eventually(lambda child=child: child.status() == psutil.STATUS_ZOMBIE)
+    assert say(plain, choice=["after"]) == "after"
+
+
+def test_prefixes_are_shared_only_under_the_same_salt(self_draft):
+    def cached(salt):
+        params = greedy(1, cache_salt=salt)
+        return self_draft.generate([random_prompt(70, 9)], params)[0].num_cached_tokens
+
+    assert list(map(cached, ["A", "B", None, "A", "B", None])) == [0, 0, 0, 64, 64, 64]
+
+
+def test_samples_share_a_prompts_prefill_and_scores_even_with_no_prefix_cache(plain, qwen):
+    prompt, before = random_prompt(100), plain.stats()["cached_tokens"]
+
+    async def firsts():
+        stream = plain.stream([prompt], greedy(20, n=3, prompt_logprobs=1))
+        return [delta async for delta in stream if delta.prompt_logprobs]
+
+    expected = scipy.special.log_softmax(hf.logits(qwen, prompt), axis=1)[range(99), prompt[1:]]
+    deltas = asyncio.run(firsts())
+    assert sorted(delta.index for delta in deltas) == [0, 1, 2]
+    for delta in deltas:
+        pairs = zip(prompt[1:], delta.prompt_logprobs[1:], strict=True)
+        assert [own[token].logprob for token, own in pairs] == pytest.approx(expected, abs=3e-4)
+    assert plain.stats()["cached_tokens"] - before == 2 * 96
+    assert plain.generate([prompt], greedy(1))[0].num_cached_tokens == 0
+
+
+def test_a_seed_of_minus_one_is_fresh_and_a_whole_float_is_a_whole_number(plain):
+    params = SamplingParams(seed=-1, top_k=40.0, n=1.0, max_tokens=12.0, ignore_eos=True)
+    first, second = token_ids(plain, ["a", "a"], params)
+    assert len(first) == 12 and first != second
+
+
+def test_a_fork_gets_an_error_even_if_it_inherits_a_held_lock(plain):
+    engine, (held, done) = plain._engine, (threading.Event(), threading.Event())  # noqa: SLF001
+
+    def hold():
+        with engine._lock:  # noqa: SLF001
+            held.set()
+            done.wait()
+
+    threading.Thread(target=hold).start()
+    held.wait()
+    if not (pid := os.fork()):
+        signal.alarm(30)
+        refused = 0
+        for call in (plain.stats, lambda: plain.add_worker("target"), lambda: plain.generate("a")):
+            try:
+                call()
+            except EngineError as error:
+                refused += "after a fork" in str(error)
+        os._exit(refused)
+    done.set()
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 3

@@ -111,7 +111,7 @@ def test_the_joined_stream_is_the_decoded_text(self_draft):
 BAD_PROMPTS = [
     ("", "empty"),
     ([], "empty"),
-    ("x" * 320, "has 320 tokens, but the context holds 320"),
+    ("x" * 320, "maximum context length is 320 tokens.* has 320 tokens"),
     ("x" * 100_000, "100000 characters"),
     ([1, 267], "from 0 to 266"),
     ([-1], "from 0 to 266"),

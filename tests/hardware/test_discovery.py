@@ -3,11 +3,12 @@ import types
 
 import msgspec
 import pytest
+from jax._src import hardware_utils
 
 from nebulajax.errors import ConfigError
 from nebulajax.hardware import probe
 from nebulajax.hardware.cards import CARDS, GIB
-from nebulajax.hardware.discovery import inspect_machine
+from nebulajax.hardware.discovery import has_tpu_chips, inspect_machine
 
 
 def test_an_unlisted_card_is_described_by_what_it_and_its_driver_say():
@@ -40,3 +41,21 @@ def test_the_probe_process_reports_what_jax_sees(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "unheard-of")
     with pytest.raises(ConfigError, match=r"cannot open this machine's devices.*unheard-of"):
         inspect_machine("auto")
+
+
+@pytest.mark.parametrize("device", ["0x0027", "0x005e", "0x0063", "0x006f", "0x0076", "0x0042"])
+@pytest.mark.parametrize("vendor", ["0x1ae0", "0x8086"])
+def test_tpu_chips_are_found_where_jax_finds_them(tmp_path, monkeypatch, vendor, device):
+    (tmp_path / "0").mkdir()
+    (tmp_path / "0/vendor").write_text(f"{vendor}\n")
+    (tmp_path / "0/device").write_text(f"{device}\n")
+    bus = types.SimpleNamespace(glob=lambda _: [str(tmp_path / "0/vendor")])
+    monkeypatch.setattr(hardware_utils, "glob", bus)
+    assert has_tpu_chips(tmp_path) == (
+        hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0
+    )
+
+
+def test_a_chip_with_two_cores_counts_once():
+    cores = [types.SimpleNamespace(platform="tpu", core_on_chip=n % 2) for n in range(8)]
+    assert probe.one_for_each_chip(cores) == cores[::2]

@@ -1,13 +1,17 @@
+import errno
 import os
 import shutil
 
 import httpx
+import huggingface_hub.errors
 import pytest
 import safetensors.torch
 import torch
 
 from nebulajax import ConfigError
+from nebulajax.config import Config
 from nebulajax.models.checkpoint import open_checkpoint
+from nebulajax.planning.models import open_models
 from tests.support import hf
 
 
@@ -153,3 +157,26 @@ def test_yarn_that_is_added_by_its_older_name_keeps_the_models_theta(folder):
     hf.edit_json(folder / "config.json", rope_parameters=saved, rope_scaling=added)
     spec = open_checkpoint(str(folder)).weights.spec
     assert (spec.rope.theta, spec.rope.scaling, spec.max_positions) == (1e6, "yarn", 4 * 512)
+
+
+def hub_error(status, kind=huggingface_hub.errors.HfHubHTTPError):
+    return kind("No", response=httpx.Response(status, request=httpx.Request("GET", "http://hub")))
+
+
+@pytest.mark.parametrize(
+    ("cause", "message"),
+    [
+        (OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), "cannot write to .*No space left"),
+        (RuntimeError("I/O: Read-only file system (os error 30)"), "Read-only.*HF_HOME"),
+        (hub_error(403), "403; accept the model's terms"),
+        (hub_error(404, huggingface_hub.errors.RevisionNotFoundError), "no such revision"),
+    ],
+)
+def test_a_failed_download_names_its_true_cause(monkeypatch, cause, message):
+    def download(name, revision, allow_patterns):
+        assert (name, revision) == ("some/model", "v2")
+        raise huggingface_hub.errors.LocalEntryNotFoundError("Not here") from cause
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    with pytest.raises(ConfigError, match=message):
+        open_models(Config(model="some/model", revision="v2"))

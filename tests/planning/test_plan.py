@@ -293,3 +293,23 @@ def test_without_the_compiled_kernels_there_is_a_warning(caplog, monkeypatch):
     monkeypatch.setattr(plan, "find_library", lambda: None)
     planned(Machine(free_host_bytes=16 * GIB), "cpu")
     assert "falls back to XLA" in caplog.text
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize(("name", "gib", "capability"), [("T4", 15, (7, 5)), ("V100", 31, (7, 0))])
+def test_what_is_said_to_fit_an_old_card_does(count, name, gib, capability):
+    old = Device(device(capability=capability, memory_bytes=gib * GIB).card, gib * GIB)
+    made = planned(machine_of(*[old] * count))
+    assert {(each.kernels, each.dtype) for each in setups(made)} == {("xla", "float32")}, name
+
+
+def test_the_models_sampling_defaults_are_logged_and_can_be_ignored(qwen, tmp_path, caplog):
+    folder = shutil.copytree(qwen, tmp_path / "m")
+    (folder / "generation_config.json").write_text('{"top_k": 1}')
+
+    def defaults(**options):
+        settled = settle_config(None, {"model": folder} | options, machine_of())
+        return plan.make_plan(*settled).target.sampling_defaults
+
+    assert defaults(generation_config="none") == {} and "top_k" not in caplog.text
+    assert defaults() == {"top_k": 1} and "sets top_k=1" in caplog.text

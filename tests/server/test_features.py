@@ -16,6 +16,7 @@ import pytest
 import scipy.special
 from prometheus_client.parser import text_string_to_metric_families
 
+from nebulajax.engine.fields import Templated
 from nebulajax.models.built_in import byte_tokenizer
 from nebulajax.server import schema
 from tests.support import hf
@@ -24,9 +25,10 @@ from tests.support.serving import sdk, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The SDK's view of completions.
 
-THINK, END_THINK = 258, 259
+THINK, END_THINK, TOOL_CALL = 258, 259, 260
 HELLO = [{"role": "user", "content": "Hello"}]
 OPENING = "{{ {True: '<think>\\n', False: '<think></think>'}.get(enable_thinking, '') }}"
+OPENING = "{% for each in documents or () %}{{ each.text }}{% endfor %}" + OPENING
 CITY = {
     "type": "object",
     "properties": {"city": {"enum": ["Oslo", "Lima"]}},
@@ -81,6 +83,50 @@ def test_reasoning_is_split_from_the_answer(http, thinking, text, reasoning):
     extra = saying(text, chat_template_kwargs={"enable_thinking": thinking})
     message = chat(http, extra_body=extra).message
     assert (message.content, getattr(message, "reasoning_content", None)) == ("Yes", reasoning)
+
+
+def test_a_chats_stops_apply_to_its_answer_and_its_reasoning_is_counted(http):
+    reasoning = "<think>\nQuestion: why?\n</think>"
+    body = {"messages": HELLO} | saying(f"{reasoning}\n\nSo. Question: no")
+
+    def ask(**more):
+        reply = http.post("/v1/chat/completions", json=body | more).json()
+        return reply["choices"][0]["message"], reply["usage"]["completion_tokens_details"]
+
+    message, details = ask(stop=["Question:", "\n"])
+    assert (message["reasoning"], message["content"]) == ("Question: why?", "So. ")
+    assert details == {"reasoning_tokens": len(reasoning)}  # It spells the tags byte by byte.
+    assert ask(stop="</think>")[0]["content"] is None
+    assert ask(include_reasoning=False)[0] == {"role": "assistant", "content": "So. Question: no"}
+
+
+def test_effort_and_documents_reach_the_template(http):
+    def prompt(**more):
+        tokens = http.post("/tokenize", json={"messages": HELLO} | more).json()["tokens"]
+        return http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
+
+    assert prompt(reasoning_effort="none").endswith("<think></think>")
+    assert prompt(reasoning_effort="high").endswith("<think>\n")
+    assert prompt(documents=[{"text": "Moon"}]).endswith("Moon")
+
+
+@pytest.mark.parametrize("bias", [-100, 100])
+def test_with_tools_and_a_format_the_model_may_call_or_answer(http, bias):
+    form = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"const": 7}}}
+    options = {"tools": TOOLS[1:], "parallel_tool_calls": False, "response_format": form}
+    message = chat(http, logit_bias={THINK: -100, TOOL_CALL: bias}, **options).message
+    names = [call.function.name for call in message.tool_calls or ()]
+    assert (message.content, names) == ((None, ["now"]) if bias > 0 else ("7", []))
+
+
+def test_allowed_tools_narrow_the_choice_and_a_call_has_only_the_listed_keys(http):
+    sun = {"name": "sun", "parameters": {"properties": CITY["properties"], "required": ["city"]}}
+    tools = [{"type": "function", "function": sun}, TOOLS[1]]
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools[:1]}}
+    options = {"tools": tools, "tool_choice": choice, "parallel_tool_calls": False}
+    for seed in range(3):
+        (call,) = chat(http, seed=seed, logit_bias={THINK: -100}, **options).message.tool_calls
+        jsonschema.validate(json.loads(call.function.arguments), CITY)
 
 
 def test_a_schema_holds_the_answer_and_leaves_the_reasoning_free(http):
@@ -240,7 +286,7 @@ ANYTHING = st.recursive(
     ),
     max_leaves=6,
 )
-BODIES = (schema.CompletionBody, schema.ChatBody, schema.Templated, schema.DetokenizeBody)
+BODIES = (schema.CompletionBody, schema.ChatBody, Templated, schema.DetokenizeBody)
 FIELDS = sorted({name for body in BODIES for name in body.__struct_fields__})
 
 

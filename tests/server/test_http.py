@@ -128,6 +128,32 @@ def test_a_stream_is_data_lines_that_end_in_done(http):
         ("completions", b"{", 400, "JSON"),
         ("completions", b"[" * 100_000, 400, "JSON"),
         ("completions", b'{"prompt": "\xff"}', 400, "JSON"),
+        ("completions", b'{"prompt": "a\\ud83d"}', 400, "lone surrogate"),
+        ("completions", b'{"prompt": "\\ude00a"}', 400, "lone surrogate"),
+        ("completions", b'{"x": [' + b"[]," * 600_000 + b"0]}", 400, "524288 strings, lists"),
+        ("completions", b'{"x": [' + b"0," * 2_200_000 + b"0]}", 400, "2097152 values"),
+        ("completions", {"prompt": "a", "cache_salt": ""}, 400, "cache_salt"),
+        ("completions", {"prompt": "a", "logprob_token_ids": [1]}, 400, "logprob_token_ids is"),
+        ("completions", {"prompt": "a", "typical_p": 0.5}, 400, "typical_p is not"),
+        (
+            "completions",
+            {"prompt": "a", "structured_outputs": {"whitespace_pattern": ""}},
+            400,
+            "whi",
+        ),
+        (
+            "chat/completions",
+            {"messages": HELLO, "thinking_token_budget": 5},
+            400,
+            "thinking_token",
+        ),
+        (
+            "chat/completions",
+            {"messages": HELLO, "reasoning_effort": "low"},
+            400,
+            "no reasoning_eff",
+        ),
+        ("chat/completions", {"messages": HELLO, "documents": [{"a": "b"}]}, 400, "no documents"),
         ("completions", b" " * (17 << 20), 413, "16 MiB"),
         ("completions", {}, 400, "prompt"),
         ("completions", {"prompt": "", "stream": True}, 400, "empty"),
@@ -159,6 +185,56 @@ def test_bad_input_is_an_openai_error(http, path, body, status, cause):
     error = reply.json()["error"]
     assert (reply.status_code, set(error)) == (status, {"message", "type", "param", "code"})
     assert cause in error["message"]
+
+
+@pytest.mark.parametrize("length", [400, 100_000])
+def test_agents_can_tell_a_prompt_that_is_too_long(http, qwen, length):
+    with pytest.raises(openai.BadRequestError, match="maximum context length is 320") as raised:
+        messages = [{"role": "user", "content": "x" * length}]
+        sdk(http).chat.completions.create(model=str(qwen), messages=messages)
+    assert raised.value.code == "context_length_exceeded"
+    reply = http.post("/v1/completions", json={"prompt": ["a", "x" * length]})
+    assert reply.json()["error"]["code"] == "context_length_exceeded"
+
+
+def test_other_servers_names_are_honoured_and_unknown_ones_are_named(http):
+    def complete(**body):
+        return http.post("/v1/completions", json={"prompt": "Hi"} | body)
+
+    forms = [{"grammar": 'root ::= "7"'}, {"json_schema": {"const": 7}}, {"regex": "7"}]
+    forms += [{"ebnf": 'root ::= "7"', "grammar": ""}]
+    forms += [{"response_format": {"type": "json_object", "schema": {"const": 7}}}]
+    assert [complete(**form).json()["choices"][0]["text"] for form in forms] == ["7"] * 5
+    reply = complete(
+        n_predict=3, top_k=40.0, ignore_eos=True, request_id="r", tempreture=1, mirostat=0
+    )
+    assert (reply.json()["usage"]["completion_tokens"], reply.json()["id"]) == (3, "cmpl-r")
+    assert reply.headers["X-Ignored-Fields"] == "tempreture"
+
+
+def test_token_ids_are_returned_if_asked_for(http, qwen):
+    body = {"prompt": [40, 41], "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+    (choice,) = http.post("/v1/completions", json=body).json()["choices"]
+    assert choice["prompt_token_ids"] == [40, 41]
+    assert choice["token_ids"] == hf.greedy(qwen, [40, 41], 16, ignore_eos=True)
+    reply = http.post(
+        "/v1/chat/completions", json=body | {"messages": HELLO, "max_tokens": 9}
+    ).json()
+    expected = hf.greedy(qwen, reply["prompt_token_ids"], 9, ignore_eos=True)
+    assert reply["choices"][0]["token_ids"] == expected
+
+
+def test_a_large_reply_of_scored_samples_is_whole(http):
+    body = {"prompt": list(range(256)), "echo": True, "logprobs": 20, "n": 24, "max_tokens": 2}
+    reply = http.post("/v1/completions", json=body | {"ignore_eos": True})
+    scores = [choice["logprobs"]["token_logprobs"] for choice in reply.json()["choices"]]
+    assert len(reply.content) > 1 << 20 and [len(each) for each in scores] == [258] * 24
+    assert all(each[:256] == scores[0][:256] for each in scores)
+
+
+def test_a_histograms_bounds_are_round(http):
+    bounds = set(re.findall(r'le="([^"]+)"', http.get("/metrics").text))
+    assert "0.3" in bounds and max(map(len, bounds)) <= 6
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -235,7 +311,8 @@ def test_a_full_queue_a_deadline_and_resizing(qwen):
             {"prompt": "Hi", "max_tokens": 2},
         )
         os.kill(pid, signal.SIGSTOP)
-        assert http.post("/v1/completions", json=body | {"timeout_s": 0.1}).status_code == 504
+        late = http.post("/v1/completions", json=body | {"timeout_s": 0.1})
+        assert (late.status_code, late.headers["x-should-retry"]) == (504, "false")
         metrics = dict(re.findall(r"vllm:(\w+_sum)\S* (\S+)", http.get("/metrics").text))
         assert float(metrics["request_queue_time_seconds_sum"]) >= 0.1
         assert float(metrics["time_to_first_token_seconds_sum"]) == 0
@@ -272,10 +349,14 @@ def test_ctrl_c_ends_open_streams_the_server_and_its_workers(qwen):
         options = GREEDY | {"max_tokens": 300, "n": 128, "stream": True}
         stream = sdk(http).completions.create(model=str(qwen), prompt="Hi", **options)
         next(stream)
+        stalled = socket.create_connection((http.base_url.host, http.base_url.port))
+        stalled.sendall(b"POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
+        http.get("/health")
         process.send_signal(signal.SIGINT)
         with pytest.raises(openai.APIError, match="closed"):
             list(stream)
         process.wait(60)
+        stalled.close()
         assert "Traceback" not in process.log()
         assert not any(map(psutil.pid_exists, pids))
 

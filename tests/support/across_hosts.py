@@ -2,7 +2,11 @@
 
 import asyncio
 import json
+import os
 import sys
+from pathlib import Path
+
+import psutil
 
 from nebulajax import ConfigError, SamplingParams
 from nebulajax.sched.moves import Mover
@@ -43,6 +47,7 @@ def main(model):
         eventually(lambda: {each["state"] for each in llm.stats()["workers"]} == {"ready"}, 120)
 
     with two_hosts.cluster(cpus=4) as other:
+        os.environ["HF_TOKEN"] = "ours"  # Only now, so that Ray's processes lack it.
         try:
             start(target_workers=9)
         except ConfigError as error:
@@ -51,6 +56,16 @@ def main(model):
         Mover._costs_ns = lambda *_: (1e6, 1e7)  # noqa: SLF001
         with start() as llm:
             scenario("apart", llm)
+            workers = [psutil.Process(each["pid"]) for each in llm.stats()["workers"]]
+            processes = [psutil.Process(), *workers]
+            scores = [Path(f"/proc/{each.pid}/oom_score_adj").read_text() for each in processes]
+            tokens = [each.environ().get("HF_TOKEN") for each in workers]
+            inherited = {
+                "nice": [each.nice() for each in processes],
+                "oom": scores,
+                "token": tokens,
+            }
+            print(json.dumps({"inherited": inherited}))
             llm.add_worker("draft"), llm.add_worker("target")
             scenario("spread", llm)
             scenario("drained", llm, lambda: llm.remove_worker(remote_target(llm)))

@@ -13,7 +13,7 @@ CALLED = ("f", {"x": "</tool_call>"})
 def split(pieces, is_thinking=False, most_calls=None):
     parser = ReplyParser(is_thinking=is_thinking, most_calls=most_calls)
     parts = [parser.push(piece, is_last=n == len(pieces)) for n, piece in enumerate(pieces, 1)]
-    calls = [(c.name, json.loads(bytes(c.arguments))) for each in parts for c in each.calls]
+    calls = [(c.name, json.loads(c.arguments)) for each in parts for c in each.calls]
     return "".join(p.reasoning for p in parts), "".join(p.content for p in parts), calls
 
 

@@ -1,16 +1,19 @@
 """What runs under Ray: an agent on each host, and a claim on each worker's resources."""
 
+import contextlib
 import itertools
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import ray
 
 from nebulajax.engine.cluster.door import Door
 from nebulajax.engine.host import Host
+from nebulajax.hardware.allowance import free_host_bytes
 from nebulajax.hardware.cards import Device
 from nebulajax.hardware.discovery import Machine, inspect_machine, visible_ids
-from nebulajax.hardware.free_memory import free_host_bytes
 from nebulajax.planning.placement import place
 from nebulajax.planning.plan import HostState, Planner, WorkerPlan
 from nebulajax.protocol.messages import Role
@@ -42,8 +45,14 @@ class Claim:
 class Agent(Host):
     """Ray ends it with the engine, and its workers and stores end with it."""
 
-    def __init__(self) -> None:
+    def __init__(self, hub_token: str | None) -> None:
         super().__init__()
+        if hub_token:
+            os.environ.setdefault("HF_TOKEN", hub_token)
+        # Ray marks its processes as the first to kill when memory runs out.
+        with contextlib.suppress(OSError):
+            rays_own = Path(f"/proc/{os.getppid()}/oom_score_adj").read_text()
+            Path("/proc/self/oom_score_adj").write_text(rays_own)
         transformers_import.hides_torch = True
         self._doors: dict[int, Door] = {}
 

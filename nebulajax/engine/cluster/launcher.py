@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+import huggingface_hub
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -240,7 +241,10 @@ class RayLauncher:
     def _open(self, claimed: Claimed) -> _Node:
         there = NodeAffinitySchedulingStrategy(claimed.node, soft=False)
         options = {"num_cpus": 0, "max_concurrency": _AGENT_THREADS, "scheduling_strategy": there}
-        agent = ray.remote(Agent).options(**options).remote()
+        # Ray would make it, and so its workers, nicer by 15, which only root could undo.
+        options["runtime_env"] = {"env_vars": {"RAY_worker_niceness": "0"}}
+        # As an argument, since Ray shows a runtime environment to all who may see the cluster.
+        agent = ray.remote(Agent).options(**options).remote(huggingface_hub.get_token())
         copies = threading.Semaphore(_COPIES_AT_ONCE)
         node = self._nodes[claimed.node] = _Node(
             claimed.node, len(self._numbered), claimed.address, agent, copies

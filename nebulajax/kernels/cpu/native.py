@@ -5,7 +5,6 @@ import ctypes
 import dataclasses
 import functools
 import mmap
-import os
 from pathlib import Path
 
 import jax
@@ -13,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, Shaped, UInt8
 
+from nebulajax.hardware.allowance import usable_threads
 from nebulajax.kernels.ragged import Ragged
 from nebulajax.kernels.reference import Kernels, Queries
 from nebulajax.kv.device import LayerCache, Layers, Layout, Tokens
@@ -26,8 +26,7 @@ Packed = Shaped[Array, "streams panels in/streams panel"]
 def load(path: Path) -> ctypes.CDLL:
     """Loads the library, and gives it a thread for each core that this process may use."""
     library = ctypes.CDLL(str(path))
-    has_affinity = hasattr(os, "sched_getaffinity")
-    library.NebulaStartThreads(len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count())
+    library.NebulaStartThreads(usable_threads())
     for name in ("NebulaMatmul", "NebulaAttention", "NebulaGather"):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     return library

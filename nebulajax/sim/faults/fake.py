@@ -155,6 +155,8 @@ class FakeWorker:
             chosen = [
                 messages.NOT_FINITE if at == broken else choice(each, key) for at, each in sampled
             ]
+            if key in world.undecided:
+                chosen = chosen[: world.random.randint(0, len(chosen))]
         cache.write(layout.device_pages, row.start, entries)
         return chosen, entries
 

@@ -9,7 +9,7 @@ from nebulajax.kv.banks import BankState
 from nebulajax.kv.pages import pages_for
 from nebulajax.planning import modes
 from nebulajax.protocol.messages import Input, Job, Limits, Role, Sampling
-from nebulajax.sched.interface import LaneSpec, Settings, StoreSpec, Submit
+from nebulajax.sched.interface import LaneSpec, Origin, Settings, StoreSpec, Submit
 from nebulajax.sched.profile import ModelProfile, Point
 from nebulajax.sim.faults.cluster import Cluster
 from nebulajax.sim.faults.fake import VOCAB
@@ -66,10 +66,17 @@ def settings(
 
 
 def submit(
-    request: int, prompt: list[int], max_tokens: int, stop_token_ids: Iterable[int] = ()
+    request: int,
+    prompt: list[int],
+    max_tokens: int,
+    stop_token_ids: Iterable[int] = (),
+    **origin: Any,
 ) -> Submit:
     """The sampling key tells the fake device whose row it has."""
-    return Submit(request, prompt, max_tokens, Sampling(key=request), frozenset(stop_token_ids))
+    stops = frozenset(stop_token_ids)
+    return Submit(
+        request, prompt, max_tokens, Sampling(key=request), stops, origin=Origin(**origin)
+    )
 
 
 def run_schedule(seed: int) -> Cluster:
@@ -82,7 +89,8 @@ def run_schedule(seed: int) -> Cluster:
         cluster.at(pick.randint(0, pick.choice([30, 300, 1500]) * MS), _strike, pick, cluster)
     cluster.run().check_the_end()
     counters = cluster.scheduler.counters
-    if cluster.agreement == 1 and not (cluster.settings.lookup or cluster.not_finite):
+    is_plain = not (cluster.settings.lookup or cluster.not_finite or cluster.undecided)
+    if cluster.agreement == 1 and is_plain:
         assert counters.accepted_tokens == counters.proposed_tokens, "a perfect draft was rejected"
     counted = ("preemptions", "migrations", "cached_tokens", "moves_copied", "moves_recomputed")
     inputs = [send.command for send in cluster.sent if isinstance(send.command, Input)]
@@ -132,7 +140,8 @@ def _draw_cluster(pick: random.Random, seed: int, variant: str) -> Cluster:
 def _draw_requests(pick: random.Random, cluster: Cluster) -> None:
     context = cluster.settings.workers[-1][Role.TARGET].limits.context
     spread_ns = pick.choice([0, 50 * MS, 1000 * MS])
-    for index in range(pick.randint(1, 14)):
+    count = pick.randint(1, 14)
+    while (index := len(cluster.requests)) < count:
         prompt = pick.choices(range(VOCAB), k=pick.randint(1, pick.choice([4, context - 1])))
         if index and pick.random() < 0.5:
             shared = cluster.truth[pick.randrange(index)][: pick.randint(1, context)]
@@ -140,13 +149,19 @@ def _draw_requests(pick: random.Random, cluster: Cluster) -> None:
         room, arrival_ns = context - len(prompt), pick.randint(0, spread_ns)
         max_tokens = pick.choice([room, pick.randint(1, room), pick.randint(1, min(room, 20))])
         stops = pick.choice([(), (), (0,), (1, 2, 3)])
-        cluster.submit(arrival_ns, submit(index, prompt, max_tokens, stops))
-        if (luck := pick.random()) < 0.25:
-            cluster.cancel(arrival_ns + pick.randint(0, pick.choice([5, 100, 600]) * MS), index)
-        elif luck < 0.28:
-            cluster.killers[index] = pick.choice(list(Job))
-        elif luck < 0.31:
-            cluster.not_finite[index] = len(prompt) + pick.randrange(max_tokens)
+        samples = pick.choice([1, 1, 1, 1, 1, 2, 6])
+        origin = {"client": pick.choice("aab"), "call": pick.choice([None, None, 0])}
+        origin |= {"leader": index, "call": index} if samples > 1 else {}
+        for own in range(index, index + samples):
+            cluster.submit(arrival_ns, submit(own, prompt, max_tokens, stops, **origin))
+            if (luck := pick.random()) < 0.25:
+                cluster.cancel(arrival_ns + pick.randint(0, pick.choice([5, 100, 600]) * MS), own)
+            elif luck < 0.28:
+                cluster.killers[own] = pick.choice(list(Job))
+            elif luck < 0.31:
+                cluster.not_finite[own] = len(prompt) + pick.randrange(max_tokens)
+            elif luck < 0.36:
+                cluster.undecided.add(own)
 
 
 def _strike(pick: random.Random, cluster: Cluster) -> None:

@@ -49,6 +49,7 @@ class World:
         self.inbox: list[Event] = []  # The scheduler's.
         self.killers: dict[int, Job] = {}  # Requests, and the job in which each kills its worker.
         self.not_finite: dict[int, int] = {}  # Requests, and the position that has no choice.
+        self.undecided: set[int] = set()  # Requests whose grammars are often not ready.
         self.entries: dict[int, list[int]] = {}  # Each request's right KV.
         self.overlaps: set[frozenset[BankState]] = set()
         self._stores: dict[tuple[int, Role], Memory] = {}

@@ -2,6 +2,7 @@
 
 import random
 
+from nebulajax.batch.answering import warn_of_unused
 from nebulajax.batch.prompt_file import PromptFile
 from nebulajax.errors import ConfigError
 from nebulajax.tools.bench.load import Prompt
@@ -15,6 +16,7 @@ def read_prompts(file: PromptFile) -> list[Prompt]:
         if entry.error:
             raise ConfigError(f"{file.path}, line {entry.line} {entry.error}.")
         prompts.append(entry.messages or entry.prompt or "")
+    warn_of_unused(file)
     return prompts
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from nebulajax.batch.answering import warn_of_unused
 from nebulajax.batch.prompt_file import Entry, PromptFile
 from nebulajax.engine.prompts import check_ids
 from nebulajax.errors import ConfigError, RequestError
@@ -41,6 +42,7 @@ def split_prompts(
             too_long += 1
         else:
             prompts[hashlib.sha256(msgspec.json.encode([seed, ids])).digest()] = ids
+    warn_of_unused(file)
     left_out = f"{too_long} of {entries} prompts have over {longest} tokens, and are left out"
     if len(prompts) < LEAST_PROMPTS:
         raise ConfigError(

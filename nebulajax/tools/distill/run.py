@@ -102,9 +102,9 @@ def _settle(config: Config, prompts: PromptFile, options: Options) -> tuple[file
         )
     template, longest = options.chat_template_kwargs, min(options.max_prompt_tokens, room)
     split = split_prompts(prompts, models[Role.TARGET].checkpoint, template, longest, options.seed)
-    start = config.model if role is Role.TARGET else str(config.draft_model)
+    start = config.pinned_model if role is Role.TARGET else str(config.draft_model)
     asking = files.Asking(
-        model=_lasting(config.model),
+        model=_lasting(config.pinned_model),
         prompts=split.digest,
         samples=options.samples or min(-(-_ENOUGH_ANSWERS // len(split.training)), _MOST_SAMPLES),
         max_tokens=options.max_tokens,

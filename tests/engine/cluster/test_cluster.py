@@ -49,6 +49,11 @@ def test_kv_is_copied_from_a_drained_host_and_recomputed_for_a_lost_one(outcomes
     assert killed["moves_recomputed"] > cut["moves_recomputed"] > drained["moves_recomputed"]
 
 
+def test_workers_get_our_token_and_not_rays_niceness_or_oom_score(outcomes):
+    nice, oom, token = outcomes["inherited"].values()
+    assert len(set(nice)) == len(set(oom)) == 1 and token == ["ours"] * 2
+
+
 def test_too_few_resources_are_named(outcomes):
     assert "room for another target worker, which needs 1 CPU" in outcomes["too many"]
 

@@ -1,0 +1,114 @@
+"""Sends a reply over HTTP, whole or as events, and an error in OpenAI's shape."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Iterator
+from typing import Any
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response, StreamingResponse
+
+from nebulajax.engine.fields import Json
+from nebulajax.errors import ContextError, EngineError, NebulaError
+from nebulajax.outputs import Delta
+from nebulajax.server.replies import Reply, error_body
+
+_Deltas = AsyncGenerator[Delta, None]
+
+_JSON = "application/json"
+_LARGE_BYTES = 1 << 20
+
+
+def json_response(payload: Json, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(payload), status, media_type=_JSON)
+
+
+class EventStream(StreamingResponse):
+    """Closes its events however it ends, which cancels their requests at once."""
+
+    def __init__(
+        self, deltas: _Deltas, reply: Reply, include_usage: bool, held: contextlib.ExitStack
+    ) -> None:
+        self._events, self._held = _events(deltas, reply, include_usage), held
+        super().__init__(self._events, 200, {"Cache-Control": "no-cache"}, "text/event-stream")
+
+    async def __call__(self, *arguments: Any) -> None:  # type: ignore[override]
+        with self._held:
+            async with contextlib.aclosing(self._events):
+                await super().__call__(*arguments)
+
+
+async def _events(
+    deltas: _Deltas, reply: Reply, include_usage: bool
+) -> AsyncGenerator[bytes, None]:
+    def event(payload: Json) -> bytes:
+        return b"data: " + msgspec.json.encode(payload) + b"\n\n"
+
+    try:
+        async with contextlib.aclosing(deltas):
+            async for delta in deltas:
+                if chunk := await _add(reply, delta):
+                    yield event(chunk)
+        if include_usage:
+            yield event(reply.usage_chunk())
+    except (NebulaError, HTTPException) as error:
+        # Clients would take a stream that just ends for a whole one.
+        yield event(_describe_error(error)[0])
+    yield b"data: [DONE]\n\n"
+
+
+async def _add(reply: Reply, delta: Delta) -> Json | None:
+    """A prompt's scores are too many for the event loop."""
+    return await asyncio.to_thread(reply.add, delta) if delta.prompt_logprobs else reply.add(delta)
+
+
+async def whole_response(request: Request, deltas: _Deltas, reply: Reply) -> Response:
+    async def generate() -> Response:
+        async with contextlib.aclosing(deltas):
+            async for delta in deltas:
+                await _add(reply, delta)
+        pieces, content = reply.whole(), bytearray()
+        for piece in pieces:
+            content += piece
+            if len(content) > _LARGE_BYTES:
+                return StreamingResponse(_in_turns(bytes(content), pieces), media_type=_JSON)
+        return Response(bytes(content), media_type=_JSON)
+
+    # With the body read, the only message that can still come is the client's disconnect.
+    generating, leaving = asyncio.create_task(generate()), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([generating, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not generating.done():
+            raise ClientDisconnect
+        return generating.result()
+    finally:
+        generating.cancel()
+        leaving.cancel()
+
+
+async def _in_turns(first: bytes, rest: Iterator[bytes]) -> AsyncGenerator[bytes, None]:
+    yield first
+    for piece in rest:
+        yield piece
+        await asyncio.sleep(0)
+
+
+def _describe_error(error: Exception) -> tuple[Json, int]:
+    if isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    else:
+        status, message = 503 if isinstance(error, EngineError) else 400, str(error)
+    code = "context_length_exceeded" if isinstance(error, ContextError) else ""
+    return error_body(message, status, getattr(error, "param", None), code), status
+
+
+async def error_response(request: Request, error: Exception) -> Response:
+    # Or its frames, and the body in them, would live until the collector next ran.
+    error.__traceback__ = error.__context__ = None
+    response = json_response(*_describe_error(error))
+    response.headers.update(getattr(error, "headers", None) or {})
+    if response.status_code == 503:
+        response.headers["Retry-After"] = "5"
+    return response

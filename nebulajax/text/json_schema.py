@@ -1,0 +1,126 @@
+"""Restates a JSON schema in the keywords that llguidance enforces, without letting more through."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+Schema = dict[str, Any]
+
+_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6"}
+_FORMATS |= {"uuid", "uri"}  # Any other is only a note, as the standard has it.
+_NOTES = {"title", "description", "examples", "default", "$comment", "x-guidance"}
+_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_CHOICES = ("anyOf", "oneOf")
+_PARTS = ("allOf", *_CHOICES)
+_VALUES = ("items", "prefixItems", "additionalItems", "additionalProperties")
+_ON_OTHER_KEYS = {"additionalProperties", "patternProperties", "unevaluatedProperties"}
+_ON_OTHER_KEYS |= {"propertyNames", "minProperties"}
+_LOOKAROUND = re.compile(r"\(\?<?[=!]")
+
+
+def restated(root: Schema) -> Any:
+    """A model invents keys where it may, so an object that lists its keys gets no others."""
+    return _Restater(root).visit(root)
+
+
+class _Restater:
+    def __init__(self, root: Schema) -> None:
+        self._root = root
+        # These are only parts of some object, which is closed as a whole, where they meet.
+        self._parts = {id(part) for each in _walk(root) for part in self._parts_of(each)}
+
+    def visit(self, node: Any) -> Any:
+        if isinstance(node, list):
+            return list(map(self.visit, node))
+        if not isinstance(node, dict):
+            return node
+        if node.get("not") in ({}, True):
+            return False
+        own = {name: value for name, value in node.items() if name not in _NOTES}
+        for name in own.keys() & _MAPS:
+            if isinstance(own[name], dict):
+                own[name] = {key: self.visit(each) for key, each in own[name].items()}
+        for name in own.keys() & {*_PARTS, *_VALUES}:
+            own[name] = self.visit(own[name])
+        if isinstance(own.get("anyOf"), list):  # As pydantic's Decimal has, beside a number.
+            own["anyOf"] = [each for each in own["anyOf"] if not _looks_around(each)] or own[
+                "anyOf"
+            ]
+        if own.get("format") not in tuple(_FORMATS):
+            own.pop("format", None)
+        elif _looks_around(own):  # zod spells its formats out once more.
+            del own["pattern"]
+        if own.get("uniqueItems") is False:
+            del own["uniqueItems"]
+        if "propertyNames" in own:
+            self._restate_names(own)
+        if id(node) not in self._parts:
+            self._close(node, own)
+        return own
+
+    def _close(self, node: Schema, own: Schema) -> None:
+        whole = [node, *self._parts_of(node)]
+        names = [name for each in whole for name in each.get("properties") or ()]
+        if names and all(_ON_OTHER_KEYS.isdisjoint(each) for each in whole):
+            names += [name for each in whole for name in each.get("required") or ()]
+            own["properties"] = dict.fromkeys(names, True) | own.get("properties", {})
+            own["additionalProperties"] = False
+
+    def _restate_names(self, own: Schema) -> None:
+        """What cannot be restated stays, for llguidance to refuse by name."""
+        names = self._target(own["propertyNames"]) or own["propertyNames"]
+        rules = {} if names is True else self.visit(names)
+        if not isinstance(rules, dict) or rules.pop("type", "string") != "string":
+            return
+        values = own.get("additionalProperties", True)
+        if rules and ("properties" in own or "patternProperties" in own):
+            return
+        if rules.keys() == {"enum"}:
+            own |= {"properties": dict.fromkeys(rules["enum"], values)}
+        elif rules.keys() == {"pattern"}:
+            own |= {"patternProperties": {rules["pattern"]: values}}
+        elif rules:
+            return
+        own["additionalProperties"] = False if rules else values
+        del own["propertyNames"]
+
+    def _parts_of(self, node: Schema) -> list[Schema]:
+        """The other schemas that describe the same value, if several do at once."""
+        count = sum(name in node for name in ("properties", "required", "$ref", *_CHOICES))
+        if count + len(node.get("allOf") or ()) < 2:
+            return []
+        found, pending = {id(node): node}, [node]
+        while pending:
+            each = pending.pop(0)
+            for part in [self._target(each), *(p for name in _PARTS for p in each.get(name) or ())]:
+                if isinstance(part, dict) and id(part) not in found:
+                    found[id(part)] = part
+                    pending.append(part)
+        return list(found.values())[1:]
+
+    def _target(self, node: Any) -> Any:
+        """Of its `$ref`, if it has one into this schema."""
+        reference = node.get("$ref") if isinstance(node, dict) else None
+        if not (isinstance(reference, str) and reference.startswith("#")):
+            return None
+        target: Any = self._root
+        for step in reference.split("/")[1:]:
+            key = step.replace("~1", "/").replace("~0", "~")
+            target = target.get(key) if isinstance(target, dict) else None
+        return target
+
+
+def _walk(node: Any) -> Iterator[Schema]:
+    if isinstance(node, list):
+        for each in node:
+            yield from _walk(each)
+    elif isinstance(node, dict):
+        yield node
+        for name in (*_PARTS, *_VALUES):
+            yield from _walk(node.get(name))
+        for name in _MAPS:
+            yield from _walk(list(node[name].values()) if isinstance(node.get(name), dict) else [])
+
+
+def _looks_around(node: Any) -> bool:
+    return isinstance(node, dict) and bool(_LOOKAROUND.search(str(node.get("pattern", ""))))
