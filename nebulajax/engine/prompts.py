@@ -56,7 +56,7 @@ class Checker:
             encode = self._model.tokenizer.encode
             token_ids = encode(prompt, self._context, must_fit=True) if prompt else []
         elif isinstance(prompt, Iterable) and not isinstance(prompt, bytes | dict):
-            token_ids = list(prompt)
+            token_ids = prompt if isinstance(prompt, list) else list(prompt)
         else:
             raise RequestError("A prompt must be a string or a list of token ids.", "prompt")
         if not token_ids:

@@ -1,46 +1,19 @@
 """Carries one call's deltas from the engine's thread to its caller."""
 
 import asyncio
-import collections
 import contextlib
 import dataclasses
-import functools
 import queue
-import weakref
 from collections.abc import AsyncGenerator, Iterator
 
 from nebulajax.engine.loop import Engine
+from nebulajax.engine.mailbox import Inbox
 from nebulajax.engine.prompts import Checked
 from nebulajax.engine.samples import Deliver, Sample, make_samples
 from nebulajax.outputs import CompletionOutput, Delta, RequestOutput
 from nebulajax.text.progress import progress
 
-_DELTAS_A_TURN = 32  # A caller that has fallen behind must not keep its event loop from others.
-
-
-class _Mailbox:
-    """Wakes an event loop once for all that a batch gives its streams, not once for each."""
-
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop = weakref.proxy(loop)
-        self._letters: collections.deque[tuple[Deliver, Delta | Exception]] = collections.deque()
-        self._is_due = False
-
-    def post(self, put: Deliver, delta: Delta | Exception) -> None:
-        self._letters.append((put, delta))
-        if not self._is_due:
-            self._is_due = True
-            with contextlib.suppress(RuntimeError, ReferenceError):  # Nobody listens any more.
-                self._loop.call_soon_threadsafe(self._hand_out)
-
-    def _hand_out(self) -> None:
-        self._is_due = False
-        while self._letters:
-            put, delta = self._letters.popleft()
-            put(delta)
-
-
-_mailboxes = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Mailbox]()
+_DELTAS_A_TURN = 32  # A call with many outputs must not keep its event loop from others.
 
 
 class Stream:
@@ -50,23 +23,22 @@ class Stream:
         self.prompt_token_ids = [each.token_ids for each in prompts]
         self.has_started = False
         self.client = ""  # The engine is shared fairly between clients.
+        self.rest_s = 0.0  # As in `Inbox`.
         self._owner = owner  # Dropping the LLM would close the engine.
         self._engine, self._prompts = engine, prompts
 
     async def __aiter__(self) -> AsyncGenerator[Delta, None]:
-        loop = asyncio.get_running_loop()
-        mailbox = _mailboxes.get(loop) or _mailboxes.setdefault(loop, _Mailbox(loop))
-        deltas: asyncio.Queue[Delta | Exception] = asyncio.Queue()
-        with self._running(functools.partial(mailbox.post, deltas.put_nowait)) as samples:
-            unfinished, unscored, taken = len(samples), _unscored(samples), 0
+        inbox = Inbox(self.rest_s)
+        with self._running(inbox.post) as samples:
+            unfinished, unscored = len(samples), _unscored(samples)
             while unfinished:
-                delta = _unless_error(await deltas.get())
-                if unscored and (sample := unscored.pop((delta.prompt_index, delta.index), None)):
-                    delta = await asyncio.to_thread(_with_prompt_scores, delta, sample)
-                unfinished -= delta.finish_reason is not None
-                yield delta
-                if (taken := 0 if deltas.empty() else taken + 1) % _DELTAS_A_TURN == 0 and taken:
-                    await asyncio.sleep(0)
+                for count, delta in enumerate(map(_unless_error, await inbox.take()), 1):
+                    if unscored and (own := unscored.pop((delta.prompt_index, delta.index), None)):
+                        delta = await asyncio.to_thread(_with_prompt_scores, delta, own)
+                    unfinished -= delta.finish_reason is not None
+                    yield delta
+                    if count % _DELTAS_A_TURN == 0:
+                        await asyncio.sleep(0)
 
     def wait(self, use_tqdm: bool) -> list[RequestOutput]:
         """As `collect`, for a caller with no event loop."""

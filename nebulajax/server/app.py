@@ -22,6 +22,7 @@ from nebulajax.engine.stream import Stream
 from nebulajax.errors import NebulaError, RequestError
 from nebulajax.protocol.messages import Role
 from nebulajax.server import schema
+from nebulajax.server.backlog import client_of
 from nebulajax.server.monitor import Monitor
 from nebulajax.server.replies import ChatReply, CompletionReply, Reply
 from nebulajax.server.responses import EventStream, error_response, json_response, whole_response
@@ -31,6 +32,9 @@ from nebulajax.server.uploads import Uploads
 _Endpoint = Callable[[Request], Awaitable[Response]]
 
 _MOST_NAMED = 32
+# Several times what a chunk costs. With many streams their chunks then grow, and the event loop has
+# time left to accept and to refuse.
+_REST_S = 0.0004
 
 
 class _Opened(NamedTuple):
@@ -82,14 +86,16 @@ class _Routes:
 
     def generating(self, open_request: Callable[[Json], _Opened]) -> _Endpoint:
         async def endpoint(request: Request) -> Response:
-            arrival_s, client, backlog = time.monotonic(), _client(request), self._monitor.backlog
+            arrival_s, backlog = time.monotonic(), self._monitor.backlog
+            address = request.client.host if request.client else ""
+            client = client_of(address, request.headers.get("x-forwarded-for", ""))
             with contextlib.ExitStack() as preparing:
                 body, stream, reply, ignored = await self._uploads.prepare(
                     request,
                     lambda raw: open_request(self._fields(raw)),
                     on_arrival=lambda: preparing.enter_context(backlog.preparing(client)),
                 )
-            stream.client = client
+            stream.client, stream.rest_s = client, _REST_S
             with contextlib.ExitStack() as held:
                 held.enter_context(backlog.holding(stream, body.n * len(stream.prompt_token_ids)))
                 deltas = self._monitor.watch(stream, body.n, arrival_s)
@@ -223,12 +229,6 @@ class _Routes:
 
     def _reply_arguments(self, body: schema.GenerationBody, stream: Stream) -> tuple[Any, ...]:
         return body, self._names[0], self._target, stream.prompt_token_ids
-
-
-def _client(request: Request) -> str:
-    """A proxy's word is taken, since a false one gains no more than a share of the engine."""
-    forwarded = request.headers.get("x-forwarded-for", "").rpartition(",")[2].strip()
-    return forwarded or (request.client.host if request.client else "")
 
 
 def _ignored(fields: Json, *used: msgspec.Struct) -> str:

@@ -4,12 +4,26 @@ import collections
 import contextlib
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from starlette.exceptions import HTTPException
 
 from nebulajax.engine.stream import Stream
 
 _LONGEST_RETRY_S = 60
+
+
+class Refusal(NamedTuple):
+    retry_s: int
+
+    @property
+    def message(self) -> str:
+        return f"The queue is full; try again in {self.retry_s} s."
+
+
+def client_of(address: str, forwarded_for: str) -> str:
+    """A proxy's word is taken, since a false one gains no more than a share of the engine."""
+    return forwarded_for.rpartition(",")[2].strip() or address
 
 
 class Backlog:
@@ -23,6 +37,7 @@ class Backlog:
         self._accepted: dict[Stream, int] = {}
         self._by_client = collections.Counter[str]()  # Whatever each has open.
         self.refused, self.usual_wait_s = 0, 0.0
+        self.is_filling = False  # Over half full, when it was last asked.
 
     @contextlib.contextmanager
     def preparing(self, client: str) -> Iterator[None]:
@@ -54,14 +69,19 @@ class Backlog:
             del self._by_client[client]
 
     def _check(self, client: str, outputs: int) -> None:
+        if refusal := self.refusal(client, outputs):
+            raise HTTPException(429, refusal.message, {"Retry-After": str(refusal.retry_s)})
+
+    def refusal(self, client: str, outputs: int) -> Refusal | None:
         """An idle server takes any request. One that others have filled takes a modest client's."""
         self._accepted = {each: n for each, n in self._accepted.items() if not each.has_started}
         unfinished, admitted = self._in_engine()
         unfinished += self._preparing + sum(self._accepted.values())
         others = len(self._by_client) - (client in self._by_client)
         is_modest = others and 2 * (self._by_client[client] + outputs) * (others + 1) <= self._most
-        if unfinished and unfinished - admitted + outputs > self._most * (2 if is_modest else 1):
-            self.refused += 1
-            retry_s = min(max(math.ceil(self.usual_wait_s), 1), _LONGEST_RETRY_S)
-            message = f"The queue is full; try again in {retry_s} s."
-            raise HTTPException(429, message, {"Retry-After": str(retry_s)})
+        queued = unfinished - admitted + outputs
+        self.is_filling = 2 * queued > self._most
+        if not unfinished or queued <= self._most * (2 if is_modest else 1):
+            return None
+        self.refused += 1
+        return Refusal(min(max(math.ceil(self.usual_wait_s), 1), _LONGEST_RETRY_S))

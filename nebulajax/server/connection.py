@@ -5,8 +5,10 @@ way a reply's head and body go together, and so do the chunks of a stream that h
 """
 
 import asyncio
+from collections.abc import Callable
 from typing import Any
 
+import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 HEADERS_S = 20
@@ -18,8 +20,12 @@ _MOST_GATHERED = 1 << 16  # Bytes. Beyond them the transport must see how far be
 class Connection(H11Protocol):
     """httptools would parse faster, but with it uvicorn puts no bound on a request's headers."""
 
-    _headers_due: asyncio.TimerHandle | None = None
-    _reading_due: asyncio.TimerHandle | None = None
+    def __init__(self, shed: Callable[[bytes, str], tuple[bytes, bool] | None], **own: Any) -> None:
+        """`shed` is as in `shedding`, and the rest is uvicorn's."""
+        super().__init__(**own)
+        self._shed = shed
+        self._headers_due: asyncio.TimerHandle | None = None
+        self._reading_due: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: Any) -> None:
         gathering: Any = GatheringTransport(transport)
@@ -27,8 +33,17 @@ class Connection(H11Protocol):
         self._headers_due = self.loop.call_later(HEADERS_S, self.transport.close)
 
     def data_received(self, data: bytes) -> None:
-        """Whatever comes between requests is a head, or the rest of a body that was refused."""
+        is_idle = self.conn.their_state is h11.IDLE and not self.conn.trailing_data[0]
+        if is_idle and self.client and (shed := self._shed(data, self.client[0])):
+            self.transport.write(shed[0])
+            self._headers_due = _cancel(self._headers_due)
+            if shed[1]:
+                self.transport.close()
+            else:
+                self._headers_due = self.loop.call_later(HEADERS_S, self.transport.close)
+            return
         super().data_received(data)
+        # Whatever comes between requests is a head, or the rest of a body that was refused.
         if self.cycle and not self.cycle.response_complete:
             self._headers_due = _cancel(self._headers_due)
         elif not self._headers_due:

@@ -1,6 +1,7 @@
 """What every request passes first: the keys, and the refusal of new work during a drain."""
 
 import hmac
+from collections.abc import Mapping
 
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -14,12 +15,17 @@ class Gate:
         self.is_draining = False
         self.open_requests = 0
 
+    def lets_in(self, headers: Mapping[bytes, bytes]) -> bool:
+        """For a request to generate."""
+        return not self.is_draining and _has_key(headers, self._api_key)
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_health, is_admin = scope["path"] == "/health", scope["path"].startswith("/workers")
         if is_admin and not self._admin_key:
             message = "Resizing is off; start the server with --admin_key."
             return await JSONResponse(error_body(message, 403), 403)(scope, receive, send)
-        if not is_health and not _has_key(scope, self._admin_key if is_admin else self._api_key):
+        key = self._admin_key if is_admin else self._api_key
+        if not is_health and not _has_key(dict(scope["headers"]), key):
             name = "admin" if is_admin else "API"
             message = f"The {name} key is missing or wrong; send it as Authorization: Bearer KEY."
             refusal = JSONResponse(error_body(message, 401), 401, {"WWW-Authenticate": "Bearer"})
@@ -35,8 +41,8 @@ class Gate:
             self.open_requests -= 1
 
 
-def _has_key(scope: Scope, wanted: str | None) -> bool:
+def _has_key(headers: Mapping[bytes, bytes], wanted: str | None) -> bool:
     if not wanted:
         return True
-    scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+    scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
     return scheme.lower() == b"bearer" and hmac.compare_digest(key.strip(), wanted.encode())

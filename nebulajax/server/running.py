@@ -1,11 +1,14 @@
 """Runs the server until a signal: SIGTERM lets open requests finish, and Ctrl-C does not."""
 
 import asyncio
+import functools
+import gc
 import logging
 import signal
 import socket
 import time
 from types import FrameType
+from typing import Any
 
 import uvicorn
 
@@ -16,6 +19,7 @@ from nebulajax.server.backlog import Backlog
 from nebulajax.server.connection import Connection
 from nebulajax.server.gate import Gate
 from nebulajax.server.monitor import Monitor
+from nebulajax.server.shedding import shed
 
 _log = logging.getLogger(__name__)
 
@@ -62,11 +66,14 @@ class Server(uvicorn.Server):
         self._drain_ends_s: float | None = None
         self._failure: str | None = None
         self._next_log_s = time.monotonic() + _LOG_EVERY_S
+        connection: Any = functools.partial(
+            Connection, functools.partial(shed, self._gate, backlog)
+        )
         config = uvicorn.Config(
             self._gate,
             # uvloop accepts one connection a turn, so a busy server could not even refuse them.
             loop="asyncio",
-            http=Connection,
+            http=connection,
             proxy_headers=False,
             server_header=False,
             lifespan="off",
@@ -80,6 +87,7 @@ class Server(uvicorn.Server):
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
         """It raises if the engine has stopped, so that a service manager can start another."""
+        gc.freeze()  # Or a full collection would walk all of transformers, and stall every stream.
         super().run(sockets)
         if self._failure:
             raise EngineError(self._failure)

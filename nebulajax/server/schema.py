@@ -112,7 +112,7 @@ def _check_size(raw: bytes) -> None:
         f"The body has more than {MAX_PIECES} strings, lists and objects, or more than "
         f"{MAX_VALUES} values; split it."
     )
-    unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
+    unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in raw else raw
     if (strings := unescaped.count(b'"') // 2) > MAX_PIECES:
         raise too_many
     outside = b"".join(unescaped.split(b'"')[::2])

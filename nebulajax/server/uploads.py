@@ -14,7 +14,7 @@ from nebulajax.engine.fields import STRUCTURES
 from nebulajax.errors import NebulaError
 
 MAX_BODY_BYTES = 16 << 20
-MAX_HELD_BYTES = 128 << 20
+MAX_HELD_BYTES = 96 << 20
 BODY_SILENCE_S = 20
 BODY_S = 300
 

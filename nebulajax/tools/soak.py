@@ -176,11 +176,13 @@ class Soak:
             victim = workers[len(self._pauses) % len(workers)]
             if victim["state"] != "ready":
                 continue
-            memory = sum(each.memory_full_info().pss for each in self._processes())
-            self._memory_mb.append(memory / 1e6)
+            self._memory_mb.append(await asyncio.to_thread(self._measure_memory_mb))
             os.kill(victim["pid"], signal.SIGKILL)
             self._killed_s = time.monotonic()
             self._pauses.append(0)
+
+    def _measure_memory_mb(self) -> float:
+        return sum(each.memory_full_info().pss for each in self._processes()) / 1e6
 
     def _processes(self) -> list[psutil.Process]:
         return [self._server, *self._server.children()]

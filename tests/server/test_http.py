@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import socket
+from http.client import HTTPResponse
 
 import openai
 import psutil
@@ -321,6 +322,16 @@ def test_a_full_queue_a_deadline_and_resizing(qwen):
         eventually(lambda: http.get("/stats").json()["queued_requests"] == 3)
         refusal = http.post("/v1/completions", json=body)
         assert refusal.status_code == 429 and int(refusal.headers["Retry-After"]) >= 1
+        with socket.create_connection((http.base_url.host, http.base_url.port), 20) as connection:
+            head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 2\r\n"
+            for key, status in [
+                (b"user", 429),
+                (b"user", 429),
+                (b"wrong", 401),
+            ]:  # Each in one piece.
+                connection.sendall(head + b"Authorization: Bearer " + key + b"\r\n\r\n{}")
+                (reply := HTTPResponse(connection)).begin()
+                assert reply.status == json.load(reply)["error"]["code"] == status
         os.kill(pid, signal.SIGCONT)
         assert sum(chunk.choices[0].finish_reason is not None for chunk in stream) == 19
 

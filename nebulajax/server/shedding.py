@@ -1,0 +1,34 @@
+"""Refuses a request from its bytes alone while the queue is full.
+
+The HTTP library and the routes take several times as long, and an overloaded server would spend
+more of its cores on refusing than on answering.
+"""
+
+import re
+
+import msgspec
+
+from nebulajax.server.backlog import Backlog, client_of
+from nebulajax.server.gate import Gate
+from nebulajax.server.replies import error_body
+
+_HEAD = re.compile(rb"POST /v1/(?:chat/)?completions HTTP/1\.1\r\n(.*?)\r\n\r\n", re.DOTALL)
+
+
+def shed(gate: Gate, backlog: Backlog, data: bytes, address: str) -> tuple[bytes, bool] | None:
+    """The reply, and whether to close. None unless `data` is one whole, plain request to refuse."""
+    if not (backlog.is_filling and (head := _HEAD.match(data))):
+        return None
+    lines = (line.partition(b":") for line in head[1].split(b"\r\n"))
+    headers = {name.lower(): value.strip() for name, _, value in lines}
+    is_whole = headers.get(b"content-length") == b"%d" % (len(data) - head.end())
+    if not is_whole or b"transfer-encoding" in headers or not gate.lets_in(headers):
+        return None
+    forwarded = headers.get(b"x-forwarded-for", b"").decode("latin-1")
+    if not (refusal := backlog.refusal(client_of(address, forwarded), 1)):
+        return None
+    body = msgspec.json.encode(error_body(refusal.message, 429))
+    closes = b"close" in headers.get(b"connection", b"").lower()
+    reply = b"HTTP/1.1 429 Too Many Requests\r\ncontent-type: application/json\r\n"
+    reply += b"content-length: %d\r\nretry-after: %d\r\n" % (len(body), refusal.retry_s)
+    return reply + b"connection: close\r\n" * closes + b"\r\n" + body, closes
