@@ -22,7 +22,7 @@ def test_imports_point_one_way_and_form_no_cycle():
 
 
 def test_a_worker_loads_no_transformers_and_nothing_of_the_front_end():
-    script = "import sys, nebulajax.worker.process, nebulajax.worker.executor; print(*sys.modules)"
+    script = "import sys, nebulajax.worker.process, nebulajax.worker.runner; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "jax" in loaded
     assert not {"transformers", "nebulajax.engine", "nebulajax.sched"} & set(loaded)

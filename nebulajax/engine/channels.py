@@ -7,7 +7,7 @@ import socket
 import msgspec
 
 from nebulajax.protocol.framing import Unframer, frame
-from nebulajax.protocol.messages import FromWorker
+from nebulajax.protocol.traffic import FromWorker
 
 _READ_BYTES = 1 << 18
 

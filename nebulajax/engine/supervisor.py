@@ -20,7 +20,7 @@ from nebulajax.config import Config
 from nebulajax.engine.channels import Channels
 from nebulajax.engine.launcher import Launched, Launcher
 from nebulajax.errors import ConfigError, EngineError
-from nebulajax.protocol import messages
+from nebulajax.protocol import messages, seats, traffic
 from nebulajax.protocol.messages import Role
 from nebulajax.sched.interface import Drain, Event, HostLost, Joined, Lost, Move, Moved
 from nebulajax.text.progress import progress
@@ -76,7 +76,7 @@ class Supervisor:
     def has_target(self) -> bool:
         return any(w.state == "ready" and w.role != Role.DRAFT for w in self.workers.values())
 
-    def digest(self, heard: list[tuple[int, messages.FromWorker | None]]) -> list[Event]:
+    def digest(self, heard: list[tuple[int, traffic.FromWorker | None]]) -> list[Event]:
         """Takes what `channels.poll` gave, and returns what the scheduler must know."""
         for index, event in heard:
             if index in self.channels:
@@ -139,11 +139,11 @@ class Supervisor:
             for waiting in filter(None, (worker.added, worker.removed)):
                 waiting.set_exception(EngineError("The engine was closed."))
 
-    def _hear(self, worker: Supervised, event: messages.FromWorker | None) -> None:
+    def _hear(self, worker: Supervised, event: traffic.FromWorker | None) -> None:
         worker.silent_s = 0
-        if isinstance(event, messages.Report):
+        if isinstance(event, traffic.Report):
             self._events.append(event)
-            if isinstance(event, messages.Finished):
+            if isinstance(event, messages.Finished | seats.Ran):
                 worker.compiles = event.compiles_after_warmup
         elif isinstance(event, messages.Alive):
             if event.task_ns > (limit_s := self._config.job_timeout_s) * 1e9:

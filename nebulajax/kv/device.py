@@ -1,8 +1,9 @@
 """A worker's paged KV on its device: one array for each layer, donated to every program."""
 
+import contextlib
 import enum
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import jax
@@ -65,16 +66,25 @@ def _rows(cache: ByHead, slots: Int[Array, " tokens"]) -> Int[Array, "tokens kv_
 
 class DeviceCache:
     def __init__(self, shapes: list[jax.ShapeDtypeStruct]) -> None:
-        self._layers: Layers = [
-            jnp.zeros(each.shape, each.dtype, device=each.sharding) for each in shapes
-        ]
-        self._lock = threading.Lock()
+        self._shapes, self._lock = shapes, threading.Lock()
+        self.renew()
+
+    def renew(self) -> None:
+        """Makes it empty, also after a program that failed has consumed the arrays."""
+        self._layers: Layers = []  # The device has no room for two.
+        self._layers = [jnp.zeros(e.shape, e.dtype, device=e.sharding) for e in self._shapes]
 
     def update(self, program: Callable[[Layers], tuple[Layers, ResultT]]) -> ResultT:
         """Dispatches `program`, which consumes the arrays. The device runs programs in order."""
         with self._lock:
             self._layers, result = program(self._layers)
         return result
+
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[Layers]:
+        """For a program that only reads the arrays, or that puts its own in the list."""
+        with self._lock:
+            yield self._layers
 
 
 def scatter(

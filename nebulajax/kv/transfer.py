@@ -124,10 +124,11 @@ class Restorer:
 def write_back(
     store: HostStore, kv: Tokens, slots: Int[np.ndarray, " live_tokens"], version: int
 ) -> Copied:
-    """Stores the KV that a job produced, which is only each row's suffix."""
+    """`kv` may end in padding, which leaves an accelerator too, and so is counted."""
     began = time.monotonic_ns()
     store.write(slots, np.asarray(kv)[: len(slots)], version)
-    return Copied(len(slots) * store.token_bytes, time.monotonic_ns() - began)
+    tokens = len(slots) if next(iter(kv.devices())).platform == "cpu" else len(kv)
+    return Copied(tokens * store.token_bytes, time.monotonic_ns() - began)
 
 
 def pin(memory: np.ndarray) -> bool:

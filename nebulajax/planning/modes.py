@@ -33,6 +33,11 @@ def batch_rows(mode: str, draft_batch: int, target_batch: int) -> dict[Role, int
     }
 
 
+def seats(mode: str, rows: int) -> int:
+    """A worker has them if a round needs no other. As many again are for those that are leaving."""
+    return 2 * rows if mode in ("plain", "colocated") else 0
+
+
 def max_active_requests(rows: Iterable[Mapping[Role, int]]) -> int:
     """Given each worker's batch limits. Admitting more than a few batches only takes memory."""
     return _ACTIVE_BATCHES * sum(sum(own.values()) for own in rows)

@@ -218,6 +218,7 @@ def _setup(config: Config, role: Role, model: Model, placement: Placement, sizes
         long_prefill_tokens=tuning.long_prefill_tokens,
         depth=config.max_depth,
         pages=budget.pages,
+        seats=0 if config.lookup else modes.seats(config.mode, placement.rows[role]),
         context=min(sizes.context, model.weights.spec.max_positions, *peers),
     )
     return Setup(

@@ -25,16 +25,19 @@ class Bucket:
 
 def buckets_of(setup: Setup) -> dict[Job, list[Bucket]]:
     """All the programs of one model. A batch takes the first of its job's that it fits."""
-    role, tuning = setup.role, tuning_for(setup.card.platform)
+    return buckets_for(tuning_for(setup.card.platform), setup.role, setup.limits)
+
+
+def buckets_for(tuning: Tuning, role: Role, limits: Limits) -> dict[Job, list[Bucket]]:
     buckets: dict[Job, list[Bucket]] = {Job.PREFILL: [], STAGES[role]: []}
     for job, own in buckets.items():
-        for size in _sizes(tuning, role, job, setup.limits):
-            bucket = bucket_of(role, job, size, setup.limits)
+        for size in _sizes(tuning, role, job, limits):
+            bucket = bucket_of(role, job, size, limits)
             # Sampling's branches cost little beside a prefill chunk, which is not worth a compile.
             if tuning.greedy_programs and bucket.tile_tokens != _PREFILL_TILE_TOKENS:
                 own.append(dataclasses.replace(bucket, greedy=True))
             own.append(bucket)
-            if job is Job.VERIFY and size >= setup.limits.batch_rows * (setup.limits.depth + 1):
+            if job is Job.VERIFY and size >= limits.batch_rows * (limits.depth + 1):
                 break
     return buckets
 

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -26,6 +27,8 @@ from nebulajax.programs.shards import BY_HEAD, STACKED, WHOLE, Shards
 from nebulajax.protocol.messages import Job
 from nebulajax.protocol.start import Setup
 
+_log = logging.getLogger(__name__)
+
 _GRAPH_OPTION = "xla_gpu_enable_command_buffer"
 _GRAPH_KINDS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE,COLLECTIVES"
 _COMPILE_THREADS = 4  # On an accelerator's host.
@@ -48,6 +51,18 @@ def compiler_options(platform: str, *, whole_graphs: bool = True) -> dict[str, A
     return options
 
 
+def with_graphs_if_possible(platform: str, prepare: Callable[[dict[str, Any]], None]) -> None:
+    """`prepare` compiles with the options that it is given, and runs what it has compiled."""
+    options, plainer = compiler_options(platform), compiler_options(platform, whole_graphs=False)
+    try:
+        return prepare(options)
+    except jax.errors.JaxRuntimeError as error:
+        if options == plainer or "RESOURCE_EXHAUSTED" in str(error):
+            raise
+        _log.warning("Whole-job CUDA graphs failed (%s). Using XLA's default ones.", str(error))
+    return prepare(plainer)
+
+
 def chunks_of(setup: Setup, *, direct: bool) -> Chunks:
     token_bytes = setup.weights.kv_token_bytes(setup.dtype)
     tokens = min(tuning_for(setup.card.platform).chunk_bytes // token_bytes, _MOST_CHUNK_TOKENS)
@@ -66,7 +81,7 @@ class Programs:
         )
         self._graph, state = nnx.split(model)
         weights, self._structure = jax.tree.flatten(state)
-        self._setup = setup
+        self.setup = setup
         self.layers = self.kernels.cache_shapes(
             setup.limits.pages + 1, model.spec.kv_shape, model.dtype
         )
@@ -78,67 +93,80 @@ class Programs:
         """A program for each bucket, and one for each size of a slice to score."""
         tracers: dict[Bucket | int, Callable[[], jax.stages.Traced]] = {
             bucket: functools.partial(self.trace_job, job, bucket)
-            for job, buckets in buckets_of(self._setup).items()
+            for job, buckets in buckets_of(self.setup).items()
             for bucket in buckets
         }
-        for size in scoring_sizes(self._setup):
+        for size in scoring_sizes(self.setup):
             tracers[size] = functools.partial(self.trace_scoring, size)
-        compiled: dict[Bucket | int, jax.stages.Compiled] = {}
+        return self.compile_all(tracers, options, on_progress)
+
+    def compile_all(
+        self,
+        tracers: Mapping[Any, Callable[[], jax.stages.Traced]],
+        options: Mapping[str, Any],
+        on_progress: Callable[[float], None],
+    ) -> dict[Any, jax.stages.Compiled]:
+        compiled: dict[Any, jax.stages.Compiled] = {}
         with concurrent.futures.ThreadPoolExecutor(_COMPILE_THREADS) as threads:
-            apply: Any = map if self._setup.card.platform == "cpu" else threads.map
-            programs = apply(lambda key: self._compile(key, tracers[key], options), tracers)
+            apply: Any = map if self.setup.card.platform == "cpu" else threads.map
+            programs = apply(lambda key: self.compile(key, tracers[key], options), tracers)
             for key in tracers:
                 on_progress(len(compiled) / len(tracers))
                 compiled[key] = next(programs)
         return compiled
 
     def compile_scatter(self, chunk: Chunk) -> jax.stages.Compiled:
-        return self._compile(chunk, lambda: self.trace_scatter(chunk), {})
+        return self.compile(chunk, lambda: self.trace_scatter(chunk), {})
 
     def trace_job(self, job: Job, bucket: Bucket) -> jax.stages.Traced:
         """The program takes `arrays_of` the model, the cache and a `StepInput`."""
         step_function = steps.draft if job is Job.DRAFT else steps.forward
 
         def program(arrays: list[Array], layers: device.Layers, step: steps.StepInput) -> Any:
-            return step_function(self._model(arrays), layers, step, self.kernels, bucket)
+            return step_function(self.model(arrays), layers, step, self.kernels, bucket)
 
         result: Any = (WHOLE, BY_HEAD, WHOLE, WHOLE)
         spread = self.shards.spread(
             program, (STACKED, STACKED, WHOLE), (STACKED, steps.StepOutput(*result))
         )
-        step = self.shards.outline(pack([], [], bucket, self._setup.limits.context), WHOLE)
+        step = self.shards.outline(pack([], [], bucket, self.setup.limits.context), WHOLE)
         return jax.jit(spread, donate_argnums=1).trace(self.weights, self.cache, step)
 
     def trace_scoring(self, size: int) -> jax.stages.Traced:
         """The program takes `arrays_of` the model and a `ScoringInput`."""
 
         def program(arrays: list[Array], step: scoring.ScoringInput) -> scoring.ScoringOutput:
-            return scoring.score_slice(self._model(arrays), step, self.kernels)
+            return scoring.score_slice(self.model(arrays), step, self.kernels)
 
-        step = self.shards.outline(scoring.pack_slice(self._setup, size), WHOLE)
+        step = self.shards.outline(scoring.pack_slice(self.setup, size), WHOLE)
         return jax.jit(self.shards.spread(program, (STACKED, WHOLE), WHOLE)).trace(
             self.weights, step
         )
 
     def trace_scatter(self, chunk: Chunk) -> jax.stages.Traced:
-        shape = (chunk.piece_tokens, *self._setup.weights.spec.kv_shape)
+        shape = (chunk.piece_tokens, *self.setup.weights.spec.kv_shape)
         pieces = [jax.ShapeDtypeStruct(shape, self.cache[0].dtype)] * chunk.pieces
         slots = jax.ShapeDtypeStruct((chunk.pieces * chunk.piece_tokens,), np.int32)
         spread = self.shards.spread(device.scatter, (STACKED, WHOLE, BY_HEAD), STACKED)
         inputs = self.shards.outline(slots, WHOLE), self.shards.outline(pieces, BY_HEAD)
         return jax.jit(spread, donate_argnums=0).trace(self.cache, *inputs)
 
-    def _compile(
+    def compile(
         self, key: object, trace: Callable[[], jax.stages.Traced], options: Mapping[str, Any]
     ) -> jax.stages.Compiled:
-        setup = self._setup
-        model = (setup.role, setup.weights.spec, setup.dtype, setup.limits.context, setup.shards)
-        machinery = (setup.card, setup.kernels, type(self.kernels).__name__, options)
-        shapes = [(each.shape, each.dtype) for each in (*self.weights, self.cache[0])]
-        facts, devices = (key, model, machinery, shapes), self.shards.devices
+        """`key` tells it from this model's other programs."""
+        facts, devices = (key, options, self.facts), self.shards.devices
         compiled = cached(facts, devices, lambda: trace().lower().compile(dict(options)))
         trim_heap()
         return compiled
 
-    def _model(self, arrays: list[Array]) -> Decoder:
+    @property
+    def facts(self) -> tuple[Any, ...]:
+        """All that its programs depend on."""
+        setup = self.setup
+        model = (setup.role, setup.weights.spec, setup.dtype, setup.limits.context, setup.shards)
+        shapes = [(each.shape, each.dtype) for each in (*self.weights, self.cache[0])]
+        return model, setup.card, setup.kernels, type(self.kernels).__name__, shapes
+
+    def model(self, arrays: list[Array]) -> Decoder:
         return nnx.merge(self._graph, jax.tree.unflatten(self._structure, arrays))

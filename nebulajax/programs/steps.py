@@ -47,7 +47,7 @@ def forward(
     kv = _new_kv(model, kernels, layers, ops.slots)
     if not bucket.samples:
         return layers, StepOutput(jnp.zeros(0, jnp.int32), kv)
-    scores = _score(model, hidden, ops, step.samples, step.sampling, bucket.samples)
+    scores = score_last(model, hidden, ops, step.samples, step.sampling, bucket.samples)
     return layers, StepOutput(checked_best(scores, NOT_FINITE), kv, hidden=hidden)
 
 
@@ -74,7 +74,7 @@ def draft(
             # Not by slicing, which XLA makes into a copy that breaks the loop's CUDA graph.
             is_row, rows = jnp.arange(2)[:, None] == 0, moved.at[edits.places].get(mode="clip")
             edits = edits._replace(places=jnp.where(is_row, rows, edits.places))
-        scores = _score(model, hidden, ops, wanted, step.sampling, bucket.rows, edits)
+        scores = score_last(model, hidden, ops, wanted, step.sampling, bucket.rows, edits)
         is_new = (jnp.arange(table[1]) == so_far.counts[:, None]) & (wanted[:, None] > 0)
         return _Drafting(
             layers,
@@ -144,7 +144,7 @@ def _locate(batch: Ragged, size: int) -> tuple[Int[Array, " tokens"], Int[Array,
     return positions, pages * PAGE_TOKENS + positions % PAGE_TOKENS
 
 
-def _score(
+def score_last(
     model: Decoder,
     hidden: Float[Array, "tokens hidden"],
     ops: PagedOps,

@@ -143,6 +143,7 @@ class Limits(Record, frozen=True, kw_only=True):
     depth: int
     pages: int
     context: int
+    seats: int = 0  # Up to `batch_rows` of them run, and the others are being left.
 
 
 class Prepare(Message, frozen=True):
@@ -198,8 +199,3 @@ class Retired(Message, frozen=True):
     batch: int
     written: Copied
     stamps: Stamps
-
-
-Command = Prepare | Input
-Report = Started | Finished | Retired
-FromWorker = Report | Progress | Ready | Alive | Failed

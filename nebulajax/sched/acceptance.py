@@ -39,6 +39,10 @@ class _Frequency:
         self.tries = self.tries * _FADING + 1
         self.value += (succeeded - self.value) / self.tries
 
+    def observe_many(self, successes: int, tries: int) -> None:
+        self.tries = self.tries * _FADING**tries + tries
+        self.value += (successes - tries * self.value) / self.tries
+
 
 class DraftAcceptance:
     """A proposal's chance is the draft's confidence in it, to a power that fits the verdicts.
@@ -68,6 +72,9 @@ class DraftAcceptance:
     def observe_first(self, was_accepted: bool) -> None:
         """Enough for the overall rate, and cheaper."""
         self._overall.observe(was_accepted)
+
+    def observe_many(self, accepted: int, rejected: int) -> None:
+        self._overall.observe_many(accepted, accepted + rejected)
 
     def observe(self, guess: Guess, committed: list[int]) -> None:
         """The first proposal that was not sent is judged too, by the target's own next token."""

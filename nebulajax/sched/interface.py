@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from nebulajax.config import MAX_DEPTH
-from nebulajax.protocol import messages
+from nebulajax.protocol import messages, traffic
 from nebulajax.protocol.messages import Role
 from nebulajax.sched.profile import ModelProfile, Workload
 
@@ -124,7 +124,7 @@ class Moved(NamedTuple):
 
 class Send(NamedTuple):
     worker: int
-    command: messages.Command
+    command: traffic.Command
 
 
 class Emit(msgspec.Struct, frozen=True, gc=False):
@@ -150,7 +150,7 @@ class JobRecord(NamedTuple):
     written_bytes: int
 
 
-Event = Submit | Cancel | messages.Report | Joined | Drain | Lost | HostLost | Moved
+Event = Submit | Cancel | traffic.Report | Joined | Drain | Lost | HostLost | Moved
 Action = Send | Emit | Move | Drained | JobRecord
 
 

@@ -12,7 +12,7 @@ from nebulajax.sched.interface import Emit, Move
 from nebulajax.sched.moves import Mover
 from nebulajax.sched.phase import Phase
 from nebulajax.sched.requests import Requests
-from nebulajax.sched.state import SUSPECT_STRIKES, Batch, BatchState, Request
+from nebulajax.sched.state import SUSPECT_STRIKES, Batch, BatchState, Request, Worker
 
 _BALANCE_EVERY_NS = 50_000_000
 _MOST_MOVES = 16  # For each model, each time.
@@ -46,6 +46,14 @@ class Recovery:
             for waitlist in batch.awaited_in:
                 waitlist.predecessor_finished(batch)
         return emits
+
+    def abandon_seats(self, worker: Worker, now: int, *, may_blame: bool) -> None:
+        """Each goes on from what had been written back. A suspect then runs in batches."""
+        for seat in self._requests.seating.end_run(worker):
+            self._suspend(seat.request)
+            seat.request.kv[Role.TARGET].strikes += may_blame
+            self._requests.seating.free(seat)
+            self._requests.left_seat(seat.request, now)
 
     def fleet_changed(self) -> None:
         # That decides which models a request needs, and how many pages.

@@ -14,6 +14,7 @@ from nebulajax.protocol.messages import STAGES, Finished, Job, Role, RowInput, S
 from nebulajax.sched.admission import Admission
 from nebulajax.sched.interface import Counters, Emit, Submit
 from nebulajax.sched.phase import Phase
+from nebulajax.sched.seating import Seating
 from nebulajax.sched.speculation import Speculation
 from nebulajax.sched.state import SUSPECT_STRIKES, Batch, Receipt, Request, Row
 
@@ -21,13 +22,20 @@ _NOT_FINITE_ERROR = "The model's logits are not finite; check its weights, or tr
 
 
 class Requests:
-    def __init__(self, admission: Admission, speculation: Speculation, counters: Counters) -> None:
+    def __init__(
+        self, admission: Admission, seating: Seating, speculation: Speculation, counters: Counters
+    ) -> None:
+        self.seating = seating
         self._admission, self._residency, self._counters = admission, admission.residency, counters
         self._speculation, self._shared_cores = speculation, speculation.settings.shared_cores
         self.draft_context = speculation.fleet.draft_context()
         self._interrupted = False
         self._arrivals = itertools.count()
         self._starved: dict[Request, None] = {}  # They need a host page to go on.
+
+    @property
+    def active(self) -> int:
+        return len(self._admission.active)
 
     def submit(self, submit: Submit, now: int) -> None:
         request = Request(
@@ -71,7 +79,7 @@ class Requests:
                 self._preempt(youngest)
         while True:
             admitted, victim = self._admission.admit(
-                now, lambda each: self._lengths(each, len(each.tokens))
+                now, lambda each: self.lengths(each, len(each.tokens))
             )
             self._speculation.adapt(len(self._admission.active))
             for request in admitted:
@@ -143,19 +151,19 @@ class Requests:
             elif given.samples and not chosen:
                 self._postpone(request, batch, scored)
             elif batch.job is Job.VERIFY:
-                emits.append(self._commit(request, self._accept(request, chosen), scored, now))
+                emits.append(self.commit(request, self._accept(request, chosen), scored, now))
             else:
                 request.kv[role].prefilling = False
                 request.prompt_scored += scored[: len(given.followers)]
                 if chosen:
                     request.enter(Phase.BETWEEN_ROUNDS)
-                    emits.append(self._commit(request, chosen, scored[len(given.followers) :], now))
+                    emits.append(self.commit(request, chosen, scored[len(given.followers) :], now))
             self._advance(request, now)
         if batch.job is Job.VERIFY:
             self._speculation.adapt(len(self._admission.active), batch)
         return emits
 
-    def job_retired(self, batch: Batch) -> None:
+    def job_retired(self, batch: Batch, now: int) -> None:
         for row in batch.rows:
             request = row.request
             request.batches -= 1
@@ -167,6 +175,19 @@ class Requests:
             else:
                 request.kv[batch.lane.role].strikes = 0
                 self._admission.leading.discard(request.id)
+            if request.awaits_seat and not request.batches:
+                self._advance(request, now)
+
+    def left_seat(self, request: Request, now: int) -> None:
+        request.reserved = 0
+        if request.is_masked:
+            self._admission.release_if_retired(request)
+        else:
+            request.enter(Phase.BETWEEN_ROUNDS)
+            self._advance(request, now)
+
+    def depth_for(self, request: Request) -> int:
+        return self._speculation.depth_for(request, self._draft_room(request))
 
     def fail(self, request: Request, error: str) -> Emit:
         self._interrupted = True
@@ -181,7 +202,7 @@ class Requests:
     def resume(self, request: Request, now: int) -> None:
         """From its committed tokens, and the KV that is in its stores."""
         target, length = request.kv[Role.TARGET], len(request.tokens)
-        if not (target.store and self._admission.reserve(request, self._lengths(request, length))):
+        if not (target.store and self._admission.reserve(request, self.lengths(request, length))):
             return self._preempt(request)
         request.enter(request.starts_in if target.valid == length - 1 else Phase.PREFILLING)
         del request.prompt_scored[target.valid :]
@@ -190,6 +211,7 @@ class Requests:
         return self._advance(request, now)
 
     def _mask(self, request: Request, phase: Phase) -> None:
+        self.seating.vacate(request, goes_on=phase is Phase.SUSPENDED)
         request.enter(phase)
         for role, kv in request.kv.items():
             if kv.waitlist is not None:
@@ -205,7 +227,7 @@ class Requests:
         length = len(request.tokens)
         if request.verifying or is_prefilling:
             length += len(request.guess.proposals) + 1
-        depth = self._speculation.depth_for(request, self._draft_room(request))
+        depth, request.awaits_seat = self.depth_for(request), False
         draft = request.kv[Role.DRAFT]
         draft_behind = depth > 0 and (
             draft.prefilling or length - draft.valid > messages.DRAFT_CATCH_UP
@@ -221,8 +243,10 @@ class Requests:
                 return  # The draft's prefill would delay the first token.
         elif request.verifying and (draft_behind or length >= request.max_length):
             return  # What comes next depends on the verdict.
+        elif not draft_behind and self._seat(request, drafts=depth > 0):
+            return
         elif reach > request.reserved:
-            if not self._admission.reserve(request, self._lengths(request, reach)):
+            if not self._admission.reserve(request, self.lengths(request, reach)):
                 if not request.verifying:
                     self._starved[request] = None
                 return
@@ -235,6 +259,21 @@ class Requests:
             role = Role.DRAFT if depth else Role.TARGET
             self._residency.enter(request, role, STAGES[role], now, request.verifying)
 
+    def _seat(self, request: Request, *, drafts: bool) -> bool:
+        """True if it is seated now, or is to be once its batches have retired."""
+        if not (run := self.seating.run_for(request)):
+            return False
+        if request.batches:
+            request.awaits_seat = True
+            return True
+        most = self.lengths(request, request.max_length)
+        if not self.seating.take(run, request, most, drafts=drafts):
+            return False
+        request.enter(Phase.SEATED)
+        self._starved.pop(request, None)
+        self._admission.leading.discard(request.id)
+        return True
+
     def _prefill(self, request: Request, role: Role, now: int) -> None:
         if not request.kv[role].prefilling:
             request.kv[role].prefilling = True
@@ -246,7 +285,7 @@ class Requests:
             return 0
         return max(min(request.max_length - 1, self.draft_context + 1) - len(request.tokens), 0)
 
-    def _lengths(self, request: Request, length: int) -> dict[Role, int]:
+    def lengths(self, request: Request, length: int) -> dict[Role, int]:
         """The host tokens that each model needs for a request of `length`."""
         lengths = {Role.TARGET: min(length, request.max_length)}
         if self.draft_context and self._draft_room(request):
@@ -282,7 +321,7 @@ class Requests:
         request.verifying = None
         return committed
 
-    def _commit(self, request: Request, tokens: list[int], scored: list[Scored], now: int) -> Emit:
+    def commit(self, request: Request, tokens: list[int], scored: list[Scored], now: int) -> Emit:
         reason = None
         if not request.stop_token_ids.isdisjoint(tokens):
             last = next(at for at, token in enumerate(tokens) if token in request.stop_token_ids)

@@ -56,10 +56,14 @@ class Residency:
             row.copy = kv.copies.get(lane) or kv.copies.setdefault(lane, Copy(row.request))
             ledger.pin(row.copy)
         for row in batch.rows:  # Only now, so that no row evicts another of its batch.
-            if (missing := pages_for(row.reach) - len(row.copy.pages)) > 0:
-                while ledger.pages.free < missing:
-                    self._evict(lane, ledger.victim())
-                row.copy.pages = row.copy.pages + ledger.pages.take(missing)
+            self.grow(lane, row.copy, pages_for(row.reach))
+
+    def grow(self, lane: Lane, copy: Copy, pages: int) -> None:
+        """For a copy that is pinned. There must be room."""
+        if (missing := pages - len(copy.pages)) > 0:
+            while lane.ledger.pages.free < missing:
+                self._evict(lane, lane.ledger.victim())
+            copy.pages = copy.pages + lane.ledger.pages.take(missing)
 
     def release(self, batch: Batch) -> None:
         for row in batch.rows:

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 
 from nebulajax.protocol import messages
 from nebulajax.protocol.messages import STAGES, Job
+from nebulajax.protocol.seats import SeatReport
 from nebulajax.sched import interface
 from nebulajax.sched.admission import Admission
 from nebulajax.sched.fleet import Fleet
@@ -23,6 +24,8 @@ from nebulajax.sched.profile import Workload
 from nebulajax.sched.recovery import Recovery
 from nebulajax.sched.requests import Requests
 from nebulajax.sched.residency import Residency
+from nebulajax.sched.runs import Runs
+from nebulajax.sched.seating import Seating
 from nebulajax.sched.speculation import Speculation
 from nebulajax.sched.state import Batch, BatchState, Lane, Row, Worker
 
@@ -38,12 +41,14 @@ class Scheduler:
         self.residency = Residency(keeps_kv=settings.keeps_kv)
         self.speculation = Speculation(settings, self.fleet)
         self.admission = Admission(settings, self.fleet, self.residency, self.counters)
-        self.requests = Requests(self.admission, self.speculation, self.counters)
+        self._batch_ids = itertools.count(1)
+        self.seating = Seating(self.admission, self._batch_ids)
+        self.requests = Requests(self.admission, self.seating, self.speculation, self.counters)
+        self._runs = Runs(self.requests, self.speculation, self.counters)
         mover = Mover(self.speculation, self.admission, self.counters)
         self.recovery = Recovery(self.fleet, self.admission, self.requests, mover)
         self.policy = _POLICIES[settings.policy](settings, self.fleet, self.speculation)
         self._batches: dict[int, Batch] = {}
-        self._batch_ids = itertools.count(1)
         # A step looks only at what may have changed, so it costs no more with more workers.
         self._to_plan = dict.fromkeys(self.workers)
         self._to_progress: dict[Batch, None] = {}
@@ -69,9 +74,12 @@ class Scheduler:
             self._plan(now, worker)
         batches = [batch for batch in self._to_progress if batch.id in self._batches]  # Not lost.
         self._to_progress = {}
-        return [*(send for batch in batches for send in self._progress(batch)), *results]
+        sends = [send for batch in batches for send in self._progress(batch)]
+        return [*sends, *self._runs.sends(), *results]
 
     def _apply(self, now: int, event: Event) -> Iterable[Action]:
+        if isinstance(event, SeatReport):
+            return self._runs.hear(now, event)
         if isinstance(event, interface.Submit):
             self.requests.submit(event, now)
         elif isinstance(event, interface.Cancel):
@@ -79,7 +87,7 @@ class Scheduler:
         elif isinstance(event, interface.Moved):
             self.recovery.mover.finish(event)
         elif isinstance(event, _FleetEvent):
-            return self._change_fleet(event)
+            return self._change_fleet(now, event)
         elif batch := self._batches.get(event.batch):
             # A report that does not follow from the batch's state is stale, and is dropped.
             match event, batch.state:
@@ -88,10 +96,10 @@ class Scheduler:
                 case messages.Finished() as finished, BatchState.STARTED:
                     return self._finished(now, batch, finished)
                 case messages.Retired() as retired, BatchState.FINISHED:
-                    return [self._retired(batch, retired), *self._drained(batch.lane.worker)]
+                    return [self._retired(now, batch, retired), *self._drained(batch.lane.worker)]
         return ()
 
-    def _change_fleet(self, event: _FleetEvent) -> list[Action]:
+    def _change_fleet(self, now: int, event: _FleetEvent) -> list[Action]:
         actions: list[Action] = []
         match event:
             case interface.Joined(index, lanes):
@@ -101,10 +109,10 @@ class Scheduler:
                 self.workers[index].is_draining = True
                 actions += self._drained(self.workers[index])
             case interface.Lost(index):
-                actions += self._lose(self.workers[index], may_blame=True)
+                actions += self._lose(now, self.workers[index], may_blame=True)
             case interface.HostLost(host):
                 for worker in self.fleet.give_up(host):
-                    actions += self._lose(worker, may_blame=False)
+                    actions += self._lose(now, worker, may_blame=False)
         self.speculation.fleet_changed()
         self.admission.fleet_changed()
         self.recovery.fleet_changed()
@@ -122,7 +130,7 @@ class Scheduler:
         is_drained = worker.is_draining and not any(worker.banks)
         return [interface.Drained(worker.index)] if is_drained else []
 
-    def _lose(self, worker: Worker, *, may_blame: bool) -> list[Emit]:
+    def _lose(self, now: int, worker: Worker, *, may_blame: bool) -> list[Emit]:
         batches = sorted(filter(None, worker.banks), key=lambda batch: batch.id)
         # It may have died before it could say that the job had started, or in a write-back.
         fed = [batch for batch in batches if batch.state >= BatchState.FED]
@@ -130,8 +138,9 @@ class Scheduler:
         emits = []
         for batch in batches:
             emits += self.recovery.abandon(batch, is_to_blame=may_blame and batch is suspect)
+        self.recovery.abandon_seats(worker, now, may_blame=may_blame)
         for batch in batches:
-            self._release(batch)
+            self._release(now, batch)
         worker.latest, worker.is_draining = None, False
         self._close(worker)
         return emits
@@ -254,11 +263,11 @@ class Scheduler:
         self._wake(batch.lane.worker)
         return self.requests.job_finished(batch, report, now)
 
-    def _retired(self, batch: Batch, report: messages.Retired) -> interface.JobRecord:
+    def _retired(self, now: int, batch: Batch, report: messages.Retired) -> interface.JobRecord:
         lane = batch.lane
         lane.cost.write_back.observe(report.written)
         self.counters.d2h_bytes += report.written.nbytes
-        self._release(batch)
+        self._release(now, batch)
         return interface.JobRecord(
             worker=lane.worker.index,
             role=lane.role,
@@ -269,7 +278,7 @@ class Scheduler:
             written_bytes=report.written.nbytes,
         )
 
-    def _release(self, batch: Batch) -> None:
+    def _release(self, now: int, batch: Batch) -> None:
         lane = batch.lane
         lane.worker.banks[batch.bank] = None
         del self._batches[batch.id]
@@ -280,4 +289,4 @@ class Scheduler:
         for row in batch.rows:
             if (kv := row.request.kv[lane.role]).writer is batch:
                 kv.writer = None
-        self.requests.job_retired(batch)
+        self.requests.job_retired(batch, now)

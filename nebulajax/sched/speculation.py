@@ -22,10 +22,11 @@ from nebulajax.sched.interface import Settings
 from nebulajax.sched.pace import Pools, pace_of, tokens_per_round
 from nebulajax.sched.phase import Phase
 from nebulajax.sched.profile import Workload
-from nebulajax.sched.state import Batch, Request
+from nebulajax.sched.state import Batch, Request, Worker
 
 _GAIN_TO_CHANGE = 1.01
 _GAIN_TO_START = 1.05  # Leaving depth 0 costs a prefill of all that the draft has missed.
+_LOAD_MARGIN = 0.1  # A smaller change in the load waits for the next verdict.
 _FRACTIONS = (0.25, 0.5)  # All draft one token, and only this share of them is verified.
 _HIGHEST_RATE = 0.95  # For the floor, which would otherwise rise above any confidence.
 _SCOUT_ROUNDS = 8
@@ -34,6 +35,7 @@ _LEAST_SCOUT_GAP, _MOST_SCOUT_GAP = 64, 4096  # Verify jobs.
 _LIKELY_SAVING = 0.2  # Of a token's time, from drafting.
 _LONG_CHUNK = 512
 _TRIM_STEPS = 16
+_UNKNOWN = Guess()
 
 
 class Speculation:
@@ -41,11 +43,11 @@ class Speculation:
         self.settings, self.fleet = settings, fleet
         self._is_auto, self.most = settings.auto_depth, fleet.lanes[Role.TARGET][0].limits.depth
         self.lookup_depth = self.most if settings.lookup else 0
-        self.depth = self._cap = 0
+        self.depth = self.cap = 0
         self._drafts, self._lookups = DraftAcceptance(), LookupAcceptance()
         self._requests, self.context, self._idle_ns = 0, 0, 0.0
         self._proposals: float = 0  # Verified, in a usual round.
-        self._plain_jobs, self._wants_scout = 0, False
+        self._plain_jobs, self.wants_scout = 0, False
         self._job_ns: dict[Role, Callable[[Workload], int]] = {}
         self.fleet_changed()
 
@@ -57,8 +59,8 @@ class Speculation:
         settings, (drafts, targets) = self.settings, self.fleet.lanes.values()
         self._deepest, self._requests = self.most if drafts else 0, 0
         if not (self._is_auto and drafts):
-            self.depth = self._cap = self._deepest
-            self._proposals, self._idle_ns, self._wants_scout = 0, 0, False
+            self.depth = self.cap = self._deepest
+            self._proposals, self._idle_ns, self.wants_scout = 0, 0, False
         for lane in drafts + targets:
             self._job_ns.setdefault(lane.role, lane.cost.job_ns)
         self.pools = Pools(
@@ -77,7 +79,17 @@ class Speculation:
             for role, kv in finished.rows[0].request.kv.items():
                 if kv.last_run:  # An unused worker's costs have never been corrected.
                     self._job_ns[role] = kv.last_run.cost.job_ns
-        is_news = finished or requests != self._requests
+        self._choose(requests, jobs=int(bool(finished)))
+
+    def adapt_to_rounds(self, requests: int, worker: Worker, context: int, rounds: int) -> None:
+        """The same, after so many rounds of a worker's seated requests."""
+        self.context = context
+        for role, lane in worker.lanes.items():
+            self._job_ns[role] = lane.cost.job_ns
+        self._choose(requests, jobs=rounds)
+
+    def _choose(self, requests: int, *, jobs: int) -> None:
+        is_news = jobs or abs(requests - self._requests) > _LOAD_MARGIN * self._requests
         if not (self._is_auto and self._deepest and requests and is_news):
             return
         self._requests = requests
@@ -89,9 +101,9 @@ class Speculation:
         self._proposals = max(rates, key=rates.__getitem__)
         self.depth, self._idle_ns = math.ceil(self._proposals), paces[self._proposals].idle_ns
         # A job lasts as long as its deepest row, so only a few rows may go far beyond the usual.
-        self._cap = self.depth and min(self.depth + self.most // requests**2, self.most)
-        self._plain_jobs = 0 if self.depth else self._plain_jobs + bool(finished)
-        self._wants_scout = self._is_scout_due()
+        self.cap = self.depth and min(self.depth + self.most // requests**2, self.most)
+        self._plain_jobs = 0 if self.depth else self._plain_jobs + jobs
+        self.wants_scout = self._is_scout_due()
 
     def depth_for(self, request: Request, room: int) -> int:
         """The most to draft in the request's next round.
@@ -99,19 +111,31 @@ class Speculation:
         At depth 0 nothing would show that the draft had become useful or cheap, so now and then one
         request scouts: it drafts a token in each of a few rounds.
         """
-        if self._wants_scout and request.phase is Phase.BETWEEN_ROUNDS and room >= _SCOUT_ROUNDS:
-            self._wants_scout, self._plain_jobs, request.guess.scouting = False, 0, _SCOUT_ROUNDS
+        if (
+            self.wants_scout
+            and request.phase in (Phase.BETWEEN_ROUNDS, Phase.SEATED)
+            and room >= _SCOUT_ROUNDS
+        ):
+            self.wants_scout, self._plain_jobs, request.guess.scouting = False, 0, _SCOUT_ROUNDS
             self._drafts.loosen()
-        if self._cap and self._is_auto and not self._is_worth_catching_up(request, room):
+        if self.cap and self._is_auto and not self._is_worth_catching_up(request, room):
             return 0
-        return min(self._cap or min(request.guess.scouting, 1), room)
+        return min(self.cap or min(request.guess.scouting, 1), room)
+
+    @property
+    def floor(self) -> float:
+        """For a request of which nothing is known."""
+        return self._floor(_UNKNOWN)
 
     def floor_for(self, request: Request) -> float:
         """Decision 2, as `RowInput.floor`."""
+        return self._floor(request.guess)
+
+    def _floor(self, guess: Guess) -> float:
         if not self._is_auto:
             return 0
         rate = min(self._drafts.rate, _HIGHEST_RATE)
-        return rate ** (max(self.depth - 0.5, 0) / self._drafts.power(request.guess))
+        return rate ** (max(self.depth - 0.5, 0) / self._drafts.power(guess))
 
     def propose(self, batch: Batch) -> None:
         """Sets the proposals of a verify job's rows."""
@@ -135,6 +159,9 @@ class Speculation:
             guess.scouting = max(guess.scouting - 1, 0)
         if guess.match.tokens:
             self._lookups.observe(guess.match, committed)
+
+    def observe_many(self, accepted: int, rejected: int) -> None:
+        self._drafts.observe_many(accepted, rejected)
 
     def _is_worth_catching_up(self, request: Request, room: int) -> bool:
         """A request that is near its end cannot earn back a long prefill of the draft."""

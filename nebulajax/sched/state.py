@@ -76,6 +76,7 @@ class Request:
     awaited_digest: bytes = b""  # It stays queued while another request is computing this page.
 
     batches: int = 0  # Frozen and not yet retired.
+    awaits_seat: bool = False  # Until there are none.
     verifying: Batch | None = None
     depth: int = 0  # The most to draft in the open round.
     reach: int = 0  # The most positions that the open round can write.

@@ -25,7 +25,7 @@ from nebulajax.sched.scheduler import Scheduler
 from nebulajax.sim.figures import RequestRecord, Trace, summarize, window_of
 from nebulajax.sim.scenario import Scenario
 from nebulajax.sim.timed import TimedRunner
-from nebulajax.worker import control
+from nebulajax.worker import control, rounds
 
 WINDOWS = ("paper", "authors", "whole", "closed_loop")
 
@@ -159,7 +159,8 @@ class _Run:
         logic, device = self.workers[index]
         reports = []
         for action in logic.step(now, [event]):
-            if isinstance(action, control.Task):
+            assert not isinstance(action, rounds.Task), "simulated workers have no seats"
+            if isinstance(action, control.BankTask):
                 end_ns, outcome = device.perform(now, action)
                 self._post(end_ns, index, outcome)
             elif (arrival_ns := self._network.send(now, index, action, to_engine=True)) > now:

@@ -5,12 +5,12 @@ The simulator lets that time pass on its virtual clock, and an emulated worker s
 
 import random
 
-from nebulajax.protocol.messages import Copied, Job, Prepare, RowInput, as_drafted
+from nebulajax.protocol.messages import Copied, Job, Prepare, Role, RowInput, as_drafted
 from nebulajax.sched.profile import Profile, Workload
 from nebulajax.worker import control
 
-_CHOICE, _MISTAKE = 65, 66
-_CONFIDENCE = 0.6  # Whatever the acceptance, which the scheduler must learn as it would in earnest.
+CHOICE, _MISTAKE = 65, 66
+CONFIDENCE = 0.6  # Whatever the acceptance, which the scheduler must learn as it would in earnest.
 
 
 class TimedRunner:
@@ -19,37 +19,46 @@ class TimedRunner:
     def __init__(self, profile: Profile, acceptance: float, seed: int, gap_ns: int = 0) -> None:
         self._profile, self._acceptance, self._gap_ns = profile, acceptance, gap_ns
         self._random = random.Random(seed).random
-        self._link_free_ns = {True: 0, False: 0}
+        self._link_free_ns, self._device_free_ns = {True: 0, False: 0}, 0
 
-    def perform(self, now: int, task: control.Task) -> tuple[int, control.Outcome]:
+    def perform(self, now: int, task: control.BankTask) -> tuple[int, control.Outcome]:
         """When `task` ends, and how."""
         prepare, model = task.prepare, self._profile.of(task.prepare.role)
         if isinstance(task, control.Compute):
             rows, computed = task.given.rows, self._compute(prepare, task.given.rows)
             if prepare.job is Job.DRAFT:
                 rows = as_drafted(rows, computed.tokens)
-            return now + self._gap_ns + model.job_ns(Workload.of(prepare.job, rows)), computed
+            return self.occupy(now, model.job_ns(Workload.of(prepare.job, rows))), computed
 
         if isinstance(task, control.Restore):
             moved = sum([row.restore_end - row.restore_start for row in prepare.rows])
         else:
             moved = sum([row.end(prepare.job) - row.start for row in task.given.rows])
         restoring = isinstance(task, control.Restore)
-        copied = Copied(moved * model.kv_token_bytes, model.copy_ns(moved, restoring=restoring))
-        end_ns = max(now, self._link_free_ns[restoring]) + copied.busy_ns
-        self._link_free_ns[restoring] = end_ns
+        end_ns, copied = self.copy(now, prepare.role, moved, restoring=restoring)
         return end_ns, (control.Restored if restoring else control.WrittenBack)(
             prepare.bank, copied
         )
 
+    def occupy(self, now: int, job_ns: int) -> int:
+        """When a job ends that is dispatched now. The device runs one at a time."""
+        self._device_free_ns = max(now, self._device_free_ns) + self._gap_ns + job_ns
+        return self._device_free_ns
+
+    def copy(self, now: int, role: Role, tokens: int, *, restoring: bool) -> tuple[int, Copied]:
+        model = self._profile.of(role)
+        copied = Copied(tokens * model.kv_token_bytes, model.copy_ns(tokens, restoring=restoring))
+        self._link_free_ns[restoring] = max(now, self._link_free_ns[restoring]) + copied.busy_ns
+        return self._link_free_ns[restoring], copied
+
     def _compute(self, prepare: Prepare, rows: list[RowInput]) -> control.Computed:
         if prepare.job is not Job.DRAFT:
-            return control.Computed(prepare.bank, [[_CHOICE] * row.samples for row in rows])
+            return control.Computed(prepare.bank, [[CHOICE] * row.samples for row in rows])
         tokens = [self._draft(row) for row in rows]
-        return control.Computed(prepare.bank, tokens, [[_CONFIDENCE] * len(own) for own in tokens])
+        return control.Computed(prepare.bank, tokens, [[CONFIDENCE] * len(own) for own in tokens])
 
     def _draft(self, row: RowInput) -> list[int]:
         proposals: list[int] = []
-        while len(proposals) < row.samples and _CONFIDENCE ** len(proposals) >= row.floor:
-            proposals.append(_CHOICE if self._random() < self._acceptance else _MISTAKE)
+        while len(proposals) < row.samples and CONFIDENCE ** len(proposals) >= row.floor:
+            proposals.append(CHOICE if self._random() < self._acceptance else _MISTAKE)
         return proposals

@@ -10,7 +10,10 @@ from typing import NamedTuple
 
 from nebulajax.kv.banks import BANKS, BankState
 from nebulajax.protocol import messages
-from nebulajax.protocol.messages import Copied, Input, Job, Prepare, Report
+from nebulajax.protocol.messages import Copied, Input, Job, Prepare
+from nebulajax.protocol.seats import Changes
+from nebulajax.protocol.traffic import Command, Report
+from nebulajax.worker import rounds
 
 
 class Restore(NamedTuple):
@@ -46,8 +49,9 @@ class WrittenBack(NamedTuple):
     copied: Copied
 
 
-Task = Restore | Compute | WriteBack
-Outcome = Restored | Computed | WrittenBack
+BankTask = Restore | Compute | WriteBack
+Task = BankTask | rounds.Task
+Outcome = Restored | Computed | WrittenBack | rounds.Outcome
 
 
 @dataclasses.dataclass(slots=True)
@@ -62,17 +66,22 @@ class _Bank:
 class WorkerControl:
     def __init__(self) -> None:
         self._banks = [_Bank() for _ in range(BANKS)]
-        self._newest_batch = 0
+        self._newest_batch = self._finished_ns = 0
+        self._rounds = rounds.RoundControl()
 
     @property
     def bank_states(self) -> list[BankState]:
         return [bank.state for bank in self._banks]
 
-    def step(self, now: int, events: Iterable[messages.Command | Outcome]) -> list[Task | Report]:
+    def step(self, now: int, events: Iterable[Command | Outcome]) -> list[Task | Report]:
         actions = [action for event in events for action in self._apply(now, event)]
-        return actions + self._start(now)
+        actions += self._start(now)
+        has_batch = BankState.COMPUTING in self.bank_states
+        return [*self._rounds.next_tasks(now, has_batch=has_batch), *actions]
 
-    def _apply(self, now: int, event: messages.Command | Outcome) -> list[Task | Report]:
+    def _apply(self, now: int, event: Command | Outcome) -> list[Task | Report]:
+        if isinstance(event, Changes | rounds.Outcome):
+            return [*self._rounds.apply(now, event, self._finished_ns)]
         if isinstance(event, Input):
             for bank in self._banks:
                 waiting = bank.state is not BankState.FREE and bank.given is None
@@ -94,7 +103,9 @@ class WorkerControl:
                 bank.restored, bank.times["restored_ns"] = event.copied, now
             case Computed():
                 bank.state = bank.state.advance_to(BankState.EXPORTING)
-                bank.times["finished_ns"] = now
+                bank.times["finished_ns"] = self._finished_ns = now
+                # It may have stood behind a round.
+                bank.times["started_ns"] = max(bank.times["started_ns"], self._rounds.finished_ns)
                 if bank.prepare.job is Job.DRAFT and bank.given:
                     bank.given = Input(
                         bank.given.batch, messages.as_drafted(bank.given.rows, event.tokens)

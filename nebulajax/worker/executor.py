@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -13,8 +13,7 @@ from nebulajax.kv.device import DeviceCache, Tokens
 from nebulajax.kv.host import HostStore, slots_of
 from nebulajax.kv.transfer import Restorer, pin, write_back
 from nebulajax.programs.buckets import Bucket, bucket_for, buckets_of, scoring_sizes
-from nebulajax.programs.cache import CompileCounter
-from nebulajax.programs.compiling import Programs, arrays_of, chunks_of, compiler_options
+from nebulajax.programs.compiling import Programs, arrays_of, chunks_of, with_graphs_if_possible
 from nebulajax.programs.loading import load_model
 from nebulajax.programs.packing import Chosen, pack, unpack
 from nebulajax.programs.scoring import Scorer, pack_slice
@@ -22,40 +21,10 @@ from nebulajax.programs.shards import BY_HEAD
 from nebulajax.programs.steps import StepOutput
 from nebulajax.protocol.messages import Copied, Input, Prepare, Progress, Role, RowInput, RowLayout
 from nebulajax.protocol.start import Setup
-from nebulajax.worker import control
 
 _log = logging.getLogger(__name__)
 
 _COMPILING_SHARE = 0.7  # Of the progress bar.
-
-
-class DeviceRunner:
-    """Runs tasks on a real device, with an executor for each model that the worker holds."""
-
-    def __init__(
-        self, setups: Sequence[Setup], stores: Sequence[int], report: Callable[[Progress], None]
-    ) -> None:
-        self._executors: dict[str, Executor] = {}
-
-        def report_overall(progress: Progress) -> None:
-            done = len(self._executors) + progress.fraction
-            report(Progress(progress.activity, done / len(setups)))
-
-        # The target first, since it needs the more room to compile.
-        for setup, store in reversed(list(zip(setups, stores, strict=True))):
-            self._executors[setup.role] = Executor(setup, store, report_overall)
-        self._compiles = CompileCounter()
-
-    def __call__(self, task: control.Task) -> control.Outcome:
-        bank, executor = task.prepare.bank, self._executors[task.prepare.role]
-        match task:
-            case control.Restore(prepare):
-                return control.Restored(bank, executor.restore(prepare))
-            case control.Compute(prepare, given):
-                chosen = executor.compute(prepare, given)
-                return control.Computed(bank, *chosen, self._compiles.count)
-            case control.WriteBack(prepare, given):
-                return control.WrittenBack(bank, executor.write_back(prepare, given))
 
 
 class Executor:
@@ -65,38 +34,25 @@ class Executor:
         self._setup, self._report, self._buckets = setup, report, buckets_of(setup)
         self._programs, self._scorer = Programs(setup), Scorer(setup)
         self._new_kv: list[Tokens | None] = [None] * BANKS
-        self._arrays: list[jax.Array] = []
-        self._cache: DeviceCache
-        plainer = compiler_options(setup.card.platform, whole_graphs=False)
-        if not self._try_to_prepare(compiler_options(setup.card.platform), plainer):
-            self._cache = DeviceCache([])  # The device has no room for two.
-            self._prepare(plainer)
+        self.arrays: list[jax.Array] = []
+        with_graphs_if_possible(setup.card.platform, self._prepare)
         self._open_store(store)
 
-    def _try_to_prepare(self, options: Mapping[str, Any], plainer: Mapping[str, Any]) -> bool:
-        try:
-            self._prepare(options)
-        except jax.errors.JaxRuntimeError as error:
-            if options == plainer or "RESOURCE_EXHAUSTED" in str(error):
-                raise
-            _log.warning("Whole-job CUDA graphs failed (%s). Using XLA's default ones.", str(error))
-            return False
-        return True
-
     def _prepare(self, options: Mapping[str, Any]) -> None:
+        self.cache = DeviceCache([])  # The device has no room for an earlier try's too.
         # First, while the device is empty: XLA tries its matmuls out on copies of their operands.
         self._compiled = self._programs.compile_jobs(
             options, lambda done: self._report(Progress("compiling", done * _COMPILING_SHARE))
         )
-        self._arrays = self._arrays or self._load()
-        self._cache = DeviceCache(self._programs.cache)
+        self.arrays = self.arrays or self._load()
+        self.cache = DeviceCache(self._programs.cache)
         # A CUDA graph is built by a program's first run, and updated by its second.
         for key in [*self._compiled] * (2 if self._setup.card.platform == "gpu" else 1):
             if isinstance(key, Bucket):
                 jax.block_until_ready(self._dispatch(key, [], []))
             else:
                 jax.block_until_ready(
-                    self._compiled[key](self._arrays, pack_slice(self._setup, key))
+                    self._compiled[key](self.arrays, pack_slice(self._setup, key))
                 )
 
     def _load(self) -> list[jax.Array]:
@@ -110,15 +66,15 @@ class Executor:
 
     def _open_store(self, descriptor: int) -> None:
         setup, dtype = self._setup, self._programs.cache[0].dtype
-        self._store = HostStore(descriptor, setup.host_pages, setup.weights.spec.kv_shape, dtype)
-        self.is_pinned = setup.pinned_pages > 0 and pin(self._store.view(0, setup.pinned_pages))
+        self.store = HostStore(descriptor, setup.host_pages, setup.weights.spec.kv_shape, dtype)
+        self.is_pinned = setup.pinned_pages > 0 and pin(self.store.view(0, setup.pinned_pages))
         if setup.pinned_pages and not self.is_pinned:
             _log.warning("The host store could not be pinned, so restores take an extra copy.")
         chunks = chunks_of(setup, direct=self.is_pinned)
         scatters = {each: self._programs.compile_scatter(each) for each in filter(None, chunks)}
         buffers = setup.staging_buffers, setup.pinned_pages, self._programs.shards.sharding(BY_HEAD)
         self._restorers = [
-            Restorer(self._store, self._cache, chunks, scatters, *buffers) for _ in range(BANKS)
+            Restorer(self.store, self.cache, chunks, scatters, *buffers) for _ in range(BANKS)
         ]
         for restorer in self._restorers if self.is_pinned else ():
             pin(restorer.staging)
@@ -147,7 +103,7 @@ class Executor:
         if not has_extras:
             return finish()[0]
         programs = {
-            size: functools.partial(self._compiled[size], self._arrays)
+            size: functools.partial(self._compiled[size], self.arrays)
             for size in scoring_sizes(self._setup)
         }
         return self._scorer.complete(given.rows, finish, programs)
@@ -160,15 +116,15 @@ class Executor:
             slots_of(layout.host_pages, row.start, row.end(prepare.job))
             for layout, row in zip(prepare.rows, given.rows, strict=True)
         ]
-        return write_back(self._store, kv, np.concatenate(slots), version=prepare.batch)
+        return write_back(self.store, kv, np.concatenate(slots), version=prepare.batch)
 
     def synchronize(self) -> None:
         """Waits for all that was dispatched."""
-        self._cache.update(lambda layers: (jax.block_until_ready(layers), None))
+        self.cache.update(lambda layers: (jax.block_until_ready(layers), None))
 
     def _dispatch(
         self, bucket: Bucket, layouts: list[RowLayout], rows: list[RowInput]
     ) -> StepOutput:
         step = pack(layouts, rows, bucket, self._setup.limits.context)
-        program = functools.partial(self._compiled[bucket], self._arrays)
-        return self._cache.update(lambda layers: program(layers, step))
+        program = functools.partial(self._compiled[bucket], self.arrays)
+        return self.cache.update(lambda layers: program(layers, step))

@@ -2,7 +2,9 @@
 
 `python -m nebulajax.worker.process PARENT_PID NICENESS SOCKET STORE...` takes descriptors.
 
-Each bank has a thread, so one bank's copies run beside the other's job. Whichever thread has an
+Each bank has a thread, so one bank's copies run beside the other's job. So have the seated
+requests' rounds, and their write-backs.
+Whichever thread has an
 event steps the control logic itself, which saves a hand-over between batches.
 """
 
@@ -22,14 +24,23 @@ from typing import Any, NoReturn
 from nebulajax.hardware.processes import exit_with_parent, trim_heap
 from nebulajax.kv.banks import BANKS
 from nebulajax.protocol.framing import Unframer, frame
-from nebulajax.protocol.messages import Alive, Command, Failed, FromWorker, Ready
+from nebulajax.protocol.messages import Alive, Failed, Ready
 from nebulajax.protocol.start import Start
-from nebulajax.worker import control
+from nebulajax.protocol.traffic import Command, FromWorker
+from nebulajax.worker import control, rounds
 
 _READ_BYTES = 1 << 20
 _BEAT_S = 0.25
 
-Runner = Callable[[control.Task], control.Outcome]  # Returns when the task is done.
+_THREADS = BANKS + 2
+
+Runner = Callable[[control.Task], control.Outcome | None]  # Returns when the task is done.
+
+
+def _thread_of(task: control.Task) -> int:
+    if isinstance(task, control.BankTask):
+        return task.prepare.bank
+    return BANKS + isinstance(task, rounds.Flush)
 
 
 class Process:
@@ -42,8 +53,8 @@ class Process:
         self._socket.set_inheritable(False)  # A compiler's process would hide this one's end.
         self._sending, self._stepping = threading.Lock(), threading.Lock()
         self._control = control.WorkerControl()
-        self._threads = [concurrent.futures.ThreadPoolExecutor(1) for _ in range(BANKS)]
-        self._began_ns = [0] * BANKS  # Of each bank's task, while it runs.
+        self._threads = [concurrent.futures.ThreadPoolExecutor(1) for _ in range(_THREADS)]
+        self._began_ns = [0] * _THREADS  # Of each one's task, while it runs.
         exit_with_parent(parent_pid)
         threading.Thread(target=self._beat, daemon=True).start()
 
@@ -80,16 +91,17 @@ class Process:
         with self._stepping:
             for action in self._control.step(time.monotonic_ns(), events):
                 if isinstance(action, control.Task):
-                    self._threads[action.prepare.bank].submit(self._perform, action)
+                    self._threads[_thread_of(action)].submit(self._perform, action)
                 else:
                     self.send(action)
 
     def _perform(self, task: control.Task) -> None:
         try:
-            self._began_ns[task.prepare.bank] = time.monotonic_ns()
+            self._began_ns[thread := _thread_of(task)] = time.monotonic_ns()
             outcome = self._runner(task)
-            self._began_ns[task.prepare.bank] = 0
-            self._handle([outcome])
+            self._began_ns[thread] = 0
+            if outcome is not None:
+                self._handle([outcome])
         except BaseException as error:
             self._fail(error)
 
@@ -108,7 +120,7 @@ class Process:
 
 def main() -> NoReturn:
     def open_device(start: Start) -> Runner:
-        from nebulajax.worker.executor import DeviceRunner  # Loads JAX, which takes seconds.
+        from nebulajax.worker.runner import DeviceRunner  # Loads JAX, which takes seconds.
 
         return DeviceRunner(start.setups, process.stores, process.send)
 

@@ -120,6 +120,10 @@ class Cluster(World):
             worker.is_connected = False
             batches = filter(None, self.scheduler.workers[worker.index].banks)
             self.crashes_met.update({row.request.id for batch in batches for row in batch.rows})
+            seats = self.scheduler.seating.seats.values()
+            self.crashes_met.update(
+                s.request.id for s in seats if s.run.worker.index == worker.index
+            )
             self.inbox.append(interface.Lost(worker.index))
             self._restart(worker)
 

@@ -4,6 +4,7 @@ An entry is a hash of all the tokens up to it, and a choice is a function of tha
 Copies move a row at a time, which exposes a page that is recycled early, and a crash can cut them.
 """
 
+import collections
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -13,9 +14,11 @@ from nebulajax.kv.banks import BankState
 from nebulajax.kv.pages import PAGE_TOKENS
 from nebulajax.protocol import messages
 from nebulajax.protocol.messages import Copied, Input, Job, Prepare, Role
+from nebulajax.protocol.traffic import Command
 from nebulajax.sched.interface import LaneSpec, Submit
+from nebulajax.sim.faults.fake_seats import FakeSeats
 from nebulajax.sim.faults.world import Memory, World
-from nebulajax.worker import control
+from nebulajax.worker import control, rounds
 
 VOCAB = 40
 _CONFIDENCE = 0.6
@@ -59,8 +62,11 @@ class FakeWorker:
         self._caches = {role: Memory(spec.limits.pages) for role, spec in lanes.items()}
         self._new_kv: dict[int, list[list[int]]] = {}
         self._newest = 0
+        draft = lanes.get(Role.DRAFT)
+        self._seats = FakeSeats(self._run_seated, draft.limits.context if draft else 0)
+        self._launches: collections.deque[rounds.Launch] = collections.deque()
 
-    def handle(self, event: messages.Command | control.Outcome) -> None:
+    def handle(self, event: Command | control.Outcome) -> None:
         world = self.world
         if not self.is_running:
             return
@@ -75,6 +81,12 @@ class FakeWorker:
                     self._resume(self._compute(prepare, given))
                 case control.WriteBack(prepare, given):
                     self._resume(self._write_back(prepare, given))
+                case rounds.Launch():
+                    self._launches.append(action)
+                case rounds.Read():
+                    self._resume(self._round())
+                case rounds.Flush():
+                    self._resume(self._flush(action))
                 case report if self.is_connected:
                     self.outbound_ns = world.send(self.outbound_ns, world.inbox.append, report)
         world.overlaps.add(frozenset(self.control.bank_states))
@@ -120,27 +132,63 @@ class FakeWorker:
             row.tokens and world.killers.get(row.sampling.key) is prepare.job for row in given.rows
         ):
             return self.crash(self)
-        pairs = zip(prepare.rows, given.rows, strict=True)
-        results = [self._run_row(prepare, *pair) for pair in pairs]
+        results = [
+            self._run_row(prepare.role, prepare.job, layout.device_pages, row)
+            for layout, row in zip(prepare.rows, given.rows, strict=True)
+        ]
+        for row, (chosen, _) in zip(given.rows, results, strict=True):
+            if prepare.job is not Job.DRAFT and row.sampling.key in world.undecided:
+                del chosen[world.random.randint(0, len(chosen)) :]
         self._new_kv[prepare.bank] = [entries for _, entries in results]
         tokens = [chosen for chosen, _ in results]
         confidences = [[_CONFIDENCE] * len(own) for own in tokens]
         return self.handle(control.Computed(prepare.bank, tokens, confidences))
 
+    def _round(self) -> Task:
+        """As late as it can run, so that a page which is taken from it too soon shows."""
+        world, launch = self.world, self._launches.popleft()
+        yield world.delay(world.job_ms.get(Job.VERIFY, 8))
+        for changes in launch.changes:
+            self._seats.change(changes)
+        running = self._seats.running.values()
+        assert len(running) <= self.lanes[Role.TARGET].limits.batch_rows
+        if any(world.killers.get(seat.join.sampling.key) is Job.VERIFY for seat in running):
+            return self.crash(self)
+        world.seated_rounds += len(running)
+        return self.handle(self._seats.run_round(launch.tokens))
+
+    def _run_seated(self, job: Job, pages: list[int], row: messages.RowInput) -> list[int]:
+        return self._run_row(Role.DRAFT if job is Job.DRAFT else Role.TARGET, job, pages, row)[0]
+
+    def _flush(self, flush: rounds.Flush) -> Task:
+        moved = 0
+        yield 0
+        for role, spans in flush.spans.items():
+            store = self._stores[role]
+            for pages, start, end in spans:
+                written = pages.host[start // PAGE_TOKENS : (end - 1) // PAGE_TOKENS + 1]
+                assert all(store.versions.get(page, 0) <= flush.version for page in written)
+                store.write(pages.host, start, [0] * (end - start))
+                yield self.world.delay(1)
+                store.write(pages.host, start, self._caches[role].read(pages.device, start, end))
+                store.versions |= dict.fromkeys(written, flush.version)
+                moved += end - start
+        self.handle(rounds.WasFlushed(Copied(moved, self.world.delay(1))))
+
     def _run_row(
-        self, prepare: Prepare, layout: messages.RowLayout, row: messages.RowInput
+        self, role: Role, job: Job, pages: list[int], row: messages.RowInput
     ) -> tuple[list[int], list[int]]:
         """Its choices, and its new KV."""
         if not row.tokens:
             return [], []
-        world, job, limits = self.world, prepare.job, self.lanes[prepare.role].limits
+        world, limits = self.world, self.lanes[role].limits
         assert row.end(job) <= limits.context
         assert job is not Job.DRAFT or len(row.tokens) <= 2
         assert job is not Job.VERIFY or len(row.tokens) <= limits.depth + 1
         while job is Job.DRAFT and _CONFIDENCE ** (row.samples - 1) < row.floor:
             row = msgspec.structs.replace(row, samples=row.samples - 1)
-        key, cache = row.sampling.key, self._caches[prepare.role]
-        context = cache.read(layout.device_pages, 0, row.start)
+        key, cache = row.sampling.key, self._caches[role]
+        context = cache.read(pages, 0, row.start)
         assert context == world.entries[key][: row.start], "a job read wrong KV"
         entries = entries_of(row.tokens, context[-1] if context else 0)
         if job is Job.DRAFT:
@@ -155,9 +203,7 @@ class FakeWorker:
             chosen = [
                 messages.NOT_FINITE if at == broken else choice(each, key) for at, each in sampled
             ]
-            if key in world.undecided:
-                chosen = chosen[: world.random.randint(0, len(chosen))]
-        cache.write(layout.device_pages, row.start, entries)
+        cache.write(pages, row.start, entries)
         return chosen, entries
 
     def _write_back(self, prepare: Prepare, given: Input) -> Task:

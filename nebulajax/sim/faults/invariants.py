@@ -43,7 +43,7 @@ def check_idle(scheduler: Scheduler, workers: list[FakeWorker]) -> None:
     """It takes all the pages, so the scheduler is of no use afterwards."""
     admission, recovery = scheduler.admission, scheduler.recovery
     assert not (admission.active or admission.queued or admission.draining or admission.promised)
-    assert not (admission.shares or admission.leading)
+    assert not (admission.shares or admission.leading or scheduler.seating.seats)
     assert not (
         recovery.mover.copying or any(each.phase is not Phase.CLOSED for each in recovery.suspended)
     )

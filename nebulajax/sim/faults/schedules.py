@@ -9,6 +9,7 @@ from nebulajax.kv.banks import BankState
 from nebulajax.kv.pages import pages_for
 from nebulajax.planning import modes
 from nebulajax.protocol.messages import Input, Job, Limits, Role, Sampling
+from nebulajax.protocol.seats import MOST_STOPS
 from nebulajax.sched.interface import LaneSpec, Origin, Settings, StoreSpec, Submit
 from nebulajax.sched.profile import ModelProfile, Point
 from nebulajax.sim.faults.cluster import Cluster
@@ -25,6 +26,7 @@ PROFILE = ModelProfile(
     restore_gb_per_s=1e-5,
     write_back_gb_per_s=1e-5,
 )
+_NEVER_CHOSEN = frozenset(range(VOCAB, VOCAB + MOST_STOPS + 1))
 VARIANTS = ("pooled:paper", "pooled:resident", "paired", "colocated", "plain")
 
 
@@ -98,6 +100,7 @@ def run_schedule(seed: int) -> Cluster:
         {name.replace("_", " "): getattr(counters, name) for name in counted}
         | {"masked rows": sum(not row.tokens for given in inputs for row in given.rows)}
         | {"cancellations": len(cluster.cancelled - cluster.reasons.keys()), variant: 1}
+        | {"seated rounds": cluster.seated_rounds}
     )
     return cluster
 
@@ -106,6 +109,7 @@ def _draw_cluster(pick: random.Random, seed: int, variant: str) -> Cluster:
     """The limits are often tight, and the jobs' times far from the profile's."""
     context, rows = pick.choice([24, 64, 128]), pick.randint(1, 6)
     least, hosts = pages_for(context), pick.choice([1, 1, 2, 3]) if "pooled" in variant else 1
+    has_seats = variant in ("colocated", "plain") and pick.random() < 0.8
     chosen = settings(
         pick.choice([0, 1, 1, 2, 3]),
         pick.randint(1, 3),
@@ -121,9 +125,10 @@ def _draw_cluster(pick: random.Random, seed: int, variant: str) -> Cluster:
         depth=pick.randint(0, 8),
         pages=least * pick.choice([1, 2, 10]),
         context=context,
+        seats=2 * rows * has_seats,
         features={
             "auto_depth": pick.random() < 0.5,
-            "lookup": pick.random() < 0.5,
+            "lookup": not has_seats and pick.random() < 0.5,
             "shared_cores": hosts == 1 and pick.random() < 0.3,
         },
     )
@@ -153,15 +158,20 @@ def _draw_requests(pick: random.Random, cluster: Cluster) -> None:
         origin = {"client": pick.choice("aab"), "call": pick.choice([None, None, 0])}
         origin |= {"leader": index, "call": index} if samples > 1 else {}
         for own in range(index, index + samples):
-            cluster.submit(arrival_ns, submit(own, prompt, max_tokens, stops, **origin))
+            request = submit(own, prompt, max_tokens, stops, **origin)
             if (luck := pick.random()) < 0.25:
-                cluster.cancel(arrival_ns + pick.randint(0, pick.choice([5, 100, 600]) * MS), own)
+                cluster.cancel(
+                    arrival_ns + 1 + pick.randint(0, pick.choice([5, 100, 600]) * MS), own
+                )
             elif luck < 0.28:
                 cluster.killers[own] = pick.choice(list(Job))
             elif luck < 0.31:
                 cluster.not_finite[own] = len(prompt) + pick.randrange(max_tokens)
             elif luck < 0.36:
                 cluster.undecided.add(own)
+            if own in cluster.undecided:  # As a grammar does, this keeps it from a seat.
+                request = request._replace(stop_token_ids=request.stop_token_ids | _NEVER_CHOSEN)
+            cluster.submit(arrival_ns, request)
 
 
 def _strike(pick: random.Random, cluster: Cluster) -> None:

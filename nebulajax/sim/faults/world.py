@@ -51,6 +51,7 @@ class World:
         self.not_finite: dict[int, int] = {}  # Requests, and the position that has no choice.
         self.undecided: set[int] = set()  # Requests whose grammars are often not ready.
         self.entries: dict[int, list[int]] = {}  # Each request's right KV.
+        self.seated_rounds = 0
         self.overlaps: set[frozenset[BankState]] = set()
         self._stores: dict[tuple[int, Role], Memory] = {}
         self._heap: list[tuple[int, int, Callable[..., object], tuple[Any, ...]]] = []

@@ -29,10 +29,13 @@ class _Emulator(Planner):
         scenario, workers = self.scenario, []
         for seed, placement in enumerate(placements, 1000 * scenario.seed + 300 * host.number):
             lanes = scenario.lanes(tuple(placement.rows), host.number)
+            limits = {role: lane.limits for role, lane in lanes.items()}
             workers.append(
                 WorkerPlan(
                     module=emulated_worker.__name__,
-                    start=Emulation([], scenario.effective_profile, scenario.acceptance, seed),
+                    start=Emulation(
+                        [], scenario.effective_profile, scenario.acceptance, seed, limits
+                    ),
                     lanes=lanes,
                     # Stores of the real size, which stay empty unless KV moves between hosts.
                     token_bytes={role: spec.profile.kv_token_bytes for role, spec in lanes.items()},
@@ -57,6 +60,7 @@ class _Emulator(Planner):
 
 class EmulatedLLM(InternalLLM):
     def __init__(self, scenario: Scenario, ray_address: str | None = None) -> None:
+        scenario = dataclasses.replace(scenario, has_seats=True)
         has_draft = Role.DRAFT in scenario.roles[0]
         config = Config(
             model="emulated",

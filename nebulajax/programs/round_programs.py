@@ -1,0 +1,104 @@
+"""Compiles the programs of a worker's seated requests: a round for each bucket, and copies."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Int
+
+from nebulajax.kv.device import Layers, Tokens
+from nebulajax.kv.pages import PAGE_TOKENS
+from nebulajax.programs.buckets import Bucket, buckets_of
+from nebulajax.programs.compiling import Programs, chunks_of
+from nebulajax.programs.round_step import Stage, Table, edit_table, run_round
+from nebulajax.programs.seat_table import SeatTable
+from nebulajax.programs.shards import BY_HEAD, STACKED, WHOLE
+from nebulajax.protocol.messages import Job, Role
+
+_GATHER_PAGES = (1, 4, 16)
+
+
+class RoundPrograms:
+    def __init__(self, programs: Mapping[Role, Programs]) -> None:
+        self._programs, self.target = programs, programs[Role.TARGET]
+        self.layout = SeatTable(self.target.setup.limits)
+        # Sampling is a branch that a greedy round skips, and not worth as many programs again.
+        self.buckets = [
+            each for each in buckets_of(self.target.setup)[Job.VERIFY] if not each.greedy
+        ]
+        table = jax.ShapeDtypeStruct(self.layout.shape, np.int32)
+        self._table, self._cells = self.target.shards.outline(
+            (table, self.layout.no_edits()), WHOLE
+        )
+
+    def gather_sizes(self, role: Role) -> list[int]:
+        """In tokens, of a write-back's pieces."""
+        most = max(
+            chunks_of(self._programs[role].setup, direct=False).large.piece_tokens, PAGE_TOKENS
+        )
+        return [pages * PAGE_TOKENS for pages in _GATHER_PAGES if pages * PAGE_TOKENS <= most]
+
+    def compile_rounds(
+        self, options: Mapping[str, Any], on_progress: Callable[[float], None]
+    ) -> dict[Bucket, jax.stages.Compiled]:
+        facts = (
+            self.target.setup.limits.depth,
+            self.layout.shape,
+            *(each.facts for each in self._programs.values()),
+        )
+        tracers = {
+            (repr(facts), each): functools.partial(self.trace_round, each) for each in self.buckets
+        }
+        compiled = self.target.compile_all(tracers, options, on_progress)
+        return dict(zip(self.buckets, compiled.values(), strict=True))
+
+    def compile_edit(self) -> jax.stages.Compiled:
+        """For more changes than a round takes."""
+        jitted = jax.jit(edit_table, donate_argnums=0)
+        trace = functools.partial(jitted.trace, self._table, self._cells)
+        return self.target.compile(("edit", self.layout.shape), trace, {})
+
+    def compile_gather(self, role: Role, size: int) -> jax.stages.Compiled:
+        trace = functools.partial(self.trace_gather, role, size)
+        return self._programs[role].compile(("gather", size), trace, {})
+
+    def trace_round(self, bucket: Bucket) -> jax.stages.Traced:
+        """The program takes each model's arrays and cache, the table, and cells to change."""
+
+        def program(
+            arrays: dict[Role, list[Array]],
+            layers: dict[Role, Layers],
+            table: Table,
+            cells: Int[Array, "3 edits"],
+        ) -> Any:
+            stages = {
+                role: Stage(
+                    own.model(arrays[role]), layers[role], own.kernels, own.setup.limits.context
+                )
+                for role, own in self._programs.items()
+            }
+            depth = self.target.setup.limits.depth
+            return run_round(stages, edit_table(table, cells), self.layout, bucket, depth)
+
+        spread = self.target.shards.spread(
+            program, (STACKED, STACKED, WHOLE, WHOLE), (STACKED, WHOLE, WHOLE)
+        )
+        weights = {role: own.weights for role, own in self._programs.items()}
+        caches = {role: own.cache for role, own in self._programs.items()}
+        return jax.jit(spread, donate_argnums=(1, 2)).trace(
+            weights, caches, self._table, self._cells
+        )
+
+    def trace_gather(self, role: Role, size: int) -> jax.stages.Traced:
+        own = self._programs[role]
+        shape = own.setup.weights.spec.shard(own.shards.count).kv_shape
+
+        def program(layers: Layers, slots: Int[Array, " tokens"]) -> Tokens:
+            return own.kernels.gather(layers, slots).reshape(-1, *shape)
+
+        slots = own.shards.outline(jax.ShapeDtypeStruct((size,), np.int32), WHOLE)
+        return jax.jit(own.shards.spread(program, (STACKED, WHOLE), BY_HEAD)).trace(
+            own.cache, slots
+        )

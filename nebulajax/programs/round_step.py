@@ -1,0 +1,162 @@
+"""A whole round of the seated requests as one program: draft, verify, accept and commit."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from nebulajax.kernels.ragged import Ragged, spread
+from nebulajax.kernels.reference import Kernels
+from nebulajax.kv.device import Layers
+from nebulajax.models.decoder import Decoder
+from nebulajax.models.sampling import SamplingRows, best, checked_best, confidence
+from nebulajax.programs.buckets import Bucket
+from nebulajax.programs.seat_table import Field, SeatTable
+from nebulajax.programs.steps import run_model, score_last
+from nebulajax.protocol.messages import DRAFT_CATCH_UP, NOT_FINITE, Role
+
+Table = Int[Array, "seats+1 fields"]
+
+
+class Stage(NamedTuple):
+    """One model's part in a round."""
+
+    model: Decoder
+    layers: Layers
+    kernels: Kernels
+    context: int
+
+
+class _Drafted(NamedTuple):
+    layers: Layers
+    tokens: Int[Array, "rows 2+depth"]  # The last two that are committed, and then the proposals.
+    counts: Int[Array, " rows"]
+    sureness: Float[Array, " rows"]
+
+
+def edit_table(table: Table, cells: Int[Array, "3 edits"]) -> Table:
+    return table.at[cells[0], cells[1]].set(cells[2], mode="drop")
+
+
+def run_round(
+    stages: dict[Role, Stage], table: Table, layout: SeatTable, bucket: Bucket, depth: int
+) -> tuple[dict[Role, Layers], Table, Int[Array, "rows found"]]:
+    """`bucket` must hold every seat that can run, with all that it may propose."""
+    ends = jnp.minimum(table[:, Field.CEILING], table[:, Field.MAX_LENGTH])
+    picked = spread((table[:, Field.LENGTH] < ends).astype(jnp.int32), bucket.rows)
+    seats = jnp.where(picked.live, picked.row, len(table) - 1)
+    own, live = table[seats], picked.live.astype(jnp.int32)
+    lengths, sampling = own[:, Field.LENGTH], _sampling(own)
+
+    def pages(role: Role) -> Int[Array, "rows pages"]:
+        return own[:, layout.first_page(role) :][:, : layout.pages]
+
+    last = own[:, Field.LAST_TOKENS : Field.LAST_TOKENS + DRAFT_CATCH_UP]
+    drafted = _Drafted([], jnp.pad(last, ((0, 0), (0, depth))), 0 * live, jnp.ones(len(live)))
+    layers = {}
+    if draft := stages.get(Role.DRAFT):
+        room = jnp.minimum(own[:, Field.MAX_LENGTH] - 1, draft.context + 1) - lengths
+        has_kept_up = lengths - own[:, Field.DRAFT_VALID] <= DRAFT_CATCH_UP
+        most = jnp.minimum(table[-1, Field.DEPTH], room) * has_kept_up * live
+        floor = jax.lax.bitcast_convert_type(table[-1, Field.FLOOR], jnp.float32)
+        start = drafted._replace(layers=draft.layers)
+        drafted = _draft(draft, start, own, pages(Role.DRAFT), sampling, most, floor)
+        layers[Role.DRAFT] = drafted.layers
+
+    batch = Ragged((lengths - 1) * live, (1 + drafted.counts) * live, pages(Role.TARGET))
+    layers[Role.TARGET], chosen = _verify(stages[Role.TARGET], drafted, batch, sampling, bucket)
+    own, found = _commit(own, drafted, chosen, live)
+    changed = jnp.where(picked.live, seats, len(table))
+    table = table.at[changed, : own.shape[1]].set(own, mode="drop")
+    return layers, table, jnp.concatenate([seats[:, None], found], axis=1)
+
+
+def _sampling(own: Int[Array, "rows fields"]) -> SamplingRows:
+    def floats(field: Field) -> Float[Array, " rows"]:
+        return jax.lax.bitcast_convert_type(own[:, field], jnp.float32)
+
+    return SamplingRows(
+        temperature=floats(Field.TEMPERATURE),
+        top_k=own[:, Field.TOP_K],
+        top_p=jnp.where(own[:, Field.MAX_LENGTH] > 0, floats(Field.TOP_P), 1),
+        min_p=floats(Field.MIN_P),
+        key=jax.lax.bitcast_convert_type(own[:, Field.KEY : Field.KEY + 2], jnp.uint32),
+    )
+
+
+def _draft(
+    stage: Stage,
+    start: _Drafted,
+    own: Int[Array, "rows fields"],
+    pages: Int[Array, "rows pages"],
+    sampling: SamplingRows,
+    most: Int[Array, " rows"],
+    floor: Float[Array, ""],
+) -> _Drafted:
+    """Depth is a trip count, which may be 0. The first pass also catches up."""
+    lengths, rows = own[:, Field.LENGTH], len(own)
+
+    def going(so_far: _Drafted) -> Int[Array, " rows"]:
+        return ((so_far.counts < most) & (so_far.sureness >= floor)).astype(jnp.int32)
+
+    def extend(so_far: _Drafted) -> _Drafted:
+        wanted = going(so_far)
+        fed = jnp.where(so_far.counts == 0, lengths - own[:, Field.DRAFT_VALID], 1) * wanted
+        batch = Ragged((lengths + so_far.counts - fed) * wanted, fed, pages)
+        token = spread(fed, DRAFT_CATCH_UP * rows)
+        place = (DRAFT_CATCH_UP + so_far.counts - fed)[token.row] + token.within
+        token_ids = so_far.tokens.at[token.row, place].get(mode="clip")
+        hidden, layers, ops = run_model(
+            stage.model, so_far.layers, token_ids, batch, stage.kernels, DRAFT_CATCH_UP
+        )
+        scores = score_last(stage.model, hidden, ops, wanted, sampling, rows)
+        source, places = jnp.cumsum(wanted) - wanted, jnp.arange(so_far.tokens.shape[1])
+        is_new = (places == DRAFT_CATCH_UP + so_far.counts[:, None]) & (wanted[:, None] > 0)
+        return _Drafted(
+            layers,
+            jnp.where(is_new, best(scores)[source, None], so_far.tokens),
+            so_far.counts + wanted,
+            so_far.sureness * confidence(scores)[source],
+        )
+
+    return jax.lax.while_loop(lambda so_far: going(so_far).any(), extend, start)
+
+
+def _verify(
+    stage: Stage, drafted: _Drafted, batch: Ragged, sampling: SamplingRows, bucket: Bucket
+) -> tuple[Layers, Int[Array, "rows depth+1"]]:
+    """The target's choice after the last committed token, and after each proposal."""
+    fed, token = drafted.tokens[:, DRAFT_CATCH_UP - 1 :], spread(batch.counts, bucket.tokens)
+    hidden, layers, ops = run_model(
+        stage.model, stage.layers, fed[token.row, token.within], batch, stage.kernels, fed.shape[1]
+    )
+    scores = score_last(stage.model, hidden, ops, batch.counts, sampling, bucket.samples)
+    places = batch.offsets[:, None] + jnp.arange(fed.shape[1])
+    return layers, checked_best(scores, NOT_FINITE).at[places].get(mode="clip")
+
+
+def _commit(
+    own: Int[Array, "rows fields"],
+    drafted: _Drafted,
+    chosen: Int[Array, "rows depth+1"],
+    live: Int[Array, " rows"],
+) -> tuple[Int[Array, "rows changed"], Int[Array, "rows found-1"]]:
+    """The seats' first fields as they now are, and the result's columns after the seat."""
+    places, lengths = jnp.arange(chosen.shape[1]), own[:, Field.LENGTH]
+    proposals = jnp.pad(drafted.tokens[:, DRAFT_CATCH_UP:], ((0, 0), (0, 1)))
+    is_rejected = (proposals != chosen) | (places >= drafted.counts[:, None])
+    accepted = jnp.where(is_rejected, places, len(places)).min(axis=1)
+    stops = own[:, None, Field.STOPS : Field.CEILING]
+    is_stop = (chosen[:, :, None] == stops).any(axis=2) | (chosen == NOT_FINITE)
+    first_stop = jnp.where(is_stop, places, len(places)).min(axis=1)
+    counts = (jnp.minimum(accepted, first_stop) + 1) * live
+
+    has_ended = (first_stop <= accepted) | (lengths + counts == own[:, Field.MAX_LENGTH])
+    kept = lengths + jnp.minimum(drafted.counts, counts) - 1
+    draft_valid = jnp.where(drafted.counts > 0, kept, own[:, Field.DRAFT_VALID])
+    tokens = jnp.concatenate([drafted.tokens[:, :DRAFT_CATCH_UP], chosen], axis=1)
+    last = jnp.take_along_axis(tokens, counts[:, None] + jnp.arange(DRAFT_CATCH_UP), axis=1)
+    fields = [lengths + counts, own[:, Field.MAX_LENGTH] * ~has_ended, draft_valid, last]
+    found = [counts, drafted.counts, accepted, draft_valid, has_ended, chosen]
+    return jnp.column_stack(fields), jnp.column_stack(found)

@@ -1,0 +1,114 @@
+"""The table of seats that lives on the device, the changes sent to it, and a round's result.
+
+It is one matrix of int32 with a row for each seat, so that any change is a scatter. Its last row
+holds the round's own settings.
+"""
+
+import enum
+import struct
+from collections.abc import Iterable
+
+import numpy as np
+from jaxtyping import Int
+
+from nebulajax.kv.pages import pages_for
+from nebulajax.protocol.messages import DRAFT_CATCH_UP, NOT_FINITE, Limits, Role
+from nebulajax.protocol.seats import MOST_STOPS, Changes, Columns, Join
+
+MOST_EDITS = 512  # In one program.
+
+Cells = Int[np.ndarray, "3 edits"]  # The row, the column and the value.
+
+
+class Field(enum.IntEnum):
+    """The columns before the pages. Floats are held as their bits."""
+
+    LENGTH = 0
+    MAX_LENGTH = 1  # 0 for a seat that is empty, or whose request has ended.
+    DRAFT_VALID = 2
+    LAST_TOKENS = 3
+    TOP_K = 5
+    TEMPERATURE = 6
+    TOP_P = 7
+    MIN_P = 8
+    KEY = 9
+    STOPS = 11
+    CEILING = STOPS + MOST_STOPS
+    DEPTH = CEILING + 1
+    FLOOR = DEPTH + 1
+    PAGES = FLOOR + 1  # The target's, and then the draft's.
+
+
+class Found(enum.IntEnum):
+    """The columns of a round's result."""
+
+    SEAT = 0
+    COUNT = 1  # 0 for padding, which comes last.
+    PROPOSED = 2
+    ACCEPTED = 3
+    DRAFT_VALID = 4
+    HAS_ENDED = 5
+    TOKENS = 6
+
+
+class SeatTable:
+    def __init__(self, limits: Limits) -> None:
+        """`limits` are the target's."""
+        self.pages = pages_for(limits.context)
+        self.shape = (limits.seats + 1, Field.PAGES + self.pages * (2 if limits.depth else 1))
+        self._next_column: dict[tuple[int, Role], int] = {}
+
+    def first_page(self, role: Role) -> int:
+        return Field.PAGES + self.pages * (role is Role.DRAFT)
+
+    def no_edits(self) -> Cells:
+        return np.full((3, MOST_EDITS), self.shape[0], np.int32)
+
+    def pack(self, all_changes: Iterable[Changes]) -> list[Cells]:
+        cells: dict[tuple[int, int], int] = {}  # The last change to each.
+        for changes in all_changes:
+            for join in changes.joins:
+                cells |= {(join.seat, at): value for at, value in enumerate(_fields_of(join))}
+                self._next_column |= {(join.seat, role): self.first_page(role) for role in Role}
+            for grant in changes.grants:
+                cells[grant.seat, Field.CEILING] = grant.ceiling
+                for role, more in grant.pages.items():
+                    first = self._next_column[grant.seat, role]
+                    cells |= {(grant.seat, at): page for at, page in enumerate(more.device, first)}
+                    self._next_column[grant.seat, role] += len(more.device)
+            cells |= {(leave.seat, Field.MAX_LENGTH): 0 for leave in changes.leaves}
+            cells[self.shape[0] - 1, Field.DEPTH] = changes.depth
+            (cells[self.shape[0] - 1, Field.FLOOR],) = _bits("f", changes.floor)
+        edits = np.array([*zip(*cells, strict=True), list(cells.values())], np.int32)
+        packed = []
+        for first in range(0, len(cells), MOST_EDITS):
+            packed.append(own := self.no_edits())
+            own[:, : len(cells) - first] = edits[:, first : first + MOST_EDITS]
+        return packed
+
+
+def unpack_round(result: Int[np.ndarray, "rows found"]) -> tuple[Columns, list[int]]:
+    """Also gives how far each one's draft is valid."""
+    result = result[: np.count_nonzero(result[:, Found.COUNT])]
+    seats, counts, proposed, accepted, draft_valid, _ = result[:, : Found.TOKENS].T.tolist()
+    tokens = result[:, Found.TOKENS :].tolist()
+    if result.shape[1] > Found.TOKENS + 1:
+        tokens = [own[:count] for own, count in zip(tokens, counts, strict=True)]
+    ended = result[result[:, Found.HAS_ENDED] > 0, Found.SEAT].tolist()
+    return Columns(seats, tokens, proposed, accepted, ended), draft_valid
+
+
+def _fields_of(join: Join) -> list[int]:
+    """Up to the ceiling."""
+    sampling, stops = join.sampling, join.stop_token_ids + [NOT_FINITE] * MOST_STOPS
+    return [
+        *(join.length, join.max_length, join.valid.get(Role.DRAFT, -DRAFT_CATCH_UP)),
+        *(*join.last_tokens, sampling.top_k),
+        *_bits("fffQ", sampling.temperature, sampling.top_p, sampling.min_p, sampling.key),
+        *stops[:MOST_STOPS],
+    ]
+
+
+def _bits(form: str, *values: float) -> tuple[int, ...]:
+    raw = struct.pack(f"<{form}", *values)
+    return struct.unpack(f"<{len(raw) // 4}i", raw)

@@ -1,0 +1,87 @@
+"""The messages about seated requests, whose rounds a worker runs by itself.
+
+A run is one worker's rounds, from its start to its end. The scheduler sends only what changes, and
+hears of each round. Numbers only grow in each direction, which is the fence against stale messages.
+"""
+
+from nebulajax.protocol.messages import Copied, Message, Record, Role, Sampling
+
+MOST_STOPS = 8  # Token ids that a seat holds.
+
+
+class Pages(Record, frozen=True):
+    """More of one model's pages. Both lists are as long."""
+
+    host: list[int]
+    device: list[int]
+
+
+class Grant(Record, frozen=True):
+    seat: int
+    pages: dict[Role, Pages]
+    ceiling: int  # A round may start only below this length.
+
+
+class Join(Record, frozen=True):
+    """Its first grant follows. A model's KV must be both on the device and in the host store."""
+
+    seat: int
+    length: int
+    last_tokens: list[int]  # Two.
+    max_length: int
+    valid: dict[Role, int]  # With no entry for the draft, it is not drafted.
+    sampling: Sampling
+    stop_token_ids: list[int]
+
+
+class Leave(Record, frozen=True):
+    seat: int
+    goes_on: bool  # Then its last, partial pages are written back too.
+
+
+class Changes(Message, frozen=True):
+    """They apply in the order of the fields."""
+
+    number: int  # Among the batch ids, so it is also the version of the KV that is written next.
+    run: int
+    joins: list[Join]
+    grants: list[Grant]
+    leaves: list[Leave]
+    depth: int
+    floor: float  # As in `RowInput`.
+
+
+class Columns(Record, frozen=True):
+    """One round, with an entry for each request that was in it."""
+
+    seats: list[int]
+    tokens: list[list[int]]  # Committed. They end at a stop token.
+    proposed: list[int]
+    accepted: list[int]
+    ended: list[int]  # Only the seats that met a stop token or their last.
+
+
+class Ran(Message, frozen=True):
+    number: int
+    run: int
+    columns: Columns
+    context: int  # Summed over the requests.
+    started_ns: int
+    finished_ns: int
+    compiles_after_warmup: int
+
+
+class Saved(Record, frozen=True):
+    seat: int
+    valid: dict[Role, int]  # In the host store.
+    has_left: bool
+
+
+class Flushed(Message, frozen=True):
+    number: int
+    run: int
+    saved: list[Saved]
+    written: Copied
+
+
+SeatReport = Ran | Flushed

@@ -1,0 +1,143 @@
+"""Takes in what workers report of their seated requests, and steers the depth of their rounds."""
+
+import collections
+import operator
+
+from nebulajax.protocol.messages import Job, Role, Stamps
+from nebulajax.protocol.seats import Columns, Flushed, Ran, SeatReport
+from nebulajax.sched.interface import Action, Counters, Emit, JobRecord, Send
+from nebulajax.sched.profile import Workload
+from nebulajax.sched.requests import Requests
+from nebulajax.sched.seating import Run
+from nebulajax.sched.speculation import Speculation
+
+_REVIEW_ROUNDS = 8
+_FLOOR_MARGIN = 0.05
+
+
+class Runs:
+    def __init__(self, requests: Requests, speculation: Speculation, counters: Counters) -> None:
+        self._requests, self._seating = requests, requests.seating
+        self._speculation, self._counters = speculation, counters
+
+    def hear(self, now: int, report: SeatReport) -> list[Action]:
+        if not (run := self._seating.runs.get(report.run)) or report.number <= run.heard:
+            return []
+        run.heard = report.number
+        if isinstance(report, Flushed):
+            self._flushed(now, run, report)
+            return []
+        emits = self._commit(now, run, report.columns)
+        self._count(report.columns)
+        records = self._record(run, report)
+        run.rounds += 1
+        if run.scouting:
+            run.scouting -= 1
+            self._steer(run)
+        if run.rounds % _REVIEW_ROUNDS == 0:
+            self._review(run, report)
+        return [*emits, *records]
+
+    def sends(self) -> list[Send]:
+        """One message for each worker with any change."""
+        runs = [run for run in self._seating.changed if run.number in self._seating.runs]
+        for run in runs:
+            self._steer(run)
+        self._seating.changed.clear()
+        return list(map(self._seating.send, runs))
+
+    def _commit(self, now: int, run: Run, columns: Columns) -> list[Emit]:
+        seats, ended, emits, generated = run.seats, set(columns.ended), [], 0
+        for number, tokens in zip(columns.seats, columns.tokens, strict=True):
+            seat = seats[number]
+            if (request := seat.request).is_masked:
+                continue
+            if number in ended:
+                emits.append(self._requests.commit(request, tokens, [], now))
+                continue
+            request.tokens += tokens
+            generated += len(tokens)
+            receipt = request.receipt
+            emits.append(
+                Emit(request.id, tokens, None, receipt.cached_tokens or 0, receipt.queued_ns)
+            )
+            if len(request.tokens) >= seat.grant_at:
+                most = self._requests.lengths(request, request.max_length)
+                if not self._seating.grant(seat, most) and len(request.tokens) >= seat.ceiling:
+                    self._seating.vacate(request)  # To wait for pages as any request does.
+        self._counters.generated_tokens += generated
+        return emits
+
+    def _count(self, columns: Columns) -> None:
+        counters = self._counters
+        counters.rounds += len(columns.seats)
+        if not (proposed := sum(columns.proposed)):
+            return
+        counters.proposed_tokens += proposed
+        counters.accepted_tokens += (accepted := sum(columns.accepted))
+        for column, by_position in [
+            (columns.proposed, counters.proposed_by_position),
+            (columns.accepted, counters.accepted_by_position),
+        ]:
+            for count, rows in collections.Counter(column).items():
+                for place in range(count):
+                    by_position[place] += rows
+        rejected = sum(map(operator.lt, columns.accepted, columns.proposed))
+        self._speculation.observe_many(accepted, rejected)
+
+    def _record(self, run: Run, report: Ran) -> list[JobRecord]:
+        """A round is one program, so its time is shared between its jobs as predicted."""
+        proposed, rows, lanes = report.columns.proposed, len(report.columns.seats), run.worker.lanes
+        jobs = {Role.TARGET: (rows, Workload(Job.VERIFY, rows + sum(proposed), 1, report.context))}
+        if drafted := rows - proposed.count(0):
+            draft = Workload(Job.DRAFT, drafted, max(proposed), report.context * drafted // rows)
+            jobs = {Role.DRAFT: (drafted, draft)} | jobs
+        predicted = {role: lanes[role].cost.job_ns(job[1]) + 1 for role, job in jobs.items()}
+        elapsed_ns, at_ns, records = report.finished_ns - report.started_ns, report.started_ns, []
+        run.worker.busy_ns += elapsed_ns
+        for role, (count, workload) in jobs.items():
+            own_ns = elapsed_ns * predicted[role] // sum(predicted.values())
+            if run.rounds % _REVIEW_ROUNDS == 0:
+                lanes[role].cost.observe(workload, own_ns)
+            stamps = Stamps(at_ns, at_ns, at_ns, at_ns, at_ns + own_ns, at_ns + own_ns)
+            records.append(
+                JobRecord(run.worker.index, role, count, workload, stamps, 0, run.written_bytes)
+            )
+            at_ns, run.written_bytes = at_ns + own_ns, 0
+        return records
+
+    def _review(self, run: Run, report: Ran) -> None:
+        """A request leaves its seat for a moment if its draft is to catch up."""
+        speculation = self._speculation
+        context = report.context // len(report.columns.seats)
+        speculation.adapt_to_rounds(self._requests.active, run.worker, context, _REVIEW_ROUNDS)
+        self._steer(run)
+        if Role.DRAFT not in run.worker.lanes or not (speculation.cap or speculation.wants_scout):
+            return
+        for seat in run.seats.values():
+            if not (seat.is_drafted or seat.is_leaving) and self._requests.depth_for(seat.request):
+                self._seating.vacate(seat.request)
+                if not speculation.cap:
+                    return
+
+    def _steer(self, run: Run) -> None:
+        depth, floor = self._speculation.cap or min(run.scouting, 1), self._speculation.floor
+        if depth != run.depth or abs(floor - run.floor) > _FLOOR_MARGIN:
+            run.depth, run.floor, self._seating.changed[run] = depth, floor, None
+            for seat in () if depth else run.seats.values():
+                seat.is_drafted = False
+
+    def _flushed(self, now: int, run: Run, report: Flushed) -> None:
+        self._counters.d2h_bytes += report.written.nbytes
+        run.written_bytes += report.written.nbytes
+        for saved in report.saved:
+            seat = run.seats[saved.seat]
+            request = seat.request
+            for role, lane in seat.lanes.items():
+                kv = request.kv[role]
+                # Tokens that came after it was masked were dropped.
+                kv.valid = kv.copies[lane].valid = min(saved.valid[role], len(request.tokens) - 1)
+                kv.version = 0
+            if saved.has_left:
+                self._seating.free(seat)
+                self._requests.left_seat(request, now)

@@ -1,0 +1,175 @@
+"""Which requests have a seat on their worker, and the pages that are granted ahead of them.
+
+A seat counts as one more batch that refers to its request, until the worker says that it has left.
+Meanwhile `KV.valid` is only what has been written back, which is all that a crash leaves.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+from nebulajax.kv.pages import pages_for
+from nebulajax.protocol.messages import DRAFT_CATCH_UP, Role
+from nebulajax.protocol.seats import MOST_STOPS, Changes, Grant, Join, Leave, Pages
+from nebulajax.sched.admission import Admission
+from nebulajax.sched.interface import Send
+from nebulajax.sched.state import Lane, Request, Worker
+
+_AHEAD_TOKENS = 96
+_MARGIN_ROUNDS, _MARGIN_TOKENS = 3, 16  # More is granted with this much left.
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Seat:
+    run: "Run"
+    number: int
+    request: Request
+    lanes: dict[Role, Lane]
+    is_drafted: bool  # Its draft has kept up.
+    granted: dict[Role, int]  # Pages.
+    ceiling: int = 0
+    grant_at: int = 0  # The length at which to grant more.
+    is_leaving: bool = False
+
+
+class Run:
+    def __init__(self, number: int, worker: Worker) -> None:
+        self.number, self.worker, self.heard = number, worker, 0
+        self.target = worker.lanes[Role.TARGET]
+        self.seats: dict[int, Seat] = {}
+        self.free = list(reversed(range(self.target.limits.seats)))
+        self.staying = 0
+        self.joins: list[Join] = []
+        self.grants: list[Grant] = []
+        self.leaves: list[Leave] = []
+        self.depth, self.floor = 0, 0.0
+        self.scouting = self.rounds = self.written_bytes = 0
+        self.guest: Request | None = None  # The latest that could have no seat.
+
+
+def needs_the_host(request: Request) -> bool:
+    """Between its rounds. A suspect must be in batches of its own."""
+    is_suspect = request.kv[Role.TARGET].strikes > 0
+    return bool(request.sampling.extras) or len(request.stop_token_ids) > MOST_STOPS or is_suspect
+
+
+class Seating:
+    def __init__(self, admission: Admission, numbers: Iterator[int]) -> None:
+        """`numbers` are the batch ids."""
+        self._admission, self._residency, self._numbers = admission, admission.residency, numbers
+        self.runs: dict[int, Run] = {}
+        self.seats: dict[Request, Seat] = {}
+        self.changed: dict[Run, None] = {}
+        self._by_worker: dict[Worker, Run] = {}
+
+    def run_for(self, request: Request) -> Run | None:
+        """Where it could be seated once no batch has it.
+
+        While one request of a worker needs batches, all go in them, or each round would read the
+        weights twice.
+        """
+        lane = request.kv[Role.TARGET].assigned
+        if not (lane and lane.limits.seats and lane.worker.is_open):
+            return None
+        if not (run := self._by_worker.get(lane.worker)):
+            run = self._by_worker[lane.worker] = Run(next(self._numbers), lane.worker)
+            self.runs[run.number] = run
+        if needs_the_host(request):
+            run.guest = request
+            for seat in run.seats.values() if run.staying else ():
+                self.vacate(seat.request)
+        if run.guest and (run.guest.is_masked or not needs_the_host(run.guest)):
+            run.guest = None
+        has_room = run.free and run.staying < lane.limits.batch_rows
+        return run if has_room and not run.guest else None
+
+    def take(self, run: Run, request: Request, most: Mapping[Role, int], *, drafts: bool) -> bool:
+        """False if its KV is not all on the device, or there are no pages. `most` as in `grant`."""
+        lanes = run.worker.lanes if drafts else {Role.TARGET: run.target}
+        for role, lane in lanes.items():
+            kv = request.kv[role]
+            if kv.current is not lane or kv.copies[lane].valid != kv.valid:
+                return False
+        seat = Seat(run, run.free[-1], request, lanes, drafts, dict.fromkeys(lanes, 0))
+        for role, lane in lanes.items():
+            lane.ledger.pin(request.kv[role].copies[lane])
+        if not self.grant(seat, most):
+            self._unpin(seat)
+            return False
+        valid = {role: request.kv[role].valid for role in lanes}
+        tokens, stops = request.tokens, sorted(request.stop_token_ids)
+        last = [0, *tokens[-DRAFT_CATCH_UP:]][-DRAFT_CATCH_UP:]
+        join = Join(
+            seat.number, len(tokens), last, request.max_length, valid, request.sampling, stops
+        )
+        run.joins.append(join)
+        run.seats[run.free.pop()] = self.seats[request] = seat
+        run.staying, request.batches = run.staying + 1, request.batches + 1
+        if drafts:
+            run.scouting, request.guess.scouting = max(run.scouting, request.guess.scouting), 0
+        return True
+
+    def grant(self, seat: Seat, most: Mapping[Role, int]) -> bool:
+        """Pages for many rounds, or else for one. No model needs them for over `most` tokens."""
+        request, run, width = seat.request, seat.run, seat.run.target.limits.depth + 1
+        for ahead in (_AHEAD_TOKENS, width):
+            reach = min(len(request.tokens) + ahead, request.max_length)
+            lengths = {role: min(reach, longest) for role, longest in most.items()}
+            if self._reserve(seat, lengths):
+                break
+        else:
+            return False
+        pages = {}
+        for role, lane in seat.lanes.items():
+            kv, start = request.kv[role], seat.granted[role]
+            end = seat.granted[role] = min(len(kv.pages), len(kv.copies[lane].pages))
+            pages[role] = Pages(kv.pages[start:end], kv.copies[lane].pages[start:end])
+        seat.ceiling = max(
+            seat.ceiling, reach if reach == request.max_length else reach - width + 1
+        )
+        margin = 0 if reach == request.max_length else _MARGIN_ROUNDS * width + _MARGIN_TOKENS
+        seat.grant_at = seat.ceiling - margin
+        run.grants.append(Grant(seat.number, pages, seat.ceiling))
+        self.changed[run] = None
+        return True
+
+    def vacate(self, request: Request, *, goes_on: bool = True) -> None:
+        """Its rounds count until the worker says that it has left."""
+        if (seat := self.seats.get(request)) and not seat.is_leaving:
+            seat.is_leaving, seat.grant_at = True, request.max_length
+            seat.run.staying -= 1
+            seat.run.leaves.append(Leave(seat.number, goes_on))
+            self.changed[seat.run] = None
+
+    def free(self, seat: Seat) -> None:
+        del seat.run.seats[seat.number], self.seats[seat.request]
+        seat.run.free.append(seat.number)
+        seat.request.batches -= 1
+        self._unpin(seat)
+
+    def end_run(self, worker: Worker) -> list[Seat]:
+        """For a worker that is lost."""
+        if not (run := self._by_worker.pop(worker, None)):
+            return []
+        del self.runs[run.number]
+        return list(run.seats.values())
+
+    def send(self, run: Run) -> Send:
+        lists = run.joins, run.grants, run.leaves
+        run.joins, run.grants, run.leaves = [], [], []
+        changes = Changes(next(self._numbers), run.number, *lists, run.depth, run.floor)
+        return Send(run.worker.index, changes)
+
+    def _reserve(self, seat: Seat, lengths: Mapping[Role, int]) -> bool:
+        copies = {lane: seat.request.kv[role].copies[lane] for role, lane in seat.lanes.items()}
+        wanted = {lane: pages_for(lengths.get(lane.role, 0)) for lane in copies}
+        if any(wanted[lane] - len(copy.pages) > lane.ledger.room for lane, copy in copies.items()):
+            return False
+        if not self._admission.reserve(seat.request, lengths):
+            return False
+        for lane, copy in copies.items():
+            self._residency.grow(lane, copy, wanted[lane])
+        return True
+
+    def _unpin(self, seat: Seat) -> None:
+        for role, lane in seat.lanes.items():
+            lane.ledger.unpin(seat.request.kv[role].copies[lane])

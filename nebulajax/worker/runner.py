@@ -1,0 +1,67 @@
+"""Runs a worker's tasks on a real device."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from nebulajax.programs.cache import CompileCounter
+from nebulajax.programs.compiling import Programs, with_graphs_if_possible
+from nebulajax.programs.round_programs import RoundPrograms
+from nebulajax.protocol.messages import Progress, Role
+from nebulajax.protocol.start import Setup
+from nebulajax.worker import control, rounds
+from nebulajax.worker.executor import Executor
+from nebulajax.worker.seats import DeviceSeats
+
+
+class DeviceRunner:
+    """It has an executor for each model that the worker holds."""
+
+    def __init__(
+        self, setups: Sequence[Setup], stores: Sequence[int], report: Callable[[Progress], None]
+    ) -> None:
+        self._executors: dict[Role, Executor] = {}
+        platform, has_seats = setups[0].card.platform, setups[0].limits.seats > 0
+
+        def report_part(part: int, progress: Progress) -> None:
+            done = (part + progress.fraction) / (len(setups) + has_seats)
+            report(Progress(progress.activity, done))
+
+        def load() -> None:
+            # The target first, since it needs the more room to compile.
+            for setup, store in reversed(list(zip(setups, stores, strict=True))):
+                own = functools.partial(report_part, has_seats + len(self._executors))
+                self._executors[setup.role] = Executor(setup, store, own)
+
+        def load_with_seats(options: dict[str, object]) -> None:
+            self._seats.compile(options, lambda done: report_part(0, Progress("compiling", done)))
+            for executor in self._executors.values():  # The first try may have consumed them.
+                executor.cache.renew()
+            if not self._executors:
+                load()
+            self._seats.start(self._executors, warm_ups=2 if platform == "gpu" else 1)
+
+        if has_seats:
+            self._seats = DeviceSeats(RoundPrograms({each.role: Programs(each) for each in setups}))
+            with_graphs_if_possible(platform, load_with_seats)
+        else:
+            load()
+        self._compiles = CompileCounter()
+
+    def __call__(self, task: control.Task) -> control.Outcome | None:
+        match task:
+            case rounds.Launch():
+                self._seats.launch(task)
+                return None
+            case rounds.Read():
+                return rounds.WasRead(*self._seats.read(), self._compiles.count)
+            case rounds.Flush():
+                return rounds.WasFlushed(self._seats.flush(task))
+        bank, executor = task.prepare.bank, self._executors[task.prepare.role]
+        match task:
+            case control.Restore(prepare):
+                return control.Restored(bank, executor.restore(prepare))
+            case control.Compute(prepare, given):
+                chosen = executor.compute(prepare, given)
+                return control.Computed(bank, *chosen, self._compiles.count)
+            case control.WriteBack(prepare, given):
+                return control.WrittenBack(bank, executor.write_back(prepare, given))

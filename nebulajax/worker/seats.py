@@ -1,0 +1,84 @@
+"""The device's side of the seated requests: launch a round, read one, and write their KV back."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from nebulajax.kv.host import slots_of
+from nebulajax.kv.transfer import write_back
+from nebulajax.programs.packing import padded
+from nebulajax.programs.round_programs import RoundPrograms
+from nebulajax.programs.seat_table import unpack_round
+from nebulajax.programs.shards import WHOLE
+from nebulajax.protocol.messages import Copied, Role
+from nebulajax.protocol.seats import Columns
+from nebulajax.worker.executor import Executor
+from nebulajax.worker.rounds import Flush, Launch
+
+
+class DeviceSeats:
+    """`launch` and `read` come in order from one thread, and `flush` from another."""
+
+    def __init__(self, programs: RoundPrograms) -> None:
+        self._programs, self._layout = programs, programs.layout
+        self._results: collections.deque[jax.Array] = collections.deque()
+
+    def compile(self, options: Mapping[str, Any], on_progress: Callable[[float], None]) -> None:
+        self._rounds = self._programs.compile_rounds(options, on_progress)
+
+    def start(self, executors: Mapping[Role, Executor], warm_ups: int) -> None:
+        programs, whole = self._programs, self._programs.target.shards.sharding(WHOLE)
+        self._executors, self._edit = executors, programs.compile_edit()
+        self._arrays = {role: each.arrays for role, each in executors.items()}
+        self._gathers = {
+            role: {
+                size: programs.compile_gather(role, size) for size in programs.gather_sizes(role)
+            }
+            for role in executors
+        }
+        self._table = jax.device_put(np.zeros(self._layout.shape, np.int32), whole, may_alias=False)
+        self._no_edits = jax.device_put(self._layout.no_edits(), whole)
+        self._results.clear()
+        for bucket in [*self._rounds] * warm_ups:
+            self.launch(Launch([], bucket.tokens))
+            self.read()
+
+    def launch(self, task: Launch) -> None:
+        *earlier, cells = self._layout.pack(task.changes) if task.changes else [self._no_edits]
+        for each in earlier:
+            self._table = self._edit(self._table, each)
+        program = next(own for bucket, own in self._rounds.items() if bucket.tokens >= task.tokens)
+        with contextlib.ExitStack() as stack:
+            lent = {
+                role: stack.enter_context(e.cache.lent()) for role, e in self._executors.items()
+            }
+            layers, self._table, result = program(self._arrays, lent, self._table, cells)
+            for role, own in layers.items():
+                lent[role][:] = own
+        result.copy_to_host_async()  # Or it would queue behind the next round.
+        self._results.append(result)
+
+    def read(self) -> tuple[Columns, list[int]]:
+        return unpack_round(np.asarray(self._results.popleft()))
+
+    def flush(self, task: Flush) -> Copied:
+        """In pieces that fit exactly, since whatever is gathered crosses the link."""
+        nbytes = busy_ns = 0
+        for role, spans in task.spans.items():
+            executor, gathers = self._executors[role], self._gathers[role]
+            host = np.concatenate([slots_of(s.pages.host, s.start, s.end) for s in spans])
+            device = np.concatenate([slots_of(s.pages.device, s.start, s.end) for s in spans])
+            while len(host):
+                size = max([each for each in gathers if each <= len(host)], default=min(gathers))
+                with executor.cache.lent() as layers:
+                    kv = gathers[size](layers, padded(device[:size].tolist(), np.int32, size))
+                copied = write_back(
+                    executor.store, kv.block_until_ready(), host[:size], task.version
+                )
+                nbytes, busy_ns = nbytes + copied.nbytes, busy_ns + copied.busy_ns
+                host, device = host[size:], device[size:]
+        return Copied(nbytes, busy_ns)
