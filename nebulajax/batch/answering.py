@@ -46,9 +46,12 @@ def answer_entries(
         if isinstance(entry.prompt, str) and chat_template_kwargs is not None:
             messages = [{"role": "user", "content": entry.prompt}]
         if not messages:
-            if chat:
+            if chat and chat != Templated(add_special_tokens=chat.add_special_tokens):
                 raise RequestError("The entry has settings for a chat, but is to be continued.")
-            return llm.stream([entry.prompt or ""], own)
+            prompt = entry.prompt or ""
+            if chat and isinstance(prompt, str) and "add_special_tokens" in entry.settings:
+                prompt = llm.tokenize(prompt, add_special_tokens=chat.add_special_tokens)
+            return llm.stream([prompt], own)
         chat = chat or Templated()
         chat.messages = messages
         chat.chat_template_kwargs = {**(chat_template_kwargs or {}), **chat.chat_template_kwargs}

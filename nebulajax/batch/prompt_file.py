@@ -51,7 +51,7 @@ class PromptFile:
                     raise ValueError("it is no text file; unpack it, or save it as CSV")
             encoding = self.encoding or json.detect_encoding(start)
             with self.path.open(encoding=encoding, errors="surrogateescape") as file:
-                yield from (self._entry(line, value) for line, value in self._values(file))
+                yield from (_unless_garbled(self._entry(*each)) for each in self._values(file))
         except (OSError, ValueError, LookupError, RecursionError, csv.Error) as error:
             reason = getattr(error, "strerror", None) or error
             raise ConfigError(f"Cannot read prompts from {self.path}: {reason}.") from None
@@ -101,9 +101,6 @@ class PromptFile:
     def _entry(self, line: int, value: Any) -> Entry:
         if isinstance(value, ValueError):
             return Entry(line=line, error=str(value))
-        # Bytes that do not decode are surrogates, and UTF-16 that is read as UTF-8 has many NULs.
-        if re.search(r"[\ud800-\udfff]|\\u0000.\\u0000", json.dumps(value, ensure_ascii=False)):
-            return Entry(line=line, error="is not valid Unicode; pass --encoding, such as cp1252")
         name, entry = "", Entry(line=line)
         if isinstance(value, dict):
             keys = {plain(key): key for key in value if value[key] not in (None, "")}
@@ -127,7 +124,17 @@ class PromptFile:
         is_ids = isinstance(value, list) and all(type(each) is int for each in value)
         if (is_ids or isinstance(value, str)) and value:
             return dataclasses.replace(entry, prompt=value)
-        return dataclasses.replace(entry, error="has a prompt that is no text, ids or messages")
+        hint = "; a list of entries needs --prompt_format=json" * (type(value) is list and not name)
+        return dataclasses.replace(
+            entry, error=f"has a prompt that is no text, ids or messages{hint}"
+        )
+
+
+def _unless_garbled(entry: Entry) -> Entry:
+    """Bytes that do not decode are surrogates, and UTF-16 that is read as UTF-8 has many NULs."""
+    if re.search(r"[\ud800-\udfff]|\\u0000.\\u0000", json.dumps(vars(entry), ensure_ascii=False)):
+        return Entry(line=entry.line, error="is not valid Unicode; pass --encoding, such as cp1252")
+    return entry
 
 
 def _parsed(text: str) -> Any:

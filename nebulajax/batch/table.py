@@ -17,14 +17,22 @@ def plain(name: str) -> str:
 
 def find_header(lines: list[str], wanted: tuple[str, ...]) -> tuple[int, str, list[str]] | None:
     """The first line that has the column: its place, its separator and its names."""
-    for name, (at, line), separator in itertools.product(wanted, enumerate(lines), ",;\t|"):
-        (cells,) = csv.reader(
-            [line[:65536].strip("\n")], delimiter=separator, skipinitialspace=True
-        )
-        is_prose = at and re.search(r"\w \w.*[,;] |[,;] .*\w \w", line)  # Which is no header.
-        if name in map(plain, cells) and not is_prose:
-            return at, separator, [cell.strip() for cell in cells]
-    return None
+    found, filled = [], [(at, line) for at, line in enumerate(lines) if line.strip()]
+    for (place, (at, line)), separator in itertools.product(enumerate(filled), ",;\t|"):
+        cells = _cells(line, separator)
+        if names := set(map(plain, cells)) & set(wanted):
+            # Under a title, what reads as a sentence must have a record of as many cells below it.
+            is_prose = place > 0 and bool(re.search(r"\w \w.*[,;] |[,;] .*\w \w", line))
+            below = [len(_cells(each, separator)) for _, each in filled[place + 1 : place + 2]]
+            if not is_prose or (below == [len(cells)] and not re.search(", (and|or) ", line)):
+                found.append(((is_prose, names == {"prompts"}, at), separator, cells))
+    best = min(found, key=lambda each: each[0], default=None)
+    return best and (best[0][-1], *best[1:])
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    (cells,) = csv.reader([line[:65536].strip("\n")], delimiter=separator, skipinitialspace=True)
+    return [cell.strip() for cell in cells]
 
 
 def records(file: TextIO, wanted: tuple[str, ...]) -> Iterator[tuple[int, dict | ValueError]]:

@@ -19,7 +19,7 @@ from nebulajax.hardware.processes import child_environment, python_command
 from nebulajax.models.checkpoint import Checkpoint
 from nebulajax.text.grammar import Form
 
-_AT_ONCE = 4
+_AT_ONCE = 8
 _REMEMBERED = 128
 
 
@@ -63,7 +63,7 @@ class Grammars:
         cause = f"nests or chains too deeply, or needs over {MAX_COMPILE_BYTES >> 20} MiB"
         if time.monotonic() - began_s >= MAX_COMPILE_S:
             cause += f" or {MAX_COMPILE_S} s"
-        raise RequestError(f"The schema or grammar {cause} to compile; simplify it.", "schema")
+        return Verdict(error=f"The schema or grammar {cause} to compile; simplify it.")
 
     def _connect(self) -> socket.socket:
         ours, theirs = socket.socketpair()

@@ -22,12 +22,11 @@ from nebulajax.engine.stream import Stream
 from nebulajax.errors import NebulaError, RequestError
 from nebulajax.protocol.messages import Role
 from nebulajax.server import schema
-from nebulajax.server.backlog import client_of
 from nebulajax.server.monitor import Monitor
 from nebulajax.server.replies import ChatReply, CompletionReply, Reply
 from nebulajax.server.responses import EventStream, error_response, json_response, whole_response
 from nebulajax.server.tool_choice import offer_tools
-from nebulajax.server.uploads import Uploads
+from nebulajax.server.uploads import Uploads, client_for
 
 _Endpoint = Callable[[Request], Awaitable[Response]]
 
@@ -87,8 +86,7 @@ class _Routes:
     def generating(self, open_request: Callable[[Json], _Opened]) -> _Endpoint:
         async def endpoint(request: Request) -> Response:
             arrival_s, backlog = time.monotonic(), self._monitor.backlog
-            address = request.client.host if request.client else ""
-            client = client_of(address, request.headers.get("x-forwarded-for", ""))
+            client = client_for(request)
             with contextlib.ExitStack() as preparing:
                 body, stream, reply, ignored = await self._uploads.prepare(
                     request,

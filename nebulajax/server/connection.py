@@ -5,6 +5,7 @@ way a reply's head and body go together, and so do the chunks of a stream that h
 """
 
 import asyncio
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -51,7 +52,13 @@ class Connection(H11Protocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._reading_due = self.loop.call_later(UNREAD_S, self.transport.abort)
+        self._await_reading(math.inf)
+
+    def _await_reading(self, unsent_before: float) -> None:
+        if (unsent := self.transport.get_write_buffer_size()) < unsent_before:
+            self._reading_due = self.loop.call_later(UNREAD_S, self._await_reading, unsent)
+        else:
+            self.transport.abort()
 
     def resume_writing(self) -> None:
         super().resume_writing()

@@ -1,17 +1,20 @@
 """Reads bodies within a deadline and a bound on all together, and prepares each in a thread."""
 
 import asyncio
+import contextlib
 import dataclasses
+import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
 import msgspec
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from nebulajax.engine.fields import STRUCTURES
 from nebulajax.errors import NebulaError
+from nebulajax.server.backlog import client_of
 
 MAX_BODY_BYTES = 16 << 20
 MAX_HELD_BYTES = 96 << 20
@@ -21,6 +24,7 @@ BODY_S = 300
 # The threads for bodies up to each size. Those with a grammar have as many again, so that neither
 # a large body nor a slow grammar keeps a plain request waiting.
 _THREADS = {64 << 10: 12, 1 << 20: 4, MAX_BODY_BYTES: 1}
+_GRAMMARS_A_CLIENT = 2  # At once.
 _CONSTRAINING = (*STRUCTURES, "response_format", "structured_outputs", "tool_choice")
 _Constraints = msgspec.defstruct("_Constraints", [(n, msgspec.Raw, None) for n in _CONSTRAINING])
 
@@ -46,6 +50,7 @@ class Uploads:
             for size, threads in _THREADS.items()
             for is_constrained in (False, True)
         }
+        self._clients_turns = weakref.WeakValueDictionary[tuple[str, int], asyncio.Semaphore]()
 
     async def prepare(
         self,
@@ -56,18 +61,18 @@ class Uploads:
         """`on_arrival` may refuse it before it waits for a thread."""
         _check_size(int(request.headers.get("content-length", 0)))
         upload = _Upload(asyncio.timeout(BODY_SILENCE_S))
-        try:
-            turn = await self._wait(request, upload, on_arrival)
-            try:
-                return await run_in_threadpool(_leaving_nothing, work, upload.chunks.pop())
-            finally:
-                turn.release()
-        finally:
-            self._forget(upload)
+        async with contextlib.AsyncExitStack() as held:
+            held.callback(self._forget, upload)
+            await self._wait(request, upload, on_arrival, held)
+            return await run_in_threadpool(_leaving_nothing, work, upload.chunks.pop())
 
     async def _wait(
-        self, request: Request, upload: _Upload, on_arrival: Callable[[], object]
-    ) -> asyncio.Semaphore:
+        self,
+        request: Request,
+        upload: _Upload,
+        on_arrival: Callable[[], object],
+        held: contextlib.AsyncExitStack,
+    ) -> None:
         now = asyncio.get_running_loop().time
         last_s = now() + BODY_S
         try:
@@ -80,12 +85,14 @@ class Uploads:
                 on_arrival()
                 upload.chunks = [b"".join(upload.chunks)]
                 size = next(size for size in _THREADS if upload.size <= size)
-                turn = self._turns[size, _is_constrained(upload.chunks[0])]
-                await turn.acquire()
+                has_waited = False
+                for turn in self._turns_for(request, size, upload.chunks[0]):
+                    has_waited |= turn.locked()
+                    await held.enter_async_context(turn)
+                if has_waited and await request.is_disconnected():
+                    raise ClientDisconnect
                 if upload.is_evicted:  # Just as its turn came.
-                    turn.release()
                     raise TimeoutError
-                return turn
         except TimeoutError:
             if upload.is_evicted:
                 message = f"The server holds {MAX_HELD_BYTES >> 20} MiB of bodies; try again."
@@ -94,6 +101,13 @@ class Uploads:
             raise HTTPException(408, message, {"Connection": "close"}) from None
         finally:
             self._waiting.discard(upload)
+
+    def _turns_for(self, request: Request, size: int, raw: bytes) -> list[asyncio.Semaphore]:
+        """A client first waits behind its own grammars, so another's has few to wait for."""
+        if not _is_constrained(raw):
+            return [self._turns[size, False]]
+        key, fresh = (client_for(request), size), asyncio.Semaphore(_GRAMMARS_A_CLIENT)
+        return [self._clients_turns.setdefault(key, fresh), self._turns[size, True]]
 
     def _add(self, upload: _Upload, chunk: bytes) -> None:
         """Past the bound the largest body gives way, so stalled uploads shut nobody out."""
@@ -113,6 +127,11 @@ class Uploads:
     def _forget(self, upload: _Upload) -> None:
         self.held_bytes -= upload.size
         upload.chunks, upload.size = [], 0
+
+
+def client_for(request: Request) -> str:
+    address = request.client.host if request.client else ""
+    return client_of(address, request.headers.get("x-forwarded-for", ""))
 
 
 def _leaving_nothing(work: Callable[[bytes], _ResultT], raw: bytes) -> _ResultT:

@@ -148,7 +148,7 @@ def _json_rule(schema: Mapping[str, Any] | str) -> str:
 
 
 def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def _unusable(reason: str) -> RequestError:

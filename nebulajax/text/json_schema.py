@@ -1,5 +1,6 @@
 """Restates a JSON schema in the keywords that llguidance enforces, without letting more through."""
 
+import collections
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +15,7 @@ _CHOICES = ("anyOf", "oneOf")
 _PARTS = ("allOf", *_CHOICES)
 _VALUES = ("items", "prefixItems", "additionalItems", "additionalProperties")
 _ON_OTHER_KEYS = {"additionalProperties", "patternProperties", "unevaluatedProperties"}
-_ON_OTHER_KEYS |= {"propertyNames", "minProperties"}
+_ON_OTHER_KEYS |= {"propertyNames", "minProperties", "const", "enum"}
 _LOOKAROUND = re.compile(r"\(\?<?[=!]")
 
 
@@ -27,7 +28,23 @@ class _Restater:
     def __init__(self, root: Schema) -> None:
         self._root = root
         # These are only parts of some object, which is closed as a whole, where they meet.
-        self._parts = {id(part) for each in _walk(root) for part in self._parts_of(each)}
+        self._parts: set[int] = set()
+        for node in _walk(root):
+            if id(node) not in self._parts and (parts := self._parts_of(node)):
+                self._parts |= set(map(id, parts))
+                self._leave_open_where_they_overlap([node, *parts])
+
+    def _leave_open_where_they_overlap(self, whole: list[Schema]) -> None:
+        """Each would shut out the keys of the others."""
+        described = collections.defaultdict[str | None, list[Any]](list)
+        for part in whole:
+            for name, value in [*(part.get("properties") or {}).items(), (None, part.get("items"))]:
+                described[name] += [value] * isinstance(value, dict)
+        pending = [value for values in described.values() if len(values) > 1 for value in values]
+        while pending:
+            fresh = [each for each in _walk(pending.pop()) if id(each) not in self._parts]
+            self._parts |= set(map(id, fresh))
+            pending += map(self._target, fresh)
 
     def visit(self, node: Any) -> Any:
         if isinstance(node, list):
@@ -61,7 +78,8 @@ class _Restater:
     def _close(self, node: Schema, own: Schema) -> None:
         whole = [node, *self._parts_of(node)]
         names = [name for each in whole for name in each.get("properties") or ()]
-        if names and all(_ON_OTHER_KEYS.isdisjoint(each) for each in whole):
+        is_listed = any("properties" in each for each in whole)
+        if is_listed and all(_ON_OTHER_KEYS.isdisjoint(each) for each in whole):
             names += [name for each in whole for name in each.get("required") or ()]
             own["properties"] = dict.fromkeys(names, True) | own.get("properties", {})
             own["additionalProperties"] = False

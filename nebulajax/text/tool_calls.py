@@ -39,16 +39,19 @@ def for_template(call: Any) -> dict[str, Any]:
 
 
 def _parts(call: Any) -> tuple[str, Any]:
-    if isinstance(call, Mapping) and "name" not in call:
-        call = call.get("function")
+    if isinstance(call, Mapping) and isinstance(inner := call.get("function"), Mapping):
+        call = inner if "name" in inner else call
     if not (isinstance(call, Mapping) and isinstance(call.get("name"), str)):
         raise ValueError("a tool call has no name")
-    if not (key := next((each for each in _ARGUMENTS if each in call), None)):
+    # A tool may have an argument of its own named `args`.
+    keys = [k for k in _ARGUMENTS if k in call and (k != "args" or isinstance(call[k], Mapping))]
+    if not (key := max(keys, key=lambda each: bool(call[each]), default=None)):
         flat = {key: value for key, value in call.items() if key != "name"}
         is_wrapped = call.get("type") in ("function", "tool_use")
         flat = {k: v for k, v in flat.items() if k not in _ENVELOPE} if is_wrapped else flat
         return call["name"], flat.get("input", flat) if is_wrapped else flat
     others = {k: v for k, v in call.items() if k not in (key, *_ENVELOPE) and v is not None}
+    others = {k: v for k, v in others.items() if v or k not in keys}
     others.pop("parsed_arguments", None)  # The openai SDK's copy of them.
     arguments = call[key]
     with contextlib.suppress(ValueError, RecursionError):

@@ -72,6 +72,8 @@ def test_messages_ids_and_prompts_of_several_lines(tmp_path):
         ("p.csv", "id,prompt\n1,a\n2,x, y\n3,b", 3, "too many cells"),
         ("p.csv", 'id,prompt\n1,a\n2,"x" y\n3,b', 3, "stray quote"),
         ("p.csv", "id,prompt\n1,a\n2,\n3,b", 3, "no prompt"),
+        ("p.csv", 'prompt,stop\na,\nx,"[""\\ud83d""]"\nb,', 3, "not valid Unicode"),
+        ("p.jsonl", '"a"\n["x", "y"]\n"b"', 2, "--prompt_format=json"),
         ("p.txt", b"a\ncaf\xe9\nb", 2, "--encoding"),
     ],
 )
@@ -129,6 +131,14 @@ COMPARE = "Compare emails, messages, and letters"
         ("p.csv", f"prompt\n{COMPARE}\n{POLITE}", [COMPARE, POLITE]),
         ("p.csv", f"prompts\n{COMPARE}\n{POLITE}", [COMPARE, POLITE]),
         ("p.jsonl", '{"prompt": "Summarise", "data": ["good", "bad"]}', ["Summarise"]),
+        ("p.csv", 'Title\nid,prompt,"Notes, if any"\n1,a,x', ["a"]),
+        ("p.csv", "\nid; prompt; expected answer\n1; a; x", ["a"]),
+        ("p.csv", "My questions\nitem id, prompt\n1, a", ["a"]),
+        (
+            "p.csv",
+            'messages,kind\n"[{""role"":1,""content"":2}]",prompt',
+            [[{"role": 1, "content": 2}]],
+        ),
         ("p.jsonl", "[5, 6, 7]", [[5, 6, 7]]),
         ("p.json", "[5, 6, 7]", [[5, 6, 7]]),
         ("p.txt", "Say\0this\nNext", ["Say\0this", "Next"]),

@@ -226,6 +226,7 @@ def say(llm, seed=0, max_tokens=200, **form):
 def test_many_choices_gbnf_and_ascii_digits(self_draft):
     choices = [f"item {n}" for n in range(2500)]
     assert say(self_draft, choice=choices) in choices
+    assert say(self_draft, choice=["\x7f\0😀"]) == "\x7f\0😀"
     assert {say(self_draft, n, grammar='root ::= "yes" | "no"') for n in range(12)} == {"yes", "no"}
     assert all(re.fullmatch("[0-9]{4}", say(self_draft, n, regex=r"\d{4}")) for n in range(12))
 

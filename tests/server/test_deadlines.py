@@ -4,10 +4,12 @@ import contextlib
 import json
 import socket
 import threading
+import time
 
 import httpx
 import pytest
 
+from nebulajax.engine.grammars import Grammars
 from nebulajax.engine.llm import InternalLLM
 from nebulajax.server import connection, uploads
 from nebulajax.server.running import Server, bind
@@ -84,3 +86,35 @@ def test_a_client_that_never_reads_loses_its_requests(address, monkeypatch):
         eventually(lambda: not call(address, "/stats").json()["active_requests"])
     after = call(address, "/stats").json()
     assert after["generated_tokens"] - before["generated_tokens"] < 1024 * 300 / 2
+
+
+def test_a_client_that_reads_slowly_gets_all_of_its_reply(address, monkeypatch):
+    monkeypatch.setattr(connection, "UNREAD_S", 1)
+    raw = json.dumps({"tokens": [256] * 100_000}).encode()
+    with sent(address, HEAD.replace(b"v1/completions", b"detokenize") % len(raw) + raw) as client:
+        reply = b""
+        while not reply.endswith(b"}") and (piece := client.recv(16_384)):
+            reply += piece
+            time.sleep(0.04)
+    assert reply.count(b"<|turn|>") == 100_000
+
+
+def test_one_clients_slow_grammars_keep_no_other_clients_waiting(address, monkeypatch):
+    begun, may_end = [], threading.Event()
+
+    def make(self, form, original=Grammars.make):
+        if form.regex == "slow":
+            begun.append(form)
+            may_end.wait(60)
+        return original(self, form)
+
+    monkeypatch.setattr(Grammars, "make", make)
+    raw = b'{"prompt": "a", "regex": "slow"}'
+    with contextlib.ExitStack() as stack:
+        stack.callback(may_end.set)
+        for _ in range(30):
+            head = HEAD.replace(b"Host", b"X-Forwarded-For: hog\r\nHost") % len(raw)
+            stack.enter_context(sent(address, head + raw))
+        eventually(lambda: len(begun) >= 2)
+        reply = call(address, "/v1/completions", {"prompt": "a", "regex": "7"})
+        assert (reply.json()["choices"][0]["text"], len(begun)) == ("7", 2)

@@ -46,6 +46,13 @@ class Node(pydantic.BaseModel):
         (A, {"a": 1}, {"a": 1, "z": 1}),
         (A | {"additionalProperties": True}, {"a": 1, "z": 1}, {"a": ""}),
         (A | {"required": ["r"]}, {"a": 1, "r": []}, {"r": 1, "z": 1}),
+        ({"type": "object", "properties": {}}, {}, {"z": 1}),
+        (
+            {"allOf": [{"properties": {"n": each}} for each in (A, B)]},
+            {"n": {"a": 1, "b": 2}},
+            {"z": 1},
+        ),
+        (A | {"const": {"a": 1, "b": 2}}, {"a": 1, "b": 2}, {"a": 1}),
         ({"type": "object"}, {"z": {"y": 1}}, []),
         ({"allOf": [A, {"$ref": "#/$defs/B"}], "$defs": {"B": B}}, {"a": 1, "b": 2}, {"z": 1}),
         (A | {"anyOf": [B, {"required": ["a"]}]}, {"a": 1, "b": 2}, {"a": 1, "z": 1}),

@@ -16,6 +16,9 @@ SHAPES = [
     {"name": "f", "arguments": json.dumps(CITY)},
     {"name": "f", "arguments": json.dumps(json.dumps(CITY))},
     {"name": "f", "city": "Oslo"},
+    {"name": "f", "arguments": {}, "parameters": CITY},
+    {"name": "f", "function": {"name": "f", "arguments": CITY}},
+    {"name": None, "function": {"name": "f", "arguments": CITY}},
     {"name": "f", "arguments": None, "city": "Oslo"},
     {"type": "function", "id": "1", "function": {"name": "f", "arguments": CITY}},
     [{"name": "f", "arguments": CITY}],
@@ -36,6 +39,10 @@ def test_a_call_that_is_slightly_off_loses_nothing_written_or_sent_back(call):
 def test_numbers_keep_their_digits_and_a_raw_line_break_is_escaped():
     assert read_calls('{"name": "f", "arguments": {"n":1.10}}') == [("f", '{"n":1.10}')]
     assert read_calls('{"name": "f", "arguments": {"s": "a\nb"}}') == [("f", '{"s": "a\\nb"}')]
+
+
+def test_an_argument_may_be_named_args():
+    assert read_calls('{"name": "run", "args": ["-l"]}') == [("run", '{"args": ["-l"]}')]
 
 
 def test_arguments_that_are_no_object_stay_as_text():
