@@ -62,7 +62,7 @@ class Engine:
         return len(self._samples), len(self._scheduler.admission.active)
 
     def submit(self, samples: Iterable[Sample]) -> None:
-        """Each is delivered its deltas up to a finish reason, or else an `EngineError`."""
+        """Each is delivered its tokens up to a finish reason, or else an `EngineError`."""
         self._check_process()
         with self._lock:
             self.check_running()
@@ -193,8 +193,11 @@ class Engine:
     def _step(self, events: list[Event]) -> None:
         while True:
             actions = self._scheduler.step(time.monotonic_ns(), events)
+            emits = []
             for action in actions:
-                if isinstance(action, Send):
+                if isinstance(action, Emit):
+                    emits.append(action)
+                elif isinstance(action, Send):
                     self._channels.send(action.worker, action.command)
                 elif isinstance(action, JobRecord) and self.jobs is not None:
                     self.jobs.append(action)
@@ -202,12 +205,8 @@ class Engine:
                     self._supervisor.move(action)
                 elif isinstance(action, Drained) and action.worker in self._supervisor.workers:
                     self._supervisor.end(self._supervisor.workers[action.worker], "was removed")
-            self._channels.flush()  # Before any text is decoded: the workers are waiting.
-            events = [
-                Cancel(action.request)
-                for action in actions
-                if isinstance(action, Emit) and self._deliver(action) and not action.finish_reason
-            ]
+            self._channels.flush()  # Before any token is delivered: the workers are waiting.
+            events = [Cancel(e.request) for e in emits if self._deliver(e) and not e.finish_reason]
             if not events:
                 return
 
@@ -215,11 +214,12 @@ class Engine:
         """Returns whether the sample has ended, as it may at a stop string."""
         if not (sample := self._samples.get(emit.request)):
             return False
-        delta = sample.advance(emit)
-        if delta.finish_reason:
+        if sample.stop_watch:
+            emit = sample.cut_at_stop(emit)
+        if emit.finish_reason:
             self._samples.pop(emit.request, None)
-        sample.deliver(delta)
-        return delta.finish_reason is not None
+        sample.deliver(emit)
+        return emit.finish_reason is not None
 
     def _describe(self, worker: Supervised) -> dict[str, Any]:
         known = self._scheduler.workers[worker.index : worker.index + 1]

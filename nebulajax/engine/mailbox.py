@@ -1,70 +1,97 @@
-"""Carries deltas from the engine's thread to an event loop, which it wakes as seldom as it can."""
+"""Carries a call's tokens from the engine's thread to its caller, waking it as seldom as it can.
+
+The caller turns them into text, all that has gathered at once, so one that falls behind catches up.
+"""
 
 import asyncio
 import collections
 import contextlib
-import dataclasses
+import threading
 import weakref
 
-from nebulajax.outputs import Delta
+import msgspec
+
+from nebulajax.sched.interface import Emit
+
+Letter = Emit | Exception
 
 _LONGEST_REST_S = 0.05
+_PROGRESS_EVERY_S = 0.25
 
 
-class Inbox:
-    """One call's deltas. Those of an output that wait together are taken as one."""
-
+class LoopInbox:
     def __init__(self, rest_s: float) -> None:
         """After it is woken, its event loop hears nothing more from the engine for `rest_s`."""
         loop = asyncio.get_running_loop()
         self._mailbox = _mailboxes.get(loop) or _mailboxes.setdefault(loop, _Mailbox(loop))
-        self.rest_s, self._arrived = rest_s, asyncio.Event()
-        self._letters: collections.deque[Delta | Exception] = collections.deque()
+        self.rest_s, self._arrived, self._is_rung = rest_s, asyncio.Event(), False
+        self._letters: collections.deque[Letter] = collections.deque()
 
-    def post(self, delta: Delta | Exception) -> None:
+    def post(self, letter: Letter) -> None:
         """From any thread."""
-        self._letters.append(delta)
-        self._mailbox.ring(self)
+        self._letters.append(letter)
+        if not self._is_rung:
+            self._is_rung = True
+            self._mailbox.ring(self)
 
     def wake(self) -> None:
         self._arrived.set()
 
-    async def take(self) -> list[Delta | Exception]:
+    async def take(self) -> list[Letter]:
         await self._arrived.wait()
         self._arrived.clear()
-        letters = [self._letters.popleft() for _ in range(len(self._letters))]
-        if len(letters) < 2:
-            return letters
-        by_output: dict[tuple[int, int], list[Delta]] = {}
-        for each in letters:
-            if isinstance(each, Delta):
-                by_output.setdefault((each.prompt_index, each.index), []).append(each)
-        errors = [each for each in letters if isinstance(each, Exception)]
-        return [*(whole for own in by_output.values() for whole in _merged(own)), *errors]
+        self._is_rung = False
+        return _gather(self._letters)
 
 
-def _merged(deltas: list[Delta]) -> list[Delta]:
-    """A failure stays apart, so that the text before it is not lost with it."""
-    good = [each for each in deltas if not each.error]
-    if len(good) < 2:
-        return deltas
-    has_logprobs = good[0].logprobs is not None
-    whole = dataclasses.replace(
-        good[-1],
-        text="".join([each.text for each in good]),
-        token_ids=[token for each in good for token in each.token_ids],
-        logprobs=[own for each in good for own in each.logprobs or ()] if has_logprobs else None,
+class ThreadInbox:
+    """For a caller that wants whole results, and so is woken only by an output's end."""
+
+    def __init__(self) -> None:
+        self._letters: collections.deque[Letter] = collections.deque()
+        self._has_ended = threading.Event()
+
+    def post(self, letter: Letter) -> None:
+        self._letters.append(letter)
+        if not isinstance(letter, Emit) or letter.finish_reason:
+            self._has_ended.set()
+
+    def take(self) -> list[Letter]:
+        self._has_ended.wait(_PROGRESS_EVERY_S)
+        self._has_ended.clear()
+        return _gather(self._letters)
+
+
+def _gather(waiting: collections.deque[Letter]) -> list[Letter]:
+    """One for each request. A failure stays apart, so that the text before it is not lost."""
+    by_request: dict[int, list[Emit]] = collections.defaultdict(list)
+    failures: list[Letter] = []
+    for _ in range(len(waiting)):
+        if isinstance(letter := waiting.popleft(), Emit) and not letter.error:
+            by_request[letter.request].append(letter)
+        else:
+            failures.append(letter)
+    return [*map(_merged, by_request.values()), *failures]
+
+
+def _merged(emits: list[Emit]) -> Emit:
+    if len(emits) == 1:
+        return emits[0]
+    return msgspec.structs.replace(
+        emits[0],
+        tokens=[token for each in emits for token in each.tokens],
+        scored=[own for each in emits for own in each.scored],
+        finish_reason=emits[-1].finish_reason,
     )
-    return [whole, *deltas[len(good) :]]
 
 
 class _Mailbox:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = weakref.proxy(loop)
-        self._rung: collections.deque[Inbox] = collections.deque()
+        self._rung: collections.deque[LoopInbox] = collections.deque()
         self._is_due = False
 
-    def ring(self, inbox: Inbox) -> None:
+    def ring(self, inbox: LoopInbox) -> None:
         self._rung.append(inbox)
         if not self._is_due:
             self._is_due = True

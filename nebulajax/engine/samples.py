@@ -1,6 +1,7 @@
 """Turns each sample of a prompt into work for the scheduler, and its tokens into deltas."""
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 import secrets
@@ -18,10 +19,11 @@ from nebulajax.protocol.messages import Extras, Sampling, Scored
 from nebulajax.sched.interface import Emit, Origin, Submit
 from nebulajax.text.detokenizer import Detokenizer
 
-Deliver = Callable[[Delta | Exception], None]
+Deliver = Callable[[Emit | Exception], None]
 
 _COLDEST = 1e-5  # Below this temperature, dividing by it could overflow, and sampling is greedy.
 
+_AT_STOP_STRING = "stop string"  # `advance` finds the same one, and calls it `stop`.
 _NO_SCORES = "The first sample failed before it had scored the prompt."
 
 _request_ids = itertools.count()
@@ -50,11 +52,21 @@ class Sample:
     prompt_index: int
     index: int
     model: Checkpoint
-    text: Detokenizer
+    text: Detokenizer  # The caller's.
+    stop_watch: Detokenizer | None  # The engine's thread's, if there are stop strings.
     deliver: Deliver
     timeout_s: float | None
     submitted_s: float = dataclasses.field(default_factory=time.monotonic)
     prompt_scores: PromptScores | None = None
+
+    def cut_at_stop(self, emit: Emit) -> Emit:
+        """So that the request ends at once, however far behind its caller is."""
+        assert self.stop_watch
+        for token in () if emit.finish_reason == "stop" else emit.tokens:
+            self.stop_watch.push(token)
+            if self.stop_watch.stopped:
+                return msgspec.structs.replace(emit, finish_reason=_AT_STOP_STRING)
+        return emit
 
     def advance(self, emit: Emit) -> Delta:
         """Cuts the tokens short where a stop string ends."""
@@ -116,6 +128,9 @@ def make_samples(
         is_led = params.n > 1 and (scores or len(prompt) > PAGE_TOKENS)
         salt = (params.cache_salt or "").encode(errors="surrogatepass")
         origin = Origin(client, call, salt, requests[0] if is_led else None)
+        detokenizer = functools.partial(
+            Detokenizer, model.tokenizer, prompt, params, is_chat=checked.is_chat
+        )
         for index, request in enumerate(requests):
             digest = hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest()
             sampling = msgspec.structs.replace(
@@ -128,7 +143,8 @@ def make_samples(
                     prompt_index=prompt_index,
                     index=index,
                     model=model,
-                    text=Detokenizer(model.tokenizer, prompt, params, is_chat=checked.is_chat),
+                    text=detokenizer(),
+                    stop_watch=detokenizer() if params.stop_strings else None,
                     prompt_scores=scores,
                     deliver=deliver,
                     timeout_s=params.timeout_s,

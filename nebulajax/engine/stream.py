@@ -3,11 +3,10 @@
 import asyncio
 import contextlib
 import dataclasses
-import queue
 from collections.abc import AsyncGenerator, Iterator
 
 from nebulajax.engine.loop import Engine
-from nebulajax.engine.mailbox import Inbox
+from nebulajax.engine.mailbox import Letter, LoopInbox, ThreadInbox
 from nebulajax.engine.prompts import Checked
 from nebulajax.engine.samples import Deliver, Sample, make_samples
 from nebulajax.outputs import CompletionOutput, Delta, RequestOutput
@@ -23,41 +22,37 @@ class Stream:
         self.prompt_token_ids = [each.token_ids for each in prompts]
         self.has_started = False
         self.client = ""  # The engine is shared fairly between clients.
-        self.rest_s = 0.0  # As in `Inbox`.
+        self.rest_s = 0.0  # As in `LoopInbox`.
         self._owner = owner  # Dropping the LLM would close the engine.
         self._engine, self._prompts = engine, prompts
 
     async def __aiter__(self) -> AsyncGenerator[Delta, None]:
-        inbox = Inbox(self.rest_s)
-        with self._running(inbox.post) as samples:
-            unfinished, unscored = len(samples), _unscored(samples)
+        inbox = LoopInbox(self.rest_s)
+        with self._running(inbox.post) as unfinished:
             while unfinished:
-                for count, delta in enumerate(map(_unless_error, await inbox.take()), 1):
-                    if unscored and (own := unscored.pop((delta.prompt_index, delta.index), None)):
-                        delta = await asyncio.to_thread(_with_prompt_scores, delta, own)
-                    unfinished -= delta.finish_reason is not None
+                for count, (delta, sample) in enumerate(_deltas(await inbox.take(), unfinished), 1):
+                    if sample.prompt_scores:
+                        delta = await asyncio.to_thread(_with_prompt_scores, delta, sample)
                     yield delta
                     if count % _DELTAS_A_TURN == 0:
                         await asyncio.sleep(0)
 
     def wait(self, use_tqdm: bool) -> list[RequestOutput]:
         """As `collect`, for a caller with no event loop."""
-        deltas: queue.SimpleQueue[Delta | Exception] = queue.SimpleQueue()
-        results = self._empty_results()
+        inbox, results, tokens = ThreadInbox(), self._empty_results(), 0
         with (
-            self._running(deltas.put) as samples,
-            progress("Generating", total=len(samples), disable=not use_tqdm) as bar,
+            self._running(inbox.post) as unfinished,
+            progress("Generating", total=len(unfinished), disable=not use_tqdm) as bar,
         ):
-            unfinished, unscored, tokens = len(samples), _unscored(samples), 0
             while unfinished:
-                delta = _unless_error(deltas.get())
-                if unscored and (sample := unscored.pop((delta.prompt_index, delta.index), None)):
-                    delta = _with_prompt_scores(delta, sample)
-                _add(results, delta)
-                unfinished -= delta.finish_reason is not None
-                tokens += len(delta.token_ids)
-                bar.set_postfix_str(f"{tokens} tokens", refresh=False)
-                bar.update(delta.finish_reason is not None)
+                for delta, sample in _deltas(inbox.take(), unfinished):
+                    _add(
+                        results,
+                        _with_prompt_scores(delta, sample) if sample.prompt_scores else delta,
+                    )
+                    tokens += len(delta.token_ids)
+                    bar.set_postfix_str(f"{tokens} tokens", refresh=False)
+                    bar.update(delta.finish_reason is not None)
         return results
 
     async def collect(self) -> list[RequestOutput]:
@@ -82,24 +77,32 @@ class Stream:
         ]
 
     @contextlib.contextmanager
-    def _running(self, deliver: Deliver) -> Iterator[list[Sample]]:
+    def _running(self, deliver: Deliver) -> Iterator[dict[int, Sample]]:
         samples = make_samples(self._prompts, self._engine.plan, deliver, self.client)
         try:
             self._engine.submit(samples)
             self.has_started = True
-            yield samples
+            yield {sample.submit.request: sample for sample in samples}
         finally:
             self._engine.cancel(samples)
 
 
-def _unscored(samples: list[Sample]) -> dict[tuple[int, int], Sample]:
-    """Those whose first delta is to bring the prompt's scores."""
-    return {(each.prompt_index, each.index): each for each in samples if each.prompt_scores}
+def _deltas(letters: list[Letter], unfinished: dict[int, Sample]) -> Iterator[tuple[Delta, Sample]]:
+    """Takes each sample that ends out of `unfinished`."""
+    for letter in letters:
+        if isinstance(letter, Exception):
+            raise letter
+        if sample := unfinished.get(letter.request):
+            delta = sample.advance(letter)
+            if delta.finish_reason:
+                del unfinished[letter.request]
+            yield delta, sample
 
 
 def _with_prompt_scores(delta: Delta, sample: Sample) -> Delta:
-    assert sample.prompt_scores
-    spelled = sample.prompt_scores.spell(sample.submit.prompt, sample.model)
+    """Only an output's first delta has them."""
+    scores, sample.prompt_scores = sample.prompt_scores, None
+    spelled = scores.spell(sample.submit.prompt, sample.model) if scores else None
     return dataclasses.replace(delta, prompt_logprobs=spelled)
 
 
@@ -115,9 +118,3 @@ def _add(results: list[RequestOutput], delta: Delta) -> None:
     if delta.logprobs is not None:
         output.logprobs = output.logprobs or []
         output.logprobs += delta.logprobs
-
-
-def _unless_error(delta: Delta | Exception) -> Delta:
-    if isinstance(delta, Exception):
-        raise delta
-    return delta
