@@ -20,13 +20,14 @@ from nebulajax.tools.bench import engine_cost
 
 _AGAINST = flags.DEFINE_string("against", None, "a checkout, with its kernels built")
 _CASES = flags.DEFINE_multi_enum("case", list(engine_cost.CASES), engine_cost.CASES, "which to run")
+_TOKENS = flags.DEFINE_integer("max_tokens", 128, "new tokens for each request", 2, 2000)
 _REPEATS = flags.DEFINE_integer("repeats", 7, "runs of each, which take turns", 1)
 _JSON = flags.DEFINE_bool("json", False, "print one JSON object")
 
 
 def _start(case: str, checkout: Path) -> subprocess.Popen[str]:
     return subprocess.Popen(
-        [sys.executable, "-P", engine_cost.__file__, case],
+        [sys.executable, "-P", engine_cost.__file__, case, str(_TOKENS.value)],
         env=os.environ | {"PYTHONPATH": str(checkout)},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,

@@ -50,7 +50,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     policy: Annotated[
         Literal["resident", "paper"], _help("how pooled batches are built: resident or paper")
     ] = "resident"
-    profile: Annotated[_Name | None, _help("a file from launch.profile, or paper")] = None
+    profile: Annotated[_Name | None, _help("a file from launch.profile, paper or h100")] = None
     platform: Annotated[
         Literal["auto", "cpu", "gpu", "tpu"], _help("where workers run: auto, cpu, gpu or tpu")
     ] = "auto"

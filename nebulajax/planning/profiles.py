@@ -5,12 +5,12 @@ from pathlib import Path
 
 import msgspec
 
-from nebulajax.config import Config, decode_text
+from nebulajax.config import NAMED_CONFIGS, Config, decode_text
 from nebulajax.errors import ConfigError
-from nebulajax.hardware.cards import Card
+from nebulajax.hardware.cards import CARDS, Card
 from nebulajax.hardware.roofline import likely_ns
 from nebulajax.hardware.tuning import tuning_for
-from nebulajax.planning.models import Model
+from nebulajax.planning.models import Model, open_models
 from nebulajax.protocol.messages import Role
 from nebulajax.sched.profile import ModelProfile, Point, Profile
 
@@ -19,7 +19,9 @@ _ROOFLINE_TOKENS = sorted({base * 2**power for base in (4, 5, 6, 7) for power in
 
 
 def read_profile(source: str | os.PathLike[str]) -> Profile:
-    """`paper`, or a file that `launch.profile` wrote."""
+    """`paper`, `h100`, or a file that `launch.profile` wrote."""
+    if source == "h100":
+        return _calculated("h100")
     path = Path(__file__).with_name("paper.json") if source == "paper" else Path(source)
     try:
         text = decode_text(path.expanduser().read_bytes())
@@ -31,6 +33,24 @@ def read_profile(source: str | os.PathLike[str]) -> Profile:
         raise ConfigError(
             f"Cannot use profile {source}: {error}. Make one with launch.profile, or use paper."
         ) from None
+
+
+def _calculated(name: str) -> Profile:
+    """Of the card and the named config that have this name."""
+    config, card = Config(**NAMED_CONFIGS[name], load_format="dummy"), CARDS[name]
+    names = {Role.DRAFT: str(config.draft_model), Role.TARGET: config.model}
+    models = {
+        role: msgspec.structs.replace(profile_of(config, role, model, card), model=names[role])
+        for role, model in open_models(config).items()
+    }
+    return Profile(
+        version=FILE_VERSION,
+        device=card.name,
+        memory_bytes=int(config.gpu_memory_utilization * card.memory_bytes),
+        target=models[Role.TARGET],
+        draft=models[Role.DRAFT],
+        notes=("Calculated from the card's roofline. Nothing was measured, and a card is slower.",),
+    )
 
 
 def write_profile(profile: Profile, path: Path) -> None:

@@ -131,6 +131,7 @@ class Stamps(Record, frozen=True):
     started_ns: int = 0
     finished_ns: int = 0
     retired_ns: int = 0
+    device_ns: int = 0  # How long the device had it, after it was packed and dispatched.
 
 
 class Limits(Record, frozen=True, kw_only=True):

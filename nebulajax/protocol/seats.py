@@ -68,6 +68,7 @@ class Ran(Message, frozen=True):
     context: int  # Summed over the requests.
     started_ns: int
     finished_ns: int
+    device_ns: int  # As in `Stamps`.
     compiles_after_warmup: int
 
 

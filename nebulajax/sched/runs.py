@@ -19,6 +19,7 @@ class Runs:
     def __init__(self, requests: Requests, speculation: Speculation, counters: Counters) -> None:
         self._requests, self._seating = requests, requests.seating
         self._speculation, self._counters = speculation, counters
+        self.records_all = False  # Else only the rounds that the costs learn from.
 
     def hear(self, now: int, report: SeatReport) -> list[Action]:
         if not (run := self._seating.runs.get(report.run)) or report.number <= run.heard:
@@ -29,7 +30,9 @@ class Runs:
             return []
         emits = self._commit(now, run, report.columns)
         self._count(report.columns)
-        records = self._record(run, report)
+        run.worker.busy_ns += report.finished_ns - report.started_ns
+        is_sampled = run.rounds % _REVIEW_ROUNDS == 0
+        records = self._record(run, report) if is_sampled or self.records_all else []
         run.rounds += 1
         if run.scouting:
             run.scouting -= 1
@@ -94,12 +97,12 @@ class Runs:
             jobs = {Role.DRAFT: (drafted, draft)} | jobs
         predicted = {role: lanes[role].cost.job_ns(job[1]) + 1 for role, job in jobs.items()}
         elapsed_ns, at_ns, records = report.finished_ns - report.started_ns, report.started_ns, []
-        run.worker.busy_ns += elapsed_ns
         for role, (count, workload) in jobs.items():
             own_ns = elapsed_ns * predicted[role] // sum(predicted.values())
             if run.rounds % _REVIEW_ROUNDS == 0:
                 lanes[role].cost.observe(workload, own_ns)
-            stamps = Stamps(at_ns, at_ns, at_ns, at_ns, at_ns + own_ns, at_ns + own_ns)
+            device_ns = report.device_ns * predicted[role] // sum(predicted.values())
+            stamps = Stamps(at_ns, at_ns, at_ns, at_ns, at_ns + own_ns, at_ns + own_ns, device_ns)
             records.append(
                 JobRecord(run.worker.index, role, count, workload, stamps, 0, run.written_bytes)
             )

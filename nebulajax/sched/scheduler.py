@@ -44,7 +44,7 @@ class Scheduler:
         self._batch_ids = itertools.count(1)
         self.seating = Seating(self.admission, self._batch_ids)
         self.requests = Requests(self.admission, self.seating, self.speculation, self.counters)
-        self._runs = Runs(self.requests, self.speculation, self.counters)
+        self.runs = Runs(self.requests, self.speculation, self.counters)
         mover = Mover(self.speculation, self.admission, self.counters)
         self.recovery = Recovery(self.fleet, self.admission, self.requests, mover)
         self.policy = _POLICIES[settings.policy](settings, self.fleet, self.speculation)
@@ -75,11 +75,11 @@ class Scheduler:
         batches = [batch for batch in self._to_progress if batch.id in self._batches]  # Not lost.
         self._to_progress = {}
         sends = [send for batch in batches for send in self._progress(batch)]
-        return [*sends, *self._runs.sends(), *results]
+        return [*sends, *self.runs.sends(), *results]
 
     def _apply(self, now: int, event: Event) -> Iterable[Action]:
         if isinstance(event, SeatReport):
-            return self._runs.hear(now, event)
+            return self.runs.hear(now, event)
         if isinstance(event, interface.Submit):
             self.requests.submit(event, now)
         elif isinstance(event, interface.Cancel):

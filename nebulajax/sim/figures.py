@@ -62,6 +62,7 @@ def summarize(
     )
     figures |= {
         "rounds_per_s": 1e9 * sum(j.rows for j in ended if j.workload.job is Job.VERIFY) / span_ns,
+        "idle_share": idle_share(trace.jobs, start_ns, end_ns, workers),
         "sm_utilization": _sm_utilization(overlaps, profile, workers * span_ns),
         # Eq. H.2. Queued requests count in the denominator.
         "service_fraction": sum(job.rows * ns for job, ns in overlaps) / max(outstanding_ns, 1),
@@ -76,6 +77,15 @@ def summarize(
             busy = {"busy_fraction": busy_ns / (devices * span_ns)}
             figures[role.value] = busy | _stage_figures(jobs, trace.jobs)
     return figures
+
+
+def idle_share(jobs: Iterable[JobRecord], start_ns: int, end_ns: int, workers: int) -> float:
+    """Of the workers' time, in which their devices had nothing to run. Packing counts as idle."""
+    busy_ns = sum(
+        _overlap(each.finished_ns - each.device_ns, each.finished_ns, start_ns, end_ns)
+        for each in (job.stamps for job in jobs)
+    )
+    return max(1 - busy_ns / (workers * (end_ns - start_ns)), 0)
 
 
 def _request_figures(

@@ -28,7 +28,8 @@ class TimedRunner:
             rows, computed = task.given.rows, self._compute(prepare, task.given.rows)
             if prepare.job is Job.DRAFT:
                 rows = as_drafted(rows, computed.tokens)
-            return self.occupy(now, model.job_ns(Workload.of(prepare.job, rows))), computed
+            job_ns = model.job_ns(Workload.of(prepare.job, rows))
+            return self.occupy(now, job_ns), computed._replace(device_ns=job_ns)
 
         if isinstance(task, control.Restore):
             moved = sum([row.restore_end - row.restore_start for row in prepare.rows])

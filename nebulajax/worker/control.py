@@ -42,6 +42,7 @@ class Computed(NamedTuple):
     scored: Mapping[int, list[messages.Scored]] = {}
     failures: Mapping[int, str] = {}
     compiles_after_warmup: int = 0
+    device_ns: int = 0
 
 
 class WrittenBack(NamedTuple):
@@ -104,6 +105,7 @@ class WorkerControl:
             case Computed():
                 bank.state = bank.state.advance_to(BankState.EXPORTING)
                 bank.times["finished_ns"] = self._finished_ns = now
+                bank.times["device_ns"] = event.device_ns
                 # It may have stood behind a round.
                 bank.times["started_ns"] = max(bank.times["started_ns"], self._rounds.finished_ns)
                 if bank.prepare.job is Job.DRAFT and bank.given:

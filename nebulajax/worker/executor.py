@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -87,6 +88,7 @@ class Executor:
 
     def compute(self, prepare: Prepare, given: Input) -> Chosen:
         """Keeps the new KV on the device for `write_back`."""
+        self.dispatched_ns = time.monotonic_ns()
         if not any(row.tokens for row in given.rows):
             return Chosen([[] for _ in given.rows], [[] for _ in given.rows])
         rows, has_extras = given.rows, False
@@ -95,7 +97,7 @@ class Executor:
         if has_extras:  # The scorer chooses their tokens.
             rows = [RowInput(row.start, row.tokens) if row.sampling.extras else row for row in rows]
         output = self._dispatch(bucket_for(self._buckets[prepare.job], rows), prepare.rows, rows)
-        self._new_kv[prepare.bank] = output.kv
+        self._new_kv[prepare.bank], self.dispatched_ns = output.kv, time.monotonic_ns()
 
         def finish() -> tuple[Chosen, Any]:
             return unpack(jax.block_until_ready(output), rows), output.hidden

@@ -43,6 +43,7 @@ class Flush(NamedTuple):
 class WasRead(NamedTuple):
     columns: Columns
     draft_valid: list[int]
+    device_ns: int = 0
     compiles_after_warmup: int = 0
 
 
@@ -154,7 +155,7 @@ class RoundControl:
                 self._due[number] = seat
         for number in columns.ended:
             seats[number].max_length = 0
-        facts = (context, started_ns, now, event.compiles_after_warmup)
+        facts = (context, started_ns, now, event.device_ns, event.compiles_after_warmup)
         return [Ran(self._reports, self._newest.run, columns, *facts)] if columns.seats else []
 
     def _flush(self) -> list[Task]:

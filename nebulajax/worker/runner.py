@@ -1,6 +1,8 @@
 """Runs a worker's tasks on a real device."""
 
+import collections
 import functools
+import time
 from collections.abc import Callable, Sequence
 
 from nebulajax.programs.cache import CompileCounter
@@ -45,15 +47,23 @@ class DeviceRunner:
             with_graphs_if_possible(platform, load_with_seats)
         else:
             load()
-        self._compiles = CompileCounter()
+        self._compiles, self._free_ns = CompileCounter(), 0
+        self._launched_ns: collections.deque[int] = collections.deque()
+
+    def _device_ns(self, dispatched_ns: int) -> int:
+        """For a program that has just ended."""
+        began_ns, self._free_ns = max(dispatched_ns, self._free_ns), time.monotonic_ns()
+        return self._free_ns - began_ns
 
     def __call__(self, task: control.Task) -> control.Outcome | None:
         match task:
             case rounds.Launch():
                 self._seats.launch(task)
+                self._launched_ns.append(time.monotonic_ns())
                 return None
             case rounds.Read():
-                return rounds.WasRead(*self._seats.read(), self._compiles.count)
+                found, device_ns = self._seats.read(), self._device_ns(self._launched_ns.popleft())
+                return rounds.WasRead(*found, device_ns, self._compiles.count)
             case rounds.Flush():
                 return rounds.WasFlushed(self._seats.flush(task))
         bank, executor = task.prepare.bank, self._executors[task.prepare.role]
@@ -62,6 +72,7 @@ class DeviceRunner:
                 return control.Restored(bank, executor.restore(prepare))
             case control.Compute(prepare, given):
                 chosen = executor.compute(prepare, given)
-                return control.Computed(bank, *chosen, self._compiles.count)
+                device_ns = self._device_ns(executor.dispatched_ns)
+                return control.Computed(bank, *chosen, self._compiles.count, device_ns)
             case control.WriteBack(prepare, given):
                 return control.WrittenBack(bank, executor.write_back(prepare, given))

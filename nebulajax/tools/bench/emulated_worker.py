@@ -40,7 +40,7 @@ class EmulatedRunner:
         )
         gpu = tuning_for("gpu")
         self._buckets = {role: buckets_for(gpu, role, own) for role, own in start.limits.items()}
-        self._results: collections.deque[tuple[int, np.ndarray]] = collections.deque()
+        self._results: collections.deque[tuple[int, int, np.ndarray]] = collections.deque()
         if (target := start.limits.get(Role.TARGET)) and target.seats:
             self._layout = SeatTable(target)
             self._table = np.zeros(self._layout.shape, np.int32)
@@ -51,9 +51,9 @@ class EmulatedRunner:
                 self._launch(task)
                 return None
             case rounds.Read():
-                end_ns, result = self._results.popleft()
+                end_ns, job_ns, result = self._results.popleft()
                 _sleep_until(end_ns)
-                return rounds.WasRead(*unpack_round(result))
+                return rounds.WasRead(*unpack_round(result), job_ns)
             case rounds.Flush():
                 return rounds.WasFlushed(self._flush(task))
             case control.Compute(prepare, given):
@@ -73,7 +73,7 @@ class EmulatedRunner:
         result, jobs = self._round()
         job_ns = sum(self._start.profile.of(role).job_ns(job) for role, job in jobs.items())
         with self._lock:
-            self._results.append((self._timed.occupy(time.monotonic_ns(), job_ns), result))
+            self._results.append((self._timed.occupy(time.monotonic_ns(), job_ns), job_ns, result))
 
     def _round(self) -> tuple[Int[np.ndarray, "rows found"], dict[Role, Workload]]:
         """What `round_step` does to the table, for a draft that is right by chance."""

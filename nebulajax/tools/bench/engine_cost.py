@@ -1,7 +1,7 @@
 """Times the engine's own work on the tiny models, through the public interface alone.
 
-So it can be run against any release: `python engine_cost.py CASE`, with that one on the path. For
-each line of standard input it runs the case once, and prints its figures as JSON.
+So it can be run against any release: `python engine_cost.py CASE TOKENS`, with that one on the
+path. For each line of standard input it runs the case once, and prints its figures as JSON.
 """
 
 import json
@@ -10,8 +10,6 @@ import time
 from typing import Any
 
 from nebulajax import LLM, SamplingParams
-
-_TOKENS = 128
 
 # The requests, and the options.
 CASES: dict[str, tuple[int, dict[str, Any]]] = {
@@ -22,9 +20,9 @@ CASES: dict[str, tuple[int, dict[str, Any]]] = {
 }
 
 
-def run_once(llm: LLM, requests: int, seed: int) -> dict[str, float]:
+def run_once(llm: LLM, requests: int, tokens: int, seed: int) -> dict[str, float]:
     prompts = [[(n + seed) % 256, n // 256, *range(18)] for n in range(requests)]
-    params = SamplingParams(max_tokens=_TOKENS, temperature=0, ignore_eos=True)
+    params = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
     before, began_s, own_began_s = llm.stats(), time.perf_counter(), time.process_time()
     llm.generate(prompts, params, use_tqdm=False)
     seconds, own_s = time.perf_counter() - began_s, time.process_time() - own_began_s
@@ -37,12 +35,12 @@ def run_once(llm: LLM, requests: int, seed: int) -> dict[str, float]:
     }
 
 
-def main(case: str) -> None:
+def main(case: str, tokens: int) -> None:
     requests, options = CASES[case]
-    with LLM(config="tiny", **options) as llm:
+    with LLM(config="tiny", kv_tokens=max(requests * (tokens + 128), 8192), **options) as llm:
         for turn, _ in enumerate(sys.stdin):
-            print(json.dumps(run_once(llm, requests, 64 * turn)), flush=True)
+            print(json.dumps(run_once(llm, requests, tokens, 64 * turn)), flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], int(sys.argv[2]))

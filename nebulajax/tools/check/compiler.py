@@ -1,6 +1,7 @@
 """Compiles one job of a model with no device or weights, and prints what the compiler made.
 
-`python -m nebulajax.tools.check.compiler JOB largest|all` reads a `Setup`.
+`python -m nebulajax.tools.check.compiler JOB largest|all` reads a list of `Setup`s: one, or
+for the job `round` all that a worker has.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ import msgspec
 
 from nebulajax.programs.buckets import buckets_of, scoring_sizes
 from nebulajax.programs.compiling import Programs, chunks_of, compiler_options
+from nebulajax.programs.round_programs import RoundPrograms
 from nebulajax.protocol.messages import Job
 from nebulajax.protocol.start import Setup
 from nebulajax.tools.check.absent import absent_devices
@@ -82,51 +85,66 @@ def _inspect_dump(folder: Path) -> dict[str, Any]:
     return {"outside_graphs": outside_graphs(thunks.read_text()), "kernels": kernels}
 
 
-def examine(traced: jax.stages.Traced, programs: Programs, platform: str) -> dict[str, Any]:
+def examine(traced: jax.stages.Traced, platform: str, *models: Programs) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         options = compiler_options(platform)
         if platform == "gpu":
             options |= {"xla_dump_to": folder, "xla_dump_emitter_re": "ptx"}
         compiled = traced.lower().compile(options)
         facts = _inspect_dump(Path(folder)) if platform == "gpu" else {}
-    memory, layer, hlo = compiled.memory_analysis(), programs.layers[0], compiled.as_text() or ""
+    memory, hlo = compiled.memory_analysis(), compiled.as_text() or ""
     assert memory is not None
     return facts | {
         "temp_bytes": memory.temp_size_in_bytes,
         "result_bytes": memory.output_size_in_bytes - memory.alias_size_in_bytes,
         "aliased_bytes": memory.alias_size_in_bytes,
-        "pool_bytes": len(programs.cache) * layer.size * layer.dtype.itemsize,
-        "pool_copies": pool_copies(hlo, layer),
+        "pool_bytes": sum(each.size * each.dtype.itemsize for own in models for each in own.layers),
+        "pool_copies": sum(pool_copies(hlo, own.layers[0]) for own in models),
         "recomputes": bool(re.search(r"\.remat\d* = ", hlo)),
     }
 
 
-def main(job: Job, which: str) -> None:
-    setup = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Setup)
+def _examine_job(programs: Programs, job: Job, which: str) -> Iterator[dict[str, Any]]:
+    setup = programs.setup
     platform, buckets = setup.card.platform, buckets_of(setup)
     # A target's shorter prefills are its verify programs.
     shared = buckets.get(Job.VERIFY, ()) if job is Job.PREFILL else ()
     own = [bucket for bucket in buckets[job] if bucket not in shared] or buckets[job][-1:]
-    reports = []
-    absent = absent_devices(setup.card, setup.shards)
-    with contextlib.nullcontext(list[Any]()) if platform == "cpu" else absent as devices:
-        programs = Programs(setup, devices)
-        for bucket in own if which == "all" else own[-1:]:
-            name = f"{job} {bucket.rows if job is Job.DRAFT else bucket.tokens}"
-            facts = examine(programs.trace_job(job, bucket), programs, platform)
-            reports.append({"name": name + " greedy" * bucket.greedy} | facts)
-        sizes = scoring_sizes(setup) if job is Job.VERIFY else ()
-        for size in sizes if which == "all" else sizes[-1:]:
-            facts = examine(programs.trace_scoring(size), programs, platform)
-            reports.append({"name": f"scoring {size}"} | facts | {"pool_bytes": 0})
-        chunks = chunks_of(setup, direct=setup.pinned_pages > 0)
-        for chunk in filter(
-            None, chunks[0 if which == "all" else 1 :] if job is Job.PREFILL else ()
-        ):
-            facts = examine(programs.trace_scatter(chunk), programs, platform)
-            reports.append({"name": f"restore {chunk.pieces}x{chunk.piece_tokens}"} | facts)
-    print(json.dumps(reports))
+    for bucket in own if which == "all" else own[-1:]:
+        name = f"{job} {bucket.rows if job is Job.DRAFT else bucket.tokens}"
+        facts = examine(programs.trace_job(job, bucket), platform, programs)
+        yield {"name": name + " greedy" * bucket.greedy} | facts
+    sizes = scoring_sizes(setup) if job is Job.VERIFY else ()
+    for size in sizes if which == "all" else sizes[-1:]:
+        yield {"name": f"scoring {size}"} | examine(programs.trace_scoring(size), platform)
+    chunks = chunks_of(setup, direct=setup.pinned_pages > 0)
+    for chunk in filter(None, chunks[0 if which == "all" else 1 :] if job is Job.PREFILL else ()):
+        facts = examine(programs.trace_scatter(chunk), platform, programs)
+        yield {"name": f"restore {chunk.pieces}x{chunk.piece_tokens}"} | facts
+
+
+def _examine_round(models: list[Programs], which: str) -> Iterator[dict[str, Any]]:
+    programs = RoundPrograms({each.setup.role: each for each in models})
+    platform, role = programs.target.setup.card.platform, programs.target.setup.role
+    for bucket in programs.buckets if which == "all" else programs.buckets[-1:]:
+        facts = examine(programs.trace_round(bucket), platform, *models)
+        yield {"name": f"round {bucket.tokens}"} | facts
+    size = programs.gather_sizes(role)[-1]
+    facts = examine(programs.trace_gather(role, size), platform, programs.target)
+    yield {"name": f"write-back {size}"} | facts | {"pool_bytes": 0}
+
+
+def main(job: str, which: str) -> None:
+    setups = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=list[Setup])
+    absent = absent_devices(card := setups[0].card, setups[0].shards)
+    with contextlib.nullcontext(list[Any]()) if card.platform == "cpu" else absent as devices:
+        models = [Programs(setup, devices) for setup in setups]
+        is_round = job == "round"
+        found = (
+            _examine_round(models, which) if is_round else _examine_job(models[0], Job(job), which)
+        )
+        print(json.dumps(list(found)))
 
 
 if __name__ == "__main__":
-    main(Job(sys.argv[1]), sys.argv[2])
+    main(*sys.argv[1:])

@@ -1,5 +1,6 @@
 """Plans a config for devices that are not there, compiles its programs, and judges the result."""
 
+import collections
 import concurrent.futures
 import functools
 import importlib.metadata
@@ -73,13 +74,12 @@ def plan_absent(source: str | None, options: Mapping[str, Any], cards: Sequence[
 
 def check_plan(plan: Plan, context: int, *, all_buckets: bool) -> Facts:
     tasks = {
-        (msgspec.msgpack.encode(setup), job): (setup, job, all_buckets)
+        (msgspec.msgpack.encode(setups), job): (setups, job, all_buckets)
         for worker in plan.workers
-        for setup in worker.start.setups
-        for job in (STAGES[setup.role], Job.PREFILL)
+        for setups, job in _jobs_of(worker)
     }
-    for setup, _, _ in tasks.values():
-        _require_compiler(setup.card.platform)
+    for setups, _, _ in tasks.values():
+        _require_compiler(setups[0].card.platform)
     with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILES)) as threads:
         results = threads.map(lambda task: _compile(*task), tasks.values())
         compiled = dict(zip(tasks, progress("Compiling", results, total=len(tasks)), strict=True))
@@ -94,24 +94,31 @@ def check_plan(plan: Plan, context: int, *, all_buckets: bool) -> Facts:
     }
 
 
+def _jobs_of(worker: WorkerPlan) -> list[tuple[list[Setup], str]]:
+    setups = worker.start.setups
+    jobs: list[tuple[list[Setup], str]] = [(setups, "round")] * (setups[0].limits.seats > 0)
+    return jobs + [([each], job) for each in setups for job in (Job.PREFILL, STAGES[each.role])]
+
+
 def _describe(
-    worker: WorkerPlan, compiled: Mapping[tuple[bytes, Job], list[Facts]], context: int
+    worker: WorkerPlan, compiled: Mapping[tuple[bytes, str], list[Facts]], context: int
 ) -> Facts:
     budget, setups = worker.budget, worker.start.setups
     assert budget is not None
-    programs, rooflines, problems, temp_bytes = [], {}, [], 0
-    for setup in setups:
-        own = []
-        for job in (Job.PREFILL, STAGES[setup.role]):
-            own += compiled[msgspec.msgpack.encode(setup), job]
-            name = f"{setup.role} {job}" if job is Job.PREFILL else str(job)
+    programs, rooflines, problems = [], {}, []
+    temps = collections.defaultdict[str, int](int)  # The most of a round's, and of each model's.
+    for own, job in _jobs_of(worker):
+        setup, owner = own[-1], worker.role if job == "round" else own[-1].role
+        if isinstance(job, Job):
+            name = f"{owner} {job}" if job is Job.PREFILL else str(job)
             rooflines[name] = roofline_ms(setup, job, context)
-        for facts in own:
-            facts = facts | {"name": f"{setup.role}: {facts['name']}"}
-            allowed = budget.models[setup.role].job_bytes
+        allowed = sum(budget.models[each.role].job_bytes for each in own)
+        for facts in compiled[msgspec.msgpack.encode(own), job]:
+            programs.append(facts := facts | {"name": f"{owner}: {facts['name']}"})
             problems += [f"{facts['name']} {each}" for each in faults_of(facts, setup, allowed)]
-            programs.append(facts)
-        temp_bytes += max(facts.get("temp_bytes", 0) for facts in own)
+            key = job if job == "round" else owner
+            temps[key] = max(temps[key], facts.get("temp_bytes", 0))
+    temp_bytes = max(temps.pop("round", 0), sum(temps.values()))
     tokens, allowances = budget.pages * PAGE_TOKENS, budget.models.values()
     return {
         "role": worker.role,
@@ -143,7 +150,7 @@ def faults_of(facts: Facts, setup: Setup, allowed_bytes: int) -> list[str]:
         faults[f"needs {needed:,} bytes, and {allowed_bytes:,} were planned"] = (
             needed > allowed_bytes
         )
-    attends = "restore" not in facts["name"] and "scoring" not in facts["name"]
+    attends = not any(word in facts["name"] for word in ("restore", "scoring", "write-back"))
     if setup.card.platform == "gpu" and setup.kernels != "xla" and attends:
         attention = [each for each in facts["kernels"] if each["name"] == "paged_attention"]
         faults["lacks the attention kernel"] = not attention
@@ -161,14 +168,14 @@ def _require_compiler(platform: str) -> None:
         raise ConfigError("Compiling for a TPU needs the tpu extra: pip install '.[tpu]'.")
 
 
-def _compile(setup: Setup, job: Job, all_buckets: bool) -> list[Facts]:
+def _compile(setups: list[Setup], job: str, all_buckets: bool) -> list[Facts]:
     which = "all" if all_buckets else "largest"
     command = python_command("nebulajax.tools.check.compiler", job, which)
     done = subprocess.run(
         [*_without_network(), *command],
-        env=worker_environment("cpu", ["cpu"] * setup.shards)
+        env=worker_environment("cpu", ["cpu"] * setups[0].shards)
         | {"TPU_SKIP_MDS_QUERY": "1", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"},
-        input=msgspec.msgpack.encode(setup),
+        input=msgspec.msgpack.encode(setups),
         capture_output=True,
     )
     if done.returncode:
