@@ -16,6 +16,7 @@ class Tuning:
     bucket_growth: int
     fine_from: int = 2**30  # Larger jobs are bound by arithmetic, so padding costs its full share.
     smallest_tokens: int
+    smallest_mixed_tokens: int  # Up to it, a round's padding costs next to nothing.
     smallest_draft_rows: int
     greedy_programs: bool = False  # Whether a batch with no sampling has programs of its own.
     scoring_slices: tuple[int, ...]  # The positions that `programs.scoring` takes at a time.
@@ -32,6 +33,7 @@ _CPU = Tuning(
     long_prefill_tokens=30,
     bucket_growth=3,
     smallest_tokens=6,
+    smallest_mixed_tokens=54,
     smallest_draft_rows=1,
     scoring_slices=(12,),
     chunk_bytes=4 * MIB,
@@ -43,6 +45,7 @@ _GPU = Tuning(
     bucket_growth=2,
     fine_from=128,
     smallest_tokens=8,
+    smallest_mixed_tokens=128,
     smallest_draft_rows=8,
     greedy_programs=True,
     scoring_slices=(16, 128),

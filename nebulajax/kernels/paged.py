@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from nebulajax.kernels.ragged import Ragged
-from nebulajax.kernels.reference import Kernels
+from nebulajax.kernels.reference import Kernels, Queries
 from nebulajax.kv.device import LayerCache, write
 from nebulajax.models.decoder import Heads, KVHeads
 
@@ -36,5 +36,25 @@ class PagedOps:
         # Write, then read only the result: reading the old cache would make XLA copy it.
         cache = write(cache, self.slots, kv.view(cache.dtype))
         grouped = queries.reshape(*keys.shape[:2], -1, keys.shape[2])
-        attended = self.kernels.attention(grouped, cache, self.arranged, self.tile_tokens)
-        return attended.reshape(queries.shape), cache
+        return self.attention(grouped, cache).reshape(queries.shape), cache
+
+    def attention(self, queries: Queries, cache: LayerCache) -> Queries:
+        return self.kernels.attention(queries, cache, self.arranged, self.tile_tokens)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MixedOps(PagedOps):
+    """Chunks of prefill, and after them rows that decode. Each kind has tiles of its own size."""
+
+    chunks: PagedOps
+    rows: PagedOps
+
+    def attention(self, queries: Queries, cache: LayerCache) -> Queries:
+        places, split = jnp.arange(len(queries)), self.chunks.live_tokens
+        first = self.chunks.attention(queries[: len(self.chunks.slots)], cache)
+        moved = queries.at[split + places[: len(self.rows.slots)]].get(mode="clip")
+        both = jnp.concatenate([first, self.rows.attention(moved, cache)])
+        return both.at[jnp.where(places < split, places, len(first) + places - split)].get(
+            mode="clip"
+        )

@@ -14,6 +14,7 @@ from nebulajax.hardware.discovery import Machine
 from nebulajax.hardware.tuning import tuning_for
 from nebulajax.kv.banks import BANKS
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
+from nebulajax.planning import modes
 from nebulajax.planning.models import Model
 from nebulajax.planning.placement import Placement
 from nebulajax.protocol.messages import DRAFT_CATCH_UP, Role
@@ -191,6 +192,8 @@ def _allowance(config: Config, role: Role, model: Model, placement: Placement) -
     is_draft = role is Role.DRAFT
     logits = (rows if is_draft else max(round_tokens, *tuning.scoring_slices)) * spec.vocab_size * 4
     pass_tokens = max(tuning.prefill_tokens, rows * DRAFT_CATCH_UP if is_draft else round_tokens)
+    if modes.seats(config.mode, rows) and not is_draft:  # Its rounds have both.
+        pass_tokens = tuning.prefill_tokens + round_tokens
     activations = 4 * pass_tokens * (6 * spec.mlp_size + 8 * spec.hidden_size)
     # Each bank keeps its job's new KV for the write-back, and gathering it takes a third copy.
     new_kv = (BANKS + 1) * max(tuning.prefill_tokens, round_tokens) * token_bytes

@@ -1,13 +1,14 @@
 """The fixed sizes that a model's jobs are compiled for, and which of them a batch takes."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 from nebulajax.hardware.tuning import Tuning, tuning_for
 from nebulajax.protocol.messages import DRAFT_CATCH_UP, STAGES, Job, Limits, Role, RowInput
 from nebulajax.protocol.start import Setup
 
-_PREFILL_TILE_TOKENS = 64
+PREFILL_TILE_TOKENS = 64
 DRAFT_EDITS = 256  # For each row.
 
 
@@ -21,6 +22,7 @@ class Bucket:
     tile_tokens: int
     edits: int = 0
     greedy: bool = False  # It has no code for sampling.
+    is_mixed: bool = False  # A round's, which takes chunks of prefill too.
 
 
 def buckets_of(setup: Setup) -> dict[Job, list[Bucket]]:
@@ -34,12 +36,29 @@ def buckets_for(tuning: Tuning, role: Role, limits: Limits) -> dict[Job, list[Bu
         for size in _sizes(tuning, role, job, limits):
             bucket = bucket_of(role, job, size, limits)
             # Sampling's branches cost little beside a prefill chunk, which is not worth a compile.
-            if tuning.greedy_programs and bucket.tile_tokens != _PREFILL_TILE_TOKENS:
+            if tuning.greedy_programs and bucket.tile_tokens != PREFILL_TILE_TOKENS:
                 own.append(dataclasses.replace(bucket, greedy=True))
             own.append(bucket)
             if job is Job.VERIFY and size >= limits.batch_rows * (limits.depth + 1):
                 break
     return buckets
+
+
+def round_buckets(setup: Setup) -> list[Bucket]:
+    """Given the target's. Sampling is a branch there, and not worth as many programs again."""
+    tuning, limits = tuning_for(setup.card.platform), setup.limits
+    verify_tokens, least = limits.batch_rows * (limits.depth + 1), tuning.smallest_mixed_tokens
+    small = [
+        size for size in _ladder(tuning, tuning.smallest_tokens, verify_tokens) if size < least
+    ]
+    mixed = _ladder(tuning, least, verify_tokens + limits.prefill_tokens)
+    return [
+        dataclasses.replace(
+            bucket_of(Role.TARGET, Job.VERIFY, size, limits), is_mixed=bool(is_mixed)
+        )
+        for is_mixed, sizes in enumerate((small, mixed))
+        for size in sizes
+    ]
 
 
 def bucket_for(buckets: Sequence[Bucket], rows: Sequence[RowInput]) -> Bucket:
@@ -66,27 +85,30 @@ def bucket_of(role: Role, job: Job, size: int, limits: Limits) -> Bucket:
         tokens=size,
         rows=min(size, limits.batch_rows),
         samples=min(size, verify_tokens),
-        tile_tokens=limits.depth + 1 if size <= verify_tokens else _PREFILL_TILE_TOKENS,
+        tile_tokens=limits.depth + 1 if size <= verify_tokens else PREFILL_TILE_TOKENS,
     )
+
+
+def _after(tuning: Tuning, size: int) -> int:
+    return size * tuning.bucket_growth if size < tuning.fine_from else -(-size * 3 // 128) * 64
+
+
+def _ladder(tuning: Tuning, size: int, largest: int) -> list[int]:
+    if 3 * size > 2 * largest:  # A size close to the largest is not worth its compile.
+        return [largest]
+    return [size, *_ladder(tuning, _after(tuning, size), largest)]
 
 
 def _sizes(tuning: Tuning, role: Role, job: Job, limits: Limits) -> list[int]:
     """Rows for a draft job, and tokens for the others."""
-
-    def after(size: int) -> int:
-        return size * tuning.bucket_growth if size < tuning.fine_from else -(-size * 3 // 128) * 64
-
-    def ladder(size: int, largest: int) -> list[int]:
-        # A size close to the largest is not worth its compile.
-        return [size, *ladder(after(size), largest)] if 3 * size <= 2 * largest else [largest]
-
+    ladder = functools.partial(_ladder, tuning)
     if job is Job.DRAFT:
         return ladder(tuning.smallest_draft_rows, limits.batch_rows)
     if role is Role.DRAFT:
         return ladder(4 * tuning.smallest_tokens, limits.prefill_tokens)
     # A target's prefill and verify jobs are one program, so they share their buckets.
     smaller, larger = sorted([limits.batch_rows * (limits.depth + 1), limits.prefill_tokens])
-    above = ladder(after(smaller), larger) if larger > smaller else []
+    above = ladder(_after(tuning, smaller), larger) if larger > smaller else []
     return ladder(tuning.smallest_tokens, smaller) + above
 
 

@@ -10,12 +10,12 @@ from jaxtyping import Array, Int
 
 from nebulajax.kv.device import Layers, Tokens
 from nebulajax.kv.pages import PAGE_TOKENS
-from nebulajax.programs.buckets import Bucket, buckets_of
+from nebulajax.programs.buckets import Bucket, round_buckets
 from nebulajax.programs.compiling import Programs, chunks_of
 from nebulajax.programs.round_step import Stage, Table, edit_table, run_round
 from nebulajax.programs.seat_table import SeatTable
 from nebulajax.programs.shards import BY_HEAD, STACKED, WHOLE
-from nebulajax.protocol.messages import Job, Role
+from nebulajax.protocol.messages import Role
 
 _GATHER_PAGES = (1, 4, 16)
 
@@ -24,10 +24,7 @@ class RoundPrograms:
     def __init__(self, programs: Mapping[Role, Programs]) -> None:
         self._programs, self.target = programs, programs[Role.TARGET]
         self.layout = SeatTable(self.target.setup.limits)
-        # Sampling is a branch that a greedy round skips, and not worth as many programs again.
-        self.buckets = [
-            each for each in buckets_of(self.target.setup)[Job.VERIFY] if not each.greedy
-        ]
+        self.buckets = round_buckets(self.target.setup)
         table = jax.ShapeDtypeStruct(self.layout.shape, np.int32)
         self._table, self._cells = self.target.shards.outline(
             (table, self.layout.no_edits()), WHOLE
@@ -44,8 +41,7 @@ class RoundPrograms:
         self, options: Mapping[str, Any], on_progress: Callable[[float], None]
     ) -> dict[Bucket, jax.stages.Compiled]:
         facts = (
-            self.target.setup.limits.depth,
-            self.layout.shape,
+            self.target.setup.limits,
             *(each.facts for each in self._programs.values()),
         )
         tracers = {
@@ -65,17 +61,22 @@ class RoundPrograms:
         return self._programs[role].compile(("gather", size), trace, {})
 
     def trace_round(self, bucket: Bucket) -> jax.stages.Traced:
-        """The program takes each model's arrays and cache, the table, and cells to change."""
+        """It takes each model's arrays and cache, the table, cells to change, and chunks."""
 
         def program(
             arrays: dict[Role, list[Array]],
             layers: dict[Role, Layers],
             table: Table,
             cells: Int[Array, "3 edits"],
+            chunked: dict[Role, Int[Array, " 3*chunks+tokens"]],
         ) -> Any:
             stages = {
                 role: Stage(
-                    own.model(arrays[role]), layers[role], own.kernels, own.setup.limits.context
+                    own.model(arrays[role]),
+                    layers[role],
+                    own.kernels,
+                    own.setup.limits.context,
+                    chunked.get(role),
                 )
                 for role, own in self._programs.items()
             }
@@ -83,12 +84,14 @@ class RoundPrograms:
             return run_round(stages, edit_table(table, cells), self.layout, bucket, depth)
 
         spread = self.target.shards.spread(
-            program, (STACKED, STACKED, WHOLE, WHOLE), (STACKED, WHOLE, WHOLE)
+            program, (STACKED, STACKED, WHOLE, WHOLE, WHOLE), (STACKED, WHOLE, WHOLE)
         )
         weights = {role: own.weights for role, own in self._programs.items()}
+        empty = self.target.shards.outline(self.layout.pack_chunks(), WHOLE)
+        chunked = dict.fromkeys(self._programs, empty) if bucket.is_mixed else {}
         caches = {role: own.cache for role, own in self._programs.items()}
         return jax.jit(spread, donate_argnums=(1, 2)).trace(
-            weights, caches, self._table, self._cells
+            weights, caches, self._table, self._cells, chunked
         )
 
     def trace_gather(self, role: Role, size: int) -> jax.stages.Traced:

@@ -1,19 +1,20 @@
-"""A whole round of the seated requests as one program: draft, verify, accept and commit."""
+"""A whole round of the seated requests as one program: prefill, draft, verify and commit."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from nebulajax.kernels.paged import MixedOps, PagedOps
 from nebulajax.kernels.ragged import Ragged, spread
 from nebulajax.kernels.reference import Kernels
 from nebulajax.kv.device import Layers
 from nebulajax.models.decoder import Decoder
 from nebulajax.models.sampling import SamplingRows, best, checked_best, confidence
-from nebulajax.programs.buckets import Bucket
+from nebulajax.programs.buckets import PREFILL_TILE_TOKENS, Bucket
 from nebulajax.programs.seat_table import Field, SeatTable
-from nebulajax.programs.steps import run_model, score_last
+from nebulajax.programs.steps import locate, ops_for, run_model, score_last
 from nebulajax.protocol.messages import DRAFT_CATCH_UP, NOT_FINITE, Role
 
 Table = Int[Array, "seats+1 fields"]
@@ -26,6 +27,12 @@ class Stage(NamedTuple):
     layers: Layers
     kernels: Kernels
     context: int
+    chunked: Int[Array, " 3*chunks+tokens"] | None  # None in a program that takes no prefill.
+
+
+class _Chunks(NamedTuple):
+    batch: Ragged
+    token_ids: Int[Array, " tokens"]
 
 
 class _Drafted(NamedTuple):
@@ -43,7 +50,9 @@ def run_round(
     stages: dict[Role, Stage], table: Table, layout: SeatTable, bucket: Bucket, depth: int
 ) -> tuple[dict[Role, Layers], Table, Int[Array, "rows found"]]:
     """`bucket` must hold every seat that can run, with all that it may propose."""
-    ends = jnp.minimum(table[:, Field.CEILING], table[:, Field.MAX_LENGTH])
+    ends = (
+        jnp.minimum(table[:, Field.CEILING], table[:, Field.MAX_LENGTH]) * table[:, Field.IS_READY]
+    )
     picked = spread((table[:, Field.LENGTH] < ends).astype(jnp.int32), bucket.rows)
     seats = jnp.where(picked.live, picked.row, len(table) - 1)
     own, live = table[seats], picked.live.astype(jnp.int32)
@@ -51,6 +60,13 @@ def run_round(
 
     def pages(role: Role) -> Int[Array, "rows pages"]:
         return own[:, layout.first_page(role) :][:, : layout.pages]
+
+    def chunks(role: Role) -> _Chunks | None:
+        if (chunked := stages[role].chunked) is None:
+            return None
+        owners, starts, counts = chunked[: 3 * layout.chunks].reshape(3, -1)
+        batch = Ragged(starts, counts, table[owners, layout.first_page(role) :][:, : layout.pages])
+        return _Chunks(batch, chunked[3 * layout.chunks :])
 
     last = own[:, Field.LAST_TOKENS : Field.LAST_TOKENS + DRAFT_CATCH_UP]
     drafted = _Drafted([], jnp.pad(last, ((0, 0), (0, depth))), 0 * live, jnp.ones(len(live)))
@@ -60,12 +76,14 @@ def run_round(
         has_kept_up = lengths - own[:, Field.DRAFT_VALID] <= DRAFT_CATCH_UP
         most = jnp.minimum(table[-1, Field.DEPTH], room) * has_kept_up * live
         floor = jax.lax.bitcast_convert_type(table[-1, Field.FLOOR], jnp.float32)
-        start = drafted._replace(layers=draft.layers)
+        start = drafted._replace(layers=_prefill(draft, chunks(Role.DRAFT)))
         drafted = _draft(draft, start, own, pages(Role.DRAFT), sampling, most, floor)
         layers[Role.DRAFT] = drafted.layers
 
     batch = Ragged((lengths - 1) * live, (1 + drafted.counts) * live, pages(Role.TARGET))
-    layers[Role.TARGET], chosen = _verify(stages[Role.TARGET], drafted, batch, sampling, bucket)
+    layers[Role.TARGET], chosen = _verify(
+        stages[Role.TARGET], chunks(Role.TARGET), drafted, batch, sampling, bucket
+    )
     own, found = _commit(own, drafted, chosen, live)
     changed = jnp.where(picked.live, seats, len(table))
     table = table.at[changed, : own.shape[1]].set(own, mode="drop")
@@ -83,6 +101,19 @@ def _sampling(own: Int[Array, "rows fields"]) -> SamplingRows:
         min_p=floats(Field.MIN_P),
         key=jax.lax.bitcast_convert_type(own[:, Field.KEY : Field.KEY + 2], jnp.uint32),
     )
+
+
+def _prefill(stage: Stage, chunks: _Chunks | None) -> Layers:
+    """The draft's. A loop of one trip or none, since a branch would copy the cache."""
+    if chunks is None:
+        return stage.layers
+
+    def read(state: tuple[Layers, Array]) -> tuple[Layers, Array]:
+        given = (chunks.token_ids, chunks.batch, stage.kernels, PREFILL_TILE_TOKENS)
+        return run_model(stage.model, state[0], *given)[1], jnp.zeros((), bool)
+
+    start = stage.layers, chunks.batch.counts.any()
+    return jax.lax.while_loop(lambda state: state[1], read, start)[0]
 
 
 def _draft(
@@ -124,16 +155,42 @@ def _draft(
 
 
 def _verify(
-    stage: Stage, drafted: _Drafted, batch: Ragged, sampling: SamplingRows, bucket: Bucket
+    stage: Stage,
+    chunks: _Chunks | None,
+    drafted: _Drafted,
+    batch: Ragged,
+    sampling: SamplingRows,
+    bucket: Bucket,
 ) -> tuple[Layers, Int[Array, "rows depth+1"]]:
     """The target's choice after the last committed token, and after each proposal."""
-    fed, token = drafted.tokens[:, DRAFT_CATCH_UP - 1 :], spread(batch.counts, bucket.tokens)
-    hidden, layers, ops = run_model(
-        stage.model, stage.layers, fed[token.row, token.within], batch, stage.kernels, fed.shape[1]
-    )
-    scores = score_last(stage.model, hidden, ops, batch.counts, sampling, bucket.samples)
+    fed, token = drafted.tokens[:, DRAFT_CATCH_UP - 1 :], spread(batch.counts, bucket.samples)
+    token_ids, model, kernels = fed[token.row, token.within], stage.model, stage.kernels
+    positions, ops = ops_for(model, stage.layers, bucket.samples, batch, kernels, fed.shape[1])
+    if chunks is None:
+        hidden, layers = model(token_ids, positions, stage.layers, ops)
+    else:
+        hidden, layers = _mixed_pass(stage, chunks, token_ids, ops, bucket.tokens)
+    scores = score_last(model, hidden, ops, batch.counts, sampling, bucket.samples)
     places = batch.offsets[:, None] + jnp.arange(fed.shape[1])
     return layers, checked_best(scores, NOT_FINITE).at[places].get(mode="clip")
+
+
+def _mixed_pass(
+    stage: Stage, chunks: _Chunks, token_ids: Int[Array, " samples"], rows: PagedOps, size: int
+) -> tuple[Float[Array, "samples hidden"], Layers]:
+    """One read of the weights for both. Only the rows' hidden states come back."""
+    most = min(len(chunks.token_ids), size)
+    _, first = ops_for(
+        stage.model, stage.layers, most, chunks.batch, stage.kernels, PREFILL_TILE_TOKENS
+    )
+    both = jax.tree.map(lambda *parts: jnp.concatenate(parts), chunks.batch, rows.batch)
+    (positions, slots), places, split = locate(both, size), jnp.arange(size), first.live_tokens
+    whole: dict[str, Any] = vars(rows) | {"slots": slots, "live_tokens": both.counts.sum()}
+    ops = MixedOps(**whole, chunks=first, rows=rows)
+    sources = jnp.where(places < split, places, len(chunks.token_ids) + places - split)
+    fed = jnp.concatenate([chunks.token_ids, token_ids]).at[sources].get(mode="clip")
+    hidden, layers = stage.model(fed, positions, stage.layers, ops)
+    return hidden.at[split + jnp.arange(len(token_ids))].get(mode="clip"), layers
 
 
 def _commit(
@@ -147,7 +204,7 @@ def _commit(
     proposals = jnp.pad(drafted.tokens[:, DRAFT_CATCH_UP:], ((0, 0), (0, 1)))
     is_rejected = (proposals != chosen) | (places >= drafted.counts[:, None])
     accepted = jnp.where(is_rejected, places, len(places)).min(axis=1)
-    stops = own[:, None, Field.STOPS : Field.CEILING]
+    stops = own[:, None, Field.STOPS : Field.IS_READY]
     is_stop = (chosen[:, :, None] == stops).any(axis=2) | (chosen == NOT_FINITE)
     first_stop = jnp.where(is_stop, places, len(places)).min(axis=1)
     counts = (jnp.minimum(accepted, first_stop) + 1) * live

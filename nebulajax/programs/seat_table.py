@@ -6,18 +6,20 @@ holds the round's own settings.
 
 import enum
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from jaxtyping import Int
 
 from nebulajax.kv.pages import pages_for
 from nebulajax.protocol.messages import DRAFT_CATCH_UP, NOT_FINITE, Limits, Role
-from nebulajax.protocol.seats import MOST_STOPS, Changes, Columns, Join
+from nebulajax.protocol.seats import MOST_CHUNKS, MOST_STOPS, Changes, Columns, Join, Prefill
 
 MOST_EDITS = 512  # In one program.
 
 Cells = Int[np.ndarray, "3 edits"]  # The row, the column and the value.
+# For one model: the chunks' seats, their starts and their sizes, and then all their tokens.
+Chunked = Int[np.ndarray, " 3*chunks+tokens"]
 
 
 class Field(enum.IntEnum):
@@ -33,7 +35,8 @@ class Field(enum.IntEnum):
     MIN_P = 8
     KEY = 9
     STOPS = 11
-    CEILING = STOPS + MOST_STOPS
+    IS_READY = STOPS + MOST_STOPS  # Its prefill has ended.
+    CEILING = IS_READY + 1
     DEPTH = CEILING + 1
     FLOOR = DEPTH + 1
     PAGES = FLOOR + 1  # The target's, and then the draft's.
@@ -56,6 +59,7 @@ class SeatTable:
         """`limits` are the target's."""
         self.pages = pages_for(limits.context)
         self.shape = (limits.seats + 1, Field.PAGES + self.pages * (2 if limits.depth else 1))
+        self.chunks, self.chunk_tokens = min(MOST_CHUNKS, limits.batch_rows), limits.prefill_tokens
         self._next_column: dict[tuple[int, Role], int] = {}
 
     def first_page(self, role: Role) -> int:
@@ -64,7 +68,16 @@ class SeatTable:
     def no_edits(self) -> Cells:
         return np.full((3, MOST_EDITS), self.shape[0], np.int32)
 
-    def pack(self, all_changes: Iterable[Changes]) -> list[Cells]:
+    def pack_chunks(self, chunks: Sequence[tuple[int, int, list[int]]] = ()) -> Chunked:
+        packed = np.zeros(3 * self.chunks + self.chunk_tokens, np.int32)
+        rows, at = packed[: 3 * self.chunks].reshape(3, -1), 3 * self.chunks
+        for row, (seat, start, tokens) in enumerate(chunks):
+            rows[:, row] = seat, start, len(tokens)
+            packed[at : (at := at + len(tokens))] = tokens
+        return packed
+
+    def pack(self, all_changes: Iterable[Changes], prefill: Prefill) -> list[Cells]:
+        """None if nothing changes."""
         cells: dict[tuple[int, int], int] = {}  # The last change to each.
         for changes in all_changes:
             for join in changes.joins:
@@ -79,6 +92,11 @@ class SeatTable:
             cells |= {(leave.seat, Field.MAX_LENGTH): 0 for leave in changes.leaves}
             cells[self.shape[0] - 1, Field.DEPTH] = changes.depth
             (cells[self.shape[0] - 1, Field.FLOOR],) = _bits("f", changes.floor)
+        for seat, start, tokens in prefill.chunks.get(Role.DRAFT, ()):
+            cells[seat, Field.DRAFT_VALID] = start + len(tokens)
+        cells |= {(seat, Field.IS_READY): 1 for seat in prefill.ready}
+        if not cells:
+            return []
         edits = np.array([*zip(*cells, strict=True), list(cells.values())], np.int32)
         packed = []
         for first in range(0, len(cells), MOST_EDITS):
@@ -103,9 +121,9 @@ def _fields_of(join: Join) -> list[int]:
     sampling, stops = join.sampling, join.stop_token_ids + [NOT_FINITE] * MOST_STOPS
     return [
         *(join.length, join.max_length, join.valid.get(Role.DRAFT, -DRAFT_CATCH_UP)),
-        *(*join.last_tokens, sampling.top_k),
+        *(*join.tokens[-DRAFT_CATCH_UP:], sampling.top_k),
         *_bits("fffQ", sampling.temperature, sampling.top_p, sampling.min_p, sampling.key),
-        *stops[:MOST_STOPS],
+        *(*stops[:MOST_STOPS], 0),
     ]
 
 

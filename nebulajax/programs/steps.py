@@ -99,7 +99,7 @@ def draft(
 
     asked = spread(step.samples, bucket.samples)
     written = batch._replace(counts=batch.counts + jnp.maximum(done.counts - 1, 0))
-    _, slots = _locate(written, bucket.tokens + bucket.samples - bucket.rows)
+    _, slots = locate(written, bucket.tokens + bucket.samples - bucket.rows)
     return done.layers, StepOutput(
         done.proposals[asked.row, asked.within],
         _new_kv(model, kernels, done.layers, slots),
@@ -115,10 +115,19 @@ def run_model(
     kernels: Kernels,
     tile_tokens: int,
 ) -> tuple[Float[Array, "tokens hidden"], Layers, PagedOps]:
-    positions, slots = _locate(batch, len(token_ids))
+    positions, ops = ops_for(model, layers, len(token_ids), batch, kernels, tile_tokens)
+    hidden, layers = model(token_ids, positions, layers, ops)
+    return hidden, layers, ops
+
+
+def ops_for(
+    model: Decoder, layers: Layers, size: int, batch: Ragged, kernels: Kernels, tile_tokens: int
+) -> tuple[Int[Array, " tokens"], PagedOps]:
+    """Also gives each token's position."""
+    positions, slots = locate(batch, size)
     spec = model.spec
-    queries = (len(token_ids), spec.kv_heads, spec.heads // spec.kv_heads, spec.head_dim)
-    ops = PagedOps(
+    queries = (size, spec.kv_heads, spec.heads // spec.kv_heads, spec.head_dim)
+    return positions, PagedOps(
         kernels=kernels,
         tile_tokens=tile_tokens,
         batch=batch,
@@ -126,8 +135,6 @@ def run_model(
         slots=slots,
         live_tokens=batch.counts.sum(),
     )
-    hidden, layers = model(token_ids, positions, layers, ops)
-    return hidden, layers, ops
 
 
 def _new_kv(
@@ -136,7 +143,7 @@ def _new_kv(
     return kernels.gather(layers, slots).reshape(-1, *model.spec.kv_shape)
 
 
-def _locate(batch: Ragged, size: int) -> tuple[Int[Array, " tokens"], Int[Array, " tokens"]]:
+def locate(batch: Ragged, size: int) -> tuple[Int[Array, " tokens"], Int[Array, " tokens"]]:
     """Each token's position in its sequence, and its slot in the cache."""
     token = spread(batch.counts, size)
     positions = batch.starts[token.row] + token.within

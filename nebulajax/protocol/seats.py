@@ -4,9 +4,12 @@ A run is one worker's rounds, from its start to its end. The scheduler sends onl
 hears of each round. Numbers only grow in each direction, which is the fence against stale messages.
 """
 
+from typing import NamedTuple
+
 from nebulajax.protocol.messages import Copied, Message, Record, Role, Sampling
 
 MOST_STOPS = 8  # Token ids that a seat holds.
+MOST_CHUNKS = 32  # Of prefill, in one round and for each model.
 
 
 class Pages(Record, frozen=True):
@@ -27,9 +30,10 @@ class Join(Record, frozen=True):
 
     seat: int
     length: int
-    last_tokens: list[int]  # Two.
+    tokens: list[int]  # The last ones: all that some model has yet to read, and at least two.
     max_length: int
     valid: dict[Role, int]  # With no entry for the draft, it is not drafted.
+    awaited: int  # Others may wait for so many tokens to be written back.
     sampling: Sampling
     stop_token_ids: list[int]
 
@@ -49,6 +53,17 @@ class Changes(Message, frozen=True):
     leaves: list[Leave]
     depth: int
     floor: float  # As in `RowInput`.
+    chunk_tokens: tuple[int, int]  # Of prefill in a round: alone, and beside requests that decode.
+
+
+class Prefill(NamedTuple):
+    """A round's, as its worker has chosen it."""
+
+    chunks: dict[Role, list[tuple[int, int, list[int]]]]  # The seat, a position, and its tokens.
+    ready: list[int]  # The seats whose prefill ends with this.
+
+    def tokens(self, role: Role) -> int:
+        return sum([len(tokens) for _, _, tokens in self.chunks.get(role, ())])
 
 
 class Columns(Record, frozen=True):
@@ -66,6 +81,7 @@ class Ran(Message, frozen=True):
     run: int
     columns: Columns
     context: int  # Summed over the requests.
+    prefilled: dict[Role, int]  # Tokens.
     started_ns: int
     finished_ns: int
     device_ns: int  # As in `Stamps`.

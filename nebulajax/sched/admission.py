@@ -118,6 +118,12 @@ class Admission:
             if role is Role.TARGET:
                 self._withdraw_promises(request, digests)
 
+    def awaited_tokens(self, request: Request) -> int:
+        """How much of its KV other requests may be waiting to share."""
+        is_long = len(request.digests) >= _WORTH_WAITING_PAGES
+        is_awaited = is_long or request.id in self.leading
+        return len(request.tokens) // PAGE_TOKENS * PAGE_TOKENS if is_awaited else 0
+
     def close(self, request: Request) -> None:
         self.queued.pop(request.id, None)
         self.shares.remove(request)

@@ -183,7 +183,8 @@ class Requests:
         if request.is_masked:
             self._admission.release_if_retired(request)
         else:
-            request.enter(Phase.BETWEEN_ROUNDS)
+            is_read = request.kv[Role.TARGET].valid == len(request.tokens) - 1
+            request.enter(Phase.BETWEEN_ROUNDS if is_read else Phase.PREFILLING)
             self._advance(request, now)
 
     def depth_for(self, request: Request) -> int:
@@ -235,6 +236,9 @@ class Requests:
         if not depth and draft.waitlist is not None:
             self._residency.leave(request, Role.DRAFT)
             draft.prefilling = False
+        is_in_a_job = draft.prefilling or request.kv[Role.TARGET].prefilling
+        if not is_in_a_job and self._seat(request, drafts=depth > 0):
+            return
         reach = length + max(depth, self._speculation.lookup_depth)
 
         if is_prefilling:
@@ -243,8 +247,6 @@ class Requests:
                 return  # The draft's prefill would delay the first token.
         elif request.verifying and (draft_behind or length >= request.max_length):
             return  # What comes next depends on the verdict.
-        elif not draft_behind and self._seat(request, drafts=depth > 0):
-            return
         elif reach > request.reserved:
             if not self._admission.reserve(request, self.lengths(request, reach)):
                 if not request.verifying:
@@ -271,7 +273,6 @@ class Requests:
             return False
         request.enter(Phase.SEATED)
         self._starved.pop(request, None)
-        self._admission.leading.discard(request.id)
         return True
 
     def _prefill(self, request: Request, role: Role, now: int) -> None:

@@ -45,18 +45,23 @@ class Residency:
 
     def reserve(self, batch: Batch) -> None:
         """Takes the rows out of their waitlists, and gives each its device pages."""
-        lane, ledger = batch.lane, batch.lane.ledger
+        lane = batch.lane
         for row in batch.rows:
             self.leave(row.request, lane.role)
-            kv = row.request.kv[lane.role]
-            if kv.current is not lane:
-                if kv.current:
-                    kv.current.ledger.left_behind(kv.copies[kv.current])
-                kv.current = lane
-            row.copy = kv.copies.get(lane) or kv.copies.setdefault(lane, Copy(row.request))
-            ledger.pin(row.copy)
+            row.copy = self.pin(row.request, lane)
         for row in batch.rows:  # Only now, so that no row evicts another of its batch.
             self.grow(lane, row.copy, pages_for(row.reach))
+
+    def pin(self, request: Request, lane: Lane) -> Copy:
+        """Its copy there, which becomes the current one."""
+        kv = request.kv[lane.role]
+        if kv.current is not lane:
+            if kv.current:
+                kv.current.ledger.left_behind(kv.copies[kv.current])
+            kv.current = lane
+        copy = kv.copies.get(lane) or kv.copies.setdefault(lane, Copy(request))
+        lane.ledger.pin(copy)
+        return copy
 
     def grow(self, lane: Lane, copy: Copy, pages: int) -> None:
         """For a copy that is pinned. There must be room."""

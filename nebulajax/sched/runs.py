@@ -2,17 +2,36 @@
 
 import collections
 import operator
+from collections.abc import Mapping
 
 from nebulajax.protocol.messages import Job, Role, Stamps
 from nebulajax.protocol.seats import Columns, Flushed, Ran, SeatReport
 from nebulajax.sched.interface import Action, Counters, Emit, JobRecord, Send
 from nebulajax.sched.profile import Workload
 from nebulajax.sched.requests import Requests
-from nebulajax.sched.seating import Run
+from nebulajax.sched.seating import Run, Seat
 from nebulajax.sched.speculation import Speculation
 
 _REVIEW_ROUNDS = 8
 _FLOOR_MARGIN = 0.05
+_MIXED_ROUNDS = 2.5  # A round with a chunk of prefill may take as long as so many without.
+_LEAST_CHUNK = 4
+
+
+def round_jobs(
+    proposed: list[int], context: int, prefilled: Mapping[Role, int]
+) -> list[tuple[Role, int, Workload]]:
+    """What a round is made of, each with its rows."""
+    rows, jobs = len(proposed), []
+    if tokens := prefilled.get(Role.DRAFT):
+        jobs.append((Role.DRAFT, 0, Workload(Job.PREFILL, tokens, 1, 0)))
+    if drafted := rows - proposed.count(0):
+        draft = Workload(Job.DRAFT, drafted, max(proposed), context * drafted // rows)
+        jobs.append((Role.DRAFT, drafted, draft))
+    if tokens := rows + sum(proposed) + prefilled.get(Role.TARGET, 0):
+        job = Job.VERIFY if rows else Job.PREFILL
+        jobs.append((Role.TARGET, rows, Workload(job, tokens, 1, context)))
+    return jobs
 
 
 class Runs:
@@ -64,12 +83,18 @@ class Runs:
             emits.append(
                 Emit(request.id, tokens, None, receipt.cached_tokens or 0, receipt.queued_ns)
             )
-            if len(request.tokens) >= seat.grant_at:
-                most = self._requests.lengths(request, request.max_length)
-                if not self._seating.grant(seat, most) and len(request.tokens) >= seat.ceiling:
-                    self._seating.vacate(request)  # To wait for pages as any request does.
+            if len(request.tokens) >= seat.tend_at:
+                self._tend(seat)
         self._counters.generated_tokens += generated
         return emits
+
+    def _tend(self, seat: Seat) -> None:
+        request, seat.tend_at = seat.request, seat.grant_at
+        request.prefills_seated = False
+        if len(request.tokens) >= seat.grant_at:
+            most = self._requests.lengths(request, request.max_length)
+            if not self._seating.grant(seat, most) and len(request.tokens) >= seat.ceiling:
+                self._seating.vacate(request)  # To wait for pages as any request does.
 
     def _count(self, columns: Columns) -> None:
         counters = self._counters
@@ -90,21 +115,21 @@ class Runs:
 
     def _record(self, run: Run, report: Ran) -> list[JobRecord]:
         """A round is one program, so its time is shared between its jobs as predicted."""
-        proposed, rows, lanes = report.columns.proposed, len(report.columns.seats), run.worker.lanes
-        jobs = {Role.TARGET: (rows, Workload(Job.VERIFY, rows + sum(proposed), 1, report.context))}
-        if drafted := rows - proposed.count(0):
-            draft = Workload(Job.DRAFT, drafted, max(proposed), report.context * drafted // rows)
-            jobs = {Role.DRAFT: (drafted, draft)} | jobs
-        predicted = {role: lanes[role].cost.job_ns(job[1]) + 1 for role, job in jobs.items()}
+        jobs, lanes = (
+            round_jobs(report.columns.proposed, report.context, report.prefilled),
+            run.worker.lanes,
+        )
+        predicted = [lanes[role].cost.job_ns(workload) + 1 for role, _, workload in jobs]
         elapsed_ns, at_ns, records = report.finished_ns - report.started_ns, report.started_ns, []
-        for role, (count, workload) in jobs.items():
-            own_ns = elapsed_ns * predicted[role] // sum(predicted.values())
+        for (role, rows, workload), own in zip(jobs, predicted, strict=True):
+            own_ns, device_ns = (
+                ns * own // sum(predicted) for ns in (elapsed_ns, report.device_ns)
+            )
             if run.rounds % _REVIEW_ROUNDS == 0:
                 lanes[role].cost.observe(workload, own_ns)
-            device_ns = report.device_ns * predicted[role] // sum(predicted.values())
             stamps = Stamps(at_ns, at_ns, at_ns, at_ns, at_ns + own_ns, at_ns + own_ns, device_ns)
             records.append(
-                JobRecord(run.worker.index, role, count, workload, stamps, 0, run.written_bytes)
+                JobRecord(run.worker.index, role, rows, workload, stamps, 0, run.written_bytes)
             )
             at_ns, run.written_bytes = at_ns + own_ns, 0
         return records
@@ -112,9 +137,10 @@ class Runs:
     def _review(self, run: Run, report: Ran) -> None:
         """A request leaves its seat for a moment if its draft is to catch up."""
         speculation = self._speculation
-        context = report.context // len(report.columns.seats)
+        context = report.context // max(len(report.columns.seats), 1)
         speculation.adapt_to_rounds(self._requests.active, run.worker, context, _REVIEW_ROUNDS)
         self._steer(run)
+        self._size_chunks(run, report)
         if Role.DRAFT not in run.worker.lanes or not (speculation.cap or speculation.wants_scout):
             return
         for seat in run.seats.values():
@@ -122,6 +148,23 @@ class Runs:
                 self._seating.vacate(seat.request)
                 if not speculation.cap:
                     return
+
+    def _size_chunks(self, run: Run, report: Ran) -> None:
+        """The largest that keeps a round like this one within bounds."""
+        lanes, proposed = run.worker.lanes, report.columns.proposed
+
+        def round_ns(chunk: int) -> int:
+            prefilled = dict.fromkeys(lanes if run.depth else [Role.TARGET], chunk)
+            jobs = round_jobs(proposed, report.context, prefilled)
+            return sum(lanes[role].cost.job_ns(workload) for role, _, workload in jobs)
+
+        if not proposed:
+            return
+        size, longest_ns = run.target.limits.prefill_tokens, _MIXED_ROUNDS * round_ns(0)
+        while size > _LEAST_CHUNK and round_ns(size) > longest_ns:
+            size = size * 3 // 4
+        if size != run.chunk_tokens:
+            run.chunk_tokens, self._seating.changed[run] = size, None
 
     def _steer(self, run: Run) -> None:
         depth, floor = self._speculation.cap or min(run.scouting, 1), self._speculation.floor
@@ -141,6 +184,7 @@ class Runs:
                 # Tokens that came after it was masked were dropped.
                 kv.valid = kv.copies[lane].valid = min(saved.valid[role], len(request.tokens) - 1)
                 kv.version = 0
+            self._seating.note_saved(seat)
             if saved.has_left:
                 self._seating.free(seat)
                 self._requests.left_seat(request, now)

@@ -28,6 +28,8 @@ class Seat:
     granted: dict[Role, int]  # Pages.
     ceiling: int = 0
     grant_at: int = 0  # The length at which to grant more.
+    tend_at: int = 0  # That, or 0 before its first token.
+    awaited: int = 0  # As in `Join`, until it has been written back.
     is_leaving: bool = False
 
 
@@ -41,7 +43,7 @@ class Run:
         self.joins: list[Join] = []
         self.grants: list[Grant] = []
         self.leaves: list[Leave] = []
-        self.depth, self.floor = 0, 0.0
+        self.depth, self.floor, self.chunk_tokens = 0, 0.0, self.target.limits.prefill_tokens
         self.scouting = self.rounds = self.written_bytes = 0
         self.guest: Request | None = None  # The latest that could have no seat.
 
@@ -87,21 +89,30 @@ class Seating:
         lanes = run.worker.lanes if drafts else {Role.TARGET: run.target}
         for role, lane in lanes.items():
             kv = request.kv[role]
-            if kv.current is not lane or kv.copies[lane].valid != kv.valid:
+            if (kv.copies[lane].valid if lane in kv.copies else 0) != kv.valid:
                 return False
         seat = Seat(run, run.free[-1], request, lanes, drafts, dict.fromkeys(lanes, 0))
-        for role, lane in lanes.items():
-            lane.ledger.pin(request.kv[role].copies[lane])
+        for lane in lanes.values():
+            self._residency.pin(request, lane)
         if not self.grant(seat, most):
             self._unpin(seat)
             return False
         valid = {role: request.kv[role].valid for role in lanes}
-        tokens, stops = request.tokens, sorted(request.stop_token_ids)
-        last = [0, *tokens[-DRAFT_CATCH_UP:]][-DRAFT_CATCH_UP:]
+        seat.awaited, seat.tend_at = self._admission.awaited_tokens(request), 0
+        unread = max(len(request.tokens) - min(valid.values()), DRAFT_CATCH_UP)
         join = Join(
-            seat.number, len(tokens), last, request.max_length, valid, request.sampling, stops
+            seat=seat.number,
+            length=len(request.tokens),
+            tokens=[0, *request.tokens[-unread:]][-unread:],
+            max_length=request.max_length,
+            valid=valid,
+            awaited=seat.awaited,
+            sampling=request.sampling,
+            stop_token_ids=sorted(request.stop_token_ids),
         )
         run.joins.append(join)
+        request.prefills_seated = True
+        self.note_saved(seat)
         run.seats[run.free.pop()] = self.seats[request] = seat
         run.staying, request.batches = run.staying + 1, request.batches + 1
         if drafts:
@@ -127,10 +138,19 @@ class Seating:
             seat.ceiling, reach if reach == request.max_length else reach - width + 1
         )
         margin = 0 if reach == request.max_length else _MARGIN_ROUNDS * width + _MARGIN_TOKENS
-        seat.grant_at = seat.ceiling - margin
+        seat.grant_at = seat.tend_at = seat.ceiling - margin
         run.grants.append(Grant(seat.number, pages, seat.ceiling))
         self.changed[run] = None
         return True
+
+    def note_saved(self, seat: Seat) -> None:
+        """Offers what has been written back to those that wait for it."""
+        request = seat.request
+        for role in seat.lanes if seat.awaited else ():
+            self._admission.publish(request, role, request.kv[role].valid)
+        if request.kv[Role.TARGET].valid >= seat.awaited:
+            seat.awaited = 0
+            self._admission.leading.discard(request.id)
 
     def vacate(self, request: Request, *, goes_on: bool = True) -> None:
         """Its rounds count until the worker says that it has left."""
@@ -144,6 +164,7 @@ class Seating:
         del seat.run.seats[seat.number], self.seats[seat.request]
         seat.run.free.append(seat.number)
         seat.request.batches -= 1
+        seat.request.prefills_seated = False
         self._unpin(seat)
 
     def end_run(self, worker: Worker) -> list[Seat]:
@@ -156,7 +177,8 @@ class Seating:
     def send(self, run: Run) -> Send:
         lists = run.joins, run.grants, run.leaves
         run.joins, run.grants, run.leaves = [], [], []
-        changes = Changes(next(self._numbers), run.number, *lists, run.depth, run.floor)
+        chunks = run.target.limits.prefill_tokens, run.chunk_tokens
+        changes = Changes(next(self._numbers), run.number, *lists, run.depth, run.floor, chunks)
         return Send(run.worker.index, changes)
 
     def _reserve(self, seat: Seat, lengths: Mapping[Role, int]) -> bool:

@@ -28,7 +28,11 @@ class _Call(_Share):
 
     def prefill_chunks(self, chunk_tokens: int) -> float:
         """How many its requests keep in the waitlists, ahead of any newcomer's."""
-        self.prefilling = [each for each in self.prefilling if each.phase <= Phase.PREFILLING]
+        self.prefilling = [
+            each
+            for each in self.prefilling
+            if each.phase <= Phase.PREFILLING or each.prefills_seated
+        ]
         left = (len(each.tokens) - each.kv[Role.TARGET].valid for each in self.prefilling)
         return sum(min(tokens / chunk_tokens, 1) for tokens in left)
 

@@ -77,6 +77,7 @@ class Request:
 
     batches: int = 0  # Frozen and not yet retired.
     awaits_seat: bool = False  # Until there are none.
+    prefills_seated: bool = False
     verifying: Batch | None = None
     depth: int = 0  # The most to draft in the open round.
     reach: int = 0  # The most positions that the open round can write.

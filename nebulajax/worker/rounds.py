@@ -2,15 +2,28 @@
 
 The device holds the seats and advances them. A round is launched before the last one is read, so
 what is known here lags, and a request that has left may be in one round more, to no effect.
+Chunks of prefill ride along in the rounds, and a request's first round is that of its last chunk.
 """
 
 import collections
 import dataclasses
+import itertools
 from typing import NamedTuple
 
 from nebulajax.kv.pages import PAGE_TOKENS
-from nebulajax.protocol.messages import DRAFT_CATCH_UP, Copied, Role
-from nebulajax.protocol.seats import Changes, Columns, Flushed, Join, Pages, Ran, Saved, SeatReport
+from nebulajax.protocol.messages import Copied, Role
+from nebulajax.protocol.seats import (
+    MOST_CHUNKS,
+    Changes,
+    Columns,
+    Flushed,
+    Join,
+    Pages,
+    Prefill,
+    Ran,
+    Saved,
+    SeatReport,
+)
 
 _IN_FLIGHT = 2
 _FLUSH_TOKENS = 4 * PAGE_TOKENS  # About the most that a crash makes a request compute again.
@@ -20,7 +33,8 @@ class Launch(NamedTuple):
     """It has no outcome, and the tasks of rounds are performed in order."""
 
     changes: list[Changes]
-    tokens: int  # The most that the target can have to read.
+    prefill: Prefill
+    tokens: int  # The most that the target can have to read, its chunks included.
 
 
 class Read(NamedTuple):
@@ -57,29 +71,41 @@ Outcome = WasRead | WasFlushed
 
 @dataclasses.dataclass(slots=True, eq=False)
 class _Seat:
+    join: Join
     length: int
     max_length: int  # 0 once it has ended.
+    target_valid: int  # Until its prefill has been read back. After that the length says.
     draft_valid: int
+    launched: dict[Role, int]  # Of its prefill.
     pages: dict[Role, Pages]
     saved: dict[Role, int]
-    flush_at: int
-    ceiling: int = 0
+    flush_at: int = 0
+    ceiling: int = 0  # 0 until all its prefill is launched.
+    granted_ceiling: int = 0
     goes_on: bool = False
 
     def valid(self, role: Role, *, whole_pages: bool) -> int:
-        length = self.length - 1 if role is Role.TARGET else self.draft_valid
+        length = self.draft_valid
+        if role is Role.TARGET:
+            length = self.target_valid if self.length == self.join.length else self.length - 1
         return length - length % PAGE_TOKENS * whole_pages
+
+    def plan_flush(self) -> None:
+        saved = self.saved[Role.TARGET]
+        usual = saved - saved % PAGE_TOKENS + _FLUSH_TOKENS
+        self.flush_at = min(usual, self.join.awaited) if saved < self.join.awaited else usual
 
 
 class RoundControl:
     def __init__(self) -> None:
+        self._prefilling: collections.OrderedDict[int, _Seat] = collections.OrderedDict()
         self.finished_ns = 0  # Of the last round.
         self._seats: dict[int, _Seat] = {}
         self._leaving: dict[int, tuple[_Seat, int]] = {}  # With the rounds that may still have it.
         self._due: dict[int, _Seat] = {}  # To be written back.
         self._unsent: list[Changes] = []
-        self._newest = Changes(0, 0, [], [], [], 0, 0)
-        self._launched_ns: collections.deque[int] = collections.deque()  # Of the unread rounds.
+        self._newest = Changes(0, 0, [], [], [], 0, 0, (0, 0))
+        self._unread: collections.deque[tuple[int, Prefill]] = collections.deque()  # With times.
         self._read = self._reports = 0
         self._is_reading = self._is_stuck = False
         self._flushing: list[Saved] | None = None
@@ -99,11 +125,11 @@ class RoundControl:
     def next_tasks(self, now: int, *, has_batch: bool) -> list[Task]:
         """Beside a batch one round is in flight, so that they take turns on the device."""
         tasks: list[Task] = []
-        while len(self._launched_ns) < _IN_FLIGHT - has_batch and (tokens := self._next_tokens()):
-            tasks.append(Launch(self._unsent, tokens))
+        while len(self._unread) < _IN_FLIGHT - has_batch and (launch := self._next_launch()):
+            tasks.append(launch)
             self._unsent = []
-            self._launched_ns.append(now)
-        if self._launched_ns and not self._is_reading:
+            self._unread.append((now, launch.prefill))
+        if self._unread and not self._is_reading:
             self._is_reading = True
             tasks.append(Read())
         if self._flushing is None and (self._due or self._leaving):
@@ -114,10 +140,11 @@ class RoundControl:
         self._newest, self._is_stuck = changes, False
         self._unsent.append(changes)
         for join in changes.joins:
-            self._seats[join.seat] = _seat_of(join)
+            self._seats[join.seat] = self._prefilling[join.seat] = _seat_of(join)
         for grant in changes.grants:
             seat = self._seats[grant.seat]
-            seat.ceiling = grant.ceiling
+            seat.granted_ceiling = grant.ceiling
+            seat.ceiling = seat.ceiling and grant.ceiling
             for role, more in grant.pages.items():
                 own = seat.pages[role]  # A flush may be reading the old lists.
                 seat.pages[role] = Pages(own.host + more.host, own.device + more.device)
@@ -125,23 +152,62 @@ class RoundControl:
             seat = self._seats.pop(leave.seat)
             seat.goes_on = leave.goes_on
             self._due.pop(leave.seat, None)
-            self._leaving[leave.seat] = seat, self._read + len(self._launched_ns)
+            self._prefilling.pop(leave.seat, None)
+            self._leaving[leave.seat] = seat, self._read + len(self._unread)
 
-    def _next_tokens(self) -> int:
-        """0 unless some request is sure to have a round to run, but for a stop token."""
+    def _next_launch(self) -> Launch | None:
+        """None unless it is sure to have work, but for a stop token."""
         if self._is_stuck:
-            return 0
+            return None
         depth, seats = self._newest.depth, self._seats.values()
         running = [s for s in seats if s.length < s.ceiling and s.length < s.max_length]
-        ahead = len(self._launched_ns) * (depth + 1)
-        if not any(seat.length + ahead < min(seat.ceiling, seat.max_length) for seat in running):
+        prefill = self._next_prefill(self._newest.chunk_tokens[bool(running)])
+        running += [self._seats[number] for number in prefill.ready]
+        ahead = len(self._unread) * (depth + 1)
+        has_more = any(s.length + ahead < min(s.ceiling, s.max_length) for s in running)
+        if not (has_more or prefill.chunks or prefill.ready):
             self._is_stuck = True  # Until something is heard.
-            return 0
-        drafted = depth and sum([s.length - s.draft_valid <= DRAFT_CATCH_UP for s in running])
-        return len(running) + drafted * depth
+            return None
+        drafted = depth and sum([Role.DRAFT in seat.launched for seat in running])
+        tokens = len(running) + drafted * depth + prefill.tokens(Role.TARGET)
+        return Launch(self._unsent, prefill, tokens)
+
+    def _next_prefill(self, most_tokens: int) -> Prefill:
+        """The requests take turns. Each leaves its last token to its first round."""
+        prefill, room = Prefill({}, []), dict.fromkeys(Role, most_tokens)
+        for number, seat in list(itertools.islice(self._prefilling.items(), MOST_CHUNKS)):
+            join, is_served = seat.join, False
+            for role, start in seat.launched.items():
+                if count := min(join.length - 1 - start, room[role]):
+                    tokens = join.tokens[start - join.length :][:count]
+                    prefill.chunks.setdefault(role, []).append((number, start, tokens))
+                    seat.launched[role], room[role], is_served = (
+                        start + count,
+                        room[role] - count,
+                        True,
+                    )
+            if min(seat.launched.values()) == join.length - 1:
+                del self._prefilling[number]
+                seat.ceiling = seat.granted_ceiling
+                prefill.ready.append(number)
+            elif is_served:
+                self._prefilling.move_to_end(number)
+        return prefill
+
+    def _was_prefilled(self, prefill: Prefill) -> None:
+        for role, chunks in prefill.chunks.items():
+            for number, start, tokens in chunks:
+                if (seat := self._seats.get(number)) and role is Role.DRAFT:
+                    seat.draft_valid = start + len(tokens)
+                elif seat:
+                    seat.target_valid = start + len(tokens)
+                    if seat.target_valid >= seat.flush_at:
+                        self._due[number] = seat
 
     def _was_read(self, now: int, event: WasRead, free_ns: int) -> list[SeatReport]:
-        started_ns = max(self._launched_ns.popleft(), self.finished_ns, free_ns)
+        launched_ns, prefill = self._unread.popleft()
+        self._was_prefilled(prefill)
+        started_ns = max(launched_ns, self.finished_ns, free_ns)
         self.finished_ns, self._is_reading, self._is_stuck = now, False, False
         self._read += 1
         columns, draft_valid, seats, context = event.columns, event.draft_valid, self._seats, 0
@@ -155,8 +221,10 @@ class RoundControl:
                 self._due[number] = seat
         for number in columns.ended:
             seats[number].max_length = 0
-        facts = (context, started_ns, now, event.device_ns, event.compiles_after_warmup)
-        return [Ran(self._reports, self._newest.run, columns, *facts)] if columns.seats else []
+        prefilled = {role: prefill.tokens(role) for role in prefill.chunks}
+        facts = (context, prefilled, started_ns, now, event.device_ns, event.compiles_after_warmup)
+        has_news = columns.seats or prefilled
+        return [Ran(self._reports, self._newest.run, columns, *facts)] if has_news else []
 
     def _flush(self) -> list[Task]:
         left = {n: seat for n, (seat, rounds) in self._leaving.items() if rounds <= self._read}
@@ -168,7 +236,7 @@ class RoundControl:
                 if (end := seat.valid(role, whole_pages=not seat.goes_on)) > start:
                     spans[role].append(Span(seat.pages[role], start, end))
                     seat.saved[role] = end
-            seat.flush_at = _flush_at(seat.saved)
+            seat.plan_flush()
             self._flushing.append(Saved(number, dict(seat.saved), number in left))
             self._leaving.pop(number, None)
         self._due.clear()
@@ -176,18 +244,18 @@ class RoundControl:
 
 
 def _seat_of(join: Join) -> _Seat:
-    return _Seat(
+    seat = _Seat(
+        join=join,
         length=join.length,
         max_length=join.max_length,
-        draft_valid=join.valid.get(Role.DRAFT, -DRAFT_CATCH_UP),
+        target_valid=join.valid[Role.TARGET],
+        draft_valid=join.valid.get(Role.DRAFT, 0),
+        launched=dict(join.valid),
         pages={role: Pages([], []) for role in join.valid},
         saved=dict(join.valid),
-        flush_at=_flush_at(join.valid),
     )
-
-
-def _flush_at(saved: dict[Role, int]) -> int:
-    return saved[Role.TARGET] // PAGE_TOKENS * PAGE_TOKENS + _FLUSH_TOKENS
+    seat.plan_flush()
+    return seat
 
 
 def _only(seats: dict[int, _Seat], columns: Columns, more: list[int]) -> tuple[Columns, list[int]]:

@@ -10,12 +10,13 @@ import numpy as np
 
 from nebulajax.kv.host import slots_of
 from nebulajax.kv.transfer import write_back
+from nebulajax.programs.buckets import Bucket
 from nebulajax.programs.packing import padded
 from nebulajax.programs.round_programs import RoundPrograms
 from nebulajax.programs.seat_table import unpack_round
 from nebulajax.programs.shards import WHOLE
 from nebulajax.protocol.messages import Copied, Role
-from nebulajax.protocol.seats import Columns
+from nebulajax.protocol.seats import Columns, Prefill
 from nebulajax.worker.executor import Executor
 from nebulajax.worker.rounds import Flush, Launch
 
@@ -42,21 +43,29 @@ class DeviceSeats:
         }
         self._table = jax.device_put(np.zeros(self._layout.shape, np.int32), whole, may_alias=False)
         self._no_edits = jax.device_put(self._layout.no_edits(), whole)
+        self._no_chunks = jax.device_put(self._layout.pack_chunks(), whole)
         self._results.clear()
         for bucket in [*self._rounds] * warm_ups:
-            self.launch(Launch([], bucket.tokens))
+            self._dispatch(bucket, self._no_edits, Prefill({}, []))
             self.read()
 
     def launch(self, task: Launch) -> None:
-        *earlier, cells = self._layout.pack(task.changes) if task.changes else [self._no_edits]
+        *earlier, cells = self._layout.pack(task.changes, task.prefill) or [self._no_edits]
         for each in earlier:
             self._table = self._edit(self._table, each)
-        program = next(own for bucket, own in self._rounds.items() if bucket.tokens >= task.tokens)
+        mixes = bool(task.prefill.chunks)
+        bucket = next(b for b in self._rounds if b.tokens >= task.tokens and b.is_mixed >= mixes)
+        self._dispatch(bucket, cells, task.prefill)
+
+    def _dispatch(self, bucket: Bucket, cells: Any, prefill: Prefill) -> None:
+        chunked = dict.fromkeys(self._executors if bucket.is_mixed else (), self._no_chunks)
+        chunked |= {role: self._layout.pack_chunks(own) for role, own in prefill.chunks.items()}
+        program = self._rounds[bucket]
         with contextlib.ExitStack() as stack:
             lent = {
                 role: stack.enter_context(e.cache.lent()) for role, e in self._executors.items()
             }
-            layers, self._table, result = program(self._arrays, lent, self._table, cells)
+            layers, self._table, result = program(self._arrays, lent, self._table, cells, chunked)
             for role, own in layers.items():
                 lent[role][:] = own
         result.copy_to_host_async()  # Or it would queue behind the next round.

@@ -63,7 +63,9 @@ class FakeWorker:
         self._new_kv: dict[int, list[list[int]]] = {}
         self._newest = 0
         draft = lanes.get(Role.DRAFT)
-        self._seats = FakeSeats(self._run_seated, draft.limits.context if draft else 0)
+        self._seats = FakeSeats(
+            lambda *row: self._run_row(*row)[0], draft.limits.context if draft else 0
+        )
         self._launches: collections.deque[rounds.Launch] = collections.deque()
 
     def handle(self, event: Command | control.Outcome) -> None:
@@ -150,15 +152,17 @@ class FakeWorker:
         yield world.delay(world.job_ms.get(Job.VERIFY, 8))
         for changes in launch.changes:
             self._seats.change(changes)
+        for role, spec in self.lanes.items():
+            assert launch.prefill.tokens(role) <= spec.limits.prefill_tokens
+        self._seats.prefill(launch.prefill)
         running = self._seats.running.values()
         assert len(running) <= self.lanes[Role.TARGET].limits.batch_rows
         if any(world.killers.get(seat.join.sampling.key) is Job.VERIFY for seat in running):
             return self.crash(self)
         world.seated_rounds += len(running)
-        return self.handle(self._seats.run_round(launch.tokens))
-
-    def _run_seated(self, job: Job, pages: list[int], row: messages.RowInput) -> list[int]:
-        return self._run_row(Role.DRAFT if job is Job.DRAFT else Role.TARGET, job, pages, row)[0]
+        return self.handle(
+            self._seats.run_round(launch.tokens - launch.prefill.tokens(Role.TARGET))
+        )
 
     def _flush(self, flush: rounds.Flush) -> Task:
         moved = 0

@@ -5,11 +5,11 @@ import dataclasses
 from collections.abc import Callable
 
 from nebulajax.protocol.messages import DRAFT_CATCH_UP, NOT_FINITE, Job, Role, RowInput
-from nebulajax.protocol.seats import Changes, Columns, Join
+from nebulajax.protocol.seats import Changes, Columns, Join, Prefill
 from nebulajax.worker.rounds import WasRead
 
-# Takes a job, the row's device pages and its input, and gives its choices.
-RunRow = Callable[[Job, list[int], RowInput], list[int]]
+# Takes a model, a job, the row's device pages and its input, and gives its choices.
+RunRow = Callable[[Role, Job, list[int], RowInput], list[int]]
 
 
 @dataclasses.dataclass
@@ -20,6 +20,7 @@ class _Seat:
     draft_valid: int
     pages: dict[Role, list[int]]
     ceiling: int = 0
+    is_ready: bool = False
     has_ended: bool = False
 
 
@@ -34,7 +35,7 @@ class FakeSeats:
         for join in changes.joins:
             valid = join.valid.get(Role.DRAFT, -DRAFT_CATCH_UP)
             pages = collections.defaultdict[Role, list[int]](list)
-            self._seats[join.seat] = _Seat(join, join.length, join.last_tokens, valid, pages)
+            self._seats[join.seat] = _Seat(join, join.length, join.tokens[-2:], valid, pages)
         for grant in changes.grants:
             self._seats[grant.seat].ceiling = grant.ceiling
             for role, more in grant.pages.items():
@@ -42,9 +43,24 @@ class FakeSeats:
         for leave in changes.leaves:
             del self._seats[leave.seat]
 
+    def prefill(self, prefill: Prefill) -> None:
+        for role, chunks in prefill.chunks.items():
+            for number, start, tokens in chunks:
+                seat = self._seats[number]
+                row = RowInput(start, tokens, 0, seat.join.sampling)
+                self._run_row(role, Job.PREFILL, seat.pages[role], row)
+                if role is Role.DRAFT:
+                    seat.draft_valid = start + len(tokens)
+        for number in prefill.ready:
+            self._seats[number].is_ready = True
+
     @property
     def running(self) -> dict[int, _Seat]:
-        return {n: s for n, s in self._seats.items() if s.length < s.ceiling and not s.has_ended}
+        return {
+            n: s
+            for n, s in self._seats.items()
+            if s.is_ready and s.length < s.ceiling and not s.has_ended
+        }
 
     def run_round(self, most_tokens: int) -> WasRead:
         outcome = WasRead(columns := Columns([], [], [], [], []), [])
@@ -52,7 +68,7 @@ class FakeSeats:
             proposals = self._draft(seat)
             fed = [seat.last[-1], *proposals]
             row = RowInput(seat.length - 1, fed, len(fed), seat.join.sampling)
-            chosen = self._run_row(Job.VERIFY, seat.pages[Role.TARGET], row)
+            chosen = self._run_row(Role.TARGET, Job.VERIFY, seat.pages[Role.TARGET], row)
             accepted = [*map(int.__eq__, proposals, chosen), False].index(False)
             stops = [each in (NOT_FINITE, *seat.join.stop_token_ids) for each in chosen]
             tokens = chosen[: min(accepted, [*stops, True].index(True)) + 1]
@@ -75,4 +91,4 @@ class FakeSeats:
         if depth <= 0 or gap > DRAFT_CATCH_UP:
             return []
         row = RowInput(seat.draft_valid, seat.last[-gap:], depth, seat.join.sampling, self._floor)
-        return self._run_row(Job.DRAFT, seat.pages[Role.DRAFT], row)
+        return self._run_row(Role.DRAFT, Job.DRAFT, seat.pages[Role.DRAFT], row)

@@ -16,9 +16,10 @@ from nebulajax.programs.buckets import bucket_for, buckets_for
 from nebulajax.programs.packing import pack, unpack
 from nebulajax.programs.seat_table import Field, Found, SeatTable, unpack_round
 from nebulajax.programs.steps import StepOutput
-from nebulajax.protocol.messages import DRAFT_CATCH_UP, Copied, Job, Limits, Role
+from nebulajax.protocol.messages import DRAFT_CATCH_UP, Copied, Limits, Role
 from nebulajax.protocol.start import Start
-from nebulajax.sched.profile import Profile, Workload
+from nebulajax.sched.profile import Profile
+from nebulajax.sched.runs import round_jobs
 from nebulajax.sim.timed import CHOICE, CONFIDENCE, TimedRunner
 from nebulajax.worker import control, rounds
 from nebulajax.worker.process import Process
@@ -67,19 +68,25 @@ class EmulatedRunner:
         return outcome
 
     def _launch(self, task: rounds.Launch) -> None:
-        for cells in self._layout.pack(task.changes) if task.changes else ():
+        for cells in self._layout.pack(task.changes, task.prefill):
             rows, columns, values = cells[:, cells[0] < len(self._table)]
             self._table[rows, columns] = values
-        result, jobs = self._round()
-        job_ns = sum(self._start.profile.of(role).job_ns(job) for role, job in jobs.items())
+        for chunks in task.prefill.chunks.values():
+            self._layout.pack_chunks(chunks)
+        result, context = self._round()
+        prefilled = {role: task.prefill.tokens(role) for role in task.prefill.chunks}
+        jobs = round_jobs(result[:, Found.PROPOSED].tolist(), context, prefilled)
+        job_ns = sum(self._start.profile.of(role).job_ns(job) for role, _, job in jobs)
         with self._lock:
             self._results.append((self._timed.occupy(time.monotonic_ns(), job_ns), job_ns, result))
 
-    def _round(self) -> tuple[Int[np.ndarray, "rows found"], dict[Role, Workload]]:
-        """What `round_step` does to the table, for a draft that is right by chance."""
+    def _round(self) -> tuple[Int[np.ndarray, "rows found"], int]:
+        """As `round_step`, for a draft that is right by chance. Also gives the rows' context."""
         table, depth = self._table, int(self._table[-1, Field.DEPTH])
         lengths, longest, draft_valid = table[:, : Field.DRAFT_VALID + 1].T
-        (seats,) = np.nonzero(lengths < np.minimum(longest, table[:, Field.CEILING]))
+        (seats,) = np.nonzero(
+            lengths < np.minimum(longest, table[:, Field.CEILING]) * table[:, Field.IS_READY]
+        )
         lengths, longest, draft_valid = lengths[seats], longest[seats], draft_valid[seats]
         while CONFIDENCE ** (depth - 1) < table[-1, Field.FLOOR].view(np.float32):
             depth -= 1
@@ -101,13 +108,7 @@ class EmulatedRunner:
             draft_valid,
             after == longest,
         )
-        rows, context = len(seats), int(lengths.sum()) - len(seats)
-        jobs = {Role.TARGET: Workload(Job.VERIFY, rows + int(proposed.sum()), 1, context)}
-        if drafted := int(np.count_nonzero(proposed)):
-            jobs[Role.DRAFT] = Workload(
-                Job.DRAFT, drafted, int(proposed.max()), context * drafted // rows
-            )
-        return result, jobs
+        return result, int(lengths.sum()) - len(seats)
 
     def _flush(self, task: rounds.Flush) -> Copied:
         nbytes = busy_ns = 0
