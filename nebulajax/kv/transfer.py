@@ -127,7 +127,7 @@ def write_back(
     """`kv` may end in padding, which leaves an accelerator too, and so is counted."""
     began = time.monotonic_ns()
     store.write(slots, np.asarray(kv)[: len(slots)], version)
-    tokens = len(slots) if next(iter(kv.devices())).platform == "cpu" else len(kv)
+    tokens = len(slots) if jax.default_backend() == "cpu" else len(kv)
     return Copied(tokens * store.token_bytes, time.monotonic_ns() - began)
 
 

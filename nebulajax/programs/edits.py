@@ -12,17 +12,17 @@ from nebulajax.protocol.messages import RowInput
 _BANNED = 1e9  # Finite, so that a grammar which allows nothing else still wins.
 
 
-class Changes(NamedTuple):
+class LogitChanges(NamedTuple):
     """For one position."""
 
     ids: Int[np.ndarray, " edits"]
     values: Float[np.ndarray, "3 edits"]  # As `Edits.changes`.
 
 
-NO_CHANGES = Changes(np.zeros(0, np.int32), np.zeros((3, 0), np.float32))
+NO_CHANGES = LogitChanges(np.zeros(0, np.int32), np.zeros((3, 0), np.float32))
 
 
-def changes_for(row: RowInput, positions: int, recent: int | None = None) -> list[Changes]:
+def changes_for(row: RowInput, positions: int, recent: int | None = None) -> list[LogitChanges]:
     """After each of the row's last `positions` tokens. `recent` limits how far back to look."""
     extras = row.sampling.extras
     assert extras is not None
@@ -49,11 +49,11 @@ def changes_for(row: RowInput, positions: int, recent: int | None = None) -> lis
         factor[known] = extras.repetition_penalty
         penalty = extras.frequency_penalty * counts + extras.presence_penalty * (counts > 0)
         penalty = penalty + ban * (length - extras.prompt_length < extras.min_tokens)
-        changes.append(Changes(ids, np.stack([bias, factor, penalty], dtype=np.float32)))
+        changes.append(LogitChanges(ids, np.stack([bias, factor, penalty], dtype=np.float32)))
     return changes
 
 
-def pack_edits(changes: Sequence[Changes], rows: int, size: int) -> Edits:
+def pack_edits(changes: Sequence[LogitChanges], rows: int, size: int) -> Edits:
     """One of `changes` for each row. What does not fit in `size` is left out."""
     places: Any = np.full((2, size), rows, np.int32)
     values: Any = np.zeros((3, size), np.float32)

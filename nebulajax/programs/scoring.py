@@ -17,7 +17,7 @@ from nebulajax.kernels.reference import Kernels
 from nebulajax.models.decoder import Decoder
 from nebulajax.models.sampling import Edits, SamplingRows, checked_best, largest, score
 from nebulajax.params import MAX_BIASES, MAX_LOGPROBS, MAX_STOPS
-from nebulajax.programs.edits import NO_CHANGES, Changes, changes_for, pack_edits
+from nebulajax.programs.edits import NO_CHANGES, LogitChanges, changes_for, pack_edits
 from nebulajax.programs.masks import Masks
 from nebulajax.programs.packing import Chosen, pack_sampling, padded
 from nebulajax.protocol.messages import NOT_FINITE, RowInput, Sampling, Scored
@@ -77,7 +77,7 @@ class _Position(NamedTuple):
     given: int
     top: int | None  # How many of the likeliest to report.
     sampling: Sampling = Sampling()
-    changes: Changes = NO_CHANGES
+    changes: LogitChanges = NO_CHANGES
     mask: bytes = b""
 
 

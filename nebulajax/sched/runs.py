@@ -9,7 +9,7 @@ from nebulajax.protocol.seats import Columns, Flushed, Ran, SeatReport
 from nebulajax.sched.interface import Action, Counters, Emit, JobRecord, Send
 from nebulajax.sched.profile import Workload
 from nebulajax.sched.requests import Requests
-from nebulajax.sched.seating import Run, Seat
+from nebulajax.sched.seating import Seat, SeatRun
 from nebulajax.sched.speculation import Speculation
 
 _REVIEW_ROUNDS = 8
@@ -68,7 +68,7 @@ class Runs:
         self._seating.changed.clear()
         return list(map(self._seating.send, runs))
 
-    def _commit(self, now: int, run: Run, columns: Columns) -> list[Emit]:
+    def _commit(self, now: int, run: SeatRun, columns: Columns) -> list[Emit]:
         seats, ended, emits, generated = run.seats, set(columns.ended), [], 0
         for number, tokens in zip(columns.seats, columns.tokens, strict=True):
             seat = seats[number]
@@ -113,7 +113,7 @@ class Runs:
         rejected = sum(map(operator.lt, columns.accepted, columns.proposed))
         self._speculation.observe_many(accepted, rejected)
 
-    def _record(self, run: Run, report: Ran) -> list[JobRecord]:
+    def _record(self, run: SeatRun, report: Ran) -> list[JobRecord]:
         """A round is one program, so its time is shared between its jobs as predicted."""
         jobs, lanes = (
             round_jobs(report.columns.proposed, report.context, report.prefilled),
@@ -134,7 +134,7 @@ class Runs:
             at_ns, run.written_bytes = at_ns + own_ns, 0
         return records
 
-    def _review(self, run: Run, report: Ran) -> None:
+    def _review(self, run: SeatRun, report: Ran) -> None:
         """A request leaves its seat for a moment if its draft is to catch up."""
         speculation = self._speculation
         context = report.context // max(len(report.columns.seats), 1)
@@ -149,7 +149,7 @@ class Runs:
                 if not speculation.cap:
                     return
 
-    def _size_chunks(self, run: Run, report: Ran) -> None:
+    def _size_chunks(self, run: SeatRun, report: Ran) -> None:
         """The largest that keeps a round like this one within bounds."""
         lanes, proposed = run.worker.lanes, report.columns.proposed
 
@@ -166,14 +166,14 @@ class Runs:
         if size != run.chunk_tokens:
             run.chunk_tokens, self._seating.changed[run] = size, None
 
-    def _steer(self, run: Run) -> None:
+    def _steer(self, run: SeatRun) -> None:
         depth, floor = self._speculation.cap or min(run.scouting, 1), self._speculation.floor
         if depth != run.depth or abs(floor - run.floor) > _FLOOR_MARGIN:
             run.depth, run.floor, self._seating.changed[run] = depth, floor, None
             for seat in () if depth else run.seats.values():
                 seat.is_drafted = False
 
-    def _flushed(self, now: int, run: Run, report: Flushed) -> None:
+    def _flushed(self, now: int, run: SeatRun, report: Flushed) -> None:
         self._counters.d2h_bytes += report.written.nbytes
         run.written_bytes += report.written.nbytes
         for saved in report.saved:

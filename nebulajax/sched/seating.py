@@ -20,7 +20,7 @@ _MARGIN_ROUNDS, _MARGIN_TOKENS = 3, 16  # More is granted with this much left.
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Seat:
-    run: "Run"
+    run: "SeatRun"
     number: int
     request: Request
     lanes: dict[Role, Lane]
@@ -33,7 +33,7 @@ class Seat:
     is_leaving: bool = False
 
 
-class Run:
+class SeatRun:
     def __init__(self, number: int, worker: Worker) -> None:
         self.number, self.worker, self.heard = number, worker, 0
         self.target = worker.lanes[Role.TARGET]
@@ -58,12 +58,12 @@ class Seating:
     def __init__(self, admission: Admission, numbers: Iterator[int]) -> None:
         """`numbers` are the batch ids."""
         self._admission, self._residency, self._numbers = admission, admission.residency, numbers
-        self.runs: dict[int, Run] = {}
+        self.runs: dict[int, SeatRun] = {}
         self.seats: dict[Request, Seat] = {}
-        self.changed: dict[Run, None] = {}
-        self._by_worker: dict[Worker, Run] = {}
+        self.changed: dict[SeatRun, None] = {}
+        self._by_worker: dict[Worker, SeatRun] = {}
 
-    def run_for(self, request: Request) -> Run | None:
+    def run_for(self, request: Request) -> SeatRun | None:
         """Where it could be seated once no batch has it.
 
         While one request of a worker needs batches, all go in them, or each round would read the
@@ -73,7 +73,7 @@ class Seating:
         if not (lane and lane.limits.seats and lane.worker.is_open):
             return None
         if not (run := self._by_worker.get(lane.worker)):
-            run = self._by_worker[lane.worker] = Run(next(self._numbers), lane.worker)
+            run = self._by_worker[lane.worker] = SeatRun(next(self._numbers), lane.worker)
             self.runs[run.number] = run
         if needs_the_host(request):
             run.guest = request
@@ -84,7 +84,9 @@ class Seating:
         has_room = run.free and run.staying < lane.limits.batch_rows
         return run if has_room and not run.guest else None
 
-    def take(self, run: Run, request: Request, most: Mapping[Role, int], *, drafts: bool) -> bool:
+    def take(
+        self, run: SeatRun, request: Request, most: Mapping[Role, int], *, drafts: bool
+    ) -> bool:
         """False if its KV is not all on the device, or there are no pages. `most` as in `grant`."""
         lanes = run.worker.lanes if drafts else {Role.TARGET: run.target}
         for role, lane in lanes.items():
@@ -174,7 +176,7 @@ class Seating:
         del self.runs[run.number]
         return list(run.seats.values())
 
-    def send(self, run: Run) -> Send:
+    def send(self, run: SeatRun) -> Send:
         lists = run.joins, run.grants, run.leaves
         run.joins, run.grants, run.leaves = [], [], []
         chunks = run.target.limits.prefill_tokens, run.chunk_tokens

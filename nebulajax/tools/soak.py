@@ -44,6 +44,7 @@ class Soak:
         self._counts = collections.Counter[str]()
         self._killed_s = 0.0
         self._pauses: list[float] = []
+        self._other_pauses = collections.defaultdict[int, float](float)  # The longest, by second.
         self._refusals: list[float] = []
         self._memory_mb: list[float] = []
 
@@ -86,6 +87,7 @@ class Soak:
             "refusal_s": _spread(self._refusals),
             "kills": len(self._pauses),
             "pause_after_kill_s": _spread(self._pauses),
+            "pause_in_other_seconds_s": _spread(list(self._other_pauses.values())),
             "memory_mb": _by_thirds(self._memory_mb),
             "descriptors": descriptors,
             **{name: stats[name] for name in ("restarts", "host_pages_in_use")},
@@ -142,6 +144,9 @@ class Soak:
                     now = time.monotonic()
                     if last_s and last_s < self._killed_s + _AFTERMATH_S:
                         self._pauses[-1] = max(self._pauses[-1], now - max(last_s, self._killed_s))
+                    elif last_s and self._killed_s:
+                        second = int(last_s)
+                        self._other_pauses[second] = max(self._other_pauses[second], now - last_s)
                     last_s = now
             return text
 

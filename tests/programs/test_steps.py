@@ -58,7 +58,7 @@ def test_no_step_copies_the_pool(choice, dtype):
         programs.trace_job(job, bucket_of(role, job, n, LIMITS)) for role, job, n in JOBS[1:3]
     ]
     for program in [*traced, programs.trace_scatter(Chunk(2, 16))]:
-        facts = examine(program, programs, "cpu")
+        facts = examine(program, "cpu", programs)
         assert facts["aliased_bytes"] == facts["pool_bytes"] and not facts["pool_copies"]
         assert facts["temp_bytes"] < facts["pool_bytes"] / 40
 
@@ -70,7 +70,7 @@ def test_a_planted_copy_of_the_pool_is_found():
 
     programs = programs_for("float32", 64, "xla")
     traced = jax.jit(reads_the_old_pool, donate_argnums=0).trace(programs.cache[0], np.arange(4))
-    assert examine(traced, programs, "cpu")["pool_copies"]
+    assert examine(traced, "cpu", programs)["pool_copies"]
 
 
 def test_padding_and_masked_rows_write_only_to_the_spare_page(run_draft):

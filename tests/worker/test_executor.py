@@ -8,6 +8,7 @@ from nebulajax.hardware.cards import CARDS
 from nebulajax.kv.host import create_store
 from nebulajax.kv.transfer import Chunks
 from nebulajax.models.checkpoint import open_checkpoint
+from nebulajax.programs import compiling
 from nebulajax.programs.buckets import bucket_for, buckets_of
 from nebulajax.protocol.messages import (
     Input,
@@ -61,7 +62,7 @@ def test_restored_kv_gives_the_same_tokens_whether_or_not_graphs_and_pinning_wor
     else:
         options = {True: {"xla_unheard_of": 1}, False: {}}
         monkeypatch.setattr(
-            executor, "compiler_options", lambda _, whole_graphs=True: options[whole_graphs]
+            compiling, "compiler_options", lambda _, whole_graphs=True: options[whole_graphs]
         )
     worker = start()
     assert worker.is_pinned == can_pin
