@@ -52,13 +52,15 @@ def round_buckets(setup: Setup) -> list[Bucket]:
         size for size in _ladder(tuning, tuning.smallest_tokens, verify_tokens) if size < least
     ]
     mixed = _ladder(tuning, least, verify_tokens + limits.prefill_tokens)
-    return [
-        dataclasses.replace(
-            bucket_of(Role.TARGET, Job.VERIFY, size, limits), is_mixed=bool(is_mixed)
-        )
-        for is_mixed, sizes in enumerate((small, mixed))
-        for size in sizes
+    of_size = functools.partial(bucket_of, Role.TARGET, Job.VERIFY, limits=limits)
+    # A draft's passes are padded to the rows, which a few requests that draft deeply would feel.
+    narrow = [
+        dataclasses.replace(of_size(rows * (limits.depth + 1)), rows=rows)
+        for rows in _ladder(tuning, tuning.smallest_draft_rows, limits.batch_rows)[:-1]
+        if limits.depth and rows * (limits.depth + 1) < least
     ]
+    unmixed = sorted({*narrow, *map(of_size, small)}, key=lambda each: (each.tokens, each.rows))
+    return unmixed + [dataclasses.replace(of_size(size), is_mixed=True) for size in mixed]
 
 
 def bucket_for(buckets: Sequence[Bucket], rows: Sequence[RowInput]) -> Bucket:

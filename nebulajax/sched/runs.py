@@ -13,6 +13,7 @@ from nebulajax.sched.seating import Seat, SeatRun
 from nebulajax.sched.speculation import Speculation
 
 _REVIEW_ROUNDS = 8
+_LEARN_EVERY_NS = 10_000_000
 _FLOOR_MARGIN = 0.05
 _MIXED_ROUNDS = 2.5  # A round with a chunk of prefill may take as long as so many without.
 _LEAST_CHUNK = 4
@@ -50,8 +51,10 @@ class Runs:
         emits = self._commit(now, run, report.columns)
         self._count(report.columns)
         run.worker.busy_ns += report.finished_ns - report.started_ns
-        is_sampled = run.rounds % _REVIEW_ROUNDS == 0
-        records = self._record(run, report) if is_sampled or self.records_all else []
+        run.unlearned_ns += report.finished_ns - report.started_ns
+        learns = run.unlearned_ns >= _LEARN_EVERY_NS
+        records = self._record(run, report, learns=learns) if learns or self.records_all else []
+        run.unlearned_ns *= not learns
         run.rounds += 1
         if run.scouting:
             run.scouting -= 1
@@ -113,20 +116,26 @@ class Runs:
         rejected = sum(map(operator.lt, columns.accepted, columns.proposed))
         self._speculation.observe_many(accepted, rejected)
 
-    def _record(self, run: SeatRun, report: Ran) -> list[JobRecord]:
-        """A round is one program, so its time is shared between its jobs as predicted."""
+    def _record(self, run: SeatRun, report: Ran, *, learns: bool) -> list[JobRecord]:
+        """A round is one program, so only its whole time is known.
+
+        Each job takes the surprise in proportion to its share. The shares vary with the depth, so
+        over many rounds the models' costs come apart.
+        """
         jobs, lanes = (
             round_jobs(report.columns.proposed, report.context, report.prefilled),
             run.worker.lanes,
         )
         predicted = [lanes[role].cost.job_ns(workload) + 1 for role, _, workload in jobs]
         elapsed_ns, at_ns, records = report.finished_ns - report.started_ns, report.started_ns, []
+        surprise = (elapsed_ns + 1) / sum(predicted)
         for (role, rows, workload), own in zip(jobs, predicted, strict=True):
             own_ns, device_ns = (
                 ns * own // sum(predicted) for ns in (elapsed_ns, report.device_ns)
             )
-            if run.rounds % _REVIEW_ROUNDS == 0:
-                lanes[role].cost.observe(workload, own_ns)
+            if learns:
+                weight = own * sum(predicted) / sum(each * each for each in predicted)
+                lanes[role].cost.observe(workload, round(own * surprise**weight))
             stamps = Stamps(at_ns, at_ns, at_ns, at_ns, at_ns + own_ns, at_ns + own_ns, device_ns)
             records.append(
                 JobRecord(run.worker.index, role, rows, workload, stamps, 0, run.written_bytes)

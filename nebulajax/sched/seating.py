@@ -44,7 +44,7 @@ class SeatRun:
         self.grants: list[Grant] = []
         self.leaves: list[Leave] = []
         self.depth, self.floor, self.chunk_tokens = 0, 0.0, self.target.limits.prefill_tokens
-        self.scouting = self.rounds = self.written_bytes = 0
+        self.scouting = self.rounds = self.written_bytes = self.unlearned_ns = 0
         self.guest: Request | None = None  # The latest that could have no seat.
 
 

@@ -35,6 +35,7 @@ class Launch(NamedTuple):
     changes: list[Changes]
     prefill: Prefill
     tokens: int  # The most that the target can have to read, its chunks included.
+    rows: int  # The most that can decode.
 
 
 class Read(NamedTuple):
@@ -170,7 +171,7 @@ class RoundControl:
             return None
         drafted = depth and sum([Role.DRAFT in seat.launched for seat in running])
         tokens = len(running) + drafted * depth + prefill.tokens(Role.TARGET)
-        return Launch(self._unsent, prefill, tokens)
+        return Launch(self._unsent, prefill, tokens, len(running))
 
     def _next_prefill(self, most_tokens: int) -> Prefill:
         """The requests take turns. Each leaves its last token to its first round."""

@@ -54,7 +54,11 @@ class DeviceSeats:
         for each in earlier:
             self._table = self._edit(self._table, each)
         mixes = bool(task.prefill.chunks)
-        bucket = next(b for b in self._rounds if b.tokens >= task.tokens and b.is_mixed >= mixes)
+        bucket = next(
+            each
+            for each in self._rounds
+            if each.tokens >= task.tokens and each.rows >= task.rows and each.is_mixed >= mixes
+        )
         self._dispatch(bucket, cells, task.prefill)
 
     def _dispatch(self, bucket: Bucket, cells: Any, prefill: Prefill) -> None:

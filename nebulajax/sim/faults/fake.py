@@ -156,7 +156,7 @@ class FakeWorker:
             assert launch.prefill.tokens(role) <= spec.limits.prefill_tokens
         self._seats.prefill(launch.prefill)
         running = self._seats.running.values()
-        assert len(running) <= self.lanes[Role.TARGET].limits.batch_rows
+        assert len(running) <= launch.rows <= self.lanes[Role.TARGET].limits.batch_rows
         if any(world.killers.get(seat.join.sampling.key) is Job.VERIFY for seat in running):
             return self.crash(self)
         world.seated_rounds += len(running)
