@@ -122,10 +122,8 @@ class Runs:
         Each job takes the surprise in proportion to its share. The shares vary with the depth, so
         over many rounds the models' costs come apart.
         """
-        jobs, lanes = (
-            round_jobs(report.columns.proposed, report.context, report.prefilled),
-            run.worker.lanes,
-        )
+        lanes = run.worker.lanes
+        jobs = round_jobs(report.columns.proposed, report.context, report.prefilled)
         predicted = [lanes[role].cost.job_ns(workload) + 1 for role, _, workload in jobs]
         elapsed_ns, at_ns, records = report.finished_ns - report.started_ns, report.started_ns, []
         surprise = (elapsed_ns + 1) / sum(predicted)

@@ -2,10 +2,9 @@
 
 `python -m nebulajax.worker.process PARENT_PID NICENESS SOCKET STORE...` takes descriptors.
 
-Each bank has a thread, so one bank's copies run beside the other's job. So have the seated
-requests' rounds, and their write-backs.
-Whichever thread has an
-event steps the control logic itself, which saves a hand-over between batches.
+Each bank has a thread, so one bank's copies run beside the other's job. Seated requests' rounds
+have one too, and their write-backs another. Whichever thread has an event steps the control logic
+itself, which saves a hand-over between batches.
 """
 
 import concurrent.futures

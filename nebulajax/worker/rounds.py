@@ -1,7 +1,7 @@
 """The control logic of seated requests: a pure state machine that keeps the device in rounds.
 
 The device holds the seats and advances them. A round is launched before the last one is read, so
-what is known here lags, and a request that has left may be in one round more, to no effect.
+what is known here lags, and a request that has left may be in two more, to no effect.
 Chunks of prefill ride along in the rounds, and a request's first round is that of its last chunk.
 """
 
@@ -99,9 +99,9 @@ class _Seat:
 
 class RoundControl:
     def __init__(self) -> None:
-        self._prefilling: collections.OrderedDict[int, _Seat] = collections.OrderedDict()
         self.finished_ns = 0  # Of the last round.
         self._seats: dict[int, _Seat] = {}
+        self._prefilling = collections.OrderedDict[int, _Seat]()
         self._leaving: dict[int, tuple[_Seat, int]] = {}  # With the rounds that may still have it.
         self._due: dict[int, _Seat] = {}  # To be written back.
         self._unsent: list[Changes] = []
@@ -182,11 +182,8 @@ class RoundControl:
                 if count := min(join.length - 1 - start, room[role]):
                     tokens = join.tokens[start - join.length :][:count]
                     prefill.chunks.setdefault(role, []).append((number, start, tokens))
-                    seat.launched[role], room[role], is_served = (
-                        start + count,
-                        room[role] - count,
-                        True,
-                    )
+                    seat.launched[role], is_served = start + count, True
+                    room[role] -= count
             if min(seat.launched.values()) == join.length - 1:
                 del self._prefilling[number]
                 seat.ceiling = seat.granted_ceiling

@@ -35,10 +35,8 @@ class Emulation(Start, frozen=True):
 class EmulatedRunner:
     def __init__(self, start: Emulation) -> None:
         self._start, self._random = start, np.random.default_rng(start.seed)
-        self._timed, self._lock = (
-            TimedRunner(start.profile, start.acceptance, start.seed),
-            threading.Lock(),
-        )
+        self._timed = TimedRunner(start.profile, start.acceptance, start.seed)
+        self._lock = threading.Lock()
         gpu = tuning_for("gpu")
         self._buckets = {role: buckets_for(gpu, role, own) for role, own in start.limits.items()}
         self._results: collections.deque[tuple[int, int, np.ndarray]] = collections.deque()
