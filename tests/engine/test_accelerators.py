@@ -9,6 +9,7 @@ from tests.support.kernels import skip_if_absent
 
 
 @pytest.mark.parametrize("kernels", ["gpu", "tpu"])
+@pytest.mark.slow
 def test_a_pooled_generation_gives_the_references_tokens(qwen, plain, kernels):
     skip_if_absent(kernels)
     prompts = [random_prompt(length) for length in (1, 15, 70)]

@@ -280,6 +280,7 @@ def test_a_seed_of_minus_one_is_fresh_and_a_whole_float_is_a_whole_number(plain)
     assert len(first) == 12 and first != second
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_fork_gets_an_error_even_if_it_inherits_a_held_lock(plain):
     engine, (held, done) = plain._engine, (threading.Event(), threading.Event())  # noqa: SLF001
 

@@ -18,6 +18,7 @@ def test_the_named_configs_and_every_options_default(promised):
     assert broken(promised["configs"], found) == []
 
 
+@pytest.mark.slow
 def test_the_commands_and_their_flags(promised):
     found = {command: surface.flags(command) for command in promised["flags"]}
     assert broken(promised["flags"], found) == []

@@ -1,5 +1,6 @@
 from nebulajax.protocol.framing import Unframer, frame
-from nebulajax.protocol.messages import Command, Input, Job, Prepare, Role, RowInput, RowLayout
+from nebulajax.protocol.messages import Input, Job, Prepare, Role, RowInput, RowLayout
+from nebulajax.protocol.traffic import Command
 
 
 def test_messages_survive_being_cut_anywhere():
