@@ -1,6 +1,6 @@
 """Carries a call's tokens from the engine's thread to its caller, waking it as seldom as it can.
 
-The caller turns them into text, all that has gathered at once, so one that falls behind catches up.
+The caller turns them into text. The server and `generate` take all that has gathered as one piece.
 """
 
 import asyncio
@@ -21,7 +21,10 @@ _PROGRESS_EVERY_S = 0.25
 
 class LoopInbox:
     def __init__(self, rest_s: float) -> None:
-        """After it is woken, its event loop hears nothing more from the engine for `rest_s`."""
+        """After it is woken, its event loop hears nothing more from the engine for `rest_s`.
+
+        With no rest, each round's tokens stay apart.
+        """
         loop = asyncio.get_running_loop()
         self._mailbox = _mailboxes.get(loop) or _mailboxes.setdefault(loop, _Mailbox(loop))
         self.rest_s, self._arrived, self._is_rung = rest_s, asyncio.Event(), False
@@ -41,7 +44,9 @@ class LoopInbox:
         await self._arrived.wait()
         self._arrived.clear()
         self._is_rung = False
-        return _gather(self._letters)
+        if self.rest_s:
+            return _gather(self._letters)
+        return [self._letters.popleft() for _ in range(len(self._letters))]
 
 
 class ThreadInbox:

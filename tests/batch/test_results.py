@@ -45,7 +45,7 @@ def test_an_interrupted_run_resumes_and_bad_entries_lose_no_other(qwen, tmp_path
     assert (done.returncode, report["resumed"], report["failed"]) == (1, len(kept), 2)
     assert (
         "line 5: The entry has too many cells" in done.stderr
-        and "line 7: The prompt" in done.stderr
+        and "line 7: This model's maximum context" in done.stderr
     )
     lines = out.read_bytes().splitlines()
     records = sorted(map(json.loads, lines), key=lambda record: record["index"])

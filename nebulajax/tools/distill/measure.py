@@ -42,7 +42,7 @@ def measure(llm: LLM, prompts: Sequence[list[int]], params: SamplingParams, dept
 def tally(lengths: list[int], depth: int) -> tuple[int, int]:
     """The proposals accepted and judged, given the tokens in each of an answer's deltas.
 
-    The prefill proposes nothing. Of the very last token, nobody can tell whether it was proposed.
+    The first may be a prefill's. Of the very last token, nobody can tell whether it was proposed.
     """
     rounds, last = lengths[1:-1], lengths[-1] - 1 if lengths[1:] else 0
     return sum(rounds) - len(rounds) + last, sum(min(each, depth) for each in rounds) + last
