@@ -1,5 +1,6 @@
-// Checks the instruction set that SET names against loops in double precision. It needs no XLA,
-// so it can be cross-compiled and run under an emulator. It prints the largest error.
+// Checks the instruction set that SET names against loops in double precision, and on Arm each that
+// it finds. It needs no XLA, so it can be cross-compiled and run under an emulator. It prints the
+// sets that it found, and the largest error.
 
 #include <cstdio>
 #include <random>
@@ -7,7 +8,7 @@
 #include "instruction_sets.h"
 #include "parallel.h"
 
-const InstructionSet& set = SET::kInstructionSet;
+InstructionSet set = SET::With("given", 0);
 Threads& threads = *new Threads(2);
 std::mt19937 generator;
 double worst = 0;
@@ -30,6 +31,12 @@ double Draw(Float16& value) {
   return (1 - 2 * sign) * std::ldexp(1 + fraction / 1024.0, -exponent);
 }
 
+double Draw(Float8& value) {
+  const int fraction = generator() % 8, exponent = generator() % 8, sign = generator() % 2;
+  value.bits = sign << 7 | exponent << 3 | fraction;
+  return (1 - 2 * sign) * std::ldexp((exponent > 0) + fraction / 8.0, std::max(exponent, 1) - 7);
+}
+
 template <typename Element>
 std::vector<double> Fill(std::vector<Element>& values) {
   std::vector<double> exact;
@@ -37,37 +44,90 @@ std::vector<double> Fill(std::vector<Element>& values) {
   return exact;
 }
 
-void Compare(double error) { worst = std::isnan(error) ? INFINITY : std::max(worst, std::abs(error)); }
+void Compare(double error) {
+  worst = std::isnan(error) ? INFINITY : std::max(worst, std::abs(error));
+}
 
-template <typename Weight>
-void CheckMatmul(Multiplier multiply, double scale) {
-  const int inner = 36, columns = 7 * set.panel;
-  std::vector<Weight> matrix(columns * inner), packed(matrix.size());
-  const std::vector<double> exact = Fill(matrix);
-  Pack(threads, matrix.data(), packed.data(), columns, inner, set.panel);
-  for (int rows = 1; rows <= 26; ++rows) {
-    std::vector<float> x(rows * inner), out(rows * columns);
-    Fill(x);
-    RunMatmul(threads, set, multiply, x.data(), packed.data(), out.data(), rows, inner, columns);
-    for (int at = 0; at < rows * columns; ++at) {
+constexpr int kInner = 320;
+
+template <typename Bits>
+std::vector<Bits> Packed(const void* matrix, int columns, int inner, int panel, int streams) {
+  std::vector<Bits> packed(columns * inner);
+  Pack(threads, static_cast<const Bits*>(matrix), packed.data(), columns, inner, panel, streams);
+  return packed;
+}
+
+// The inputs are such that rounding them to bytes or to bfloat16 changes nothing.
+void CheckProduct(Format format, bool is_exact, Matmul problem, const std::vector<double>& exact) {
+  for (int rows : {1, 2, 3, 4, 5, 7, 9, 12, 26}) {
+    std::vector<float> x(rows * kInner), out(rows * problem.columns);
+    for (size_t at = 0; at < x.size(); ++at) {
+      x[at] = (at % kGroup ? int(generator() % 255) - 127 : 127) / 2048.0f;
+    }
+    problem.x = x.data(), problem.out = out.data(), problem.rows = rows;
+    RunMatmuls(threads, set, format, is_exact, {problem});
+    for (size_t at = 0; at < out.size(); ++at) {
       double sum = 0;
-      for (int k = 0; k < inner; ++k) {
-        sum += x[at / columns * inner + k] * exact[at % columns * inner + k];
+      for (int k = 0; k < kInner; ++k) {
+        sum += x[at / problem.columns * kInner + k] * exact[at % problem.columns * kInner + k];
       }
-      Compare((out[at] - sum) / scale);
+      Compare(out[at] - sum);
     }
   }
 }
 
+template <typename Weight>
+void CheckMatmul(Format format) {
+  const int columns = 7 * set.panel, streams = format == Format::kFloat8 ? 4 : kStreams;
+  std::vector<Weight> matrix(columns * kInner);
+  const std::vector<double> exact = Fill(matrix);
+  const auto packed = Packed<Weight>(matrix.data(), columns, kInner, set.panel, streams);
+  const auto pairs =
+      Packed<uint32_t>(matrix.data(), columns, kInner * sizeof(Weight) / 4, set.lanes, 1);
+  const std::vector<float> ones(columns, 1);
+  const void* weights =
+      format == Format::kPairs ? static_cast<const void*>(pairs.data()) : packed.data();
+  const Factor scales{Format::kFloat32, ones.data(), kInner};
+  CheckProduct(format, true, {nullptr, weights, nullptr, 0, kInner, columns, scales}, exact);
+}
+
+void CheckCodes(Format format, int bits, bool has_offsets) {
+  const int columns = 3 * set.panel, groups = kInner / kGroup;
+  std::vector<uint8_t> bytes(columns * groups * 4 * bits);
+  std::vector<float> scales(columns * groups), offsets(scales.size());
+  for (uint8_t& byte : bytes) byte = generator();
+  for (float& scale : scales) scale = Normal() / (1 << bits);
+  Fill(offsets);
+  std::vector<double> exact;
+  for (int at = 0; at < columns * kInner; ++at) {
+    const uint8_t* own = &bytes[at / kGroup * 4 * bits];
+    const int i = at % kGroup;
+    int code = bits == 8 ? own[i] : own[i % 16] >> i / 16 * 4 & 15;
+    if (bits == 5) code |= (own[16 + i % 4] >> i / 4 & 1) << 4;
+    if (bits == 6) code |= (own[16 + i / 16 * 4 + i % 4] >> i % 16 / 4 * 2 & 3) << 4;
+    const double scale = scales[at / kGroup];
+    exact.push_back(scale * code -
+                    (has_offsets ? offsets[at / kGroup] : scale * (1 << (bits - 1))));
+  }
+  const auto codes = Packed<uint32_t>(bytes.data(), columns, groups * bits, set.panel, bits);
+  scales = Packed<float>(scales.data(), columns, groups, set.panel, 1);
+  offsets = Packed<float>(offsets.data(), columns, groups, set.panel, 1);
+  Matmul problem{nullptr, codes.data(), nullptr, 0, kInner, columns};
+  problem.scales = {Format::kFloat32, scales.data(), kGroup};
+  if (has_offsets) problem.offsets = {Format::kFloat32, offsets.data(), kGroup};
+  for (bool is_exact : {true, false}) CheckProduct(format, is_exact, problem, exact);
+}
+
 template <typename Element>
-void CheckAttention(Attender attend, int head_dim, int first, int tokens) {
+void CheckAttention(Format format, int head_dim, int first, int tokens) {
   const int kv_heads = 3, group = 2, heads = kv_heads * group, pages[] = {2, 0, 3, 1};
   std::vector<Element> pool(4 * kPage * 2 * kv_heads * head_dim);
   std::vector<float> queries(tokens * heads * head_dim), out(queries.size());
   const std::vector<double> exact = Fill(pool);
   Fill(queries);
-  const Attention problem{queries.data(), pool.data(), out.data(), kv_heads, group, head_dim};
-  RunAttention(threads, attend, problem, {{pages, 0, first, tokens}});
+  const Attention problem{queries.data(), pool.data(), out.data(), kv_heads, group, head_dim,
+                          1 / std::sqrt(static_cast<float>(head_dim))};
+  RunAttention(threads, set.attender(format), problem, {{pages, 0, first, tokens}});
   for (int query = 0; query < tokens * heads; ++query) {
     std::vector<double> sums(head_dim);
     double total = 0;
@@ -84,14 +144,34 @@ void CheckAttention(Attender attend, int head_dim, int first, int tokens) {
   }
 }
 
-int main() {
-  CheckMatmul<BFloat16>(set.multiply_bfloat16, 1);
-  CheckMatmul<Float16>(set.multiply_float16, 1);
-  CheckMatmul<float>(set.multiply_float32, 1);
-  CheckMatmul<int8_t>(set.multiply_int8, 128);
-  for (int head_dim : {16, 64, 176}) {
-    CheckAttention<float>(set.attend_float32, head_dim, 0, 20);
-    CheckAttention<BFloat16>(set.attend_bfloat16, head_dim, 45, 5);
+void CheckSet() {
+  CheckMatmul<BFloat16>(set.dots & kPairDots ? Format::kPairs : Format::kBFloat16);
+  CheckMatmul<Float16>(Format::kFloat16);
+  CheckMatmul<float>(Format::kFloat32);
+  CheckMatmul<Float8>(Format::kFloat8);
+  for (bool has_offsets : {false, true}) {
+    CheckCodes(Format::kCodes4, 4, has_offsets);
+    CheckCodes(Format::kCodes5, 5, has_offsets);
   }
+  CheckCodes(Format::kCodes6, 6, false);
+  CheckCodes(Format::kCodes8, 8, false);
+  for (int head_dim : {16, 64, 176}) {
+    CheckAttention<float>(Format::kFloat32, head_dim, 0, 20);
+    CheckAttention<BFloat16>(Format::kBFloat16, head_dim, 45, 5);
+    CheckAttention<Float16>(Format::kFloat16, head_dim, 30, 3);
+    CheckAttention<Float8>(Format::kFloat8, head_dim, 17, 2);
+  }
+}
+
+int main() {
+#ifdef __aarch64__
+  for (const InstructionSet& found : SupportedInstructionSets()) {
+    set = found;
+    CheckSet();
+    std::printf("%s ", set.name);
+  }
+#else
+  CheckSet();
+#endif
   std::printf("%g\n", worst);
 }

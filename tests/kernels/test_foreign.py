@@ -8,27 +8,34 @@ from pathlib import Path
 import pytest
 
 from nebulajax.kernels import cpu
+from tests.support.kernels import NATIVE_NAMES
 
 FLAGS = ["-std=c++17", "-O1", "-pthread", "-ffp-contract=fast", "-Wno-psabi"]
 
 
-def largest_error(folder, compiler, emulator=()):
+def build(folder, compiler):
     source, program = Path(__file__).with_name("foreign.cc"), folder / "check"
     include = f"-I{Path(cpu.__file__).parent}"
-    subprocess.run([*compiler, *FLAGS, include, source, "-o", program], check=True)
-    return float(subprocess.check_output([*emulator, program]))
+    subprocess.run([compiler[0], *FLAGS, *compiler[1:], include, source, "-o", program], check=True)
+    return program
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
+@pytest.mark.skipif("avx512" in NATIVE_NAMES, reason="the other tests run it natively")
 @pytest.mark.slow
 def test_the_avx512_source_with_its_vectors_split(tmp_path):
-    assert 0 < largest_error(tmp_path, ["c++", "-DSET=avx512", "-DEMULATE_AVX512"]) < 2e-5
+    program = build(tmp_path, ["c++", "-DSET=avx512", "-DEMULATE_AVX512", "-O0"])
+    assert 0 < float(subprocess.check_output([program])) < 2e-5
 
 
 @pytest.mark.skipif(
     not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")),
     reason="needs g++-aarch64-linux-gnu and qemu-user",
 )
+@pytest.mark.slow
 def test_neon_under_an_emulator(tmp_path):
-    compiler = ["aarch64-linux-gnu-g++", "-static", "-DSET=baseline"]
-    assert 0 < largest_error(tmp_path, compiler, ["qemu-aarch64"]) < 2e-5
+    program = build(tmp_path, ["aarch64-linux-gnu-g++", "-static", "-DSET=baseline"])
+    for processor, sets in [("max", ["neon_bf16", "neon_dotprod"]), ("cortex-a72", [])]:
+        printed = subprocess.check_output(["qemu-aarch64", "-cpu", processor, program], text=True)
+        *found, error = printed.split()
+        assert found == [*sets, "baseline"] and 0 < float(error) < 2e-5

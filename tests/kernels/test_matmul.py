@@ -3,36 +3,124 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.support.kernels import NATIVE, NATIVE_NAMES, kernels_named
+from nebulajax.models.quantized import FLOAT8, Scheme, pack_codes
+from tests.support.kernels import NATIVE_NAMES, NATIVE_WIDTHS, kernels_named
+
+ROWS = 35  # Three of the largest tiles.
+SCHEMES = {
+    "4": Scheme(bits=4),
+    "4, offsets": Scheme(bits=4, span=128, scale_dtype="bfloat16", offset_dtype="float32"),
+    "4, fine": Scheme(bits=4, span=256, offset_dtype="float16", is_fine=True),
+    "5": Scheme(bits=5),
+    "5, fine": Scheme(bits=5, span=256, offset_dtype="float16", is_fine=True),
+    "6, fine": Scheme(bits=6, span=256, is_fine=True),
+    "8": Scheme(bits=8, span=96),
+    "8, by row": Scheme(bits=8, span=0, scale_dtype="float32"),
+    "fp8": Scheme(bits=8, is_float=True, span=128, scale_dtype="float32"),
+}
 
 
-@pytest.mark.parametrize("name", ["xla", *NATIVE_NAMES])
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32, jnp.int8])
-@pytest.mark.parametrize(("inner", "columns"), [(576, 1552), (7, 19)])
-def test_matches_float64_at_every_row_count(name, dtype, inner, columns):
-    kernels, rng = kernels_named(name), np.random.default_rng(0)
-    # The scales reach down to float16's subnormals.
-    scales = 10.0 ** rng.integers(-6, 2, (columns, 1))
-    matrix = (rng.normal(size=(columns, inner)) * scales).astype(dtype)
-    if dtype == jnp.int8:
-        scales, matrix = np.full_like(scales, 128), rng.integers(-128, 128, matrix.shape, np.int8)
-    x = rng.normal(size=(20, inner)).astype(np.float32)
-    expected = x.astype(np.float64) @ matrix.astype(np.float64).T
-    placed, matmul = kernels.place_matrix(matrix), jax.jit(kernels.matmul)
-    for rows in range(21):
-        out = np.asarray(matmul(x, placed, np.int32(rows)))[:rows, :columns]
-        np.testing.assert_allclose(out / scales.T, expected[:rows] / scales.T, atol=2e-4)
+def random_matrix(scheme, rng, shape=(75, 768)):
+    """The matrix, and the weights that it stands for. Two rows have only the extreme codes."""
 
-    ids = np.array([0, columns - 1, 17])
-    np.testing.assert_array_equal(np.asarray(kernels.embed(placed, ids))[:, :inner], matrix[ids])
+    def draw(size, dtype):
+        return (rng.integers(-64, 64, size) / (1 if dtype == "int8" else 512)).astype(dtype)
+
+    def factor(coarse, fine):
+        own = [
+            e.astype(float).repeat(shape[1] // e.shape[1], 1)
+            for e in (coarse, fine)
+            if e is not None
+        ]
+        return np.prod(own, axis=0) if own else 0
+
+    matrix, codes = (
+        scheme.outline(shape, draw),
+        rng.integers(2**scheme.bits, size=shape, dtype="u1"),
+    )
+    codes[0], codes[1] = 0, 2**scheme.bits - 1
+    values = codes - (0.0 if scheme.offset_dtype else 2.0 ** (scheme.bits - 1))
+    if scheme.is_float:
+        codes = np.where(codes & 127 == 127, codes - 1, codes).view(FLOAT8)
+        values = codes.astype(float)
+    weights = values * factor(*matrix[1:3]) - factor(*matrix[3:5])
+    return matrix._replace(codes=pack_codes(codes, scheme.bits)), weights
 
 
-def test_a_native_rows_result_does_not_depend_on_its_batch_and_padding_is_zero():
-    rng = np.random.default_rng(1)
-    placed = NATIVE.place_matrix(rng.normal(size=(320, 128)).astype(jnp.bfloat16))
-    x, matmul = rng.normal(size=(14, 128)).astype(np.float32), jax.jit(NATIVE.matmul)
-    whole = np.asarray(matmul(x, placed, np.int32(14)))
-    for rows in range(14):
-        out = np.asarray(matmul(x, placed, np.int32(rows)))
+def assert_product(kernels, matrix, weights, x, seen):
+    """`seen` is `x` as the kernel should round it. A row must not depend on its batch."""
+    placed, matmul, outputs = kernels.place_matrix(matrix), jax.jit(kernels.matmul), len(weights)
+    shapes = jax.tree.map(
+        lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype), (placed, matrix)
+    )
+    assert kernels.placed_shape(shapes[1]) == shapes[0]
+    whole = np.asarray(matmul(x, placed, np.int32(ROWS)))[:, :outputs]
+    assert (abs(whole - seen @ weights.T) <= 1e-6 * (abs(seen) @ abs(weights).T) + 1e-30).all()
+    for rows in range(ROWS) if hasattr(kernels, "library") else ():
+        out = np.asarray(matmul(x, placed, np.int32(rows)))[:, :outputs]
         np.testing.assert_array_equal(out[:rows], whole[:rows])
         assert not out[rows:].any()
+
+    ids = np.array([0, outputs - 1, 17])
+    rows = np.asarray(jax.jit(kernels.embed)(placed, ids), float)[:, : x.shape[1]]
+    np.testing.assert_allclose(rows, weights[ids], rtol=1e-7)
+    x = x.copy()
+    x[1, 5] = np.nan
+    is_nan = np.isnan(matmul(x, placed, np.int32(ROWS)))[:, :outputs]
+    assert is_nan[1].all() and is_nan.sum() == outputs
+
+
+@pytest.mark.parametrize("name", ["xla", *NATIVE_WIDTHS])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
+@pytest.mark.parametrize("shape", [(1552, 576), (19, 7)])
+def test_floats_match_float64(name, dtype, shape):
+    rng = np.random.default_rng(0)
+    # The scales reach down to float16's subnormals.
+    matrix = (rng.normal(size=shape) * 10.0 ** rng.integers(-6, 2, (shape[0], 1))).astype(dtype)
+    x = rng.normal(size=(ROWS, shape[1])).astype(np.float32)
+    assert_product(kernels_named(name), matrix, matrix.astype(float), x, x.astype(float))
+
+
+@pytest.mark.parametrize("name", NATIVE_NAMES)
+def test_bfloat16_dots_round_the_inputs_and_nothing_else(name):
+    rng = np.random.default_rng(0)
+    matrix = rng.normal(size=(210, 200)).astype(jnp.bfloat16)
+    x = rng.normal(size=(ROWS, 200)).astype(np.float32)
+    seen = x.astype(jnp.bfloat16) if name == "amx" or name.endswith("bf16") else x
+    assert_product(kernels_named(name, False), matrix, matrix.astype(float), x, seen.astype(float))
+
+
+@pytest.mark.parametrize("name", ["xla", *NATIVE_WIDTHS])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_quantized_matrices_match_float64(name, scheme):
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=(ROWS, 768)).astype(np.float32)
+    assert_product(kernels_named(name), *random_matrix(SCHEMES[scheme], rng), x, x.astype(float))
+
+
+@pytest.mark.parametrize("name", NATIVE_NAMES)
+@pytest.mark.parametrize("scheme", [name for name in SCHEMES if name != "fp8"])
+def test_byte_dots_round_each_group_of_inputs_and_nothing_else(name, scheme):
+    rng = np.random.default_rng(2)
+    codes = rng.integers(-126, 127, (ROWS, 24, 32)).astype(float)
+    x = codes + rng.uniform(-0.45, 0.45, codes.shape)
+    for each in (x, codes):
+        each[:, :, 7], each[2], each[3], each[4] = -127, 127, -127, 0
+    scales = 10.0 ** rng.uniform(-3, 0, (ROWS, 24, 1))
+    x, seen = ((each * scales).reshape(ROWS, -1) for each in (x, codes))
+    matrix, weights = random_matrix(SCHEMES[scheme], rng)
+    assert_product(kernels_named(name, False), matrix, weights, x.astype(np.float32), seen)
+
+
+@pytest.mark.parametrize("name", ["xla", *NATIVE_WIDTHS[:1]])
+@pytest.mark.parametrize("scheme", ["4, fine", "6, fine", "4, offsets", "fp8"])
+def test_a_token_meets_the_matrices_that_it_chose_and_no_other_is_read(name, scheme):
+    rng, kernels = np.random.default_rng(0), kernels_named(name)
+    matrices, weights = zip(*(random_matrix(SCHEMES[scheme], rng) for _ in range(4)), strict=True)
+    matrices[2].scales[:] = np.nan
+    chosen, x = rng.choice(np.int32([0, 1, 3]), (100, 2)), rng.normal(size=(100, 768)).astype("f")
+    chosen[-1] = 2  # It is padding.
+    out = jax.jit(kernels.routed)(x, kernels.place_stack(matrices), chosen, np.int32(99))
+    expected = np.einsum("ti,tkoi->tko", x[:99], np.stack(weights)[chosen[:99]])
+    error = out[:198, :75] - expected.reshape(-1, 75)
+    assert abs(error).max() < 1e-5 * abs(expected).max() and not out[198:].any()

@@ -15,7 +15,7 @@ class BuildKernels(build_ext):
         assert jaxlib is not None and jaxlib.origin is not None, "jaxlib is a build requirement"
         headers = Path(jaxlib.origin).with_name("include")
         ext.extra_compile_args = [
-            *("-std=c++17", "-O3", "-g0", "-pthread", "-ffp-contract=fast"),
+            *("-std=c++17", "-O2", "-g0", "-pthread", "-ffp-contract=fast"),
             *("-fvisibility=hidden", "-Wno-psabi", "-isystem", str(headers)),
         ]
         ext.extra_link_args = ["-pthread"]

@@ -1,8 +1,9 @@
 // The library's entry points. The XLA handlers check their operands, and choose a kernel.
-// bfloat16 arrives as U16, for the reason that `Kernels.stored_dtype` gives.
+// bfloat16 arrives as U16 and e4m3 as U8, for the reason that `Kernels.stored_dtype` gives.
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
 #include <vector>
 
 #include "instruction_sets.h"
@@ -17,40 +18,120 @@ constexpr int64_t kTileTokens = 64;
 Threads* threads = nullptr;
 const std::vector<InstructionSet> sets = SupportedInstructionSets();
 
-ffi::Error MatmulHandler(ffi::BufferR2<ffi::F32> x, ffi::AnyBuffer weights,
-                         ffi::BufferR0<ffi::S32> live_rows, ffi::ResultBufferR2<ffi::F32> out,
-                         int64_t instruction_set) {
+std::optional<Format> FormatOf(const ffi::AnyBuffer& buffer, bool is_stack = false) {
+  switch (buffer.element_type()) {
+    case ffi::F32: return Format::kFloat32;
+    case ffi::F16: return Format::kFloat16;
+    case ffi::U16: return Format::kBFloat16;
+    case ffi::U8: return Format::kFloat8;
+    case ffi::U32: break;
+    default: return std::nullopt;
+  }
+  switch (buffer.dimensions().size() == 4u + is_stack ? buffer.dimensions()[is_stack] : 0) {
+    case 4: return Format::kCodes4;
+    case 5: return Format::kCodes5;
+    case 6: return Format::kCodes6;
+    case 8: return Format::kCodes8;
+    default: return Format::kPairs;
+  }
+}
+
+// Takes the operand at `next` if `present` has bit 0, and then the fine one if it has bit 1.
+bool TakeFactor(ffi::RemainingArgs operands, size_t& next, int present, int64_t step,
+                int64_t inner, int64_t columns, Factor& factor) {
+  if (!(present & 1)) return true;
+  const auto coarse = operands.get<ffi::AnyBuffer>(next++);
+  const int64_t count = coarse.has_error() ? 0 : coarse->element_count() / columns;
+  if (count == 0 || inner % (count * step) != 0 || !FormatOf(*coarse)) return false;
+  factor = {*FormatOf(*coarse), coarse->untyped_data(), inner / count};
+  if (!(present & 2)) return true;
+  const auto fine = operands.get<ffi::Buffer<ffi::S8>>(next++);
+  if (fine.has_error() || factor.format != Format::kFloat16) return false;
+  factor.fine = fine->typed_data();
+  return static_cast<int64_t>(fine->element_count()) * step == inner * columns;
+}
+
+bool TakeNorm(ffi::RemainingArgs operands, size_t& next, Matmul& problem) {
+  const auto scale = operands.get<ffi::Buffer<ffi::F32>>(next++);
+  if (scale.has_error()) return false;
+  problem.norm_scale = scale->typed_data();
+  return static_cast<int64_t>(scale->element_count()) == problem.inner && !problem.gating;
+}
+
+// `present` has a bit for each of `optional`: each token's choices from a stack, a norm's scale, and
+// the matrix's scales, fine scales, offsets and fine offsets. `gating` is empty, or an `Activation`.
+ffi::Error MatmulHandler(ffi::BufferR2<ffi::F32> x, ffi::BufferR0<ffi::S32> live_rows,
+                         ffi::AnyBuffer weights, ffi::RemainingArgs optional,
+                         ffi::ResultBufferR2<ffi::F32> out, int64_t instruction_set,
+                         int64_t present, bool is_exact, ffi::Span<const float> gating, float epsilon) {
   const InstructionSet& set = sets.at(instruction_set);
-  const int64_t padded = x.dimensions()[0], inner = x.dimensions()[1];
-  const int64_t rows = *live_rows.typed_data(), columns = out->dimensions()[1];
-  if (rows < 0 || rows > padded || columns % set.panel != 0 || inner % kInnerMultiple != 0 ||
-      static_cast<int64_t>(weights.element_count()) != inner * columns) {
+  const bool is_stack = present & 1, is_gated = gating.size() * sizeof(float) == sizeof(Activation);
+  const int64_t padded = out->dimensions()[0], inner = x.dimensions()[1] >> is_gated;
+  const int64_t columns = out->dimensions()[1], count = is_stack ? weights.dimensions()[0] : 1;
+  int64_t rows = *live_rows.typed_data();
+  const int32_t* chosen = nullptr;
+  if (is_stack) {
+    const auto choices = optional.get<ffi::BufferR2<ffi::S32>>(0);
+    if (choices.has_error()) return choices.error();
+    chosen = choices->typed_data(), rows *= choices->dimensions()[1];
+    if (static_cast<int64_t>(choices->element_count()) != padded || rows < 0 || rows > padded ||
+        std::any_of(chosen, chosen + rows, [&](int32_t at) { return at < 0 || at >= count; })) {
+      return ffi::Error::InvalidArgument("matmul: a choice lies outside the stack");
+    }
+  }
+  present >>= 1;
+  const std::optional<Format> format = FormatOf(weights, is_stack);
+  if (!format || (format == Format::kPairs && !(set.dots & kPairDots))) {
+    return ffi::Error::InvalidArgument("matmul: unsupported weight type");
+  }
+  const int bits = kFormatBits[static_cast<int>(*format)], step = bits == 6 ? kGroup / 2 : kGroup;
+  Matmul problem{x.typed_data(), weights.untyped_data(), out->typed_data(), rows, inner, columns};
+  problem.gating = is_gated ? reinterpret_cast<const Activation*>(gating.begin()) : nullptr;
+  problem.epsilon = epsilon;
+  size_t next = is_stack;
+  if (rows < 0 || rows > padded || columns % set.panel != 0 || inner % kGroup != 0 ||
+      static_cast<int64_t>(weights.size_bytes()) * 8 != count * inner * columns * bits ||
+      (bits <= 8) != (present >> 1 & 1) || (bits >= 6 && present >> 3) ||
+      (present & 1 && !TakeNorm(optional, next, problem)) ||
+      !TakeFactor(optional, next, present >> 1, step, inner, count * columns, problem.scales) ||
+      !TakeFactor(optional, next, present >> 3, kGroup, inner, count * columns, problem.offsets)) {
     return ffi::Error::InvalidArgument("matmul: the operands' sizes disagree");
   }
-  Multiplier multiply;
-  switch (weights.element_type()) {
-    case ffi::U16: multiply = set.multiply_bfloat16; break;
-    case ffi::F16: multiply = set.multiply_float16; break;
-    case ffi::F32: multiply = set.multiply_float32; break;
-    case ffi::S8: multiply = set.multiply_int8; break;
-    default: return ffi::Error::InvalidArgument("matmul: unsupported weight type");
+  std::fill(problem.out + rows * columns, problem.out + padded * columns, 0.0f);
+  if (rows > 0 && is_stack) {
+    RunRouted(*threads, set, *format, is_exact, problem, chosen, padded / x.dimensions()[0]);
+  } else if (rows > 0) {
+    RunMatmuls(*threads, set, *format, is_exact, {problem});
   }
-  std::fill(out->typed_data() + rows * columns, out->typed_data() + padded * columns, 0.0f);
-  if (rows > 0) {
-    RunMatmul(*threads, set, multiply, x.typed_data(), weights.untyped_data(), out->typed_data(),
-              rows, inner, columns);
+  return ffi::Error::Success();
+}
+
+ffi::Error NormHandler(ffi::Buffer<ffi::F32> x, ffi::BufferR1<ffi::F32> scale,
+                       ffi::ResultBuffer<ffi::F32> out, int64_t instruction_set, float epsilon) {
+  const InstructionSet& set = sets.at(instruction_set);
+  const size_t size = scale.element_count(), total = x.element_count();
+  if (size == 0 || size % set.lanes != 0 || total % size != 0 || total != out->element_count()) {
+    return ffi::Error::InvalidArgument("norm: the operands' sizes disagree");
+  }
+  for (size_t at = 0; at < total; at += size) {
+    set.normalize(x.typed_data() + at, scale.typed_data(), epsilon, size, out->typed_data() + at);
   }
   return ffi::Error::Success();
 }
 
 ffi::Error AttentionHandler(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer cache,
                             ffi::BufferR2<ffi::S32> page_table, ffi::BufferR1<ffi::S32> starts,
-                            ffi::BufferR1<ffi::S32> counts, ffi::ResultBufferR3<ffi::F32> out,
-                            int64_t instruction_set) {
+                            ffi::BufferR1<ffi::S32> counts, ffi::RemainingArgs optional,
+                            ffi::ResultBufferR3<ffi::F32> out, int64_t instruction_set, float scale,
+                            int64_t window, float cap) {
   const InstructionSet& set = sets.at(instruction_set);
   const auto shape = cache.dimensions();
   if (shape.size() != 5 || shape[2] != 2 || shape[3] != kPage || shape[4] % set.lanes != 0) {
     return ffi::Error::InvalidArgument("attention: unsupported cache shape");
+  }
+  const std::optional<Format> format = FormatOf(cache);
+  if (!format || cache.element_type() == ffi::U32) {
+    return ffi::Error::InvalidArgument("attention: unsupported KV type");
   }
   const int64_t rows = page_table.dimensions()[0], row_pages = page_table.dimensions()[1];
   std::vector<QueryTile> tiles;
@@ -69,14 +150,104 @@ ffi::Error AttentionHandler(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer cach
     token += count;
   }
   const int64_t kv_heads = shape[1];
-  const Attention problem{queries.typed_data(), cache.untyped_data(), out->typed_data(),
-                          kv_heads, queries.dimensions()[1] / kv_heads, shape[4]};
-  std::fill_n(problem.out, out->element_count(), 0.0f);
-  switch (cache.element_type()) {
-    case ffi::U16: RunAttention(*threads, set.attend_bfloat16, problem, tiles); break;
-    case ffi::F32: RunAttention(*threads, set.attend_float32, problem, tiles); break;
-    default: return ffi::Error::InvalidArgument("attention: unsupported KV type");
+  Attention problem{queries.typed_data(), cache.untyped_data(), out->typed_data(), kv_heads,
+                    queries.dimensions()[1] / kv_heads, shape[4], scale, window, cap};
+  if (!optional.empty()) {
+    const auto sinks = optional.get<ffi::BufferR1<ffi::F32>>(0);
+    if (sinks.has_error()) return sinks.error();
+    problem.sinks = sinks->typed_data();
   }
+  std::fill_n(problem.out, out->element_count(), 0.0f);
+  RunAttention(*threads, set.attender(*format), problem, tiles);
+  return ffi::Error::Success();
+}
+
+using FloatsR1 = ffi::BufferR1<ffi::F32>;
+using FloatsR2 = ffi::BufferR2<ffi::F32>;
+using IntsR1 = ffi::BufferR1<ffi::S32>;
+
+// The first operand is the cache, and the same buffer as the first result. `norms` has a row for
+// each of a query, a key and a value, and `normed` a bit for each that is used.
+ffi::Error RememberHandler(ffi::AnyBuffer, FloatsR2 joined, FloatsR2 cos, FloatsR2 sin,
+                           FloatsR2 norms, IntsR1 slots, ffi::Result<ffi::AnyBuffer> cache,
+                           ffi::ResultBufferR3<ffi::F32> queries, int64_t instruction_set,
+                           int64_t normed, int64_t query_stride, float epsilon) {
+  const InstructionSet& set = sets.at(instruction_set);
+  const auto shape = cache->dimensions();
+  const int64_t tokens = slots.dimensions()[0], width = joined.dimensions()[1];
+  const int64_t heads = queries->dimensions()[1], size = shape[4], keys = shape[1] * size;
+  Projections problem{joined.typed_data(), cos.typed_data(), sin.typed_data(), {},
+                      slots.typed_data(), queries->typed_data(), cache->untyped_data(), width, heads,
+                      shape[1], size, cos.dimensions()[1], query_stride,
+                      width - heads * query_stride - keys, epsilon};
+  for (int part = 0; part < 3; ++part) {
+    if (normed >> part & 1) problem.norms[part] = norms.typed_data() + part * size;
+  }
+  const bool is_narrow = cache->element_type() == ffi::F16;
+  const auto is_outside = [&](int32_t slot) { return slot < 0 || slot >= shape[0] * kPage; };
+  if (!(is_narrow || cache->element_type() == ffi::F32) || size > kMostHeadSize ||
+      size % set.lanes != 0 || problem.pairs % set.lanes != 0 || problem.values_after < 0 ||
+      std::any_of(problem.slots, problem.slots + tokens, is_outside)) {
+    return ffi::Error::InvalidArgument("remember: unsupported shapes, or a slot outside the cache");
+  }
+  threads->Run((tokens - 1) / kPage + 1, [&](int64_t task) {
+    for (int64_t token = task * kPage; token < std::min(tokens, (task + 1) * kPage); ++token) {
+      if (problem.slots[token] >= kPage) {
+        set.remember[is_narrow](problem, token);
+      } else {  // Padding lies in page 0.
+        std::fill_n(problem.queries + token * heads * size, heads * size, 0.0f);
+      }
+    }
+  });
+  return ffi::Error::Success();
+}
+
+// The first three operands are the state, and are the same buffers as the first three results.
+ffi::Error RecurHandler(ffi::AnyBuffer, ffi::AnyBuffer, ffi::AnyBuffer, FloatsR2 entries,
+                        FloatsR2 conv, FloatsR1 decay_rates, FloatsR1 decay_biases, IntsR1 requests,
+                        IntsR1 starts, IntsR1 counts, ffi::ResultBufferR4<ffi::F32> matrices,
+                        ffi::ResultBufferR3<ffi::F32> log, ffi::Result<IntsR1> settled,
+                        ffi::ResultBufferR3<ffi::F32> out, int64_t instruction_set) {
+  const auto shape = matrices->dimensions();
+  const int64_t key_heads = (conv.dimensions()[1] - shape[1] * shape[3]) / (2 * shape[2]);
+  const Recurrence problem{entries.typed_data(), conv.typed_data(), decay_rates.typed_data(),
+                           decay_biases.typed_data(), matrices->typed_data(), log->typed_data(),
+                           out->typed_data(), key_heads, shape[1], shape[2], shape[3],
+                           conv.dimensions()[0], log->dimensions()[1]};
+  const int64_t lag = problem.kept - problem.conv_width + 1;
+  std::vector<RecurrentRow> rows;
+  for (int64_t row = 0, token = 0; row < counts.dimensions()[0]; ++row) {
+    const int64_t request = requests.typed_data()[row], start = starts.typed_data()[row];
+    const int64_t count = counts.typed_data()[row];
+    if (count <= 0) continue;
+    if (request < 0 || request >= shape[0] || token + count > entries.dimensions()[0]) {
+      return ffi::Error::InvalidArgument("recur: a row lies outside the state or the tokens");
+    }
+    int32_t& own = settled->typed_data()[request];
+    const int64_t from = start ? own : 0;
+    if (start < from || start > from + lag) {
+      return ffi::Error::InvalidArgument("recur: a row's state is not at its start");
+    }
+    own = std::max(from, start + count - lag);
+    rows.push_back({request, token, start, start + count, from, own});
+    token += count;
+  }
+  std::fill_n(problem.out, out->element_count(), 0.0f);
+  RunRecurrence(*threads, sets.at(instruction_set), problem, rows);
+  return ffi::Error::Success();
+}
+
+ffi::Error BestHandler(FloatsR2 scores, ffi::BufferR0<ffi::S32> live_rows, ffi::Result<IntsR1> tokens,
+                       ffi::Result<FloatsR1> peaks, ffi::Result<FloatsR1> confidences,
+                       int64_t instruction_set) {
+  const InstructionSet& set = sets.at(instruction_set);
+  const int64_t size = scores.dimensions()[1];
+  threads->Run(scores.dimensions()[0], [&](int64_t row) {
+    const bool is_live = row < *live_rows.typed_data();
+    const Best best = is_live ? set.best(scores.typed_data() + row * size, size) : Best{};
+    tokens->typed_data()[row] = best.token, peaks->typed_data()[row] = best.score;
+    confidences->typed_data()[row] = best.confidence;
+  });
   return ffi::Error::Success();
 }
 
@@ -111,16 +282,17 @@ ffi::Error GatherHandler(ffi::BufferR1<ffi::S32> slots, ffi::RemainingArgs cache
 // Called once, before any kernel. The threads live as long as the process.
 extern "C" void NebulaStartThreads(int count) { threads = new Threads(count); }
 
-// Instruction sets count from the fastest. Both give 0 for one beyond the last.
-extern "C" int NebulaLanes(unsigned set) { return set < sets.size() ? sets[set].lanes : 0; }
-extern "C" int NebulaPanel(unsigned set) { return set < sets.size() ? sets[set].panel : 0; }
+// Instruction sets count from the fastest. One beyond the last is null.
+extern "C" const InstructionSet* NebulaInstructionSet(unsigned set) {
+  return set < sets.size() ? &sets[set] : nullptr;
+}
 
 extern "C" void NebulaPack(const void* matrix, void* packed, int columns, int inner, int bytes,
-                           int panel) {
+                           int panel, int streams) {
   const auto pack = [&](auto bits) {
     using Bits = decltype(bits);
     Pack(*threads, static_cast<const Bits*>(matrix), static_cast<Bits*>(packed), columns, inner,
-         panel);
+         panel, streams);
   };
   bytes == 1 ? pack(uint8_t{}) : bytes == 2 ? pack(uint16_t{}) : pack(uint32_t{});
 }
@@ -133,10 +305,23 @@ extern "C" uint32_t NebulaRead(const char* memory, int mebibytes, int streams) {
 XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaMatmul, MatmulHandler,
                               ffi::Ffi::Bind()
                                   .Arg<ffi::BufferR2<ffi::F32>>()
-                                  .Arg<ffi::AnyBuffer>()
                                   .Arg<ffi::BufferR0<ffi::S32>>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .RemainingArgs()
                                   .Ret<ffi::BufferR2<ffi::F32>>()
-                                  .Attr<int64_t>("instruction_set"));
+                                  .Attr<int64_t>("instruction_set")
+                                  .Attr<int64_t>("present")
+                                  .Attr<bool>("is_exact")
+                                  .Attr<ffi::Span<const float>>("gating")
+                                  .Attr<float>("epsilon"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaNorm, NormHandler,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::Buffer<ffi::F32>>()
+                                  .Arg<ffi::BufferR1<ffi::F32>>()
+                                  .Ret<ffi::Buffer<ffi::F32>>()
+                                  .Attr<int64_t>("instruction_set")
+                                  .Attr<float>("epsilon"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaAttention, AttentionHandler,
                               ffi::Ffi::Bind()
@@ -145,6 +330,39 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaAttention, AttentionHandler,
                                   .Arg<ffi::BufferR2<ffi::S32>>()
                                   .Arg<ffi::BufferR1<ffi::S32>>()
                                   .Arg<ffi::BufferR1<ffi::S32>>()
+                                  .RemainingArgs()
+                                  .Ret<ffi::BufferR3<ffi::F32>>()
+                                  .Attr<int64_t>("instruction_set")
+                                  .Attr<float>("scale")
+                                  .Attr<int64_t>("window")
+                                  .Attr<float>("cap"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaBest, BestHandler,
+                              ffi::Ffi::Bind()
+                                  .Arg<FloatsR2>().Arg<ffi::BufferR0<ffi::S32>>()
+                                  .Ret<IntsR1>().Ret<FloatsR1>().Ret<FloatsR1>()
+                                  .Attr<int64_t>("instruction_set"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaRemember, RememberHandler,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<FloatsR2>().Arg<FloatsR2>().Arg<FloatsR2>().Arg<FloatsR2>()
+                                  .Arg<IntsR1>()
+                                  .Ret<ffi::AnyBuffer>()
+                                  .Ret<ffi::BufferR3<ffi::F32>>()
+                                  .Attr<int64_t>("instruction_set")
+                                  .Attr<int64_t>("normed")
+                                  .Attr<int64_t>("query_stride")
+                                  .Attr<float>("epsilon"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaRecur, RecurHandler,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
+                                  .Arg<FloatsR2>().Arg<FloatsR2>().Arg<FloatsR1>().Arg<FloatsR1>()
+                                  .Arg<IntsR1>().Arg<IntsR1>().Arg<IntsR1>()
+                                  .Ret<ffi::BufferR4<ffi::F32>>()
+                                  .Ret<ffi::BufferR3<ffi::F32>>()
+                                  .Ret<IntsR1>()
                                   .Ret<ffi::BufferR3<ffi::F32>>()
                                   .Attr<int64_t>("instruction_set"));
 

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "problems.h"
+#include "processor.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -22,9 +23,9 @@ namespace baseline {
 #define TARGET
 #define LANES 4
 #ifdef __aarch64__
-constexpr int kPanelVectors = 4, kTileRows = 5;
+constexpr int kPanelVectors = 4, kTileRows = 5, kByteRows = 5;
 #else
-constexpr int kPanelVectors = 2, kTileRows = 4;
+constexpr int kPanelVectors = 2, kTileRows = 4, kByteRows = 4;
 #endif
 #include "kernels.inc"
 }  // namespace baseline
@@ -34,7 +35,7 @@ namespace avx2 {
 #define TARGET __attribute__((target("avx2,fma,f16c")))
 #define LANES 8
 #define HAS_X86_CONVERSIONS
-constexpr int kPanelVectors = 2, kTileRows = 6;
+constexpr int kPanelVectors = 2, kTileRows = 6, kByteRows = 5;
 #include "kernels.inc"
 }  // namespace avx2
 
@@ -42,11 +43,11 @@ namespace avx512 {
 #ifdef EMULATE_AVX512  // For tests on other processors: the compiler splits the vectors.
 #define TARGET
 #else
-#define TARGET __attribute__((target("avx512f,avx2,fma,f16c")))
+#define TARGET __attribute__((target("avx512f,avx512bw,avx2,fma,f16c")))
 #define HAS_X86_CONVERSIONS
 #endif
 #define LANES 16
-constexpr int kPanelVectors = 2, kTileRows = 12;
+constexpr int kPanelVectors = 2, kTileRows = 12, kByteRows = 10;
 #include "kernels.inc"
 }  // namespace avx512
 #endif
@@ -54,12 +55,25 @@ constexpr int kPanelVectors = 2, kTileRows = 12;
 // Those that this processor runs, fastest first.
 inline std::vector<InstructionSet> SupportedInstructionSets() {
   std::vector<InstructionSet> sets;
+  const auto add = [&](int present, InstructionSet set) {
+    if ((present & set.dots) == set.dots) sets.push_back(set);
+  };
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512f")) sets.push_back(avx512::kInstructionSet);
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    sets.push_back(avx2::kInstructionSet);
+  if (__builtin_cpu_supports("avx512bw")) {
+    const int dots = ProcessorDots(true);
+    add(dots, avx512::With("amx", kByteDots | kPairDots | kTileDots));
+    add(dots, avx512::With("avx512_bf16", kByteDots | kPairDots));
+    add(dots, avx512::With("avx512_vnni", kByteDots));
+    add(dots, avx512::With("avx512", 0));
   }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    add(ProcessorDots(false), avx2::With("avx_vnni", kByteDots));
+    add(0, avx2::With("avx2", 0));
+  }
+#else
+  add(ProcessorDots(), baseline::With("neon_bf16", kByteDots | kPairDots));
+  add(ProcessorDots(), baseline::With("neon_dotprod", kByteDots));
 #endif
-  sets.push_back(baseline::kInstructionSet);
+  add(0, baseline::With("baseline", 0));
   return sets;
 }

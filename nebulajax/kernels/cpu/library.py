@@ -1,8 +1,36 @@
-"""Finds the compiled kernels."""
+"""Finds the compiled kernels, and asks them what this processor can do. It needs no JAX."""
 
+import ctypes
+import enum
+import functools
 import importlib.machinery
 import importlib.metadata
+import itertools
 from pathlib import Path
+
+from nebulajax.errors import ConfigError
+
+
+class Dots(enum.IntFlag):
+    """As in `problems.h`."""
+
+    BYTES, PAIRS, TILES = 1, 2, 4
+
+
+class InstructionSet(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), *((e, ctypes.c_int) for e in ("dots", "lanes", "panel")))
+
+
+@functools.cache
+def instruction_sets() -> list[InstructionSet]:
+    """Those that this processor runs, fastest first."""
+    if not (path := find_library()):
+        return []
+    if not hasattr(library := ctypes.CDLL(str(path)), "NebulaRemember"):  # The newest.
+        raise ConfigError(f"{path} was built from older source; install nebulajax again.")
+    nth = library.NebulaInstructionSet
+    nth.restype = ctypes.POINTER(InstructionSet)
+    return [each.contents for each in itertools.takewhile(bool, map(nth, itertools.count()))]
 
 
 def find_library() -> Path | None:

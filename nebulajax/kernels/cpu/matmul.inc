@@ -4,6 +4,21 @@
 constexpr int kPanel = kPanelVectors * kLanes;
 constexpr int kPrefetchBytes = 1024;
 
+TARGET void TransposeInputs(const Matmul& problem, int64_t tile) {
+  const int64_t rows = problem.RowsOf(tile), inner = problem.inner;
+  const float* __restrict x = problem.x + problem.FirstRow(tile) * inner;
+  float* __restrict to = problem.Prepared<float, 1>(tile);
+  if (rows == 1) return void(std::copy_n(x, inner, to));
+  constexpr int64_t kBlock = 256;  // So that the scattered writes stay in the cache.
+  for (int64_t block = 0; block < inner; block += kBlock) {
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t k = block; k < std::min(inner, block + kBlock); ++k) {
+        to[k * rows + row] = x[row * inner + k];
+      }
+    }
+  }
+}
+
 // Two vectors of neighbouring columns.
 template <typename Weight>
 INLINE void LoadPair(const Weight* from, Floats& first, Floats& second) {
@@ -32,7 +47,7 @@ TARGET void MultiplyTile(const Matmul& problem, int64_t tile, int64_t panel) {
   constexpr int kSteps = std::max(1, std::min(2, kLineBytes / kRowBytes));
   const int64_t columns = problem.columns, depth = problem.inner / kStreams;
   const int64_t row = problem.FirstRow(tile), stream_size = depth * columns;
-  const float* __restrict x = problem.x + row * problem.inner;
+  const float* __restrict x = problem.Prepared<float, 1>(tile);
   const Weight* __restrict weights =
       static_cast<const Weight*>(problem.weights) + panel * depth * kPanel;
 
@@ -89,7 +104,7 @@ TARGET void MultiplyTile(const Matmul& problem, int64_t tile, int64_t panel) {
 template <typename Weight, int Rows = kTileRows>
 TARGET void MultiplyPanels(const Matmul& problem, int64_t tile, int64_t panel, int64_t end) {
   if constexpr (Rows > 1) {
-    if (problem.FirstRow(tile + 1) - problem.FirstRow(tile) < Rows) {
+    if (problem.RowsOf(tile) < Rows) {
       return MultiplyPanels<Weight, Rows - 1>(problem, tile, panel, end);
     }
   }

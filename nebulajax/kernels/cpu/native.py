@@ -4,8 +4,10 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import math
 import mmap
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +15,21 @@ import numpy as np
 from jaxtyping import Array, Float, Int, Shaped, UInt8
 
 from nebulajax.hardware.allowance import usable_threads
+from nebulajax.kernels.cpu.library import Dots, InstructionSet, instruction_sets
+from nebulajax.kernels.dequantize import dequantize
 from nebulajax.kernels.ragged import Ragged
-from nebulajax.kernels.reference import Kernels, Queries
-from nebulajax.kv.device import LayerCache, Layers, Layout, Tokens
+from nebulajax.kernels.recurrence import Recalled
+from nebulajax.kernels.reference import Kernels, Queries, Sinks
+from nebulajax.kv.device import LayerCache, Layers, Layout, Recurrent, Tokens, widen
+from nebulajax.models.operands import Gated, Normed, Operand, computed
+from nebulajax.models.ops import DeltaWeights, Matrix, Sight
+from nebulajax.models.parts import Attention, DeltaNet
+from nebulajax.models.quantized import FLOAT8, GROUP, Quantized
+from nebulajax.models.rotary import Heads, Projected
+from nebulajax.models.sampling import Best
+from nebulajax.models.weights import Tensor
 
-_STREAMS, _INNER_MULTIPLE = 2, 4  # As in the C++.
-
-Packed = Shaped[Array, "streams panels in/streams panel"]
+_STREAMS, _MOST_HEAD_SIZE = 2, 512  # As in `problems.h`, which also has the layouts.
 
 
 @functools.cache
@@ -27,7 +37,8 @@ def load(path: Path) -> ctypes.CDLL:
     """Loads the library, and gives it a thread for each core that this process may use."""
     library = ctypes.CDLL(str(path))
     library.NebulaStartThreads(usable_threads())
-    for name in ("NebulaMatmul", "NebulaAttention", "NebulaGather"):
+    for kind in ("Matmul", "Norm", "Remember", "Attention", "Recur", "Best", "Gather"):
+        name = f"Nebula{kind}"
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     return library
 
@@ -44,53 +55,197 @@ def allocate(nbytes: int) -> UInt8[np.ndarray, " nbytes"]:
 class CpuKernels(Kernels):
     library: ctypes.CDLL
     instruction_set: int = 0  # Among those that this processor runs, fastest first.
+    is_exact: bool = True  # Otherwise a matmul may round its inputs, to use quicker dot products.
 
     @property
-    def panel(self) -> int:
-        return self.library.NebulaPanel(self.instruction_set)
+    def instructions(self) -> InstructionSet:
+        return instruction_sets()[self.instruction_set]
 
     def layout(self, head_dim: int) -> Layout:
-        fills_vectors = head_dim % self.library.NebulaLanes(self.instruction_set) == 0
-        return Layout.BY_HEAD if fills_vectors else Layout.BY_TOKEN
+        return Layout.BY_TOKEN if head_dim % self.instructions.lanes else Layout.BY_HEAD
 
-    def place_matrix(self, matrix: Shaped[np.ndarray, "out in"]) -> Packed:
-        """Packs a panel of outputs side by side, so that the kernel reads straight through."""
-        padding = ((0, -len(matrix) % self.panel), (0, -matrix.shape[1] % _INNER_MULTIPLE))
-        matrix = np.pad(matrix, padding) if np.any(padding) else np.ascontiguousarray(matrix)
-        packed = allocate(matrix.nbytes).view(self.stored_dtype(matrix.dtype))
-        sizes = (*matrix.shape, matrix.itemsize, self.panel)
-        self.library.NebulaPack(matrix.ctypes, packed.ctypes, *sizes)
-        return jax.device_put(packed.reshape(_STREAMS, len(matrix) // self.panel, -1, self.panel))
+    def place_matrix(self, matrix: Tensor) -> Matrix:
+        """Packs outputs side by side, so that the kernel reads straight through."""
+        return jax.device_put(jax.tree.map(lambda each: each[0], self._packed([matrix])))
 
-    def placed_shape(self, matrix: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        outputs, inputs = matrix.shape
-        inputs += -inputs % _INNER_MULTIPLE
-        shape = (_STREAMS, -(-outputs // self.panel), inputs // _STREAMS, self.panel)
-        return jax.ShapeDtypeStruct(shape, self.stored_dtype(matrix.dtype))
+    def place_stack(self, matrices: list[Tensor]) -> Matrix:
+        return jax.device_put(self._packed(matrices))
 
-    def embed(self, table: Packed, token_ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
-        rows = table[:, token_ids // self.panel, :, token_ids % self.panel]
-        rows = rows.transpose(0, 2, 1).reshape(len(token_ids), -1)
-        return rows.view(jnp.bfloat16) if rows.dtype == jnp.uint16 else rows
+    def _packed(self, matrices: list[Any]) -> Any:
+        if isinstance(matrices[0], np.ndarray) and (missing := -matrices[0].shape[1] % GROUP):
+            matrices = [np.pad(each, ((0, 0), (0, missing))) for each in matrices]
+        return jax.tree.map(self._pack, self.placed_shape(matrices[0]), *matrices)
+
+    def placed_shape(self, matrix: Any, *, in_stack: bool = False) -> Any:
+        own, shape = self.instructions, jax.ShapeDtypeStruct
+        if not isinstance(matrix, Quantized):
+            panels, inputs = -(-len(matrix) // own.panel), -(-matrix.shape[1] // GROUP) * GROUP
+            if own.dots & Dots.PAIRS and not self.is_exact and matrix.dtype == jnp.bfloat16:
+                return shape((panels * own.panel // own.lanes, inputs // 2, own.lanes), np.uint32)
+            sizes = (_STREAMS, panels, inputs // _STREAMS, own.panel)
+            return shape(sizes, self.stored_dtype(matrix.dtype))
+        outputs, groups, width = matrix.codes.shape
+        panels = -(-outputs // own.panel)
+        codes = shape((width // 4, panels, groups, own.panel), np.uint32)
+        if matrix.codes.dtype != np.uint8:
+            codes = shape((4, panels, groups * GROUP // 4, own.panel), np.uint8)
+        factors = matrix.map(
+            lambda e: shape((panels, e.shape[1], own.panel), self.stored_dtype(e.dtype))
+        )
+        return factors._replace(codes=codes)
+
+    def _pack(self, to: Any, *arrays: Shaped[np.ndarray, "out ..."]) -> np.ndarray:
+        if to.ndim == 1:  # The order of the inputs.
+            return np.stack(arrays)
+        packed = allocate(len(arrays) * to.size * to.dtype.itemsize).view(to.dtype)
+        for array, own in zip(arrays, np.split(packed, len(arrays)), strict=True):
+            rows = np.ascontiguousarray(array).reshape(len(array), -1).view(to.dtype)
+            if missing := -len(rows) % self.instructions.panel:
+                rows = np.pad(rows, ((0, missing), (0, 0)))
+            sizes = (*rows.shape, rows.itemsize, to.shape[-1], to.shape[0] if to.ndim == 4 else 1)
+            self.library.NebulaPack(rows.ctypes, own.ctypes, *sizes)
+        return packed.reshape(-1, *to.shape)
+
+    def embed(self, table: Matrix, token_ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
+        def rows(packed: Array) -> Shaped[Array, "tokens n *streams"]:
+            panels, places = jnp.divmod(token_ids, packed.shape[-1])
+            if packed.ndim == 3:
+                return packed[panels, :, places]
+            return packed[:, panels, :, places].transpose(0, 2, 1)
+
+        if not isinstance(table, Quantized):
+            own = rows(table).reshape(len(token_ids), -1)
+            return own.view(jnp.bfloat16) if own.dtype == jnp.uint32 else widen(own, jnp.float32)
+        codes = rows(table.codes)
+        if codes.dtype == jnp.uint32:
+            codes = codes.view(jnp.uint8)
+        else:
+            codes = codes.view(FLOAT8).reshape(len(codes), -1, GROUP)
+        factors = table._replace(codes=None).map(lambda each: widen(rows(each), jnp.float32))
+        return dequantize(factors._replace(codes=codes))
 
     def matmul(
-        self, x: Float[Array, "tokens in"], matrix: Packed, live_tokens: Int[Array, ""]
+        self, x: Operand, matrix: Matrix, live_tokens: Int[Array, ""]
     ) -> Float[Array, "tokens out"]:
-        x = jnp.pad(x.astype(jnp.float32), ((0, 0), (0, -x.shape[1] % _INNER_MULTIPLE)))
-        out = jax.ShapeDtypeStruct((len(x), matrix.shape[1] * self.panel), jnp.float32)
-        call = jax.ffi.ffi_call("NebulaMatmul", out)
-        return call(x, matrix, live_tokens, instruction_set=self.instruction_set)
+        return self.routed(x, matrix, None, live_tokens)
+
+    def routed(
+        self,
+        x: Operand,
+        stack: Matrix,
+        chosen: Int[Array, "tokens k"] | None,
+        live_tokens: Int[Array, ""],
+    ) -> Float[Array, "tokens*k out"]:
+        scale, epsilon, gating = None, 0.0, tuple[float, ...]()
+        if isinstance(x, Normed) and _is_fusable(x.x.shape[1], x.x.dtype):
+            scale, epsilon, x = x.scale.astype(jnp.float32), x.epsilon, x.x
+        elif isinstance(x, Gated) and _is_fusable(x.x.shape[1] // 2, x.dtype):
+            gating, x = dataclasses.astuple(x.activation), x.x
+        x = computed(x).astype(jnp.float32)
+        weights, *factors = stack[:-1] if isinstance(stack, Quantized) else [stack]
+        rows = len(x) if chosen is None else chosen.size
+        out = jax.ShapeDtypeStruct((rows, weights.shape[-3] * weights.shape[-1]), jnp.float32)
+        optional = [chosen, scale, *factors]
+        return jax.ffi.ffi_call("NebulaMatmul", out)(
+            jnp.pad(x, ((0, 0), (0, -x.shape[1] % GROUP))),
+            live_tokens,
+            weights,
+            *(each for each in optional if each is not None),
+            instruction_set=self.instruction_set,
+            present=sum(1 << bit for bit, each in enumerate(optional) if each is not None),
+            is_exact=self.is_exact,
+            gating=np.array(gating, np.float32),
+            epsilon=np.float32(epsilon),
+        )
+
+    def norm(self, normed: Normed) -> Float[Array, "... size"]:
+        """XLA's order of summing may depend on the batch, and rounding would magnify that."""
+        x, scale, epsilon = normed
+        if x.shape[-1] % self.instructions.lanes or x.dtype != jnp.float32:
+            return normed.compute()
+        call = jax.ffi.ffi_call("NebulaNorm", jax.ShapeDtypeStruct(x.shape, x.dtype))
+        options = {"instruction_set": self.instruction_set, "epsilon": np.float32(epsilon)}
+        return call(x, scale.astype(jnp.float32), **options)
+
+    def remember(
+        self, spec: Attention, given: Projected, cache: LayerCache, slots: Int[Array, " tokens"]
+    ) -> tuple[Heads, LayerCache]:
+        rotation, size, tokens = given.rotation, spec.head_dim, len(slots)
+        none = jnp.zeros((tokens, 0))
+        cos, sin = (none, none) if rotation is None else (rotation.cos[:, 0], rotation.sin[:, 0])
+        rare = (spec.shares, given.kv_scales, rotation and rotation.query_gain)
+        if not (
+            all(each is None for each in rare)
+            and given.dtype == jnp.float32
+            and cache.dtype in (jnp.float32, jnp.float16)
+            and size <= _MOST_HEAD_SIZE
+            and math.gcd(size, cos.shape[1]) % self.instructions.lanes == 0
+        ):
+            return super().remember(spec, given, cache, slots)
+        norms = given.query_norm, given.key_norm, jnp.ones(size) if "v" in spec.normed else None
+        out = jax.ShapeDtypeStruct((tokens, spec.heads, size), jnp.float32)
+        call = jax.ffi.ffi_call("NebulaRemember", (cache, out), input_output_aliases={0: 0})
+        cache, queries = call(
+            *(cache, given.joined, cos, sin),
+            jnp.stack([jnp.ones(size) if each is None else each for each in norms]),
+            slots,
+            instruction_set=self.instruction_set,
+            normed=sum(1 << bit for bit, each in enumerate(norms) if each is not None),
+            query_stride=spec.projections["q_proj"] // spec.heads,
+            epsilon=np.float32(given.epsilon),
+        )
+        return queries, cache
+
+    def best(self, scores: Float[Array, "rows vocab"], live_rows: Int[Array, ""]) -> Best:
+        """XLA would take milliseconds, and as long for each row of padding."""
+        outs = [jax.ShapeDtypeStruct((len(scores),), each) for each in ("i4", "f4", "f4")]
+        call = jax.ffi.ffi_call("NebulaBest", outs)
+        return Best(*call(scores, live_rows, instruction_set=self.instruction_set))
 
     def attention(
-        self, queries: Queries, cache: LayerCache, batch: Ragged, tile_tokens: int
+        self,
+        queries: Queries,
+        cache: LayerCache,
+        batch: Ragged,
+        tile_tokens: int,
+        sight: Sight,
+        sinks: Sinks = None,
     ) -> Queries:
         if self.layout(queries.shape[3]) is Layout.BY_TOKEN:
-            return super().attention(queries, cache, batch, tile_tokens)
+            return super().attention(queries, cache, batch, tile_tokens, sight, sinks)
         flat = queries.astype(jnp.float32).reshape(len(queries), -1, queries.shape[3])
         call = jax.ffi.ffi_call("NebulaAttention", jax.ShapeDtypeStruct(flat.shape, flat.dtype))
         operands = (flat, cache, batch.page_table, batch.starts, batch.counts)
-        attended = call(*operands, instruction_set=self.instruction_set)
+        attended = call(
+            *operands,
+            *([] if sinks is None else [sinks]),
+            instruction_set=self.instruction_set,
+            scale=np.float32(sight.scale),
+            window=sight.window or 2**31,
+            cap=np.float32(sight.cap or 0),
+        )
         return attended.astype(queries.dtype).reshape(queries.shape)
+
+    def recur(
+        self,
+        spec: DeltaNet,
+        entries: Float[Array, "tokens entry"],
+        weights: DeltaWeights,
+        state: Recurrent,
+        batch: Ragged,
+        tile_tokens: int,
+    ) -> tuple[Recalled, Recurrent]:
+        if math.gcd(spec.key_dim, spec.value_dim) % self.instructions.lanes:
+            return super().recur(spec, entries, weights, state, batch, tile_tokens)
+        out = jax.ShapeDtypeStruct((len(entries), spec.value_heads, spec.value_dim), jnp.float32)
+        call = jax.ffi.ffi_call(
+            "NebulaRecur", (*state, out), input_output_aliases={0: 0, 1: 1, 2: 2}
+        )
+        rows = (batch.page_table[:, 0], batch.starts, batch.counts)
+        *changed, recalled = call(
+            *state, entries, *weights, *rows, instruction_set=self.instruction_set
+        )
+        return recalled, Recurrent(*changed)
 
     def gather(self, layers: Layers, slots: Int[Array, " tokens"]) -> Tokens:
         if self.layout(layers[0].shape[-1]) is Layout.BY_TOKEN:
@@ -99,3 +254,7 @@ class CpuKernels(Kernels):
         shape = (len(slots), len(layers), 2 * kv_heads, head_dim)
         call = jax.ffi.ffi_call("NebulaGather", jax.ShapeDtypeStruct(shape, layers[0].dtype))
         return call(slots, *layers)
+
+
+def _is_fusable(inputs: int, dtype: Any) -> bool:
+    return inputs % GROUP == 0 and dtype == jnp.float32

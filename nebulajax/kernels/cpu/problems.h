@@ -2,25 +2,98 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 
 struct BFloat16 { uint16_t bits; };
 struct Float16 { uint16_t bits; };
+struct Float8 { uint8_t bits; };  // e4m3
 
-// A core reads two streams of memory faster than one, so the weights of even and of odd inputs
-// are packed apart.
+// A core reads several streams of memory faster than one. So the weights of even and of odd inputs
+// are packed apart, as is each of the words that hold a group's codes.
 constexpr int kStreams = 2;
-constexpr int kPage = 16;  // Tokens in a page of KV.
+constexpr int kPage = 16;   // Tokens in a page of KV.
+constexpr int kGroup = 32;  // Inputs whose codes are packed together.
 constexpr int kLineBytes = 64;
+constexpr int kMostTileRows = 16;
+constexpr int kMostHeadSize = 512;
 
-// A panel is the output columns that are packed side by side. A tile is the rows that share one
-// pass over a panel; they are as equal in number as they can be.
+// A panel is the outputs that are multiplied side by side, and a strip is one vector of them.
+enum class Format {
+  kFloat32, kFloat16, kBFloat16,  // [kStreams, panels, inner / kStreams, panel]
+  kPairs,                         // [strips, inner / 2, lanes] words of two bfloat16s
+  kFloat8,                        // [4, panels, inner / 4, panel]
+  kCodes4, kCodes5, kCodes6, kCodes8,  // [bits, panels, groups, panel] words, as `Quantized` has them
+};
+
+constexpr int kFormatBits[] = {32, 16, 16, 16, 8, 4, 5, 6, 8};
+
+// A quantized matrix's scales, or its offsets.
+struct Factor {
+  Format format;
+  const void* coarse = nullptr;  // [panels, inner / span, panel]
+  int64_t span;
+  // Multiplies a float16. There is one for each group, or two with 6-bit codes.
+  const int8_t* fine = nullptr;
+};
+
+struct Activation { float linear, cubic, shift, limit; };  // As in `models.parts`.
+
+// A tile is the rows that share one pass over a panel; they are as equal in number as they can be.
 struct Matmul {
-  const float* x;       // For each tile, [inner, its rows].
-  const void* weights;  // [kStreams, columns / panel, inner / kStreams, panel]
-  float* out;           // [rows, columns]
-  int64_t rows, inner, columns, tiles;
+  const float* x;  // [rows, inner]
+  const void* weights;
+  float* out;  // [rows, columns]
+  int64_t rows, inner, columns;
+  Factor scales = {}, offsets = {};
+  const float* norm_scale = nullptr;  // With it, `x` is first normalized.
+  float epsilon = 0;
+  const Activation* gating = nullptr;  // With it, `x` is [rows, 2 * inner], and is first gated.
+
+  int64_t tiles = 0;
+  void* prepared = nullptr;  // Tile after tile of `x`, in the form that the multiplier reads.
+
+  // With the matrix that lies `index` further on in a stack.
+  Matmul InStack(int64_t index, Format format) const {
+    const auto skip = [&](const void* first, int64_t span, Format own) {
+      const int64_t bits = index * columns * (inner / span) * kFormatBits[static_cast<int>(own)];
+      return static_cast<const char*>(first) + bits / 8;
+    };
+    Matmul moved = *this;
+    moved.weights = skip(weights, 1, format);
+    for (Factor* each : {&moved.scales, &moved.offsets}) {
+      if (each->coarse) each->coarse = skip(each->coarse, each->span, each->format);
+      if (each->fine) each->fine += index * columns * inner / kGroup << (format == Format::kCodes6);
+    }
+    return moved;
+  }
 
   int64_t FirstRow(int64_t tile) const { return tile * rows / tiles; }
+  int64_t RowsOf(int64_t tile) const { return FirstRow(tile + 1) - FirstRow(tile); }
+
+  // A row is prepared as one `Piece` for each `Inputs` inputs, and a tile as [pieces, its rows].
+  template <typename Piece, int Inputs>
+  Piece* Prepared(int64_t tile) const {
+    static_assert(sizeof(Piece) <= Inputs * sizeof(float));
+    return static_cast<Piece*>(prepared) + FirstRow(tile) * (inner / Inputs);
+  }
+};
+
+struct Multiplier {
+  int tile_rows;
+  void (*prepare)(const Matmul&, int64_t tile);
+  void (*multiply)(const Matmul&, int64_t first_panel, int64_t end_panel);
+};
+
+// A layer's queries, keys and values, as `models.rotary.Projected` has them.
+struct Projections {
+  const float *joined, *cos, *sin;
+  const float* norms[3];  // Any may be null.
+  const int32_t* slots;
+  float* queries;
+  void* cache;
+  int64_t width, heads, kv_heads, head_dim, pairs;
+  int64_t query_stride, values_after;  // From one query to the next, and from a key to its value.
+  float epsilon;
 };
 
 struct Attention {
@@ -28,6 +101,10 @@ struct Attention {
   const void* cache;      // [pages, kv_heads, 2, kPage, head_dim]
   float* out;            // As queries.
   int64_t kv_heads, group, head_dim;
+  float scale;
+  int64_t window = INT64_MAX;
+  float cap = 0;
+  const float* sinks = nullptr;  // [heads]
 };
 
 // Consecutive query tokens of one row, which share each read of a page.
@@ -36,11 +113,35 @@ struct QueryTile {
   int64_t first_token, first_position, tokens;
 };
 
-using Multiplier = void (*)(const Matmul&, int64_t first_panel, int64_t end_panel);
 using Attender = void (*)(const Attention&, const QueryTile&, int64_t first_head, int64_t end_head);
 
+// A gated delta net. `kv.device.Recurrent` explains its state.
+struct Recurrence {
+  const float *entries, *conv, *decay_rates, *decay_biases;  // As `Ops.recur` is given them.
+  float *matrices, *log, *out;
+  int64_t key_heads, value_heads, key_dim, value_dim, conv_width, kept;
+
+  int64_t Channels() const { return 2 * key_heads * key_dim + value_heads * value_dim; }
+};
+
+struct RecurrentRow {
+  int64_t request, first_token, start, end, settled, now_settled;
+};
+
+struct Best { int32_t token; float score, confidence; };
+
+// The dot products that a processor may have, besides its vectors.
+enum Dots { kByteDots = 1, kPairDots = 2, kTileDots = 4 };
+
 struct InstructionSet {
-  int lanes, panel, tile_rows;
-  Multiplier multiply_bfloat16, multiply_float16, multiply_float32, multiply_int8;
-  Attender attend_bfloat16, attend_float32;
+  const char* name;
+  int dots, lanes, panel;
+  // Unless it is exact, a quantized matrix takes its inputs rounded to bytes.
+  Multiplier (*multiplier)(int dots, Format weights, bool is_exact);
+  Attender (*attender)(Format cache);
+  void (*normalize)(const float* x, const float* scale, float epsilon, int64_t size, float* out);
+  void (*gate)(const float* x, const Activation&, int64_t size, float* out);
+  void (*recur)(const Recurrence&, const RecurrentRow&, int64_t key_head);
+  Best (*best)(const float* scores, int64_t size);
+  void (*remember[2])(const Projections&, int64_t token);  // For a cache of float32, and of float16.
 };

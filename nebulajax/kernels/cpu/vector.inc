@@ -5,6 +5,8 @@ typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+typedef int16_t SignedHalves __attribute__((vector_size(2 * kLanes)));
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
 typedef int8_t Bytes __attribute__((vector_size(kLanes)));
 using EachLane = std::make_integer_sequence<int, kLanes>;
 
@@ -19,21 +21,64 @@ INLINE Vector Read(const void* from) {
   return vector;
 }
 
-INLINE void Store(float* to, Floats vector) { __builtin_memcpy(to, &vector, sizeof vector); }
+template <typename Vector>
+INLINE void Write(void* to, Vector vector) {
+  __builtin_memcpy(to, &vector, sizeof vector);
+}
+
+INLINE void Store(float* to, Floats vector) { Write(to, vector); }
 
 // Keeps a value in its register and its turn. Without it GCC reorders a tile's FMAs, and spills.
-INLINE void Pin([[maybe_unused]] Floats& value) {
+template <typename Vector>
+INLINE void Pin([[maybe_unused]] Vector& value) {
 #if defined(HAS_X86_CONVERSIONS) && !defined(__clang__)
   asm volatile("" : "+v"(value));
 #endif
 }
 
+// What is read through the pointer is then read afresh, and not kept in a register that is needed.
+template <typename Pointer>
+INLINE void Forget(Pointer& pointer) {
+  asm volatile("" : "+r"(pointer));
+}
+
 INLINE Floats Splat(float x) { return x - Floats{}; }
+
+// Fused wherever the processor can, so that no path rounds otherwise than another.
+INLINE Floats MultiplyAdd(Floats a, Floats b, Floats sum) {
+#if defined(HAS_X86_CONVERSIONS) && LANES == 16
+  return (Floats)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)sum);
+#elif defined(HAS_X86_CONVERSIONS)
+  return (Floats)_mm256_fmadd_ps((__m256)a, (__m256)b, (__m256)sum);
+#elif defined(__aarch64__)
+  return (Floats)vfmaq_f32((float32x4_t)sum, (float32x4_t)a, (float32x4_t)b);
+#else
+  return a * b + sum;
+#endif
+}
+
+INLINE Bytes LowBytes(Words words) {
+#if defined(HAS_X86_CONVERSIONS) && LANES == 8
+  const __m256i gathered = _mm256_shuffle_epi8((__m256i)words, _mm256_set1_epi32(0x0c080400));
+  const Words both = (Words)_mm256_permutevar8x32_epi32(gathered, _mm256_set1_epi64x(4ll << 32));
+  return Read<Bytes>(&both);
+#else
+  return __builtin_convertvector(words, Bytes);
+#endif
+}
+
+INLINE Words SplatWord(const void* from) { return Read<uint32_t>(from) + Words{}; }
 
 INLINE Floats Load(const float* from) { return Read<Floats>(from); }
 
 INLINE Floats Load(const BFloat16* from) {
+#if defined(HAS_X86_CONVERSIONS) && LANES == 16
+  return (Floats)((Words)_mm512_maskz_cvtepu16_epi32(-1, Read<__m256i>(from)) << 16);
+#elif defined(HAS_X86_CONVERSIONS)
+  return (Floats)((Words)_mm256_cvtepu16_epi32(Read<__m128i>(from)) << 16);
+#else
   return (Floats)(__builtin_convertvector(Read<Halves>(from), Words) << 16);
+#endif
 }
 
 INLINE Floats Load(const int8_t* from) {
@@ -68,6 +113,19 @@ INLINE Floats Load(const Float16* from) {
 #endif
 }
 
+// Its bits, moved into a float16's places, stand for a 256th of it, subnormals included.
+INLINE Floats Load(const Float8* from) {
+#if defined(HAS_X86_CONVERSIONS) && LANES == 16
+  const Halves extended = (Halves)_mm256_cvtepi8_epi16(Read<__m128i>(from));
+#elif defined(HAS_X86_CONVERSIONS)
+  const Halves extended = (Halves)_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)from));
+#else
+  const Halves extended = (Halves)__builtin_convertvector(Read<Bytes>(from), SignedHalves);
+#endif
+  const Halves moved = extended << 7 & 0xbfff;
+  return Load(reinterpret_cast<const Float16*>(&moved)) * 256.0f;
+}
+
 // Lanes from kLanes on are those of `b`.
 template <int... Lanes>
 INLINE Floats Shuffle(Floats a, Floats b) {
@@ -95,17 +153,28 @@ INLINE Floats Interleave(Floats a, Floats b, std::integer_sequence<int, Lane...>
   return Shuffle<(First + Lane / 2 + Lane % 2 * kLanes)...>(a, b);
 }
 
-// Lane i is the sum of vectors[i], for `Count` vectors. That is far cheaper than a sum of each.
-template <int Count = kLanes>
-INLINE Floats SumEach(const Floats* vectors) {
+// Lane i combines all the lanes of vectors[i]. That is far cheaper than folding each alone.
+template <int Count = kLanes, typename Combine>
+INLINE Floats FoldEach(const Floats* vectors, Combine combine) {
   if constexpr (Count == 1) {
     return vectors[0];
   } else {
     constexpr int kHalf = Count / 2;
-    const Floats a = SumEach<kHalf>(vectors), b = SumEach<kHalf>(vectors + kHalf);
-    return Blend<kHalf>(a, b, EachLane{}) + Swap<kHalf>(Blend<kHalf>(b, a, EachLane{}), EachLane{});
+    const Floats a = FoldEach<kHalf>(vectors, combine),
+                 b = FoldEach<kHalf>(vectors + kHalf, combine);
+    return combine(Blend<kHalf>(a, b, EachLane{}),
+                   Swap<kHalf>(Blend<kHalf>(b, a, EachLane{}), EachLane{}));
   }
 }
+
+struct Plus {
+  INLINE Floats operator()(Floats a, Floats b) const { return a + b; }
+};
+
+// Of magnitudes. Compared as bits, a NaN is the largest, and so is not lost.
+struct Larger {
+  INLINE Floats operator()(Floats a, Floats b) const { return (Ints)a > (Ints)b ? a : b; }
+};
 
 INLINE float Sum(Floats v) {
   float sum = 0;
@@ -135,4 +204,9 @@ INLINE Floats Exp(Floats x) {
     series = series * rest + term;
   }
   return underflows ? Floats{} : series * (Floats)((twos + 127) << 23);
+}
+
+INLINE Floats Sigmoid(Floats x) {
+  const Floats small = Exp(x < 0 ? x : -x);
+  return (x < 0 ? small : Splat(1)) / (1 + small);
 }
