@@ -38,6 +38,7 @@ def _print(report: dict[str, Any]) -> None:
             },
             "kv_tokens": worker["kv_tokens"],
             "roofline_ms": worker["roofline_ms"],
+            "most_launches_a_pass": max(each.get("launches", 0) for each in worker["programs"]),
             "programs_compiled": sum("error" not in each for each in worker["programs"]),
         }
     print(f"Compiled with JAX {report['jax']}, and not run. The times are lower bounds.")

@@ -15,6 +15,7 @@ from nebulajax.tools.selftest.run import run_selftest
 _ENGINE_OPTIONS = common.define_engine_flags()
 _OUTPUT = flags.DEFINE_string("output", "report.json", "the file to write")
 _REQUESTS = flags.DEFINE_integer("requests", None, "for the end-to-end run; 512, or 4 on a CPU", 1)
+_MINUTES = flags.DEFINE_float("minutes", 10, "the longest that it may take", 0.01, 1e5)
 _JSON = flags.DEFINE_bool("json", False, "print the report as one JSON object")
 
 
@@ -22,7 +23,7 @@ def main() -> None:
     path, options = common.output_path(_OUTPUT.value), {"load_format": "dummy"} | _ENGINE_OPTIONS()
     config, machine = settle_config(options.pop("config", None), options)
     requests = _REQUESTS.value or (4 if config.platform == "cpu" else 512)
-    for report in run_selftest(config, machine, requests):
+    for report in run_selftest(config, machine, requests, 60 * _MINUTES.value):
         if path:
             path.write_text(json.dumps(report, indent=2) + "\n")
     if _JSON.value:

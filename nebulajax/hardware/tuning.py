@@ -11,8 +11,7 @@ from nebulajax.hardware.cards import MIB
 class Tuning:
     defaults: Mapping[str, Any]  # For the options of `Config` that depend on the platform.
     link_latency_ns: int
-    prefill_tokens: int
-    long_prefill_tokens: int | None = None  # As in `Limits`.
+    prefill_tokens: int  # The largest chunk. Beside running streams it may be smaller.
     bucket_growth: int
     fine_from: int = 2**30  # Larger jobs are bound by arithmetic, so padding costs its full share.
     smallest_tokens: int
@@ -21,16 +20,20 @@ class Tuning:
     greedy_programs: bool = False  # Whether a batch with no sampling has programs of its own.
     scoring_slices: tuple[int, ...]  # The positions that `programs.scoring` takes at a time.
     chunk_bytes: int  # Of one restore.
+    kv_pieces: int = 1  # Of a job's new KV, so that its padding need not cross a link.
     page_table_entries: int = 2**30  # The most that a job's table may have.
+    packed_tile: tuple[int, int] = (
+        1,
+        1,
+    )  # Experts and quantized matrices take whole ones.
 
 
 # The CPU's kernels skip padding, so few buckets do. Its chunks stay in the cache between copies.
-# Its sizes are whole tiles of six rows, and a prefill chunk takes under ten one-row steps.
+# Its sizes are whole tiles of six rows.
 _CPU = Tuning(
     defaults={"max_draft_batch": 32, "max_target_batch": 32},
     link_latency_ns=100_000,
-    prefill_tokens=42,
-    long_prefill_tokens=30,
+    prefill_tokens=162,
     bucket_growth=3,
     smallest_tokens=6,
     smallest_mixed_tokens=54,
@@ -50,10 +53,15 @@ _GPU = Tuning(
     greedy_programs=True,
     scoring_slices=(16, 128),
     chunk_bytes=32 * MIB,
+    kv_pieces=8,
+    packed_tile=(64, 256),
 )
 # The attention kernel keeps the page table in a chip's 1 MiB of scalar memory.
 _TPU = dataclasses.replace(
-    _GPU, defaults={"max_draft_batch": 64, "max_target_batch": 32}, page_table_entries=192 * 1024
+    _GPU,
+    defaults={"max_draft_batch": 64, "max_target_batch": 32},
+    page_table_entries=192 * 1024,
+    packed_tile=(1, 1),
 )
 
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from nebulajax.kv.pages import PAGE_TOKENS, SPARE_PAGE, pages_for
+
 
 class Ragged(NamedTuple):
     starts: Int[Array, " rows"]  # The position of each row's first token.
@@ -36,3 +38,25 @@ def tile(counts: Int[Array, " rows"], total: int, tile_size: int) -> Spread:
     """Cuts each row into tiles of `tile_size` items. The counts add up to at most `total`."""
     rows = min(len(counts), total)
     return spread(-(-counts // tile_size), rows + (total - rows) // tile_size)
+
+
+def locate(
+    batch: Ragged, size: int, ring_pages: int
+) -> tuple[Int[Array, " tokens"], Int[Array, "2 tokens"]]:
+    """Each token's position in its sequence, and its `kv.device.Slots`."""
+    token = spread(batch.counts, size)
+    positions = batch.starts[token.row] + token.within
+    columns = positions // PAGE_TOKENS
+    columns = jnp.stack([columns, columns % ring_pages if ring_pages else columns])
+    pages = jnp.where(token.live, batch.page_table[token.row, columns], SPARE_PAGE)
+    return positions, pages * PAGE_TOKENS + positions % PAGE_TOKENS
+
+
+def within_window(batch: Ragged, size: int, window: int, ring_pages: int) -> Ragged:
+    """As if each row began at the first page that it sees. So no kernel knows of the rest."""
+    passed = jnp.maximum(batch.starts + 1 - window, 0) // PAGE_TOKENS
+    width = min(pages_for(window + size) + 1, batch.page_table.shape[1])
+    columns = passed[:, None] + jnp.arange(width)
+    columns = columns % ring_pages if ring_pages else columns
+    pages = jnp.take_along_axis(batch.page_table, columns, axis=1, mode="clip")
+    return Ragged(batch.starts - passed * PAGE_TOKENS, batch.counts, pages)

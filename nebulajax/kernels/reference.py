@@ -1,8 +1,7 @@
 """The kernels in plain XLA. They run anywhere, and the tuned ones are tested against them."""
 
 import dataclasses
-import math
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +9,36 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from nebulajax.kernels.dequantize import codes_of, dequantize
 from nebulajax.kernels.ragged import Ragged, spread, tile
-from nebulajax.kv.device import ByToken, LayerCache, Layers, Layout, Tokens, read
+from nebulajax.kernels.recurrence import Recalled, recur
+from nebulajax.kv.device import (
+    ByToken,
+    LayerCache,
+    Layers,
+    Layout,
+    Recurrent,
+    Tokens,
+    narrow,
+    read,
+    widen,
+    write,
+)
+from nebulajax.models.operands import Normed, Operand, add_then_norm, computed
+from nebulajax.models.ops import DeltaWeights, Matrix, Sight
+from nebulajax.models.parts import Attention, DeltaNet
+from nebulajax.models.quantized import FLOAT8, Quantized
+from nebulajax.models.rotary import Heads, Projected, split_heads
+from nebulajax.models.sampling import Best, best
+from nebulajax.models.weights import Tensor
 
 MASKED = -1e30  # Finite, so that a query which sees nothing yields no NaN.
 _BLOCK_PAGES = 8
 _MOST_TILE_TOKENS = 16  # Every row is padded to whole tiles.
+_EXPERT_TILE_TOKENS = 64
 
 Queries = Float[Array, "tokens kv_heads group head_dim"]
+Sinks = Float[Array, " heads"] | None
 
 
 def precision_for(dtype: DTypeLike) -> jax.lax.Precision | None:
@@ -30,43 +51,116 @@ class Kernels:
     """The interface and its reference. A platform overrides whatever it does better."""
 
     platform: str
+    plain: tuple[str, ...] = ()  # Those of `TRIED` that are left to the reference.
+
+    TRIED: ClassVar[tuple[str, ...]] = ()  # Its own kernels that `kernels.trials` must pass first.
+
+    @property
+    def is_interpreted(self) -> bool:
+        return bool(self.TRIED) and self.platform == "cpu"
 
     def stored_dtype(self, dtype: DTypeLike) -> np.dtype:
         """For large arrays. JAX 0.10 on the CPU widens a whole bfloat16 array to index it."""
-        as_bits = self.platform == "cpu" and dtype == jnp.bfloat16
+        if dtype == jnp.dtype(FLOAT8):  # Cards before Ada have no such type either.
+            return jnp.dtype(jnp.uint8)
+        as_bits = self.platform == "cpu" and jnp.dtype(dtype) == jnp.bfloat16
         return jnp.dtype(jnp.uint16 if as_bits else dtype)
+
+    def takes_any_rows(self, heads: int, head_dim: int) -> bool:
+        """Whether one call of `attention` serves chunks of prefill and short rows alike."""
+        return False
 
     def layout(self, head_dim: int) -> Layout:
         """Of the cache that `attention` takes."""
         return Layout.BY_TOKEN
 
-    def cache_shapes(
-        self, pages: int, kv_shape: tuple[int, int, int], dtype: DTypeLike
-    ) -> list[jax.ShapeDtypeStruct]:
-        """One for each layer. `pages` includes the spare one."""
-        layers, planes, head_dim = kv_shape
-        shape = self.layout(head_dim).shape(pages, planes, head_dim)
-        return [jax.ShapeDtypeStruct(shape, self.stored_dtype(dtype))] * layers
+    def cache_shape(
+        self, pages: int, kv_heads: int, head_dim: int, dtype: DTypeLike
+    ) -> jax.ShapeDtypeStruct:
+        """Of one layer. `pages` includes the spare one."""
+        shape = self.layout(head_dim).shape(pages, 2 * kv_heads, head_dim)
+        return jax.ShapeDtypeStruct(shape, self.stored_dtype(dtype))
 
-    def place_matrix(self, matrix: Float[np.ndarray, "out in"]) -> Array:
+    def place_matrix(self, matrix: Tensor) -> Matrix:
         """Moves a matrix to the device, in the form that `matmul` and `embed` read."""
         return jax.device_put(matrix)
 
-    def placed_shape(self, matrix: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        """What `place_matrix` would give."""
+    def place_stack(self, matrices: list[Tensor]) -> Matrix:
+        """For `routed`. Each array has `place_matrix`'s end to end, along a new first axis."""
+        return jax.device_put(jax.tree.map(lambda *each: np.stack(each), *matrices))
+
+    def placed_shape(self, matrix: Any, *, in_stack: bool = False) -> Any:
+        """For a matrix of shapes: what `place_matrix` would give, or one of `place_stack`'s."""
         return matrix
 
-    def embed(self, table: Array, token_ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
+    def embed(self, table: Matrix, token_ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
+        if isinstance(table, Quantized):
+            return dequantize(table.map(lambda array: array[token_ids]))
         return table[token_ids]
 
     def matmul(
-        self, x: Float[Array, "tokens in"], matrix: Array, live_tokens: Int[Array, ""]
+        self, x: Operand, matrix: Matrix, live_tokens: Int[Array, ""]
     ) -> Float[Array, "tokens out"]:
         """`x @ matrix.T` in float32. Rows from `live_tokens` on are padding, and may be skipped."""
-        tokens = len(x)
+        tokens = len(x := computed(x))
         if tokens == 1 and self.platform == "cpu":
             x = jnp.pad(x, ((0, 1), (0, 0)))  # XLA's one-row path is many times slower.
-        return _product("ti,oi->to", x, matrix.astype(x.dtype))[:tokens]
+        if not isinstance(matrix, Quantized):
+            return _product("ti,oi->to", x, matrix.astype(x.dtype))[:tokens]
+        # Or XLA would widen many matrices long before it needs them, and run out of memory.
+        return _quantized_product(*jax.lax.optimization_barrier((x, matrix)))[:tokens]
+
+    def routed(
+        self, x: Operand, stack: Matrix, chosen: Int[Array, "tokens k"], live_tokens: Int[Array, ""]
+    ) -> Float[Array, "tokens*k out"]:
+        """As `Ops.routed`. Each step reads one matrix, for a tile of the tokens that chose it."""
+        x, (tokens, each) = computed(x), chosen.shape
+        (count, outputs, *_), size = (
+            jax.tree.leaves(stack)[0].shape,
+            min(tokens, _EXPERT_TILE_TOKENS),
+        )
+        order, counts = by_expert(chosen, live_tokens, count)
+        tiles, firsts = tile(counts, chosen.size, size), jnp.cumsum(counts) - counts
+
+        def multiply(index: Int[Array, ""], out: Array) -> Array:
+            expert, places = tiles.row[index], tiles.within[index] * size + jnp.arange(size)
+            rows = order.at[firsts[expert] + places].get(mode="clip")
+            matrix = jax.tree.map(lambda array: array[expert], stack)
+            product = Kernels.matmul(self, x[rows * len(x) // chosen.size], matrix, live_tokens)
+            rows = jnp.where(places < counts[expert], rows, chosen.size)
+            return out.at[rows].set(product, mode="drop")
+
+        return jax.lax.fori_loop(0, tiles.live.sum(), multiply, jnp.zeros((tokens * each, outputs)))
+
+    def recur(
+        self,
+        spec: DeltaNet,
+        entries: Float[Array, "tokens entry"],
+        weights: DeltaWeights,
+        state: Recurrent,
+        batch: Ragged,
+        tile_tokens: int,
+    ) -> tuple[Recalled, Recurrent]:
+        return recur(spec, entries, weights, state, batch, tile_tokens)
+
+    def norm(self, normed: Normed) -> Float[Array, "... size"]:
+        return normed.compute()
+
+    def add_then_norm(self, branch: Array, normed: Normed) -> tuple[Array, Array | Normed]:
+        return add_then_norm(branch, normed)
+
+    def remember(
+        self, spec: Attention, given: Projected, cache: LayerCache, slots: Int[Array, " tokens"]
+    ) -> tuple[Heads, LayerCache]:
+        """As `Ops.remember`. Reading the old cache afterwards would make XLA copy it."""
+        queries, both = split_heads(spec, given, self.norm)
+        if both is None:
+            return queries, cache
+        kv = jnp.stack(both, axis=2).reshape(len(queries), -1, spec.head_dim)
+        return queries, write(cache, slots, narrow(kv, cache.dtype))
+
+    def best(self, scores: Float[Array, "rows vocab"], live_rows: Int[Array, ""]) -> Best:
+        return best(scores)
 
     def arrange(
         self, shape: tuple[int, ...], cache: LayerCache, batch: Ragged, tile_tokens: int
@@ -75,7 +169,13 @@ class Kernels:
         return batch
 
     def attention(
-        self, queries: Queries, cache: LayerCache, batch: Any, tile_tokens: int
+        self,
+        queries: Queries,
+        cache: LayerCache,
+        batch: Any,
+        tile_tokens: int,
+        sight: Sight,
+        sinks: Sinks = None,
     ) -> Queries:
         """Causal attention over `cache`, which already holds these tokens' own keys and values.
 
@@ -92,6 +192,8 @@ class Kernels:
             batch.page_table[tiles.row],
             positions=batch.starts[tiles.row, None] + in_row,
             contexts=jnp.where(tiles.live, (batch.starts + batch.counts)[tiles.row], 0),
+            sight=sight,
+            sinks=sinks,
         )
         padded = batch._replace(counts=-(-batch.counts // tile_tokens) * tile_tokens)
         token = spread(batch.counts, tokens)
@@ -103,12 +205,31 @@ class Kernels:
         return jnp.stack([read(layer, slots) for layer in layers], axis=1)
 
 
+def by_expert(
+    chosen: Int[Array, "tokens k"], live_tokens: Int[Array, ""], count: int
+) -> tuple[Int[Array, " tokens*k"], Int[Array, " count"]]:
+    """The choices in the order of their experts, with padding last, and how many each has."""
+    flat = jnp.where(jnp.arange(len(chosen))[:, None] < live_tokens, chosen, count).ravel()
+    return jnp.argsort(flat), (flat[:, None] == jnp.arange(count)).sum(axis=0)
+
+
+def scored(products: Array, distances: Array, sight: Sight) -> Array:
+    """`distances` are how far each key lies before its query."""
+    scores, is_seen = products * sight.scale, distances >= 0
+    scores = sight.cap * jnp.tanh(scores / sight.cap) if sight.cap else scores
+    return jnp.where(
+        is_seen & (distances < sight.window) if sight.window else is_seen, scores, MASKED
+    )
+
+
 def _attend_tiles(
     queries: Float[Array, "tiles tokens kv_heads group head_dim"],
     cache: ByToken,
     page_table: Int[Array, "tiles pages"],
     positions: Int[Array, "tiles tokens"],
     contexts: Int[Array, " tiles"],
+    sight: Sight,
+    sinks: Sinks,
 ) -> Float[Array, "tiles tokens kv_heads group head_dim"]:
     """A running softmax over blocks of pages, so cost follows the context and not its limit."""
     tiles, _, kv_heads, _, head_dim = queries.shape
@@ -117,11 +238,11 @@ def _attend_tiles(
     def add_block(block: Int[Array, ""], state: tuple[Array, ...]) -> tuple[Array, ...]:
         peak, total, weighted = state
         pages = page_table.at[:, block * _BLOCK_PAGES + jnp.arange(_BLOCK_PAGES)].get(mode="clip")
-        kv = cache[pages].view(queries.dtype).reshape(tiles, block_tokens, kv_heads, 2, head_dim)
+        kv = widen(cache[pages], queries.dtype).reshape(tiles, block_tokens, kv_heads, 2, head_dim)
         key_positions = block * block_tokens + jnp.arange(block_tokens)
         kv = jnp.where((key_positions < contexts[:, None])[..., None, None, None], kv, 0)
-        scores = _product("tqhgd,tkhd->tqhgk", queries, kv[..., 0, :]) / math.sqrt(head_dim)
-        scores = jnp.where(key_positions <= positions[..., None, None, None], scores, MASKED)
+        products = _product("tqhgd,tkhd->tqhgk", queries, kv[..., 0, :])
+        scores = scored(products, positions[..., None, None, None] - key_positions, sight)
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         decay, weights = jnp.exp(peak - new_peak), jnp.exp(scores - new_peak)
         return (
@@ -131,9 +252,20 @@ def _attend_tiles(
         )
 
     zeros = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
-    start = (zeros + MASKED, zeros, jnp.zeros(queries.shape, jnp.float32))
+    peak = MASKED if sinks is None else sinks.reshape(kv_heads, -1, 1)
+    start = (zeros + peak, zeros + (sinks is not None), jnp.zeros(queries.shape, jnp.float32))
     _, total, weighted = jax.lax.fori_loop(0, -(-contexts.max() // block_tokens), add_block, start)
     return weighted / jnp.maximum(total, 1e-30)
+
+
+def _quantized_product(
+    x: Float[Array, "tokens in"], matrix: Quantized
+) -> Float[Array, "tokens out"]:
+    if matrix.scales.shape[1] > 1 or matrix.offsets is not None or matrix.fine_scales is not None:
+        return _product("ti,oi->to", x, dequantize(matrix).astype(x.dtype))
+    # With the scales outside, XLA can widen the codes within the product.
+    product = _product("ti,oi->to", x, codes_of(matrix).astype(x.dtype))
+    return product * matrix.scales[:, 0].astype(jnp.float32)
 
 
 def _product(form: str, left: Array, right: Array) -> Array:

@@ -6,20 +6,15 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
-from nebulajax.hardware.cards import CARDS
-from nebulajax.kernels.ragged import Ragged
-from nebulajax.kernels.select import select_kernels
+from nebulajax.kernels.ragged import Ragged, within_window
 from nebulajax.kernels.tpu.attention import TpuKernels
 from nebulajax.kv import device
-from tests.support.kernels import NATIVE, NATIVE_NAMES, kernels_named, skip_if_absent
+from nebulajax.models.ops import Sight
+from tests.support.kernels import NATIVE, NATIVE_WIDTHS, kernels_named
 
 PAGES, ROW_PAGES = 70, 12
 # The TPU's own interpreter, which refuses a bad page and gives NaN for a buffer read too early.
 CHECKED_TPU = TpuKernels(platform="cpu", interpret=pltpu.InterpretParams())
-
-
-def checked_kernels(name):
-    return CHECKED_TPU if name == "tpu" else kernels_named(name)
 
 
 def random_case(rng, kv_heads, group, head_dim, dtype, longest):
@@ -40,24 +35,32 @@ def random_case(rng, kv_heads, group, head_dim, dtype, longest):
     return queries.astype(dtype), cache.astype(dtype), batch
 
 
-def attend(kernels, tile_tokens, queries, kv, batch):
-    (shape,) = kernels.cache_shapes(PAGES, (1, *kv.shape[2:]), kv.dtype)
+def attend(kernels, tile_tokens, queries, kv, batch, sight=None, sinks=None):
+    shape = kernels.cache_shape(PAGES, kv.shape[2] // 2, kv.shape[3], kv.dtype)
+    sight = sight or Sight(kv.shape[3] ** -0.5)
+    batch = within_window(batch, len(queries), sight.window, 0) if sight.window else batch
     entries = kv.reshape(-1, *kv.shape[2:]).view(shape.dtype)
     cache = device.write(jnp.zeros_like(shape), jnp.arange(len(entries)), entries)
     arranged = kernels.arrange(queries.shape, cache, batch, tile_tokens)
-    return kernels.attention(queries, cache, arranged, tile_tokens)
+    return kernels.attention(queries, cache, arranged, tile_tokens, sight, sinks)
 
 
-def oracle(queries, cache, batch):
+def oracle(queries, cache, batch, sight=None, sinks=None):
+    scale, window, cap = sight or (cache.shape[3] ** -0.5, None, None)
+    sunk = (
+        np.zeros(queries.shape[1:3]) if sinks is None else np.exp(sinks).reshape(queries.shape[1:3])
+    )
     queries, cache = queries.astype(np.float64), cache.astype(np.float64)
     out, token = np.zeros_like(queries), 0
     for start, count, pages in zip(*batch, strict=True):
         kv = cache[pages].reshape(-1, *cache.shape[2:])
         for position in range(start, start + count):
             for head, group in enumerate(queries[token]):
-                keys, values = (kv[: position + 1, head * 2 + plane] for plane in (0, 1))
-                weights = np.exp(group @ keys.T / keys.shape[1] ** 0.5)
-                out[token, head] = weights @ values / weights.sum(axis=1, keepdims=True)
+                seen = kv[: position + 1][-(window or 0) :]
+                scores = group @ seen[:, 2 * head].T * scale
+                weights = np.exp(cap * np.tanh(scores / cap) if cap else scores)
+                total = weights.sum(axis=1) + sunk[head]
+                out[token, head] = weights @ seen[:, 2 * head + 1] / total[:, None]
             token += 1
     return out
 
@@ -76,7 +79,7 @@ def assert_matches(kernels, kv_heads, group, head_dim, dtype, longest, tile_toke
         )
 
 
-@pytest.mark.parametrize("name", ["xla", *NATIVE_NAMES, "gpu", "tpu"])
+@pytest.mark.parametrize("name", ["xla", *NATIVE_WIDTHS, "tpu"])
 @pytest.mark.parametrize(
     "case",
     [
@@ -92,7 +95,27 @@ def test_matches_a_float64_oracle(name, case):
     assert_matches(kernels_named(name), *case)
 
 
-@pytest.mark.parametrize(("name", "is_tuned"), [("auto", False), ("gpu", False), ("tpu", True)])
+@pytest.mark.parametrize("name", ["xla", *NATIVE_WIDTHS, "tpu"])
+@pytest.mark.parametrize("kv_dtype", [jnp.float16, jnp.float8_e4m3fn])
+def test_a_cache_may_be_narrower_than_the_queries(name, kv_dtype):
+    queries, cache, batch = random_case(np.random.default_rng(0), 2, 1, 64, jnp.float32, 5)
+    cache[:, :, 1] /= 100  # The first head's values are mostly subnormal in FP8.
+    cache = cache.astype(kv_dtype)
+    out = jax.jit(functools.partial(attend, kernels_named(name), 5))(queries, cache, batch)
+    np.testing.assert_allclose(out, oracle(queries, cache, batch), atol=2e-5)
+
+
+@pytest.mark.parametrize("name", ["xla", *NATIVE_WIDTHS, "tpu"])
+@pytest.mark.parametrize(("longest", "sight"), [(5, Sight(0.2, 37, 3.0)), (70, Sight(0.1, 7))])
+def test_windows_caps_and_sinks(name, longest, sight):
+    rng = np.random.default_rng(0)
+    case, sinks = random_case(rng, 2, 3, 64, jnp.float32, longest), rng.normal(size=6).astype("f")
+    attention = functools.partial(attend, kernels_named(name), min(longest, 64), sight=sight)
+    out = jax.jit(attention)(*case, sinks=sinks)
+    np.testing.assert_allclose(out, oracle(*case, sight, sinks), atol=2e-5)
+
+
+@pytest.mark.parametrize(("name", "is_tuned"), [("auto", False), ("tpu", True)])
 def test_heads_of_an_odd_size_fall_back_where_they_must(name, is_tuned):
     case = (2, 2, 18, jnp.float32, 7, 2)
     assert tuned_call(name, *case) == is_tuned
@@ -106,35 +129,17 @@ def tuned_call(name, *case):
     return "paged_attention" in traced or "NebulaAttention" in traced
 
 
-@pytest.mark.parametrize("name", ["gpu", "tpu"])
 @pytest.mark.parametrize("group", range(1, 9))
-def test_the_accelerators_kernels_match_it_over_random_shapes(name, group):
+def test_the_tpus_kernel_matches_it_over_random_shapes(group):
     rng = np.random.default_rng(group)
     kv_heads, longest = int(rng.choice([1, 2, 3])), 9 if group == 4 else int(rng.integers(1, 10))
     dtype = jnp.float32 if group % 3 == 0 else jnp.bfloat16
     head_dim = 64 if group % 2 else 128
-    assert_matches(checked_kernels(name), kv_heads, group, head_dim, dtype, longest, longest)
+    assert_matches(CHECKED_TPU, kv_heads, group, head_dim, dtype, longest, longest)
 
 
-@pytest.mark.parametrize("card", ["rtx4090", "a100", "h100"])
-def test_one_long_row_is_spread_over_every_core_and_a_full_batch_is_not_cut(card):
-    skip_if_absent("gpu")
-    kernels = select_kernels(CARDS[card], "gpu")
-    cache = jnp.zeros((1, 16, 16, 128), jnp.bfloat16)
-
-    @functools.partial(jax.jit, static_argnums=0)
-    def programs(rows, context):
-        batch = Ragged(jnp.full(rows, context), jnp.full(rows, 5), jnp.zeros((rows, 1), int))
-        spans, _, _ = kernels.arrange((5 * rows, 8, 4, 128), cache, batch, 5)
-        return 8 * (spans.first_block < spans.end_block).sum()
-
-    assert programs(1, 4000) >= 2 * CARDS[card].cores
-    assert programs(128, 4000) == 8 * 128
-
-
-@pytest.mark.parametrize("name", ["gpu", "tpu"])
-def test_rows_of_many_blocks(name):
-    kernels = checked_kernels(name)
+def test_rows_of_many_blocks():
+    kernels = CHECKED_TPU
     rng = np.random.default_rng(0)
     cache = rng.normal(size=(PAGES, 16, 2, 64)).astype(np.float32)
     table = np.stack([rng.permutation(PAGES) for _ in range(3)])
@@ -142,22 +147,6 @@ def test_rows_of_many_blocks(name):
     queries = 3 * rng.normal(size=(7, 1, 5, 64)).astype(np.float32)
     out = jax.jit(functools.partial(attend, kernels, 3))(queries, cache, batch)
     np.testing.assert_allclose(out, oracle(queries, cache, batch), atol=2e-5)
-
-
-def test_the_gpu_kernel_reads_each_page_once_for_all_of_a_rows_queries(monkeypatch):
-    pltriton = pytest.importorskip("jax.experimental.pallas.triton")
-    load, read = pltriton.load, []
-
-    def counting_load(ref, *, mask, other):
-        if ref.ref.shape == cache.shape:
-            jax.debug.callback(lambda tokens: read.append(int(tokens)), mask.sum())
-        return load(ref, mask=mask, other=other)
-
-    monkeypatch.setattr(pltriton, "load", counting_load)
-    queries, cache, batch = random_case(np.random.default_rng(0), 2, 3, 32, jnp.float32, 9)
-    jax.jit(functools.partial(attend, kernels_named("gpu"), 9))(queries, cache, batch)
-    jax.effects_barrier()
-    assert sum(read) == cache.shape[2] * (batch.starts + batch.counts)[batch.counts > 0].sum()
 
 
 def test_the_native_kernel_refuses_a_page_outside_the_pool():

@@ -1,246 +1,282 @@
-"""Paged attention for NVIDIA GPUs, in Pallas on its Triton back end.
+"""Paged attention for NVIDIA GPUs.
 
-A tile is some of one row's queries. Its lanes are (token, member of a KV head's group) pairs, so a
-group need not be a power of two, and all the queries of a verify row meet each page in one read.
-A prefill chunk is many tiles, each of which stops at its own last position.
-
-Each tile's context is cut into spans, and one program takes a span for one KV head. The cuts are
-made at run time, to give every core work whether a batch is one long row or many short ones. A
-second kernel merges each token's spans.
+A tile has 64 lanes, each a token and a member of a KV head's group, so all the queries of a verify
+row meet each page in one read, and a chunk of prefill is just more tiles. One program takes a span
+of a tile's context for one KV head. A second kernel merges each token's spans.
 """
 
-import dataclasses
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as pltriton
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int
 
-from nebulajax.hardware.cards import Card
-from nebulajax.kernels.ragged import Ragged, spread, tile
-from nebulajax.kernels.reference import MASKED, Kernels, Queries, precision_for
-from nebulajax.kv.device import LayerCache
+from nebulajax.kernels.gpu import mosaic
+from nebulajax.kernels.gpu.mosaic import ROWS, THREADS, Gpu, Ref, widen_rows
+from nebulajax.kernels.gpu.spans import Spans, TokenSpans, cut
+from nebulajax.kernels.ragged import Ragged
+from nebulajax.kernels.reference import MASKED, Queries, Sinks
+from nebulajax.kv.device import Flat
+from nebulajax.kv.pages import PAGE_TOKENS
+from nebulajax.models.ops import Sight
 
-Ref = Any
-
-_MIN_DOT = 16  # Tensor cores need every dimension of a dot to be at least this.
-_MAX_LANES = 128
-_QUERY_BYTES = 32 * 1024  # Beyond it, a tile's sums no longer fit in registers.
 _PROGRAMS_A_CORE = 4
-_MERGED_SPANS, _MERGED_HEADS = 8, 4  # At a time.
+_STAGES = 2
+_STORED_LANES = 16  # At a time. Most tiles have few that are live.
+_CONVERTED_VALUES = 32 * THREADS  # At a time.
 
 
-class Blocks(NamedTuple):
-    tokens: int  # In a tile.
-    lanes: int
-    keys: int  # In one step of a program's loop.
-    warps: int
-    stages: int  # Of the pipeline that loads later keys meanwhile.
+class Arranged(NamedTuple):
+    spans: Int[Array, "6 spans"]
+    parts: Int[Array, "3 tokens"]
+    page_table: Int[Array, "rows pages"]
 
 
-def blocks_for(card: Card, tile_tokens: int, group: int, head_bytes: int) -> Blocks:
-    """Two programs fit a core's shared memory, so that one can load while the other multiplies."""
-    lanes = min(pl.next_power_of_2(tile_tokens * group), _QUERY_BYTES // head_bytes, _MAX_LANES)
-    lanes = max(lanes, pl.next_power_of_2(group), _MIN_DOT)
-    room = card.shared_bytes // 2 - lanes * head_bytes
-    keys = next((n for n in (64, 32) if 2 * n * head_bytes <= room), _MIN_DOT)
-    # Looking a page up takes a stage and loading it another, so each pair buffers one block.
-    stages = 5 if 4 * keys * head_bytes <= room else 3
-    warps = 8 if lanes * head_bytes > 16 * 1024 else 4
-    return Blocks(min(tile_tokens, lanes // group), lanes, keys, warps, stages)
+def can_attend(heads: int, head_dim: int) -> bool:
+    return head_dim in (64, 128, 256) and heads * head_dim % THREADS == 0
 
 
-class _Spans(NamedTuple):
-    row: Int[Array, " spans"]
-    first_token: Int[Array, " spans"]  # Of its tile, as are the next two.
-    first_position: Int[Array, " spans"]
-    tokens: Int[Array, " spans"]
-    first_block: Int[Array, " spans"]
-    end_block: Int[Array, " spans"]  # The first, for padding.
+def _block_keys(gpu: Gpu, head_dim: int) -> int:
+    """The least that `wgmma` takes. For `mma`, so few that the sums stay in registers."""
+    return 64 if gpu.has_wgmma else 32 // (1 + (head_dim > 128))
 
 
-class _Parts(NamedTuple):
-    """Where each token's results lie."""
-
-    first_span: Int[Array, " tokens"]
-    spans: Int[Array, " tokens"]  # 0 for padding.
-    in_tile: Int[Array, " tokens"]
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class GpuKernels(Kernels):
-    card: Card
-    interpret: bool = False
-
-    def arrange(
-        self, shape: tuple[int, ...], cache: LayerCache, batch: Ragged, tile_tokens: int
-    ) -> Any:
-        tokens, kv_heads, group, head_dim = shape
-        if head_dim < _MIN_DOT or head_dim != pl.next_power_of_2(head_dim):
-            return batch
-        blocks = blocks_for(self.card, tile_tokens, group, head_dim * cache.dtype.itemsize)
-        wanted = pl.cdiv(_PROGRAMS_A_CORE * self.card.cores, kv_heads)
-        spans, parts = _cut(batch, tokens, blocks.tokens, blocks.keys, wanted)
-        # Nothing checks a page id on the device, so a wrong one must still be in bounds.
-        return spans, parts, jnp.clip(batch.page_table, 0, len(cache) - 1)
-
-    def attention(
-        self, queries: Queries, cache: LayerCache, batch: Any, tile_tokens: int
-    ) -> Queries:
-        if isinstance(batch, Ragged):
-            return super().attention(queries, cache, batch, tile_tokens)
-        (spans, parts, page_table), (tokens, kv_heads, group, head_dim) = batch, queries.shape
-        blocks = blocks_for(self.card, tile_tokens, group, head_dim * cache.dtype.itemsize)
-        heads = kv_heads * group
-        partial = (len(spans.row), blocks.tokens, heads)
-        means, log_totals = pl.pallas_call(
-            functools.partial(_attend_span, blocks=blocks),
-            grid=(kv_heads, len(spans.row)),
-            out_shape=[
-                jax.ShapeDtypeStruct((*partial, head_dim), jnp.float32),
-                jax.ShapeDtypeStruct(partial, jnp.float32),
-            ],
-            compiler_params=pltriton.CompilerParams(
-                num_warps=blocks.warps, num_stages=blocks.stages
-            ),
-            interpret=self.interpret,
-            name="paged_attention",
-        )(spans, page_table, queries, cache)
-        merged = pl.pallas_call(
-            _merge_spans,
-            grid=(tokens, pl.cdiv(heads, _MERGED_HEADS)),
-            out_shape=jax.ShapeDtypeStruct((tokens, heads, head_dim), queries.dtype),
-            compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=1),
-            interpret=self.interpret,
-            name="merge_attention",
-        )(parts, means, log_totals)
-        return merged.reshape(queries.shape)
-
-
-def _cut(
-    batch: Ragged, tokens: int, tile_tokens: int, block_keys: int, wanted: int
-) -> tuple[_Spans, _Parts]:
-    """Into about `wanted` spans of equal length, or one for each tile if there are more tiles."""
-    tiles = tile(batch.counts, tokens, tile_tokens)
-    done = tiles.within * tile_tokens
-    first_position = batch.starts[tiles.row] + done
-    count = jnp.minimum(batch.counts[tiles.row] - done, tile_tokens)
-    blocks = jnp.where(tiles.live, -(-(first_position + count) // block_keys), 0)
-    span_blocks = jnp.maximum(-(-blocks.sum() // wanted), 1)
-    cuts = -(-blocks // span_blocks)
-
-    span = spread(cuts, len(cuts) + wanted)
-    first_block = span.within * span_blocks
-    spans = _Spans(
-        row=tiles.row[span.row],
-        first_token=(batch.offsets[tiles.row] + done)[span.row],
-        first_position=first_position[span.row],
-        tokens=count[span.row],
-        first_block=first_block,
-        end_block=jnp.where(span.live, jnp.minimum(first_block + span_blocks, blocks[span.row]), 0),
+def arrange(gpu: Gpu, shape: tuple[int, ...], cache: Flat, batch: Ragged) -> Arranged:
+    tokens, kv_heads, group, head_dim = shape
+    wanted = pl.cdiv(_PROGRAMS_A_CORE * gpu.cores, kv_heads)
+    spans, parts = cut(batch, tokens, ROWS // group, _block_keys(gpu, head_dim), wanted)
+    # Nothing checks a page id on the device, so a wrong one must still be in bounds.
+    return Arranged(
+        jnp.stack(spans), jnp.stack(parts), jnp.clip(batch.page_table, 0, len(cache) - 1)
     )
-    token = spread(jnp.where(tiles.live, count, 0), tokens)
-    first_span = (jnp.cumsum(cuts) - cuts)[token.row]
-    return spans, _Parts(first_span, jnp.where(token.live, cuts[token.row], 0), token.within)
+
+
+def attend(
+    gpu: Gpu, queries: Queries, cache: Flat, batch: Arranged, sight: Sight, sinks: Sinks
+) -> Queries:
+    (tokens, kv_heads, group, head_dim), dtype = queries.shape, queries.dtype
+    by_head = queries.swapaxes(0, 1).reshape(-1, head_dim)
+    by_head = jnp.pad(by_head, ((0, max(ROWS - len(by_head), 0)), (0, 0)))
+    first_lane = functools.partial(_first_lane, tokens=tokens, group=group, lanes=len(by_head))
+    spans, keys = batch.spans.shape[1], _block_keys(gpu, head_dim)
+    stored = (_STAGES, 2, keys, head_dim)
+    # `cp.async` must copy at least four tiles, and a page is two high.
+    tile_bytes = min(head_dim * cache.dtype.itemsize // (1 if gpu.has_tma else 2), 128)
+    means, log_totals = gpu.kernel(
+        functools.partial(_attend_span, gpu, sight, group, first_lane),
+        "paged_attention",
+        {"span": spans, "head": kv_heads},
+        out_type=(
+            jax.ShapeDtypeStruct((spans, kv_heads, ROWS, head_dim), dtype),
+            jax.ShapeDtypeStruct((spans, kv_heads, ROWS), jnp.float32),
+        ),
+        scratch_types=[
+            _Scratch(
+                queries=mosaic.swizzled((ROWS, head_dim), dtype),
+                stored=mosaic.swizzled(stored, cache.dtype, tile_bytes),
+                widened=None
+                if cache.dtype == dtype and tile_bytes == 128
+                else mosaic.swizzled(stored[1:], dtype),
+                weights=None if gpu.has_wgmma else mosaic.swizzled((ROWS, keys), dtype, 2 * keys),
+                barriers=gpu.barriers(2 * keys // PAGE_TOKENS, _STAGES),
+            )
+        ],
+    )(batch.spans, batch.page_table, by_head, cache.reshape(-1, cache.shape[2]))
+    width, heads = max(head_dim, THREADS), kv_heads * group
+    merged = gpu.kernel(
+        functools.partial(_merge_spans, kv_heads, group, head_dim, first_lane),
+        "merge_attention",
+        {"token": tokens, "piece": heads * head_dim // width},
+        out_type=jax.ShapeDtypeStruct((tokens, heads * head_dim), dtype),
+    )(
+        batch.parts,
+        means.ravel(),
+        log_totals.ravel(),
+        jnp.full(heads, MASKED) if sinks is None else sinks,
+    )
+    return merged.reshape(queries.shape)
+
+
+def _first_lane(
+    kv_head: Any, token: Any, *, tokens: int, group: int, lanes: int
+) -> tuple[Any, Any]:
+    """Where a tile's lanes are read from, and its first among them. No read may pass the end."""
+    wanted = (kv_head * tokens + token) * group
+    start = jnp.minimum(wanted, lanes - ROWS)
+    return start, wanted - start
+
+
+class _Scratch(NamedTuple):
+    queries: Ref  # And at the end, the results.
+    stored: Ref  # [stages, keys and values, block, head_dim]
+    widened: Ref  # One stage, if it cannot be multiplied as it is stored.
+    weights: Ref  # `mma` takes them in another layout than it gives.
+    barriers: list[Ref]
 
 
 def _attend_span(
-    spans: _Spans,  # Of references, as are the rest.
-    page_table: Ref,  # [rows, pages]
-    queries: Ref,  # [tokens, kv_heads, group, head_dim]
-    cache: Ref,  # [pages, page_tokens, 2 * kv_heads, head_dim]
-    means: Ref,  # [spans, tile_tokens, heads, head_dim]: attention over the span alone.
-    log_totals: Ref,  # [spans, tile_tokens, heads]: of its weights, to base 2.
-    *,
-    blocks: Blocks,
+    gpu: Gpu,
+    sight: Sight,
+    group: int,
+    first_lane: Any,
+    place: list[Any],
+    spans: Ref,
+    page_table: Ref,
+    queries: Ref,  # [kv_heads * tokens * group, head_dim]
+    cache: Ref,  # [pages * page_tokens, kv_heads * 2 * head_dim]
+    means: Ref,  # [spans, kv_heads, lanes, head_dim]: attention over the span alone.
+    log_totals: Ref,  # [spans, kv_heads, lanes]: of its weights.
+    scratch: _Scratch,
 ) -> None:
-    kv_head, index = pl.program_id(0), pl.program_id(1)
-    span = _Spans(*(column[index] for column in spans))
-    page_tokens, (_, _, group, head_dim), dtype = cache.shape[1], queries.shape, queries.dtype
-    dot = functools.partial(
-        jnp.dot, precision=precision_for(dtype), preferred_element_type=jnp.float32
-    )
+    (index, kv_head), dtype, (*_, keys, head_dim) = place, queries.dtype, scratch.stored.shape
+    span = Spans(*(spans[column, index] for column in range(len(Spans._fields))))
+    context, layout = span.first_position + span.tokens, gpu.sums_layout(dtype)
+    start, shift = first_lane(kv_head, span.first_token)
+    # `mma` holds its right side in each warp's registers, so it takes narrow pieces.
+    piece = head_dim if gpu.has_wgmma else 64
+    pieces = [pl.ds(at, piece) for at in range(0, head_dim, piece)]
 
-    @pl.when(span.first_block < span.end_block)
-    def attend() -> None:
-        lane, dims = jnp.arange(blocks.lanes), jnp.arange(head_dim)[None, :]
-        token, member = jax.lax.div(lane, group), jax.lax.rem(lane, group)
-        live = token < span.tokens  # Idle lanes point past the tile, and must not read or write.
-        tiled = pltriton.load(
-            queries.at[span.first_token + token[:, None], kv_head, member[:, None], dims],
-            mask=live[:, None],
-            other=0.0,
+    def copies(step: Any, slot: Any) -> list[tuple[Ref, Ref]]:
+        pairs = []
+        for nth in range(keys // PAGE_TOKENS):
+            column = (span.first_block + step) * (keys // PAGE_TOKENS) + nth
+            page = page_table[span.row, jnp.minimum(column, lax.div(context - 1, PAGE_TOKENS))]
+            rows = pl.ds(pl.multiple_of(page * PAGE_TOKENS, PAGE_TOKENS), PAGE_TOKENS)
+            for plane in (0, 1):
+                columns = pl.ds(
+                    pl.multiple_of((2 * kv_head + plane) * head_dim, head_dim), head_dim
+                )
+                own = scratch.stored.at[slot, plane, pl.ds(nth * PAGE_TOKENS, PAGE_TOKENS)]
+                pairs.append((cache.at[rows, columns], own))
+        return pairs
+
+    def add_block(step: Any, slot: Any, state: Any) -> Any:
+        (weighted, peak, total), first_key = state, (span.first_block + step) * keys
+        block = _usable(gpu, scratch, slot, context - first_key)
+        pairs = [
+            (scratch.queries.at[:, own], mosaic.transposed(block.at[0, :, own])) for own in pieces
+        ]
+        scores = gpu.multiply_add(gpu.zeros(keys, dtype), pairs) * sight.scale
+        scores = sight.cap * jnp.tanh(scores * (1 / sight.cap)) if sight.cap else scores
+        lane, key = (
+            plgpu.broadcasted_iota(jnp.int32, (ROWS, keys), n, layout=layout) for n in (0, 1)
         )
-        positions, context = span.first_position + token, span.first_position + span.tokens
+        # In lanes, which spares a division.
+        distances = lane - key * group - ((first_key - span.first_position) * group + shift)
+        scores = jnp.where(distances >= 0, scores, MASKED)
+        scores = (
+            jnp.where(distances < sight.window * group, scores, MASKED) if sight.window else scores
+        )
+        new_peak = jnp.maximum(peak, scores.max(axis=1))
+        decay, weights = (
+            jnp.exp(peak - new_peak),
+            jnp.exp(scores - widen_rows(new_peak, keys, layout)),
+        )
+        left = weights.astype(dtype)
+        if not gpu.has_wgmma:
+            scratch.weights[...], left = left, scratch.weights
+        weighted = [
+            gpu.multiply_add(sums * widen_rows(decay, piece, layout), [(left, block.at[1, :, own])])
+            for sums, own in zip(weighted, pieces, strict=True)
+        ]
+        return weighted, new_peak, total * decay + weights.sum(axis=1)
 
-        def add_block(block: Int[Array, ""], state: tuple[Array, ...]) -> tuple[Array, ...]:
-            peak, total, weighted = state
-            key_positions = block * blocks.keys + jnp.arange(blocks.keys)
-            stored = key_positions < context
-            columns = jnp.where(stored, jax.lax.div(key_positions, page_tokens), 0)
-            pages = page_table[span.row, columns][:, None]
-            in_page = jax.lax.rem(key_positions, page_tokens)[:, None]
-            keys, values = (
-                pltriton.load(
-                    cache.at[pages, in_page, 2 * kv_head + plane, dims],
-                    mask=stored[:, None],
-                    other=jnp.zeros((), cache.dtype),
-                ).view(dtype)
-                for plane in (0, 1)
-            )
-            scores = dot(tiled, keys.T) * (math.log2(math.e) / math.sqrt(head_dim))
-            scores = jnp.where(key_positions[None, :] <= positions[:, None], scores, MASKED)
-            new_peak = jnp.maximum(peak, scores.max(axis=1))
-            decay, weights = jnp.exp2(peak - new_peak), jnp.exp2(scores - new_peak[:, None])
+    @pl.when(span.blocks > 0)
+    def attend_span() -> None:
+        # Through registers, since a copy into tiled memory must start at a multiple of 8 rows.
+        scratch.queries[...] = mosaic.load(queries.at[pl.ds(start, ROWS)], layout)
+        gpu.publish()
+        column = plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), layout.reduce(1))
+        empty = [gpu.zeros(piece, dtype) for _ in pieces], column + MASKED, column
+        weighted, peak, total = gpu.pipeline(
+            span.blocks, _STAGES, scratch.barriers, copies, add_block, empty
+        )
+        log_totals[index, kv_head] = peak + jnp.log(total)
+        for sums, own in zip(weighted, pieces, strict=True):
+            scratch.queries[:, own] = (sums * widen_rows(1 / total, piece, layout)).astype(dtype)
+
+        @pl.loop(lax.div(shift, _STORED_LANES), pl.cdiv(shift + span.tokens * group, _STORED_LANES))
+        def store(nth: Any) -> None:
+            lanes = pl.ds(pl.multiple_of(nth * _STORED_LANES, _STORED_LANES), _STORED_LANES)
+            means[index, kv_head, lanes] = mosaic.load(scratch.queries.at[lanes], mosaic.by_rows())
+
+
+def _usable(gpu: Gpu, scratch: _Scratch, slot: Any, valid: Any) -> Ref:
+    """A block in the queries' type. Its values beyond `valid` are zero, as 0 * NaN would not be."""
+    stored, (keys, head_dim) = scratch.stored.at[slot], scratch.stored.shape[2:]
+    block, layout = stored if scratch.widened is None else scratch.widened, mosaic.by_rows()
+
+    def convert(plane: int) -> None:
+        # A whole block of wide heads would push the sums out of the registers.
+        @pl.loop(0, keys, step=(some := min(keys, _CONVERTED_VALUES // head_dim)))
+        def convert_some(first: Any) -> None:
+            rows = pl.ds(pl.multiple_of(first, some), some)
+            values = mosaic.load(stored.at[plane, rows], layout)
+            if values.dtype == jnp.uint8:
+                values = mosaic.from_e4m3(values.astype(jnp.int32))
+            key = plgpu.broadcasted_iota(jnp.int32, (some, head_dim), 0, layout=layout)
+            values = jnp.where(key < valid - first, values.astype(jnp.float32), 0)
+            block[plane, rows] = values.astype(block.dtype)
+
+        gpu.publish()
+
+    if scratch.widened is None:
+        pl.when(valid < keys)(functools.partial(convert, 1))
+    else:
+        convert(0), convert(1)  # type: ignore[func-returns-value]
+    return block
+
+
+def _merge_spans(
+    kv_heads: int,
+    group: int,
+    head_dim: int,
+    first_lane: Any,
+    place: list[Any],
+    parts: Ref,
+    means: Ref,  # Flat, as are the next.
+    log_totals: Ref,
+    sinks: Ref,
+    out: Ref,
+) -> None:
+    """A value for each thread, at least. So a program takes two heads of 64."""
+    (token, piece), width = place, max(head_dim, THREADS)
+    own = TokenSpans(*(parts[column, token] for column in range(len(TokenSpans._fields))))
+    layout = plgpu.Layout.WG_STRIDED((width,), vec_size=width // THREADS)
+
+    def merged(nth: int) -> Array:
+        head = piece * (width // head_dim) + nth
+        kv_head = lax.div(head, group)
+        shift = first_lane(kv_head, token - own.in_tile)[1]
+        lane = kv_head * ROWS + shift + own.in_tile * group + lax.rem(head, group)
+
+        def add_span(span: Any, state: Any) -> Any:
+            (weighted, peak, total), at = state, span * (kv_heads * ROWS) + lane
+            new_peak = jnp.maximum(peak, log_total := log_totals[at])
+            decay, weight = jnp.exp(peak - new_peak), jnp.exp(log_total - new_peak)
+            values = mosaic.load(means.at[pl.ds((at - nth) * head_dim, width)], layout)
             return (
+                weighted * decay + values.astype(jnp.float32) * weight,
                 new_peak,
-                total * decay + weights.sum(axis=1),
-                weighted * decay[:, None] + dot(weights.astype(dtype), values),
+                total * decay + weight,
             )
 
-        zeros = jnp.zeros(blocks.lanes, jnp.float32)
-        start = (zeros + MASKED, zeros, jnp.zeros((blocks.lanes, head_dim), jnp.float32))
-        peak, total, weighted = jax.lax.fori_loop(
-            span.first_block, span.end_block, add_block, start
+        empty = (
+            plgpu.layout_cast(jnp.zeros(width, jnp.float32), layout),
+            sinks[head],
+            jnp.float32(1),
         )
-        head = kv_head * group + member
-        at = means.at[index, token[:, None], head[:, None], dims]
-        pltriton.store(at, weighted / total[:, None], mask=live[:, None])
-        pltriton.store(log_totals.at[index, token, head], peak + jnp.log2(total), mask=live)
-
-
-def _merge_spans(parts: _Parts, means: Ref, log_totals: Ref, out: Ref) -> None:
-    token, (_, heads, head_dim) = pl.program_id(0), out.shape
-    own = _Parts(*(column[token] for column in parts))
-    head = pl.program_id(1) * _MERGED_HEADS + jnp.arange(_MERGED_HEADS)
-    dims = jnp.arange(head_dim)
-
-    def add_spans(step: Int[Array, ""], state: tuple[Array, ...]) -> tuple[Array, ...]:
-        peak, total, weighted = state
-        nth = step * _MERGED_SPANS + jnp.arange(_MERGED_SPANS)[:, None]
-        span, live = own.first_span + nth, (nth < own.spans) & (head < heads)[None, :]
-        logs = pltriton.load(
-            log_totals.at[span, own.in_tile, head[None, :]], mask=live, other=MASKED
+        weighted, _, total = lax.fori_loop(
+            own.first_span, own.first_span + own.spans, add_span, empty
         )
-        values = pltriton.load(
-            means.at[span[:, :, None], own.in_tile, head[None, :, None], dims[None, None, :]],
-            mask=live[:, :, None],
-            other=0.0,
-        )
-        new_peak = jnp.maximum(peak, logs.max(axis=0))
-        decay, weights = jnp.exp2(peak - new_peak), jnp.exp2(logs - new_peak[None, :])
-        return (
-            new_peak,
-            total * decay + weights.sum(axis=0),
-            weighted * decay[:, None] + (weights[:, :, None] * values).sum(axis=0),
-        )
+        return weighted * (1 / total)
 
-    zeros = jnp.zeros(_MERGED_HEADS, jnp.float32)
-    start = (zeros + MASKED, zeros, jnp.zeros((_MERGED_HEADS, head_dim), jnp.float32))
-    _, total, weighted = jax.lax.fori_loop(0, pl.cdiv(own.spans, _MERGED_SPANS), add_spans, start)
-    merged = (weighted / jnp.maximum(total, 1e-30)[:, None]).astype(out.dtype)
-    pltriton.store(out.at[token, head[:, None], dims[None, :]], merged, mask=head[:, None] < heads)
+    values = merged(0)
+    if width > head_dim:
+        is_first = plgpu.broadcasted_iota(jnp.int32, (width,), 0, layout=layout) < head_dim
+        values = jnp.where(is_first, values, merged(1))
+    out[token, pl.ds(piece * width, width)] = values.astype(out.dtype)

@@ -20,8 +20,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Int
 
 from nebulajax.kernels.ragged import Ragged, spread, tile
-from nebulajax.kernels.reference import MASKED, Kernels, Queries, precision_for
+from nebulajax.kernels.reference import MASKED, Kernels, Queries, Sinks, precision_for, scored
 from nebulajax.kv.device import LayerCache, Layout
+from nebulajax.models.ops import Sight
 
 Ref = Any
 
@@ -53,6 +54,8 @@ class _Arranged(NamedTuple):
 class TpuKernels(Kernels):
     interpret: Any = False  # As `pallas_call` takes it.
 
+    TRIED = ("attention",)
+
     def stored_dtype(self, dtype: DTypeLike) -> np.dtype:
         return jnp.dtype(dtype)
 
@@ -62,6 +65,8 @@ class TpuKernels(Kernels):
     def arrange(
         self, shape: tuple[int, ...], cache: LayerCache, batch: Ragged, tile_tokens: int
     ) -> Any:
+        if "attention" in self.plain:
+            return batch
         tile_tokens = min(tile_tokens, _MOST_TILE_TOKENS)
         tiles = tile(batch.counts, shape[0], tile_tokens)
         done = tiles.within * tile_tokens
@@ -83,8 +88,16 @@ class TpuKernels(Kernels):
         )
 
     def attention(
-        self, queries: Queries, cache: LayerCache, batch: Any, tile_tokens: int
+        self,
+        queries: Queries,
+        cache: LayerCache,
+        batch: Any,
+        tile_tokens: int,
+        sight: Sight,
+        sinks: Sinks = None,
     ) -> Queries:
+        if isinstance(batch, Ragged):
+            return super().attention(queries, cache, batch, tile_tokens, sight, sinks)
         _, kv_heads, group, head_dim = queries.shape
         tiles, tile_tokens = batch.tile_sources.shape
         lanes = tile_tokens * group
@@ -92,12 +105,17 @@ class TpuKernels(Kernels):
         tiled = tiled.reshape(tiles, kv_heads, lanes, head_dim)
         tiled = jnp.pad(tiled, ((0, 0), (0, 0), (0, -lanes % _SUBLANES), (0, 0)))
         one_tile = pl.BlockSpec((None, *tiled.shape[1:]), lambda index, *_: (index, 0, 0, 0))
+        peaks = (
+            jnp.full((kv_heads, group), MASKED) if sinks is None else sinks.reshape(kv_heads, -1)
+        )
+        peaks = peaks[:, np.arange(tiled.shape[2]) % group, None]
+        whole = pl.BlockSpec(peaks.shape, lambda *_: (0, 0, 0))
         attended = pl.pallas_call(
-            functools.partial(_attend_tile, group=group),
+            functools.partial(_attend_tile, group=group, sight=sight),
             grid_spec=pltpu.PrefetchScalarGridSpec(
                 num_scalar_prefetch=2,
                 grid=(tiles,),
-                in_specs=[one_tile, pl.BlockSpec(memory_space=pl.ANY)],
+                in_specs=[one_tile, whole, pl.BlockSpec(memory_space=pl.ANY)],
                 out_specs=one_tile,
                 scratch_shapes=[
                     pltpu.VMEM((2, _block_pages(cache), *cache.shape[1:]), cache.dtype),
@@ -108,7 +126,7 @@ class TpuKernels(Kernels):
             compiler_params=pltpu.CompilerParams(dimension_semantics=("arbitrary",)),
             interpret=self.interpret,
             name="paged_attention",
-        )(batch.tiles, batch.page_table, tiled, cache)
+        )(batch.tiles, batch.page_table, tiled, peaks, cache)
         attended = attended[:, :, :lanes].reshape(tiles, kv_heads, tile_tokens, group, head_dim)
         flat = attended[batch.token_tile, :, batch.token_place]
         return jnp.where(batch.is_live[:, None, None, None], flat, 0)
@@ -123,12 +141,14 @@ def _attend_tile(
     tiles: _Tiles,  # Of references, as are the rest.
     page_table: Ref,
     queries: Ref,  # [kv_heads, lanes, head_dim]; a lane is a token and a member of the group.
+    sinks: Ref,  # [kv_heads, lanes, 1]
     cache: Ref,  # [pages, page_tokens, kv_heads * 2 * head_dim]
     out: Ref,  # As the queries.
     buffers: Ref,  # [2, block_pages, *cache.shape[1:]]
     semaphores: Ref,  # [2]
     *,
     group: int,
+    sight: Sight,
 ) -> None:
     index, (kv_heads, lanes, head_dim) = pl.program_id(0), queries.shape
     _, block_pages, page_tokens, _ = buffers.shape
@@ -158,16 +178,17 @@ def _attend_tile(
         copy_block(index, block, wait=True)
         turn, first_key = jax.lax.rem(tiles.first_step[index] + block, 2), block * block_keys
         lane, key = (jax.lax.broadcasted_iota(jnp.int32, (lanes, block_keys), n) for n in (0, 1))
-        is_seen = (first_key + key - tiles.first_position[index]) * group <= lane
+        # In lanes, which spares a division.
+        distances = lane - (first_key + key - tiles.first_position[index]) * group
         stored = first_key + jax.lax.broadcasted_iota(jnp.int32, (block_keys, 1), 0) < context
 
         def add_head(head: int, peak: Array, total: Array, weighted: Array) -> tuple[Array, ...]:
             pair = buffers[turn, :, :, 2 * head * head_dim : 2 * (head + 1) * head_dim]
-            keys, values = jnp.split(pair.reshape(block_keys, -1), 2, axis=1)
+            keys, values = jnp.split(pair.astype(queries.dtype).reshape(block_keys, -1), 2, axis=1)
             # Beyond the context a buffer may hold NaN, which a weight of 0 would not cancel.
             values = jnp.where(stored, values.astype(jnp.float32), 0).astype(values.dtype)
-            scores = dot(queries[head], keys, (((1,), (1,)), ((), ()))) / math.sqrt(head_dim)
-            scores = jnp.where(is_seen, scores, MASKED)
+            products = dot(queries[head], keys, (((1,), (1,)), ((), ())))
+            scores = scored(products, distances, sight._replace(window=(sight.window or 0) * group))
             new_peak = jnp.maximum(peak, scores.max(axis=1, keepdims=True))
             decay, weights = jnp.exp(peak - new_peak), jnp.exp(scores - new_peak)
             added = dot(weights.astype(values.dtype), values, (((1,), (0,)), ((), ())))
@@ -178,8 +199,8 @@ def _attend_tile(
 
     @pl.when(blocks > 0)
     def attend() -> None:
-        zeros = jnp.zeros((lanes, 1), jnp.float32)
-        start = (zeros + MASKED, zeros, jnp.zeros((lanes, head_dim), jnp.float32))
-        sums = jax.lax.fori_loop(0, blocks, add_block, [start] * kv_heads)
+        empty = jnp.ones((lanes, 1), jnp.float32), jnp.zeros((lanes, head_dim), jnp.float32)
+        start = [(sinks[head], *empty) for head in range(kv_heads)]
+        sums = jax.lax.fori_loop(0, blocks, add_block, start)
         for head, (_, total, weighted) in enumerate(sums):
             out[head] = (weighted / total).astype(out.dtype)

@@ -1,6 +1,7 @@
 """A device that is not there, for XLA's real compilers to compile for."""
 
 import contextlib
+import unittest.mock
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,8 +27,19 @@ def absent_devices(card: Card, count: int) -> Iterator[list[Any]]:
     described = jax.sharding.AbstractDevice(card.name, 1, platform)
     mesh = jax.sharding.AbstractMesh((), (), abstract_device=described)
     # A sharded program has a mesh of its own, which names the device.
-    with jax.sharding.use_abstract_mesh(mesh) if count == 1 else contextlib.nullcontext():
+    with (
+        jax.sharding.use_abstract_mesh(mesh) if count == 1 else contextlib.nullcontext(),
+        _as_architecture(card.capability) if card.platform == "gpu" else contextlib.nullcontext(),
+    ):
         yield list(topology.devices[:count])
+
+
+def _as_architecture(capability: tuple[int, int]) -> Any:
+    """With no device Mosaic GPU assumes Hopper, and has no public way to be told otherwise."""
+    from jax.experimental.mosaic.gpu import core, utils
+
+    owner = utils if hasattr(utils, "_infer_arch") else core
+    return unittest.mock.patch.object(owner, "_infer_arch", lambda: capability)
 
 
 def _target_config(card: Card) -> str:

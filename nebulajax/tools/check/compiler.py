@@ -5,9 +5,11 @@ for the job `round` all that a worker has.
 """
 
 import contextlib
+import functools
 import importlib.util
 import json
 import math
+import os
 import re
 import shutil
 import subprocess
@@ -27,7 +29,7 @@ from nebulajax.protocol.messages import Job
 from nebulajax.protocol.start import Setup
 from nebulajax.tools.check.absent import absent_devices
 
-_OUR_KERNELS = ("paged_attention", "merge_attention")
+_MOSAIC_DUMP = "MOSAIC_GPU_DUMP_TO"
 # All that may yield a whole layer of the cache. The contents of a fusion are listed too.
 _IN_PLACE = {
     "parameter",
@@ -36,6 +38,7 @@ _IN_PLACE = {
     "fusion",
     "scatter",
     "dynamic-update-slice",
+    "custom-call",  # Ours write in place. Had they needed a copy, it would be listed.
 }
 
 
@@ -54,6 +57,20 @@ def outside_graphs(thunks: str) -> int:
     return len(re.findall(r"^\d+: k(?!CommandBuffer)", thunks, re.MULTILINE))
 
 
+def launches(thunks: str) -> int:
+    """Those of one pass: the ones that always run, and the inside of the longest loop, once."""
+    own, loops, inside, depth = 0, [0], "", 0
+    for indent, kind in re.findall(r"^( *)\d+: k(\w+)", thunks, re.MULTILINE):
+        inside = inside if len(indent) > depth else ""
+        if not inside and kind in ("While", "Conditional"):
+            inside, depth = kind, len(indent)
+            loops.append(0)
+        elif kind not in ("CommandBuffer", "Sequential"):
+            own, loops[-1] = own + (not inside), loops[-1] + (inside == "While")
+    return own + max(loops)
+
+
+@functools.cache
 def inspect_kernel(ptx: Path) -> dict[str, Any]:
     text = ptx.read_text()
     (architecture,) = re.findall(r"^\.target (\w+)", text, re.MULTILINE)
@@ -74,34 +91,52 @@ def _ptxas() -> str:
     return max(found, default=shutil.which("ptxas") or "ptxas")
 
 
-def _inspect_dump(folder: Path) -> dict[str, Any]:
-    (thunks,) = folder.glob("*thunk_sequence_after_thunk_passes.txt")
+def _inspect_dump(folder: Path, hlo: str) -> dict[str, Any]:
+    """Mosaic compiles each kernel once in a process, so some may be an earlier program's."""
+    (path,) = folder.glob("*thunk_sequence_after_thunk_passes.txt")
+    named = {
+        e: e.stem.rpartition("_")[0] for e in sorted(Path(os.environ[_MOSAIC_DUMP]).glob("*.ptx"))
+    }
     kernels = [
-        {"name": name} | inspect_kernel(path)
-        for path in sorted(folder.glob("*.ptx"))
-        for name in _OUR_KERNELS
-        if re.search(rf"\.entry \w*{name}|// -- Begin function {name}|\"{name}", path.read_text())
+        {"name": name} | inspect_kernel(ptx) for ptx, name in named.items() if f"/{name}/" in hlo
     ]
-    return {"outside_graphs": outside_graphs(thunks.read_text()), "kernels": kernels}
+    thunks = path.read_text()
+    return {
+        "outside_graphs": outside_graphs(thunks),
+        "launches": launches(thunks),
+        "kernels": kernels,
+    }
 
 
 def examine(traced: jax.stages.Traced, platform: str, *models: Programs) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         options = compiler_options(platform)
         if platform == "gpu":
-            options |= {"xla_dump_to": folder, "xla_dump_emitter_re": "ptx"}
+            options["xla_dump_to"] = folder
         compiled = traced.lower().compile(options)
-        facts = _inspect_dump(Path(folder)) if platform == "gpu" else {}
-    memory, hlo = compiled.memory_analysis(), compiled.as_text() or ""
+        memory, hlo = compiled.memory_analysis(), compiled.as_text() or ""
+        facts = _inspect_dump(Path(folder), hlo) if platform == "gpu" else {}
+        facts["needs_attention_kernel"] = any(map(_has_attention_kernel, models))
     assert memory is not None
+    arrays = jax.tree.leaves([own.layers for own in models])
     return facts | {
+        "weight_bytes": sum(
+            each.size * each.dtype.itemsize // own.shards.count
+            for own in models
+            for each in own.weights
+        ),
         "temp_bytes": memory.temp_size_in_bytes,
         "result_bytes": memory.output_size_in_bytes - memory.alias_size_in_bytes,
         "aliased_bytes": memory.alias_size_in_bytes,
-        "pool_bytes": sum(each.size * each.dtype.itemsize for own in models for each in own.layers),
-        "pool_copies": sum(pool_copies(hlo, own.layers[0]) for own in models),
+        "pool_bytes": sum(each.size * each.dtype.itemsize for each in arrays),
+        "pool_copies": sum(pool_copies(hlo, each) for each in set(arrays) if each.ndim > 1),
         "recomputes": bool(re.search(r"\.remat\d* = ", hlo)),
     }
+
+
+def _has_attention_kernel(programs: Programs) -> bool:
+    spec = programs.setup.weights.spec.shard(programs.setup.shards)
+    return any(programs.kernels.takes_any_rows(e.heads, e.head_dim) for e in spec.attentions)
 
 
 def _examine_job(programs: Programs, job: Job, which: str) -> Iterator[dict[str, Any]]:
@@ -113,6 +148,8 @@ def _examine_job(programs: Programs, job: Job, which: str) -> Iterator[dict[str,
     for bucket in own if which == "all" else own[-1:]:
         name = f"{job} {bucket.rows if job is Job.DRAFT else bucket.tokens}"
         facts = examine(programs.trace_job(job, bucket), platform, programs)
+        if job is Job.PREFILL and setup.limits.lag:  # A head's KV needs no attention.
+            facts["needs_attention_kernel"] = False
         yield {"name": name + " greedy" * bucket.greedy} | facts
     sizes = scoring_sizes(setup) if job is Job.VERIFY else ()
     for size in sizes if which == "all" else sizes[-1:]:
@@ -129,7 +166,7 @@ def _examine_round(models: list[Programs], which: str) -> Iterator[dict[str, Any
     for bucket in programs.buckets if which == "all" else programs.buckets[-1:]:
         facts = examine(programs.trace_round(bucket), platform, *models)
         yield {"name": f"round {bucket.tokens}"} | facts
-    size = programs.gather_sizes(role)[-1]
+    size = programs.gather_sizes[-1]
     facts = examine(programs.trace_gather(role, size), platform, programs.target)
     yield {"name": f"write-back {size}"} | facts | {"pool_bytes": 0}
 
@@ -147,4 +184,5 @@ def main(job: str, which: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    with tempfile.TemporaryDirectory() as os.environ[_MOSAIC_DUMP]:
+        main(*sys.argv[1:])

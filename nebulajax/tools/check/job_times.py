@@ -1,7 +1,12 @@
 """The roofline of a model's largest jobs."""
 
+import math
+
+import numpy as np
+
 from nebulajax.hardware.roofline import least_ns
 from nebulajax.kv.pages import PAGE_TOKENS
+from nebulajax.models.spec import EMBEDDING, HEAD
 from nebulajax.protocol.messages import Job, Role
 from nebulajax.protocol.start import Setup
 
@@ -15,7 +20,18 @@ def full_batch(setup: Setup, job: Job, context: int) -> tuple[int, int, int]:
         return 1, min(limits.prefill_tokens, limits.context), 0
     context = max(min(context, limits.context - limits.depth - 2), 0)
     rows = min(limits.batch_rows, max(limits.pages * PAGE_TOKENS // (context + PAGE_TOKENS), 1))
+    if limits.lead_pages:
+        rows = min(rows, limits.lead_capacity // min(limits.lead_pages, context // PAGE_TOKENS + 2))
     return rows, 1 if job is Job.DRAFT else limits.depth + 1, context
+
+
+def state_bytes(setup: Setup, length: int) -> int:
+    """What a pass reads of one request's KV and state. It writes a recurrent state too."""
+    spec, size = setup.weights.spec, np.dtype(setup.kv_dtype or setup.dtype).itemsize
+    seen = [
+        own.kv_heads * own.head_dim * min(length, own.window or length) for own in spec.attentions
+    ]
+    return 2 * size * sum(seen) + 2 * spec.state_bytes(0)
 
 
 def roofline_ms(setup: Setup, job: Job, context: int) -> float:
@@ -25,19 +41,19 @@ def roofline_ms(setup: Setup, job: Job, context: int) -> float:
     """
     weights, card, spec = setup.weights, setup.card, setup.weights.spec
     rows, each, context = full_batch(setup, job, context)
-    table = spec.vocab_size * spec.hidden_size
-    body = spec.parameters - table * (1 if spec.tied_embeddings else 2)
+    passes = 1 if job is not Job.DRAFT or spec.block else setup.limits.depth
+    each, shapes = (job is Job.DRAFT and spec.block) or each, spec.tensor_shapes()
+    names = [name for name in (EMBEDDING, HEAD) if name in shapes]
+    tables = [math.prod(shapes[name]) for name in names]
+    table_bytes = [weights.bytes_of(name, shapes[name]) for name in names]
+    (nbytes,), parameters = weights.pass_cost([rows * each])
     sampled = rows * each if job is not Job.PREFILL else int(setup.role is Role.TARGET)
-    weight_bytes = weights.stored_bytes(setup.quantization) / spec.parameters
 
-    pairs = rows * each * (context + (each + 1) / 2)
+    seen = [(own, min(context + (each + 1) / 2, own.window or math.inf)) for own in spec.attentions]
+    pairs = rows * each * sum(keys * own.heads * own.head_dim for own, keys in seen)
     pass_ns = (
-        least_ns(card, body * weight_bytes, 2 * body * rows * each)
-        + least_ns(card, table * weight_bytes * bool(sampled), 2 * table * sampled)
-        + least_ns(
-            card,
-            rows * (context + each) * weights.kv_token_bytes(setup.dtype),
-            4 * pairs * spec.layers * spec.heads * spec.head_dim,
-        )
+        least_ns(card, nbytes - sum(table_bytes), 2 * (parameters - sum(tables)) * rows * each)
+        + least_ns(card, table_bytes[-1] * bool(sampled), 2 * tables[-1] * sampled)
+        + least_ns(card, rows * state_bytes(setup, context + each), 4 * pairs)
     )
-    return pass_ns / setup.shards * (setup.limits.depth if job is Job.DRAFT else 1) / 1e6
+    return pass_ns / setup.shards * passes / 1e6

@@ -17,7 +17,7 @@ import msgspec
 from nebulajax.config import check_options, read_config
 from nebulajax.engine.settling import settle_config
 from nebulajax.errors import ConfigError
-from nebulajax.hardware.cards import CARDS, GIB, Device
+from nebulajax.hardware.cards import CARDS, GIB, MIB, Device
 from nebulajax.hardware.discovery import Machine
 from nebulajax.hardware.processes import python_command, worker_environment
 from nebulajax.kv.banks import BANKS
@@ -35,10 +35,13 @@ _MACHINES = {
     "h100": ("h100", 1),
     "h100x8": ("h100", 8),
     "h100x8-32b": ("h100", 8),
+    **{f"h100-{head}": ("h100", 1) for head in ("dspark", "dflash", "eagle3", "mtp")},
+    "h100x8-dspark": ("h100", 8),
     "v5e": ("v5e", 4),
     "v5e-8b": ("v5e", 4),
 }
 _HOST_BYTES_A_DEVICE = 64 * GIB
+_VECTOR_BYTES = 64 * MIB  # Norms and biases are widened as they load, which the plan leaves out.
 _MOST_COMPILES = 8  # At once. Each takes a gigabyte or two.
 
 Facts = dict[str, Any]
@@ -113,9 +116,12 @@ def _describe(
             name = f"{owner} {job}" if job is Job.PREFILL else str(job)
             rooflines[name] = roofline_ms(setup, job, context)
         allowed = sum(budget.models[each.role].job_bytes for each in own)
+        planned = sum(budget.models[each.role].weight_bytes for each in own)
         for facts in compiled[msgspec.msgpack.encode(own), job]:
             programs.append(facts := facts | {"name": f"{owner}: {facts['name']}"})
             problems += [f"{facts['name']} {each}" for each in faults_of(facts, setup, allowed)]
+            if allowed and (held := facts.get("weight_bytes", 0)) > planned + _VECTOR_BYTES:
+                problems += [f"{facts['name']} has {held:,} bytes of weights, not {planned:,}"]
             key = job if job == "round" else owner
             temps[key] = max(temps[key], facts.get("temp_bytes", 0))
     temp_bytes = max(temps.pop("round", 0), sum(temps.values()))
@@ -127,7 +133,7 @@ def _describe(
         "weight_bytes": sum(each.weight_bytes for each in allowances),
         "temp_bytes": temp_bytes,
         "staging_bytes": sum(each.staging_bytes for each in allowances),
-        "kv_bytes": sum(tokens * each.token_bytes for each in allowances),
+        "kv_bytes": sum(tokens * each.token_bytes + each.lead.nbytes for each in allowances),
         "kv_tokens": tokens,
         "share_bytes": budget.share_bytes or None,
         "roofline_ms": rooflines,
@@ -151,13 +157,13 @@ def faults_of(facts: Facts, setup: Setup, allowed_bytes: int) -> list[str]:
             needed > allowed_bytes
         )
     attends = not any(word in facts["name"] for word in ("restore", "scoring", "write-back"))
-    if setup.card.platform == "gpu" and setup.kernels != "xla" and attends:
+    if setup.card.platform == "gpu" and attends:
         attention = [each for each in facts["kernels"] if each["name"] == "paged_attention"]
-        faults["lacks the attention kernel"] = not attention
-        faults["spills registers"] = any(each["spill_bytes"] for each in facts["kernels"])
-        # Tensor cores would round float32.
-        is_scalar = not all(each["tensor_cores"] for each in attention)
-        faults["attends without tensor cores"] = is_scalar and setup.dtype != "float32"
+        faults["lacks the attention kernel"] = facts["needs_attention_kernel"] and not attention
+        faults["attends without tensor cores"] = not all(e["tensor_cores"] for e in attention)
+    for kernel in facts.get("kernels", ()):
+        if kernel["spill_bytes"]:
+            faults[f"spills registers in {kernel['name']}"] = True
     return [fault for fault, is_present in faults.items() if is_present]
 
 

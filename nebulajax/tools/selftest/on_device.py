@@ -1,6 +1,6 @@
 """Tests and times one model on this process's device. It reads a `Setup`, and prints JSON.
 
-`python -m nebulajax.tools.selftest.on_device attention|jobs`
+`python -m nebulajax.tools.selftest.on_device kernels|attention|jobs`
 """
 
 import concurrent.futures
@@ -14,21 +14,42 @@ import jax.numpy as jnp
 import msgspec
 import numpy as np
 from jaxtyping import Array
+from msgspec.structs import replace
 
 from nebulajax.kernels.ragged import Ragged
 from nebulajax.kernels.reference import Kernels
-from nebulajax.kernels.select import select_kernels
+from nebulajax.kernels.select import kernels_for, select_kernels
 from nebulajax.kv import device
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
-from nebulajax.programs.compiling import compiler_options
+from nebulajax.models.ops import Sight
+from nebulajax.programs.compiling import with_graphs_if_possible
+from nebulajax.programs.trials import trials_of, with_tried_kernels
 from nebulajax.protocol.messages import Job, Role, RowInput, Sampling
 from nebulajax.protocol.start import Setup
 from nebulajax.tools.bench.profiler import Profiler, median_ms
 from nebulajax.tools.check.job_times import PAPER_CONTEXT, full_batch, roofline_ms
 
+_SUMMED_BYTES = 2 << 30
 _LAYERS = 16  # In one timed program, so that neither its launch nor a cache decides the time.
 _TOLERANCE = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
 _QWEN3_SAMPLING = Sampling(temperature=0.6, top_k=20, top_p=0.95)
+
+
+def kernels(setup: Setup) -> dict[str, Any]:
+    """The trials of a worker's start, and the memory's real bandwidth."""
+    report = {
+        each.kernel: {
+            "ok": not each.fault or "slower" in each.fault,
+            "fault": each.fault,
+            **each.figures,
+        }
+        for each in trials_of(setup)
+    }
+    size = _SUMMED_BYTES // 4 // (8 if setup.card.platform == "cpu" else 1)
+    array, total = jnp.ones(size), jax.jit(jnp.sum)
+    gb_per_s = array.nbytes / median_ms(lambda: total(array).block_until_ready()) / 1e6
+    share = gb_per_s / setup.card.memory_bytes_per_ns
+    return report | {"memory": {"gb_per_s": gb_per_s, "share_of_bandwidth": share}}
 
 
 def attention(setup: Setup) -> dict[str, Any]:
@@ -40,11 +61,20 @@ def attention(setup: Setup) -> dict[str, Any]:
         "one long row": (1, width, 16_384 // scale),
         "prefill": (1, limits.prefill_tokens, 4096 // scale),
     }
-    return {name: _attention_case(setup, *case) for name, case in cases.items()}
+    return with_graphs_if_possible(
+        setup.card.platform,
+        lambda options: {name: _attention_case(setup, *cases[name], options) for name in cases},
+    )
 
 
-def _attention_case(setup: Setup, rows: int, width: int, context: int) -> dict[str, Any]:
-    spec, dtype, row_pages = setup.weights.spec, setup.dtype, pages_for(context + width)
+def _attention_case(
+    setup: Setup, rows: int, width: int, context: int, options: dict[str, Any]
+) -> dict[str, Any]:
+    spec, dtype, row_pages = (
+        setup.weights.spec.attentions[-1],
+        setup.dtype,
+        pages_for(context + width),
+    )
     generator, pages = np.random.default_rng(0), rows * row_pages + 1
     batch = Ragged(
         starts=jnp.asarray(context - generator.integers(0, PAGE_TOKENS, rows)),
@@ -53,21 +83,22 @@ def _attention_case(setup: Setup, rows: int, width: int, context: int) -> dict[s
     )
     shape = (rows * width, spec.kv_heads, spec.heads // spec.kv_heads, spec.head_dim)
     queries = 2 * jax.random.normal(jax.random.key(0), shape, dtype)
-    kv = jax.random.normal(jax.random.key(1), (pages * PAGE_TOKENS, *spec.kv_shape[1:]), dtype)
+    kv = jax.random.normal(
+        jax.random.key(1), (pages * PAGE_TOKENS, 2 * spec.kv_heads, spec.head_dim), dtype
+    )
+    kv = kv.astype(setup.kv_dtype or dtype)
 
     def caches_for(kernels: Kernels, kv: Array, layers: int) -> list[Array]:
-        shapes = kernels.cache_shapes(pages, (layers, *spec.kv_shape[1:]), kv.dtype)
+        shapes = [kernels.cache_shape(pages, spec.kv_heads, spec.head_dim, kv.dtype)] * layers
         slots = jnp.arange(len(kv))
         return [device.write(jnp.zeros_like(each), slots, kv.view(each.dtype)) for each in shapes]
 
     def attend(kernels: Kernels, queries: Array, caches: list[Array], batch: Ragged) -> Array:
         arranged = kernels.arrange(shape, caches[0], batch, width)
         for cache in caches:
-            queries = kernels.attention(queries, cache, arranged, width)
+            queries = kernels.attention(queries, cache, arranged, width, Sight(spec.head_dim**-0.5))
         return queries
 
-    platform = setup.card.platform
-    options = compiler_options(platform)
     run = jax.jit(attend, static_argnums=0, compiler_options=options)
 
     def layer_ms(kernels: Kernels) -> float:
@@ -75,7 +106,7 @@ def _attention_case(setup: Setup, rows: int, width: int, context: int) -> dict[s
         once().block_until_ready()
         return median_ms(lambda: once().block_until_ready()) / _LAYERS
 
-    ours, xla = select_kernels(setup.card, setup.kernels), select_kernels(setup.card, "xla")
+    ours, xla = kernels_for(setup), select_kernels(setup.card, "xla")
     exact = run(xla, queries.astype("float32"), caches_for(xla, kv.astype("float32"), 1), batch)
     error = float(jnp.abs(run(ours, queries, caches_for(ours, kv, 1), batch) - exact).max())
     read_bytes = int((batch.starts + width).sum()) * kv[0].nbytes
@@ -107,6 +138,12 @@ def jobs(setup: Setup) -> dict[str, Any]:
         least_ms = roofline_ms(setup, job, PAPER_CONTEXT)
         shape = "{}x{} at {}".format(*full_batch(setup, job, PAPER_CONTEXT))
         report[name] = {"shape": shape, "ms": ms, "over_roofline": ms / least_ms}
+    for rows in {1, min(32, setup.limits.batch_rows)} if setup.role is Role.TARGET else ():
+        plain = replace(setup, limits=replace(setup.limits, batch_rows=rows, depth=0))
+        rows, _, context = full_batch(plain, Job.VERIFY, PAPER_CONTEXT)
+        ms = profiler.job_ms(profiler.job(Job.VERIFY, [RowInput(context, [1], 1)] * rows))
+        least_ms = roofline_ms(plain, Job.VERIFY, PAPER_CONTEXT)
+        report[f"step of {rows}"] = {"ms": ms, "over_roofline": ms / least_ms}
     return report | {"restore": _overlap(profiler, job_of(profiler.stage, Sampling()), setup)}
 
 
@@ -132,5 +169,6 @@ def _overlap(profiler: Profiler, job: Any, setup: Setup) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    part = {"attention": attention, "jobs": jobs}[sys.argv[1]]
-    print(json.dumps(part(msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Setup))))
+    part = {"kernels": kernels, "attention": attention, "jobs": jobs}[sys.argv[1]]
+    given = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Setup)
+    print(json.dumps(part(given if part is kernels else with_tried_kernels(given))))

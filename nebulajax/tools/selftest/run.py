@@ -1,9 +1,12 @@
 """Tries a config on this machine's devices, from the kernels up. One failure stops nothing."""
 
+import contextlib
 import datetime
 import functools
 import importlib.metadata
 import json
+import signal
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +14,7 @@ import msgspec
 
 from nebulajax.config import Config
 from nebulajax.engine.llm import InternalLLM
-from nebulajax.errors import NebulaError
+from nebulajax.errors import EngineError, NebulaError
 from nebulajax.hardware.discovery import Machine
 from nebulajax.params import SamplingParams
 from nebulajax.planning.plan import WorkerPlan, make_plan
@@ -20,27 +23,39 @@ from nebulajax.text.progress import progress
 from nebulajax.tools.bench.load import EngineSubject, run_load
 from nebulajax.tools.bench.profiling import measure_in_worker
 from nebulajax.tools.bench.prompts import synthetic_prompts
+from nebulajax.tools.selftest import exactness
 
 FILE_VERSION = 1
+_KEPT_S = 20  # For each part that is still to come, and for ending the last.
+_FEW_REQUESTS = (1, 32)
 
 Facts = dict[str, Any]
 
 
-def run_selftest(config: Config, machine: Machine, requests: int) -> Iterator[Facts]:
-    """Yields the report so far, after each part."""
+def run_selftest(
+    config: Config, machine: Machine, requests: int, seconds: float
+) -> Iterator[Facts]:
+    """Yields the report so far, after each part. Those that tell most come first."""
+    end_s = time.monotonic() + seconds
     plan = make_plan(config, machine)
     kinds = {
         (setup.role, setup.card.name): (worker, index)
         for worker in plan.workers
         for index, setup in enumerate(worker.start.setups)
     }
-    parts: dict[str, Callable[[], Facts]] = {
-        f"{role} {part} on {name}": functools.partial(_in_worker, *kinds[role, name], part)
-        for part in ("attention", "jobs")
-        for role, name in kinds
-    }
-    parts["exactness"] = functools.partial(_exactness, config)
+
+    def on_devices(*names: str) -> dict[str, Callable[[], Facts]]:
+        return {
+            f"{role} {part} on {card}": functools.partial(_in_worker, *kinds[role, card], part)
+            for part in names
+            for role, card in kinds
+        }
+
+    parts = on_devices("kernels")
     parts["end to end"] = functools.partial(_end_to_end, config, requests)
+    parts["exactness"] = functools.partial(exactness.in_float32, config)
+    parts["16 bits"] = functools.partial(exactness.in_16_bits, config)
+    parts |= on_devices("attention", "jobs")
     report: Facts = {
         "version": FILE_VERSION,
         "ok": False,
@@ -51,12 +66,28 @@ def run_selftest(config: Config, machine: Machine, requests: int) -> Iterator[Fa
         "parts": {},
     }
     for name, part in progress("Testing", parts.items()):
+        left_s, to_come = end_s - time.monotonic(), len(parts) - len(report["parts"])
         try:
-            report["parts"][name] = part()
+            with _within(max(left_s - _KEPT_S * to_come, left_s / (to_come + 1), 0.01)):
+                report["parts"][name] = part()
         except NebulaError as error:
             report["parts"][name] = {"ok": False, "error": str(error)}
         report["ok"] = len(report["parts"]) == len(parts) and _is_ok(report["parts"])
         yield report
+
+
+@contextlib.contextmanager
+def _within(seconds: float) -> Iterator[None]:
+    def stop(*_: object) -> None:
+        raise EngineError(f"It was stopped after {seconds:.0f} s; run again, or raise --minutes.")
+
+    before = signal.signal(signal.SIGALRM, stop)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
 
 
 def _is_ok(facts: Facts) -> bool:
@@ -68,40 +99,22 @@ def _in_worker(worker: WorkerPlan, model: int, part: str) -> Facts:
     return json.loads(measure_in_worker("selftest.on_device", worker, model, part).splitlines()[-1])
 
 
-def _exactness(config: Config) -> Facts:
-    """The config's own workers, kernels and transfers, against plain XLA on the CPU.
-
-    The models are tiny and in float32, since in bfloat16 rounding alone would change tokens.
-    """
-    small: Facts = {"model": "random:tiny", "dtype": "float32", "max_model_len": 512}
-    small |= {"kv_tokens": 4096, "host_kv_tokens": 8192, "max_target_batch": 4}
-    small["target_devices"] = min(config.target_devices, 2)  # The tiny model has two KV heads.
-    own = msgspec.structs.asdict(config) | small | {"max_draft_batch": 4, "profile": None}
-    own |= {"draft_model": config.draft_model and "random:tiny-draft"}
-    own |= {"policy": "paper", "depth": min(config.max_depth, 4)}  # It restores in every round.
-    prompts = [synthetic_prompts(1, length, length)[0] for length in (1, 16, 17, 90, 200, 400)]
-    params = [
-        SamplingParams(max_tokens=32, ignore_eos=True, seed=n, temperature=n % 2, top_k=20)
-        for n in range(len(prompts))
-    ]
-    outputs = []
-    for options in (own, small | {"platform": "cpu", "kernels": "xla", "target_devices": 1}):
-        with InternalLLM(**options) as llm:
-            results = llm.generate(prompts, params, use_tqdm=False)
-            outputs.append([result.outputs[0].token_ids for result in results])
-    same = sum(ours == theirs for ours, theirs in zip(*outputs, strict=True))
-    return {"ok": same == len(prompts), "requests": len(prompts), "same_tokens": same}
-
-
 def _end_to_end(config: Config, requests: int) -> Facts:
-    """The paper's workload: prompts of 20 tokens, all at once, with 128 new tokens each."""
+    """The paper's workload: prompts of 20 tokens, all at once, with 128 new tokens each.
+
+    Before it come the same for a few requests.
+    """
     params = SamplingParams(max_tokens=128, temperature=0, ignore_eos=True)
     with InternalLLM(**msgspec.structs.asdict(config)) as llm:
         subject = EngineSubject(llm)
-        trace = run_load(subject, synthetic_prompts(requests, 20, seed=0), params)
-        stats = llm.stats()
-    figures = summarize(trace, *window_of(trace, "whole", requests), subject.workers)
-    return figures | {
+
+        def figures(count: int) -> Facts:
+            trace = run_load(subject, synthetic_prompts(count, 20, seed=count), params)
+            return summarize(trace, *window_of(trace, "whole", count), subject.workers)
+
+        found = {f"at {count}": figures(count) for count in _FEW_REQUESTS if count < requests}
+        found, stats = figures(requests) | found, llm.stats()
+    return found | {
         "ok": stats["compiles_after_warmup"] == 0,
         "requests": requests,
         "acceptance": stats["accepted_tokens"] / max(stats["proposed_tokens"], 1),

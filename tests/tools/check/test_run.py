@@ -1,8 +1,10 @@
 """`launch.check`. CI runs it at Qwen3's full size too."""
 
 import json
+from importlib.metadata import entry_points
 
 import pytest
+from transformers import Gemma2Config
 
 from nebulajax import ConfigError
 from nebulajax.hardware.cards import GIB
@@ -23,6 +25,17 @@ def test_check_reports_each_workers_memory():
     (worker,) = report["workers"]
     assert worker["role"] == "target" and worker["weight_bytes"] == 2 * 144_160
     assert worker["temp_bytes"] > 0 and worker["kv_tokens"] == 4 * 2048
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not entry_points(group="jax_plugins"), reason="needs the check extra")
+def test_the_widest_heads_stay_in_an_h100s_registers_with_every_feature(tmp_path):
+    sizes = {"hidden_size": 512, "intermediate_size": 512, "vocab_size": 512, "head_dim": 256}
+    counts = {"num_hidden_layers": 2, "num_attention_heads": 16, "num_key_value_heads": 8}
+    Gemma2Config(**sizes, **counts, sliding_window=1024).save_pretrained(tmp_path)
+    options = ["--cards=h100", "--kv_cache_dtype=fp8", "--kv_tokens=16384", "--mode=plain"]
+    report = json.loads(launch("check", f"--model={tmp_path}", *options, "--json").stdout)
+    assert report["ok"], report["problems"]
 
 
 def test_check_refuses_a_config_that_cannot_fit_in_its_json_too():
@@ -83,6 +96,7 @@ def test_the_roofline_is_the_bytes_read_over_the_bandwidth_or_else_the_arithmeti
 def test_each_fault_of_a_compiled_program_is_reported(changes, fault):
     kernel = {"name": "paged_attention", "spill_bytes": 0, "tensor_cores": True} | changes
     facts = {"name": "verify", "aliased_bytes": 10, "pool_bytes": 10, "pool_copies": 0}
+    facts["needs_attention_kernel"] = True
     facts |= {"recomputes": False, "temp_bytes": 5, "result_bytes": 5, "kernels": [kernel]}
     setup = plan_absent("rtx4090x4", {}, []).workers[-1].start.setups[0]
     found = faults_of(facts | changes, setup, 100)

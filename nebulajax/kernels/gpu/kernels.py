@@ -1,0 +1,107 @@
+"""Chooses between a GPU's own kernels and the reference, for each call."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from nebulajax.kernels.gpu import attention, fused, matmul, packing
+from nebulajax.kernels.gpu.mosaic import ROWS, Gpu
+from nebulajax.kernels.ragged import Ragged
+from nebulajax.kernels.reference import Kernels, Queries, Sinks
+from nebulajax.kv.device import LayerCache, Layout
+from nebulajax.models.operands import Normed, Operand, computed
+from nebulajax.models.ops import Matrix, Sight
+from nebulajax.models.parts import Attention
+from nebulajax.models.quantized import Quantized
+from nebulajax.models.rotary import Heads, Projected
+from nebulajax.models.weights import Tensor
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GpuKernels(Kernels):
+    """For activations of 16 bits. The tensor cores would round float32."""
+
+    gpu: Gpu
+
+    TRIED = ("attention", "add_then_norm", "remember", "matmul", "routed")
+
+    def stored_dtype(self, dtype: Any) -> np.dtype:
+        return Kernels(platform="gpu").stored_dtype(dtype)  # Also where they are interpreted.
+
+    def layout(self, head_dim: int) -> Layout:
+        return Layout.FLAT
+
+    def takes_any_rows(self, heads: int, head_dim: int) -> bool:
+        return "attention" not in self.plain and attention.can_attend(heads, head_dim)
+
+    def arrange(
+        self, shape: tuple[int, ...], cache: LayerCache, batch: Ragged, tile_tokens: int
+    ) -> Any:
+        _, kv_heads, group, head_dim = shape
+        is_own = group <= ROWS and self.takes_any_rows(kv_heads * group, head_dim)
+        return attention.arrange(self.gpu, shape, cache, batch) if is_own else batch
+
+    def attention(
+        self,
+        queries: Queries,
+        cache: LayerCache,
+        batch: Any,
+        tile_tokens: int,
+        sight: Sight,
+        sinks: Sinks = None,
+    ) -> Queries:
+        if isinstance(batch, Ragged):
+            return super().attention(queries, cache, batch, tile_tokens, sight, sinks)
+        return attention.attend(self.gpu, queries, cache, batch, sight, sinks)
+
+    def add_then_norm(self, branch: Array, normed: Normed) -> tuple[Array, Array | Normed]:
+        if "add_then_norm" in self.plain or not fused.can_add_then_norm(branch.shape[1]):
+            return super().add_then_norm(branch, normed)
+        return fused.add_then_norm(self.gpu, branch, normed)
+
+    def remember(
+        self, spec: Attention, given: Projected, cache: LayerCache, slots: Int[Array, " tokens"]
+    ) -> tuple[Heads, LayerCache]:
+        if "remember" in self.plain or not fused.can_remember(spec, given):
+            return super().remember(spec, given, cache, slots)
+        return fused.remember(self.gpu, spec, given, cache, slots)
+
+    def _packs(self, matrix: Any, *, in_stack: bool) -> bool:
+        """A matrix of 16 bits that is no expert's is left to cuBLAS."""
+        if in_stack:
+            return "routed" not in self.plain
+        return isinstance(matrix, Quantized) and "matmul" not in self.plain
+
+    def place_matrix(self, matrix: Tensor) -> Matrix:
+        return jax.device_put(
+            packing.pack(matrix) if self._packs(matrix, in_stack=False) else matrix
+        )
+
+    def place_stack(self, matrices: list[Tensor]) -> Matrix:
+        packs = self._packs(matrices[0], in_stack=True)
+        return super().place_stack([*map(packing.pack, matrices)] if packs else matrices)
+
+    def placed_shape(self, matrix: Any, *, in_stack: bool = False) -> Any:
+        return packing.packed_shape(matrix) if self._packs(matrix, in_stack=in_stack) else matrix
+
+    def embed(self, table: Matrix, token_ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
+        if isinstance(table, Quantized) and self._packs(table, in_stack=False):
+            return packing.rows_of(table, token_ids)
+        return super().embed(table, token_ids)
+
+    def matmul(
+        self, x: Operand, matrix: Matrix, live_tokens: Int[Array, ""]
+    ) -> Float[Array, "tokens out"]:
+        if isinstance(matrix, Quantized) and self._packs(matrix, in_stack=False):
+            return matmul.matmul(self.gpu, computed(x), matrix, live_tokens)
+        return super().matmul(x, matrix, live_tokens)
+
+    def routed(
+        self, x: Operand, stack: Matrix, chosen: Int[Array, "tokens k"], live_tokens: Int[Array, ""]
+    ) -> Float[Array, "tokens*k out"]:
+        if "routed" in self.plain:
+            return super().routed(x, stack, chosen, live_tokens)
+        return matmul.routed(self.gpu, computed(x), stack, chosen, live_tokens)

@@ -1,0 +1,164 @@
+"""Products with packed matrices, and with experts', on NVIDIA GPUs.
+
+The weights are the left side, since that one can come from registers: they are unpacked there, and
+never stand at full size in any memory. A program takes 64 outputs for one tile of tokens.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int
+
+from nebulajax.kernels.gpu import mosaic
+from nebulajax.kernels.gpu.mosaic import ROWS, Gpu, Ref
+from nebulajax.kernels.gpu.packing import BLOCK, GROUPS, weights_of
+from nebulajax.kernels.ragged import spread, tile
+from nebulajax.kernels.reference import by_expert
+from nebulajax.models.ops import Matrix
+from nebulajax.models.quantized import GROUP, Quantized
+
+_STAGES = 2
+_PROGRAMS_A_CORE = 3
+
+
+def matmul(
+    gpu: Gpu, x: Float[Array, "tokens in"], matrix: Quantized, live_tokens: Int[Array, ""]
+) -> Array:
+    size = _tile_size(gpu, len(x))
+    experts = jnp.where(jnp.arange(0, len(x), size) < live_tokens, 0, -1)
+    stack = jax.tree.map(lambda array: array[None], matrix._replace(order=None))
+    return _multiply(gpu, x, stack, experts, size)[: len(x)]
+
+
+def routed(
+    gpu: Gpu, x: Array, stack: Matrix, chosen: Int[Array, "tokens k"], live_tokens: Int[Array, ""]
+) -> Float[Array, "tokens*k out"]:
+    """The choices are sorted by expert, and each expert's are padded to whole tiles."""
+    count = len(jax.tree.leaves(stack)[0])
+    size = _tile_size(gpu, min(len(chosen), 2 * chosen.size // count))
+    order, counts = by_expert(chosen, live_tokens, count)
+    tiles, firsts = tile(counts, chosen.size, size), jnp.cumsum(counts) - counts
+    places = (firsts[tiles.row] + tiles.within * size)[:, None] + jnp.arange(size)
+    gathered = x[order.at[places.ravel()].get(mode="clip") * len(x) // chosen.size]
+    products = _multiply(gpu, gathered, stack, jnp.where(tiles.live, tiles.row, -1), size)
+    padded, ranked = -(-counts // size) * size, spread(counts, chosen.size)
+    sources = (
+        jnp.zeros_like(order)
+        .at[order]
+        .set((jnp.cumsum(padded) - padded)[ranked.row] + ranked.within)
+    )
+    return products[sources]
+
+
+def _tile_size(gpu: Gpu, tokens: int) -> int:
+    return min(max(pl.next_power_of_2(max(tokens, 1)), 16), 64 if gpu.has_wgmma else 32)
+
+
+def _multiply(gpu: Gpu, x: Array, stack: Any, experts: Int[Array, " tiles"], size: int) -> Array:
+    """Each tile of `x` by its expert's matrix, or by none for -1. A small matrix is cut along its
+    inputs too, so that every core has work."""
+    is_packed = isinstance(stack, Quantized)
+    outputs, blocks = (
+        stack.codes[0].shape[1:3]
+        if is_packed
+        else (stack.shape[1] // ROWS, stack.shape[2] // BLOCK)
+    )
+    wanted = _PROGRAMS_A_CORE * gpu.cores // (outputs * len(experts))
+    cuts = max(
+        each for each in range(1, max(min(wanted, blocks // 2), 1) + 1) if blocks % each == 0
+    )
+    x = jnp.pad(x, ((0, len(experts) * size - len(x)), (0, blocks * BLOCK - x.shape[1])))
+    products = gpu.kernel(
+        functools.partial(_multiply_tile, gpu, blocks // cuts),
+        "packed_matmul",
+        {"outputs": outputs, "cut": cuts, "tile": len(experts)},
+        out_type=jax.ShapeDtypeStruct((cuts, len(experts), outputs * ROWS, size), jnp.float32),
+        scratch_types=[
+            mosaic.swizzled((_STAGES, size, BLOCK), x.dtype, 2 * GROUP),
+            gpu.barriers(1, _STAGES),
+        ],
+    )(experts, x, stack)
+    return products.sum(axis=0).swapaxes(1, 2).reshape(len(x), -1)
+
+
+def _multiply_tile(
+    gpu: Gpu,
+    steps: int,
+    place: list[Any],
+    experts: Ref,
+    x: Ref,
+    stack: Any,
+    out: Ref,
+    inputs: Ref,
+    barriers: list[Ref],
+) -> None:
+    (outputs, cut, index), size, dtype = place, inputs.shape[1], x.dtype
+    expert, layout, blocks = experts[index], gpu.left_layout(dtype), x.shape[1] // BLOCK
+    rows = pl.ds(pl.multiple_of(outputs * ROWS, ROWS), ROWS)
+    is_packed = isinstance(stack, Quantized)
+
+    def block_of(step: Any) -> Any:
+        return cut * steps + jnp.minimum(step, steps - 1)
+
+    def copies(step: Any, slot: Any) -> list[tuple[Ref, Ref]]:
+        tokens = pl.ds(pl.multiple_of(index * size, size), size)
+        return [
+            (
+                x.at[tokens, pl.ds(pl.multiple_of(block_of(step) * BLOCK, BLOCK), BLOCK)],
+                inputs.at[slot],
+            )
+        ]
+
+    def words_of(step: Any) -> Any:
+        if not is_packed:
+            return ()
+        own = (expert, outputs, block_of(step))
+        return jax.tree.map(
+            lambda ref: mosaic.load(ref.at[own], layout).astype(jnp.int32), stack.codes
+        )
+
+    def left(step: Any, words: Any, group: int) -> Array:
+        first = block_of(step) * BLOCK + group * GROUP
+        if not is_packed:
+            return mosaic.load(stack.at[expert, rows, pl.ds(first, GROUP)], layout).astype(dtype)
+
+        def factor(ref: Ref) -> Array:
+            span = blocks * BLOCK // ref.shape[2]
+
+            def at(start: Any) -> Array:
+                own = mosaic.load(ref.at[expert, outputs, lax.div(start, span)], layout.reduce(1))
+                return mosaic.widen_rows(own.astype(jnp.float32), GROUP, layout)
+
+            if span >= GROUP:
+                return at(first)
+            column = plgpu.broadcasted_iota(jnp.int32, (ROWS, GROUP), 1, layout=layout)
+            return jnp.where(column < span, at(first), at(first + span))
+
+        return weights_of(stack, words, group, factor).astype(dtype)
+
+    def add_block(step: Any, slot: Any, state: Any) -> Any:
+        (sums, words), next_words = state, words_of(step + 1)  # On their way meanwhile.
+        pairs = [
+            (
+                left(step, words, group),
+                mosaic.transposed(inputs.at[slot, :, pl.ds(group * GROUP, GROUP)]),
+            )
+            for group in range(GROUPS)
+        ]
+        return gpu.multiply_add(sums, pairs), next_words
+
+    @pl.when(expert >= 0)
+    def multiply() -> None:
+        empty = gpu.zeros(size, dtype), words_of(0)
+        out[cut, index, rows] = gpu.pipeline(
+            jnp.int32(steps), _STAGES, barriers, copies, add_block, empty
+        )[0]
+
+    @pl.when(expert < 0)
+    def skip() -> None:
+        out[cut, index, rows] = gpu.zeros(size, dtype)

@@ -1,0 +1,114 @@
+"""A quantized matrix as the GPU's matmul reads it: in tiles of 64 outputs and 256 inputs.
+
+Word i of an output has, in nibble j, the low bits of the code of input 32j + i. So one load gives a
+thread the same place in eight groups, and shifts alone unpack them. The codes' higher bits lie
+likewise in a second array, whose type says how many there are.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from nebulajax.kernels.gpu.mosaic import ROWS, from_e4m3
+from nebulajax.models.quantized import GROUP, Quantized, unpack_codes
+
+GROUPS = 8  # In a tile.
+BLOCK = GROUPS * GROUP
+
+_HIGH_TYPES = {5: np.uint8, 6: np.uint16, 8: np.uint32}
+_OF_FLOATS = np.int32
+
+
+def packed_shape(matrix: Any) -> Any:
+    """Factors become `[tiles of outputs, n, 64]`, where n divides the padded inputs."""
+    shape = jax.ShapeDtypeStruct
+    if not isinstance(matrix, Quantized):
+        return shape(
+            (-(-len(matrix) // ROWS) * ROWS, -(-matrix.shape[1] // BLOCK) * BLOCK), matrix.dtype
+        )
+    outputs, groups, width = matrix.codes.shape
+    tiles = (-(-outputs // ROWS), -(-groups // GROUPS), ROWS, GROUP)
+    high = _HIGH_TYPES.get(width // 4) if matrix.codes.dtype == np.uint8 else _OF_FLOATS
+
+    def factor(own: Any) -> Any:
+        span = math.gcd(groups * GROUP // own.shape[1], BLOCK)
+        return shape(
+            (tiles[0], tiles[1] * BLOCK // span if own.shape[1] > 1 else 1, ROWS), own.dtype
+        )
+
+    codes = shape(tiles, np.int32), shape(tiles, high) if high else None
+    return matrix._replace(codes=None).map(factor)._replace(codes=codes)
+
+
+def pack(matrix: Any) -> Any:
+    shapes = packed_shape(matrix)
+    if not isinstance(matrix, Quantized):
+        return _padded(matrix, shapes.shape)
+    (low, high), codes = shapes.codes, unpack_codes(matrix.codes.view(np.uint8))
+    (tiles, blocks, *_), inputs = low.shape, codes.shape[1]
+    codes = _padded(codes, (tiles * ROWS, blocks * BLOCK)).reshape(
+        tiles, ROWS, blocks, GROUPS, GROUP
+    )
+
+    def plane(own: np.ndarray, to: Any) -> np.ndarray:
+        words = np.zeros(to.shape, to.dtype)
+        for group in range(GROUPS):
+            words |= (
+                own[:, :, :, group].swapaxes(1, 2).astype(to.dtype) << group * to.dtype.itemsize
+            )
+        return words
+
+    def factor(own: np.ndarray, to: Any) -> np.ndarray:
+        repeats = (
+            inputs // own.shape[1] // (blocks * BLOCK // to.shape[1]) if to.shape[1] > 1 else 1
+        )
+        own = _padded(own.repeat(repeats, axis=1), (tiles * ROWS, to.shape[1]))
+        return np.ascontiguousarray(own.reshape(tiles, ROWS, -1).swapaxes(1, 2))
+
+    factors = jax.tree.map(factor, matrix[1:5], shapes[1:5])
+    planes = plane(codes & 15, low), high and plane(codes >> 4, high)
+    return Quantized._make([planes, *factors, matrix.order])
+
+
+def _padded(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    return np.pad(array, [(0, size - own) for size, own in zip(shape, array.shape, strict=True)])
+
+
+def weights_of(
+    matrix: Quantized, words: tuple[Array, Any], group: Any, factor: Callable[[Any], Array]
+) -> Array:
+    """One group of a tile's weights, in float32. `words` are in int32, and `factor` reads one."""
+    (low, high), kind = words, matrix.codes[1]
+    extra = 0 if kind is None else kind.dtype.itemsize
+    codes = low >> 4 * group & 15
+    codes = codes | (high >> extra * group & 2**extra - 1) << 4 if extra else codes
+    if extra and kind.dtype == _OF_FLOATS:
+        values = from_e4m3(codes)
+    else:  # Put among a float's last places, which is quicker than a conversion.
+        zero = 2.0**23 + (8 << extra if matrix.offsets is None else 0)
+        values = jax.lax.bitcast_convert_type(codes | 0x4B000000, jnp.float32) - zero
+
+    def product(coarse: Any, fine: Any) -> Array:
+        return factor(coarse) if fine is None else factor(coarse) * factor(fine)
+
+    values *= product(matrix.scales, matrix.fine_scales)
+    return (
+        values if matrix.offsets is None else values - product(matrix.offsets, matrix.fine_offsets)
+    )
+
+
+def rows_of(matrix: Quantized, rows: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
+    tiles, places = jnp.divmod(rows, ROWS)
+    words = jax.tree.map(lambda e: e[tiles, :, places][:, :, None].astype(jnp.int32), matrix.codes)
+    shape = (len(rows), matrix.codes[0].shape[1], GROUPS, GROUP)
+
+    def factor(own: Array) -> Array:
+        wide = own[tiles, :, places].astype(jnp.float32)
+        return wide.repeat(shape[1] * BLOCK // wide.shape[1], axis=1).reshape(shape)
+
+    return weights_of(matrix, words, jnp.arange(GROUPS)[:, None], factor).reshape(len(rows), -1)

@@ -1,0 +1,153 @@
+"""Inputs of a model's own shapes, on which each kernel is held against the reference."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nebulajax.kernels.paged import folded_attention
+from nebulajax.kernels.ragged import Ragged, within_window
+from nebulajax.kernels.reference import Kernels
+from nebulajax.kv import device
+from nebulajax.kv.pages import PAGE_TOKENS, pages_for
+from nebulajax.models.formats.random import random_quantized, random_tensor
+from nebulajax.models.operands import Normed, computed
+from nebulajax.models.ops import Sight
+from nebulajax.models.parts import Attention
+from nebulajax.models.rotary import Projected, rotation_of
+from nebulajax.protocol.start import Setup
+
+_MOST_OUTPUTS, _EXPERTS = 8192, 8
+# So much work that a GPU's cores go round their buffers, where a missing barrier would show.
+_KEYS_A_CORE, _LONG_CONTEXT, _MOST_ROWS = 2048, 4000, 256
+
+
+class Case(NamedTuple):
+    """`run` takes some kernels, and what `inputs` made for them."""
+
+    kernel: str
+    inputs: Callable[[Kernels], tuple[Any, ...]]
+    run: Callable[..., Any]
+
+
+def cases_for(setup: Setup, *, is_small: bool) -> Iterator[Case]:
+    """A few requests that decode, and then a chunk of prefill. An interpreter gets small ones.
+
+    A GPU's attention is also tried under a full load.
+    """
+    spec, width = setup.weights.spec.shard(setup.shards), setup.limits.depth + 1
+    batches = [([2, 1], 20)] if is_small else [([width] * 8, 1000), ([150, 1], 5)]
+    for counts, context in batches:
+        tokens = sum(counts)
+        for own in dict.fromkeys(spec.attentions):
+            if own.shares is None:
+                yield _attention(setup, own, counts, context)
+                yield _remember(setup, own, tokens)
+            if spec.block and not own.window:
+                yield _attention(
+                    setup, folded_attention(own, spec.block), [1] * len(counts), context
+                )
+        yield _add_then_norm(setup, tokens)
+        yield from _products(setup, tokens)
+    for own in dict.fromkeys(spec.attentions) if setup.card.cores and not is_small else ():
+        context = min(own.window or _LONG_CONTEXT, _LONG_CONTEXT)
+        rows = min(setup.card.cores * _KEYS_A_CORE // (own.kv_heads * context) + 1, _MOST_ROWS)
+        yield _attention(setup, own, [1] * rows, context)
+
+
+def _normal(*shape: int, dtype: Any = np.float32) -> np.ndarray:
+    return np.random.default_rng(len(shape)).standard_normal(shape, np.float32).astype(dtype)
+
+
+def _cache(setup: Setup, spec: Attention, pages: int, kernels: Kernels) -> Any:
+    like = kernels.cache_shape(pages, spec.kv_heads, spec.head_dim, setup.kv_dtype or setup.dtype)
+    return _normal(*like.shape, dtype=setup.kv_dtype or setup.dtype).view(like.dtype)
+
+
+def _attention(setup: Setup, spec: Attention, counts: list[int], context: int) -> Case:
+    rows, pages, tokens = len(counts), pages_for(context + max(counts)), sum(counts)
+    shape = (tokens, spec.kv_heads, spec.heads // spec.kv_heads, spec.head_dim)
+    table = 1 + np.random.default_rng(0).permutation(rows * pages).reshape(rows, -1)
+    batch = Ragged(
+        *(jnp.array(e) for e in (context - 3 * np.arange(rows) % context, counts, table))
+    )
+    batch = within_window(batch, tokens, spec.window, 0) if spec.window else batch
+    sight = Sight.of(spec)._replace(scale=3 * spec.head_dim**-0.5)  # So a few keys decide.
+
+    def inputs(kernels: Kernels) -> tuple[Any, ...]:
+        cache = _cache(setup, spec, rows * pages + 1, kernels)
+        arranged = jax.jit(kernels.arrange, static_argnums=(0, 3))(shape, cache, batch, max(counts))
+        sinks = _normal(spec.heads) if spec.has_sinks else None
+        return _normal(*shape, dtype=setup.dtype), cache, arranged, sinks
+
+    def run(kernels: Kernels, queries: Any, cache: Any, arranged: Any, sinks: Any) -> Any:
+        return kernels.attention(queries, cache, arranged, max(counts), sight, sinks)
+
+    return Case("attention", inputs, run)
+
+
+def _remember(setup: Setup, spec: Attention, tokens: int) -> Case:
+    pages = pages_for(tokens) + 1
+
+    def inputs(kernels: Kernels) -> tuple[Any, ...]:
+        slots = np.random.default_rng(0).permutation(pages * PAGE_TOKENS)[:tokens].astype(np.int32)
+        rotation = spec.rope and rotation_of(spec.rope, spec.head_dim, jnp.array(slots))
+        norm = 1 + _normal(spec.head_dim) / 4 if spec.normed else None
+        joined = _normal(tokens, sum(spec.projections.values()))
+        return joined, rotation, norm, _cache(setup, spec, pages, kernels), slots
+
+    def run(kernels: Kernels, joined: Any, rotation: Any, norm: Any, cache: Any, slots: Any) -> Any:
+        given = Projected(joined, setup.dtype, rotation, norm, norm, 1e-6, None)
+        queries, cache = kernels.remember(spec, given, cache, slots)
+        return queries, device.widen(cache, jnp.float32)
+
+    return Case("remember", inputs, run)
+
+
+def _add_then_norm(setup: Setup, tokens: int) -> Case:
+    size = setup.weights.spec.hidden_size
+    given = _normal(tokens, size, dtype=setup.dtype), _normal(1, tokens, size)[0], _normal(size)
+
+    def run(kernels: Kernels, x: Any, branch: Any, scale: Any) -> Any:
+        added, normed = kernels.add_then_norm(branch, Normed(x, scale, 1e-6))
+        return added, computed(normed)
+
+    return Case("add_then_norm", lambda _: given, run)
+
+
+def _products(setup: Setup, tokens: int) -> Iterator[Case]:
+    """The last matrix of each scheme, and the last of the experts."""
+    weights, shapes = setup.weights, setup.weights.spec.shard(setup.shards).tensor_shapes()
+    matrices = [name for name, shape in shapes.items() if len(shape) == 2]
+    kinds = {(weights.schemes.get(name), ".experts." in name): name for name in matrices}
+    for (scheme, is_expert), name in kinds.items():
+        if not (scheme or is_expert):
+            continue
+        shape = (min(shapes[name][0], _MOST_OUTPUTS), shapes[name][1])
+        make: Any = (
+            functools.partial(random_quantized, scheme=scheme)
+            if scheme
+            else functools.partial(random_tensor, dtype=np.dtype(weights.dtype))
+        )
+        made = [make(f"{nth}", shape) for nth in range(_EXPERTS if is_expert else 1)]
+        inputs = functools.partial(
+            _product_inputs, _normal(tokens, shape[1], dtype=setup.dtype), made
+        )
+        yield Case(
+            "routed" if is_expert else "matmul", inputs, functools.partial(_product, shape[0])
+        )
+
+
+def _product_inputs(x: np.ndarray, matrices: list[Any], kernels: Kernels) -> tuple[Any, ...]:
+    if len(matrices) == 1:
+        return x, kernels.place_matrix(matrices[0]), np.int32(len(x))
+    chosen = np.random.default_rng(0).integers(len(matrices), size=(len(x), 2), dtype=np.int32)
+    return x, kernels.place_stack(matrices), chosen, np.int32(len(x))
+
+
+def _product(outputs: int, kernels: Kernels, *given: Any) -> Any:
+    multiply: Any = kernels.matmul if len(given) == 3 else kernels.routed
+    return multiply(*given)[:, :outputs]

@@ -1,0 +1,162 @@
+"""The GPU's kernels under Mosaic's interpreter, which raises at any race. It needs a recent JAX."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.interpreters import mlir
+
+from nebulajax.kernels.gpu import mosaic
+from nebulajax.kernels.gpu.kernels import GpuKernels
+from nebulajax.kernels.ragged import Ragged
+from nebulajax.kernels.reference import Kernels
+from nebulajax.kv.device import widen
+from nebulajax.models.operands import Normed
+from nebulajax.models.ops import Sight
+from nebulajax.models.parts import Attention
+from nebulajax.models.rope import Rope
+from nebulajax.models.rotary import Projected, rotation_of
+from tests.kernels.test_attention import attend, oracle, random_case
+from tests.kernels.test_matmul import SCHEMES, random_matrix
+
+interpreted = pytest.mark.skipif(not mosaic.HAS_INTERPRETER, reason="this JAX has no interpreter")
+BF16, FP8 = jnp.bfloat16, jnp.float8_e4m3fn
+
+
+@functools.cache
+def kernels_with(unit, cores=1):
+    """The interpreter has no `cp.async`, so `mma` is fed as on Blackwell. Nor has it `mma`."""
+    if unit == "mma":
+        from jax._src.pallas.mosaic_gpu.primitives import mma_p
+
+        def multiply_add(sums, left, right):
+            return sums + jnp.dot(left, right, preferred_element_type=sums.dtype)
+
+        mlir.register_lowering(mma_p, mlir.lower_fun(multiply_add, multiple_results=False))
+    options = {"has_wgmma": unit == "wgmma", "has_tma": True}
+    gpu = mosaic.Gpu(cores=cores, interpret=mosaic.checking_interpreter(), **options)
+    return GpuKernels(platform="cpu", gpu=gpu)
+
+
+@interpreted
+@pytest.mark.parametrize(
+    ("unit", "heads", "longest", "kv_dtype", "sight"),
+    [
+        ("wgmma", (1, 5, 128), 14, BF16, Sight(0.1)),
+        ("wgmma", (2, 1, 64), 2, FP8, Sight(0.2, 37, 3.0)),
+        ("wgmma", (1, 2, 256), 1, BF16, Sight(0.05)),
+        ("mma", (1, 2, 256), 1, BF16, Sight(0.05, 20)),
+    ],
+)
+def test_attention(unit, heads, longest, kv_dtype, sight):
+    rng = np.random.default_rng(0)
+    queries, cache, batch = random_case(rng, *heads, BF16, longest)
+    case = queries[: batch.counts.sum() + 1], cache.astype(kv_dtype), batch
+    sinks = rng.normal(size=heads[0] * heads[1]).astype("f") if sight.cap else None
+    attention = functools.partial(attend, kernels_with(unit, cores=2), longest, sight=sight)
+    out = jax.jit(attention)(*case, sinks=sinks)
+    np.testing.assert_allclose(np.float32(out), oracle(*case, sight, sinks), atol=3e-2)
+
+
+@interpreted
+def test_the_interpreter_finds_a_race_if_a_copy_is_not_waited_for(monkeypatch):
+    monkeypatch.setattr(mosaic.plgpu, "barrier_wait", lambda barrier: None)
+    case = random_case(np.random.default_rng(0), 1, 1, 128, BF16, 1)
+    with pytest.raises(Exception, match=r"(?i)race"):
+        jax.jit(functools.partial(attend, kernels_with("wgmma"), 1))(*case).block_until_ready()
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+
+    gpu_callbacks.reset_gpu_interpret_mode_state()
+
+
+@interpreted
+def test_add_then_norm():
+    x, branch, scale = np.random.default_rng(0).normal(size=(3, 2, 384)).astype("f")
+    x = x.astype(BF16)
+    add = kernels_with("wgmma").add_then_norm
+    added, normed = jax.jit(lambda *own: add(own[1], Normed(own[0], own[2], 0.1)))(
+        x, branch, scale[0]
+    )
+    total = np.float32(x) + branch
+    np.testing.assert_allclose(np.float32(added), total, rtol=2**-8)
+    expected = total * scale[0] / np.sqrt((total**2).mean(axis=1, keepdims=True) + 0.1)
+    np.testing.assert_allclose(np.float32(normed), expected, rtol=2**-7)
+
+
+@interpreted
+@pytest.mark.parametrize(
+    ("stored", "share", "changes"),
+    [
+        (BF16, 1.0, {}),
+        (jnp.uint8, 0.25, {"is_gated": True, "values_from_keys": True, "normed": "v"}),
+    ],
+)
+def test_remember(stored, share, changes):
+    """Against the reference in float32, which is held to transformers."""
+    rng, rope = np.random.default_rng(0), Rope(theta=1e4, rotated_share=share)
+    spec = Attention(heads=4, kv_heads=2, head_dim=128, rope=rope, **changes)
+    joined = rng.normal(size=(2, sum(spec.projections.values()))).astype("f")
+    norms = rng.normal(size=(2, 128)).astype("f") ** 3  # Some keys are then subnormal in FP8.
+
+    def remember(kernels, dtype):
+        rotation = rotation_of(rope, 128, jnp.array([3, 900]))
+        given = Projected(
+            jnp.asarray(joined),
+            dtype,
+            rotation,
+            *map(jnp.asarray, norms),
+            1e-6,
+            jnp.array([0.5, 2]),
+        )
+        return kernels.remember(spec, given, jnp.ones((2, 16, 512), stored), jnp.array([30, 7]))
+
+    found = jax.jit(functools.partial(remember, kernels_with("wgmma"), BF16))()
+    for ours, theirs in zip(found, remember(Kernels(platform="gpu"), jnp.float32), strict=True):
+        np.testing.assert_allclose(widen(ours, "f"), widen(theirs, "f"), rtol=2**-7, atol=1e-5)
+
+
+@interpreted
+@pytest.mark.parametrize(("unit", "scheme"), [*(("wgmma", e) for e in SCHEMES), ("mma", "5, fine")])
+def test_matmul(unit, scheme):
+    rng, kernels = np.random.default_rng(0), kernels_with(unit, cores=2)
+    matrix, weights = random_matrix(SCHEMES[scheme], rng, (75, 864 if scheme == "8" else 1024))
+    placed, x = kernels.place_matrix(matrix), rng.normal(size=(5, weights.shape[1])).astype(BF16)
+    shapes = jax.tree.map(lambda e: jax.ShapeDtypeStruct(e.shape, e.dtype), (placed, matrix))
+    assert kernels.placed_shape(shapes[1]) == shapes[0]
+    rows = kernels.embed(placed, jnp.array([0, 1, 74]))[:, : weights.shape[1]]
+    np.testing.assert_allclose(rows, weights[[0, 1, 74]], rtol=1e-6)
+    out = jax.jit(kernels.matmul)(x, placed, np.int32(5))[:, :75]
+    expected = np.float64(x) @ np.float64(weights.astype(BF16)).T
+    np.testing.assert_allclose(out, expected, atol=1e-4 * abs(expected).max())
+
+
+@interpreted
+@pytest.mark.parametrize("scheme", ["5", None])
+def test_routed(scheme):
+    rng, kernels = np.random.default_rng(0), kernels_with("wgmma")
+    matrices, weights = zip(
+        *(random_matrix(SCHEMES["5"], rng, (40, 96)) for _ in range(9)), strict=True
+    )
+    weights = np.stack(weights).astype(BF16)
+    stack = kernels.place_stack(matrices if scheme else list(weights))
+    chosen, x = rng.choice(np.int32([1, 1, 1, 8]), (15, 2)), rng.normal(size=(15, 96)).astype(BF16)
+    out = jax.jit(kernels.routed)(x, stack, chosen, np.int32(14))[:28, :40]
+    expected = np.einsum("ti,tkoi->tko", np.float64(x[:14]), np.float64(weights[chosen[:14]]))
+    np.testing.assert_allclose(out, expected.reshape(28, 40), atol=1e-4 * abs(expected).max())
+
+
+@pytest.mark.parametrize("cores", [108, 132])
+def test_one_long_row_is_spread_over_every_core_and_a_full_batch_is_not_cut(cores):
+    kernels = GpuKernels(platform="gpu", gpu=mosaic.Gpu(cores=cores, has_wgmma=True, has_tma=True))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def programs(rows, context):
+        batch = Ragged(jnp.full(rows, context), jnp.full(rows, 5), jnp.zeros((rows, 1), int))
+        return (
+            8 * (kernels.arrange((5 * rows, 8, 4, 128), np.zeros(1), batch, 5).spans[-1] > 0).sum()
+        )
+
+    assert programs(1, 4000) >= 2 * cores
+    assert programs(128, 4000) == 8 * 128

@@ -1,0 +1,39 @@
+"""On a worker's path, this gives it faulty kernels of each kind, and one that is sound."""
+
+import dataclasses
+import time
+
+import jax
+
+from nebulajax.kernels import select
+from nebulajax.kernels.reference import Kernels
+from nebulajax.programs import trials
+
+
+def _after(seconds, array):
+    return jax.pure_callback(lambda own: time.sleep(seconds) or own, array, array)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Planted(Kernels):
+    TRIED = ("attention", "add_then_norm", "remember", "matmul")
+
+    is_interpreted = False
+
+    def attention(self, queries, cache, batch, *others):
+        if "attention" not in self.plain:  # It does not see a token's own key.
+            batch = batch._replace(starts=batch.starts - 1)
+        return super().attention(queries, cache, batch, *others)
+
+    def add_then_norm(self, branch, normed):
+        own = branch if "add_then_norm" in self.plain else _after(1e6, branch)
+        return super().add_then_norm(own, normed)
+
+    def remember(self, spec, given, cache, slots):
+        return super().remember(
+            spec, given, cache, slots if "remember" in self.plain else _after(0.02, slots)
+        )
+
+
+select.select_kernels = lambda card, choice, plain, **_: Planted(platform="cpu", plain=plain)
+trials._PATIENCE_S["running"] = 5  # noqa: SLF001
