@@ -10,6 +10,7 @@ import numpy as np
 
 FILE = "pytorch_model.bin"
 _DTYPES = {"BFloat16Storage": "bfloat16", "HalfStorage": "float16", "FloatStorage": "float32"}
+_DTYPES |= {"LongStorage": "int64"}
 
 
 class _Describer(pickle.Unpickler):
@@ -33,11 +34,12 @@ def read_header(path: str) -> dict[str, tuple[tuple[int, ...], str]]:
         return {name: (each[3], each[0]) for name, each in _describe(file).items()}
 
 
-def read_tensor(path: str, name: str) -> np.ndarray:
+def read_tensor(path: str, name: str, index: int | None = None) -> np.ndarray:
     with zipfile.ZipFile(path) as file:
         dtype, key, offset, shape, strides = _describe(file)[name]
         content, size = _open(file, f"data/{key}").read(), np.dtype(dtype).itemsize
-    return np.ndarray(shape, dtype, content, offset * size, [n * size for n in strides]).copy()
+    whole = np.ndarray(shape, dtype, content, offset * size, [n * size for n in strides])
+    return (whole if index is None else whole[index]).copy()
 
 
 def _describe(file: zipfile.ZipFile) -> dict[str, Any]:

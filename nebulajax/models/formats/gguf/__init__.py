@@ -1,0 +1,1 @@
+"""llama.cpp's format: one file with a model's config, tokenizer and weights."""

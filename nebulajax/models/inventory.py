@@ -1,0 +1,162 @@
+"""Checks from their headers that a checkpoint's files hold every tensor that its config implies."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nebulajax.errors import ConfigError, one_line
+from nebulajax.models.formats import FORMATS
+from nebulajax.models.methods import METHODS
+from nebulajax.models.naming import View, find_views, other_names
+from nebulajax.models.quantized import FLOAT8, GROUP, Scheme
+from nebulajax.models.spec import EMBEDDING, HEAD, TARGET_OFFSETS, ModelSpec
+from nebulajax.models.weights import Weights
+
+_FLOATS = ("bfloat16", "float16", "float32")
+
+Headers = Mapping[str, tuple[tuple[int, ...], str | Scheme]]
+Settings = dict[str, Any] | None
+
+
+def declared_schemes(
+    spec: ModelSpec, settings: Settings, views: Mapping[str, View] | None = None
+) -> dict[str, Scheme]:
+    """Of the matrices that `quantization_config` may have quantized. The files say which it has."""
+    if not settings:
+        return {}
+    try:
+        if not (method := METHODS.get(name := settings.get("quant_method", "unknown"))):
+            raise ConfigError(
+                f"{name} quantization is not implemented; use {', '.join(METHODS)} or GGUF weights"
+            )
+        found = {
+            name: method.scheme(settings, (views or {}).get(name, View(name, shape)).module)
+            for name, shape in spec.tensor_shapes().items()
+            if len(shape) == 2
+        }
+    except ConfigError:
+        raise
+    except Exception as error:  # Any of its settings may be of the wrong kind.
+        raise ConfigError(f"its quantization_config has a bad value ({one_line(error)})") from None
+    if not (any(found.values()) or spec.head):  # One inside its target is often left out.
+        raise ConfigError(f"its {name} quantization fits none of its matrices")
+    return {name: scheme for name, scheme in found.items() if scheme}
+
+
+def find_weights(spec: ModelSpec, form: str, paths: Sequence[Path], settings: Settings) -> Weights:
+    reader, headers = FORMATS[form], dict[str, tuple[tuple[int, ...], str | Scheme]]()
+    files: dict[str, tuple[str, str]] = {}
+    for path in paths:
+        try:
+            headers |= (header := reader.read_header(str(path)))
+        except Exception as error:  # Each format has its own.
+            raise ConfigError(f"cannot read {path.name} ({error}); download it again") from None
+        files |= {name: (str(path), name) for name in header}
+    for name, other in other_names(headers).items():
+        headers[other], files[other] = headers[name], files[name]
+    views = find_views(spec.replace(tied_embeddings=False), headers)
+    embedding, head = (views[name].name if name in views else name for name in (EMBEDDING, HEAD))
+    if spec.tied_embeddings and head in files:
+        # It may be stored in place of the embedding. If it differs, it is the true head.
+        both = (files.setdefault(embedding, files[head]), files[head])
+        headers.setdefault(embedding, headers[head])
+        is_tied = np.array_equal(*(reader.read_tensor(*each).view(np.uint8) for each in both))
+        spec = spec.replace(tied_embeddings=is_tied)
+    prefix = embedding.removesuffix("embed_tokens.weight")
+
+    def kv_scale(layer: int, part: str) -> float:
+        place = files.get(f"{prefix}layers.{layer}.self_attn.{part}_scale")
+        return (place and float(reader.read_tensor(*place).astype(np.float32).max())) or 1.0
+
+    shared = [layer.attention.shares if layer.attention else None for layer in spec.layers]
+    owners = [at if owner is None else owner for at, owner in enumerate(shared)]
+    scales = tuple((kv_scale(layer, "k"), kv_scale(layer, "v")) for layer in owners)
+    return dataclasses.replace(
+        describe_weights(spec, headers, settings, views),
+        format=form,
+        files=files,
+        kv_scales=scales if set(scales) != {(1.0, 1.0)} else (),
+    )
+
+
+def describe_weights(
+    spec: ModelSpec, headers: Headers, settings: Settings, views: dict[str, View]
+) -> Weights:
+    """The type comes from the files too, since `config.json` may name another or none."""
+    shapes, declared = spec.tensor_shapes(), declared_schemes(spec, settings, views)
+    dtypes, schemes, borrowed = dict[str, str](), dict[str, Scheme](), dict[str, str]()
+    for name, wanted in shapes.items():
+        view = views.get(name) or View(name, wanted)
+        if spec.head and name in (EMBEDDING, HEAD) and view.name not in headers:
+            borrowed[name] = name
+            continue
+        if name == TARGET_OFFSETS:
+            kind = _kind_of(headers, view.name, wanted, ("int64",))
+        else:
+            kind = _from_parts(headers, view, settings, declared.get(name))
+        if isinstance(kind, str):
+            dtypes[name] = kind
+        elif kind.is_reordered and ".experts." in name:
+            raise ConfigError("experts with reordered inputs (desc_act) are not implemented")
+        elif wanted[1] % GROUP:
+            raise ConfigError(f"{name} has {wanted[1]} inputs, and quantized ones come in 32s")
+        else:
+            schemes[name] = kind
+    _check_experts(dtypes | schemes)
+    matrices = {name: math.prod(shapes[name]) for name in dtypes if len(shapes[name]) == 2}
+    usual = dtypes[max(matrices, key=matrices.__getitem__)] if matrices else "bfloat16"
+    others = {name: dtype for name, dtype in dtypes.items() if dtype != usual}
+    return Weights(
+        spec=spec,
+        dtype=usual,
+        other_dtypes=others,
+        schemes=schemes,
+        settings=settings,
+        views=views,
+        borrowed=borrowed,
+    )
+
+
+def _check_experts(kinds: Mapping[str, str | Scheme]) -> None:
+    for name, kind in kinds.items():
+        if kind != kinds[first := re.sub(r"(?<=\.experts\.)\d+", "0", name)]:
+            raise ConfigError(f"{name} is stored otherwise than {first}; experts must be alike")
+
+
+def _from_parts(headers: Headers, view: View, settings: Any, scheme: Scheme | None) -> str | Scheme:
+    plain_shape = view.stored_shape(view.shape[:: -1 if view.is_transposed else 1])
+    if not scheme:
+        return _kind_of(headers, view.name, plain_shape, _FLOATS)
+    parts = METHODS[settings["quant_method"]].parts(settings, view.module, view.shape)
+    _, scales, *_ = parts
+    if view.part(scales) not in headers and view.name in headers:
+        return _kind_of(headers, view.name, plain_shape, _FLOATS)
+    plain = (FLOAT8,) if scheme.is_float else ("I8",)
+    kinds = {"weight": plain, "_blocks": ("U8",), scales: (*_FLOATS, "U8")}
+    found = {
+        part: _kind_of(headers, view.part(part), view.stored_shape(own), kinds.get(part, ("I32",)))
+        for part, own in parts.items()
+    }
+    is_widened = scheme.scale_dtype != "float16"
+    return scheme if is_widened else dataclasses.replace(scheme, scale_dtype=str(found[scales]))
+
+
+def _kind_of(
+    headers: Headers, name: str, wanted: tuple[int, ...], dtypes: Sequence[str]
+) -> str | Scheme:
+    if name not in headers:
+        raise ConfigError(f"the weights lack {name}; download or export them again")
+    shape, kind = headers[name]
+    if isinstance(kind, str) and kind not in dtypes:
+        raise ConfigError(f"{name} is {kind}, but its config implies {' or '.join(dtypes)}")
+    if shape != wanted and {*shape, *wanted} != {1}:  # A lone scale is saved in any shape.
+        raise ConfigError(
+            f"{name} has shape {shape}, but its config implies {wanted}; "
+            "use the config that belongs to these weights"
+        )
+    return kind

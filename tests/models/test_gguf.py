@@ -1,0 +1,212 @@
+"""GGUF files against llama.cpp's Python package, transformers and SentencePiece."""
+
+import io
+import random
+import types
+from pathlib import Path
+
+import gguf
+import httpx
+import numpy as np
+import pytest
+import sentencepiece
+import torch
+import transformers
+
+from nebulajax import ConfigError
+from nebulajax.models.checkpoint import open_checkpoint
+from nebulajax.models.formats.gguf.tokenizer import read_tokenizer
+from tests.support import gguf_files, hf
+from tests.support.engines import random_prompt
+from tests.support.gguf_files import WIDE, Type, write
+from tests.support.parity import divergence, our_logits, widened
+
+TYPES = ["F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
+PROMPT = random_prompt(40)
+TEXTS = ["Hello,  world!\n\n  It's 12345.67 o'clock\t", " é中文 🙂 x\r\n", "", "a" * 40 + "   "]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return hf.random_model("qwen3", **WIDE)
+
+
+@pytest.fixture(scope="module")
+def file(model, tmp_path_factory):
+    return write(model, tmp_path_factory.mktemp("gguf") / "m-Q4_K_M.gguf", gguf_files.mixed)
+
+
+def refusal(name):
+    with pytest.raises(ConfigError) as caught:
+        open_checkpoint(str(name))
+    assert str(name) in str(caught.value) and "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("kind", TYPES)
+def test_each_type_gives_the_packages_weights_and_stays_packed(model, tmp_path, kind, monkeypatch):
+    monkeypatch.setattr("nebulajax.models.formats.gguf.tensors._SLICE_BYTES", 10_000)
+    path = write(model, tmp_path / "m.gguf", lambda name: Type[kind])
+    theirs = {each.name: each for each in gguf.GGUFReader(path).tensors}
+    weights = open_checkpoint(str(path)).weights
+    ours = widened(weights.read("model.layers.1.mlp.down_proj.weight", ()))
+    expected = gguf.quants.dequantize(theirs["blk.1.ffn_down.weight"].data, Type[kind])
+    np.testing.assert_array_equal(ours, expected)
+    assert 1 <= weights.nbytes / sum(each.n_bytes for each in theirs.values()) < 1.03
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_logits_are_those_of_transformers_on_the_same_file(family, tmp_path):
+    model = hf.random_model(family, tie_word_embeddings=family == "llama", **WIDE)
+    path = write(model, tmp_path / "m.gguf", gguf_files.mixed)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, gguf_file=path.name, dtype=torch.float32
+    )
+    expected = theirs(torch.tensor([PROMPT])).logits[0].detach().numpy()
+    assert expected.std() > 0.5
+    for kernels in ("auto", "xla"):
+        np.testing.assert_allclose(our_logits(path, PROMPT, kernels), expected, atol=3e-4)
+    quick = our_logits(path, PROMPT, kv_dtype="float16", is_exact=False)
+    assert 0 < divergence(expected, quick) < 2e-3
+
+
+def test_rope_scalings_are_those_of_the_config(tmp_path):
+    llama3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "rope_theta": 1e4}
+    llama3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+    model = hf.random_model("llama", rope_parameters=llama3, **WIDE)
+    scaled = model.model.rotary_emb.inv_freq.numpy()
+    divisors = (1e4 ** -(np.arange(64) / 64) / scaled).astype(np.float32)
+    path = write(model, tmp_path / "a.gguf", tensors={"rope_freqs.weight": (divisors, Type.F32)})
+    rope = open_checkpoint(str(path)).weights.spec.attentions[0].rope
+    np.testing.assert_allclose(rope.frequencies(128), scaled, rtol=1e-6)
+
+    yarn = {"type": "yarn", "factor": 4.0, "original_context_length": 512}
+    path = write(model, path, metadata={f"llama.rope.scaling.{key}": yarn[key] for key in yarn})
+    spec = open_checkpoint(str(path)).weights.spec
+    assert (spec.attentions[0].rope.scaling, spec.max_positions) == ("yarn", 2048)
+
+
+def test_smollm2s_tokenizer_and_template_are_rebuilt():
+    theirs = transformers.AutoTokenizer.from_pretrained(hf.SMOL_135M)
+    metadata = gguf_files.vocabulary_of(theirs.backend_tokenizer, len(theirs) + 9, "smollm")
+    metadata |= {"tokenizer.chat_template": theirs.chat_template, "tokenizer.ggml.eos_token_id": 2}
+    ours, endings = read_tokenizer(metadata)
+    assert endings == {0, 2} and ours.backend.get_vocab() == theirs.get_vocab()
+    for text in [*TEXTS, Path(__file__).read_text(), "<|im_start|>a<|im_end|>"]:
+        assert (ids := ours.encode(text, 10**5)) == theirs.encode(text)
+        assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
+    turns = [{"role": "user", "content": "Hi"}]
+    expected = theirs.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
+    assert ours.encode_chat(turns, {}, 99) == expected
+
+
+def test_a_sentencepiece_vocabulary_splits_as_sentencepiece_does():
+    trained, lines = io.BytesIO(), Path(__file__).read_text().splitlines()
+    options = {"model_type": "bpe", "vocab_size": 700, "byte_fallback": True, "minloglevel": 2}
+    options |= {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines), model_writer=trained, **options
+    )
+    theirs, ids = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue()), range(700)
+    own = {"model": "llama", "tokens": [*map(theirs.id_to_piece, ids)], "bos_token_id": 1}
+    own |= {
+        "scores": [*map(theirs.get_score, ids)],
+        "token_type": [2, 3, 3] + [6] * 256 + [1] * 441,
+    }
+    ours, _ = read_tokenizer({f"tokenizer.ggml.{key}": own[key] for key in own})
+    for text in [*TEXTS, *lines]:
+        assert (found := ours.encode(text, 999)) == [1, *theirs.encode(text)]
+        assert ours.decode(found) == text
+
+
+def test_a_file_may_be_named_by_its_folder_its_type_or_any_of_its_shards(model, tmp_path):
+    write(model, tmp_path / "m-F16.gguf", lambda name: Type.F16, split_max_tensors=10)
+    whole = open_checkpoint(str(tmp_path)).weights
+    assert len({path for path, _ in whole.files.values()}) == 3
+    for name, tensor in whole.tensors():
+        np.testing.assert_allclose(tensor, model.get_parameter(name).detach(), atol=1e-3)
+    write(model, tmp_path / "m-BF16.gguf", lambda name: Type.BF16, {"general.sampling.temp": 0.6})
+    for name in (f"{tmp_path}:f16", tmp_path / "m-F16-00002-of-00003.gguf"):
+        assert open_checkpoint(str(name)).weights == whole
+    assert open_checkpoint(f"{tmp_path}:BF16").sampling_defaults == {"temperature": 0.6}
+    assert "It has m-BF16, m-F16" in refusal(tmp_path)
+    assert "no GGUF file for Q4_0" in refusal(f"{tmp_path}:Q4_0")
+    assert "no such file" in refusal(tmp_path / "absent.gguf")
+    (tmp_path / "m-F16-00003-of-00003.gguf").unlink()
+    assert "00003-of-00003.gguf (No such file" in refusal(f"{tmp_path}:F16")
+
+
+def test_a_truncated_or_foreign_file_gets_a_clear_error(file, qwen, tmp_path):
+    content, path = file.read_bytes(), tmp_path / "m.gguf"
+    for size in (4, 20, 300, 3000, len(content) // 2, len(content) - 40):
+        path.write_bytes(content[:size])
+        assert "cut short" in refusal(path)
+    for foreign in (b"", b"<!DOCTYPE html>", (qwen / "model.safetensors").read_bytes()):
+        path.write_bytes(foreign)
+        assert "not a GGUF file" in refusal(path)
+    for version, named in ((b"\1\0\0\0", "version 1"), (b"\0\0\0\3", "big-endian")):
+        path.write_bytes(b"GGUF" + version + content[8:])
+        assert named in refusal(path)
+
+
+def test_a_damaged_header_opens_or_is_refused_but_never_crashes(file, tmp_path):
+    content, rng, refused = file.read_bytes(), random.Random(0), 0
+    header_bytes = gguf.GGUFReader(file).data_offset
+    for turn in range(150):
+        damaged = bytearray(content)
+        damaged[rng.randrange(header_bytes)] = rng.randrange(256)
+        (path := tmp_path / f"{turn}.gguf").write_bytes(damaged)
+        try:
+            open_checkpoint(str(path))
+        except ConfigError:
+            refused += 1
+        path.unlink()
+    assert refused > 75
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"metadata": {"general.architecture": "mamba"}}, "architecture mamba"),
+        ({"metadata": {"qwen3.expert_count": 8}}, "expert_count=8"),
+        ({"metadata": {"qwen3.rope.dimension_count": 8}}, "rope.dimension_count=8"),
+        ({"metadata": {"qwen3.block_count": 3}}, "lack model.layers.2"),
+        ({"metadata": {"tokenizer.ggml.pre": "viking"}}, "viking"),
+        ({"metadata": {"tokenizer.ggml.pre": None}}, "does not name"),
+        ({"metadata": {"tokenizer.ggml.model": "bert"}}, "bert"),
+        ({"tensors": {"blk.0.x.weight": (np.zeros(4, "f4"), Type.F32)}}, "blk.0.x.weight"),
+        ({"tensors": {"x": (np.zeros((1, 110), "u1"), Type.Q3_K)}}, "Q3_K"),
+        ({"tensors": {"x": (np.zeros((1, 136), "u1"), Type.IQ4_XS)}}, "IQ4_XS"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(model, tmp_path, changes, named):
+    assert named in refusal(write(model, tmp_path / "m.gguf", **changes))
+
+
+def test_a_hubs_file_is_judged_by_its_header_and_only_then_downloaded(model, tmp_path, monkeypatch):
+    write(model, tmp_path / "m-q4_0.gguf", lambda name: Type.Q4_0)
+    write(model, tmp_path / "m-Q3_K_M.gguf", tensors={"x": (np.zeros((1, 110), "u1"), Type.Q3_K)})
+    downloads = []
+
+    def download(repo, name, revision):
+        downloads.append((repo, name, revision))
+        return str(tmp_path / name)
+
+    def unreachable(repo, revision):
+        raise httpx.ConnectError("no network")
+
+    in_place = types.SimpleNamespace(open=lambda path, **_: (tmp_path / Path(path).name).open("rb"))
+    names = ["README.md", "mmproj-q4_0.gguf", "m-q4_0.gguf", "m-Q3_K_M.gguf"]
+    names += ["m-q4_0-00001-of-00002.gguf", "m-q4_0-00002-of-00002.gguf", "dflash-m-q4_0.gguf"]
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda repo, revision: names)
+    monkeypatch.setattr("huggingface_hub.HfFileSystem", lambda: in_place)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert "Q3_K tensors are not implemented" in refusal("some/repo:Q3_K_M")
+    assert open_checkpoint("some/repo:Q4_0", dummy=True).weights.schemes and not downloads
+    weights = open_checkpoint("some/repo:Q4_0@v2").weights
+    assert downloads == [("some/repo", "m-q4_0.gguf", "v2")]
+
+    monkeypatch.setattr("huggingface_hub.list_repo_files", unreachable)
+    assert "ConnectError" in refusal("never/cached:Q4_0")
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda repo, **_: str(tmp_path))
+    assert open_checkpoint("once/cached:Q4_0").weights == weights
