@@ -24,7 +24,10 @@ _FOLDERS = [
 ]
 _OPTIONS: list[flags.FlagHolder[Any]] = [
     flags.DEFINE_enum("start", None, ["draft", "target"], "the draft, if there is one"),
-    flags.DEFINE_integer("layers", None, "cut the start down to so many", 1),
+    flags.DEFINE_enum(
+        "head", None, ["dspark"], "train a new head of this kind, and no draft model"
+    ),
+    flags.DEFINE_integer("layers", None, "cut the start down to so many; or a head's, 2", 1),
     flags.DEFINE_integer("samples", None, "answers for each prompt; more if they are few", 1, 1024),
     flags.DEFINE_integer("max_prompt_tokens", 1024, "longer prompts are left out", 1),
     flags.DEFINE_integer("max_tokens", 128, "the most in an answer", 8),
@@ -61,6 +64,12 @@ def main() -> None:
         return
     print(f"Measured on {report['held_out_prompts']} held-out prompts, at depth {report['depth']}:")
     common.print_table(report["drafts"])
+    if fit := report.get("tokens_a_round_on_training_answers"):
+        print(
+            "Tokens a training round: {predicted:.2f} predicted, {served:.2f} served.".format_map(
+                fit
+            )
+        )
     print(f"{report['verdict']}\nThe plot is {options.output / PLOT}.")
     if report["is_better"]:
         print(f"To use it: --draft_model={options.output}")

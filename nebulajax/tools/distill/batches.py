@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from nebulajax.params import MAX_LOGPROBS
-from nebulajax.tools.distill.answers import decode, scan
+from nebulajax.tools.distill.answers import Answer, decode, scan
 
 _OPEN_BATCHES = 16  # While packing.
 
@@ -50,7 +50,15 @@ class TrainingBatches:
         return len(self._packed)
 
     def __getitem__(self, index: int) -> TrainingBatch:
-        size, top = self._tokens, (self._tokens, MAX_LOGPROBS)
+        answers = []
+        with self._path.open("rb") as file:
+            for start, end in self._packed[index]:
+                file.seek(start)
+                answers.append(decode(file.read(end - start)))
+        return self.batch_of(answers)
+
+    def batch_of(self, answers: list[Answer]) -> TrainingBatch:
+        size, top, at = self._tokens, (self._tokens, MAX_LOGPROBS), 0
         ids, positions, sequences = np.zeros((3, size), np.int32)
         batch = TrainingBatch(
             ids,
@@ -60,17 +68,13 @@ class TrainingBatches:
             np.zeros(top, np.int32),
             np.full(top, -np.inf, np.float32),
         )
-        at = 0
-        with self._path.open("rb") as file:
-            for sequence, (start, end) in enumerate(self._packed[index], 1):
-                file.seek(start)
-                answer = decode(file.read(end - start))
-                fed = answer.prompt + answer.tokens[:-1]
-                own, at = slice(at, at + len(fed)), at + len(fed)
-                taught = slice(at - len(answer.tokens), at)
-                ids[own], positions[own], sequences[own] = fed, range(len(fed)), sequence
-                batch.is_taught[taught] = True
-                batch.top_ids[taught], batch.top_logprobs[taught] = answer.likeliest
+        for sequence, answer in enumerate(answers, 1):
+            fed = answer.prompt + answer.tokens[:-1]
+            own, at = slice(at, at + len(fed)), at + len(fed)
+            taught = slice(at - len(answer.tokens), at)
+            ids[own], positions[own], sequences[own] = fed, range(len(fed)), sequence
+            batch.is_taught[taught] = True
+            batch.top_ids[taught], batch.top_logprobs[taught] = answer.likeliest
         return batch
 
 

@@ -1,6 +1,5 @@
 """Cuts a model down to fewer layers, and writes one as an ordinary Hugging Face folder."""
 
-import dataclasses
 import re
 import shutil
 import tempfile
@@ -13,6 +12,7 @@ import safetensors.numpy
 from jaxtyping import Float
 
 from nebulajax.models.checkpoint import Checkpoint
+from nebulajax.models.configs import read_config
 from nebulajax.models.families import FAMILIES
 from nebulajax.models.spec import ModelSpec
 from nebulajax.text.tokenizer import TOKENIZER_FILES
@@ -25,16 +25,19 @@ _BESIDE = ("generation_config.json", *TOKENIZER_FILES)
 def cut(model: Checkpoint, layers: int | None) -> tuple[ModelSpec, dict[str, np.ndarray]]:
     """It keeps the two ends, which read and write tokens. The middle layers matter least."""
     spec = model.weights.spec
-    layers = layers or spec.layers
-    last = (layers + 1) // 3
-    kept = [*range(layers - last), *range(spec.layers - last, spec.layers)]
+    kept = _kept(len(spec.layers), layers or len(spec.layers))
     tensors = {}
     for name, tensor in model.weights.tensors():
         if not (found := re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name)):
             tensors[name] = tensor
         elif int(found[1]) in kept:
             tensors[f"model.layers.{kept.index(int(found[1]))}.{found[2]}"] = tensor
-    return dataclasses.replace(spec, layers=layers), tensors
+    return spec.replace(layers=tuple(spec.layers[index] for index in kept)), tensors
+
+
+def _kept(present: int, wanted: int) -> list[int]:
+    last = (wanted + 1) // 3
+    return [*range(wanted - last), *range(present - last, present)]
 
 
 def write_model(
@@ -46,14 +49,20 @@ def write_model(
         _copy(like.folder, folder, _BESIDE)
     else:
         like.tokenizer.loaded.save_pretrained(folder)
-    config = {"architectures": [FAMILIES[like.config["model_type"]].ARCHITECTURE], **like.config}
-    config |= {"num_hidden_layers": spec.layers, "tie_word_embeddings": spec.tied_embeddings}
-    if config.get("layer_types"):
-        config["layer_types"] = config["layer_types"][: spec.layers]
+    kind, kept = like.config["model_type"], _kept(len(like.weights.spec.layers), len(spec.layers))
+    config = {"architectures": [FAMILIES[kind].ARCHITECTURES[kind]], **like.config}
+    config |= {"num_hidden_layers": len(kept), "tie_word_embeddings": spec.tied_embeddings}
+    filled = read_config(like.config)[0]  # A default may depend on a layer's number.
+    for name in ("layer_types", "no_rope_layers"):
+        if by_layer := getattr(filled, name, None):
+            config[name] = [by_layer[index] for index in kept]
     write_json(folder / "config.json", config)
     dtype = np.dtype(like.weights.dtype)
+    write_tensors(folder, {name: rounded(np.asarray(e), dtype) for name, e in tensors.items()})
+
+
+def write_tensors(folder: Path, arrays: dict[str, np.ndarray]) -> None:
     with writing(folder / WEIGHTS) as partial:
-        arrays = {name: rounded(np.asarray(tensor), dtype) for name, tensor in tensors.items()}
         safetensors.numpy.save_file(arrays, partial, {"format": "pt"})
         shutil.copymode(folder / "config.json", partial)  # The library makes it private.
 

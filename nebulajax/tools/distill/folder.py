@@ -11,10 +11,14 @@ import msgspec
 
 from nebulajax.errors import ConfigError
 
-FILE_VERSION = 1
+FILE_VERSION, VERSION_WITH_HEAD = (
+    1,
+    2,
+)  # An earlier release must not take a head's run for a draft's.
+HEAD_BLOCK = 7
 
 RUN, ANSWERS, CHECKPOINTS, START = "distill.json", "answers.msgpack", "checkpoints", "start"
-HISTORY, REPORT, PLOT = "history.json", "report.json", "run.png"
+HISTORY, FIT, REPORT, PLOT = "history.json", "fit.json", "report.json", "run.png"
 
 
 class Asking(msgspec.Struct, frozen=True, kw_only=True):
@@ -28,11 +32,12 @@ class Asking(msgspec.Struct, frozen=True, kw_only=True):
     seed: int
 
 
-class Training(msgspec.Struct, frozen=True, kw_only=True):
+class Training(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """All that then decides the draft."""
 
-    start: str
-    layers: int | None  # Those to cut it down to.
+    head: str | None = None
+    start: str  # For a head, its target.
+    layers: int | None  # Those to cut it down to, or a head's.
     epochs: float
     batch_tokens: int
     learning_rate: float | None
@@ -44,6 +49,13 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     training: Training
 
 
+class Fitted(msgspec.Struct, frozen=True):
+    """How well a head knows an answer that it was trained on."""
+
+    prompt: list[int]
+    runs: list[int]  # The proposals that are right in a row, after each token but the last.
+
+
 class _Versioned(msgspec.Struct):
     version: int
 
@@ -53,7 +65,8 @@ def read_run(folder: Path) -> Run:
         raise ConfigError(f"There is no folder {folder}; check the path.")
     try:
         content = (folder / RUN).read_bytes()
-        if (version := msgspec.json.decode(content, type=_Versioned).version) != FILE_VERSION:
+        version = msgspec.json.decode(content, type=_Versioned).version
+        if version not in (FILE_VERSION, VERSION_WITH_HEAD):
             raise ConfigError(f"{folder} has version {version!r}, which needs a newer nebulajax.")
         return msgspec.json.decode(content, type=Run)
     except (OSError, msgspec.DecodeError):

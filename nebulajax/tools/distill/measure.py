@@ -1,9 +1,10 @@
 """A draft's acceptance and speed in the real engine, and whether one draft beats another."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -11,6 +12,7 @@ from jaxtyping import Int
 from nebulajax.engine.llm import LLM
 from nebulajax.params import SamplingParams
 from nebulajax.text.progress import progress
+from nebulajax.tools.distill.folder import HEAD_BLOCK, Fitted
 
 _TIMED_PROMPTS = 4
 _RESAMPLES = 4000
@@ -26,8 +28,13 @@ class Measured(NamedTuple):
 
 def measure(llm: LLM, prompts: Sequence[list[int]], params: SamplingParams, depth: int) -> Measured:
     """The engine must draft at this fixed depth, with no lookup, so that each delta is a round."""
+    rounds = _round_lengths(llm, prompts, params)
+    accepted, judged = zip(*(tally(own, depth) for own in rounds), strict=True)
+    return Measured(accepted, judged, speed(llm, prompts, params))
 
-    async def count_rounds() -> list[list[int]]:
+
+def _round_lengths(llm: LLM, prompts: Sequence[list[int]], params: Any) -> list[list[int]]:
+    async def count() -> list[list[int]]:
         lengths: list[list[int]] = [[] for _ in prompts]
         with progress("Measuring", total=len(prompts)) as bar:
             async for delta in llm.stream(prompts, params):
@@ -35,8 +42,26 @@ def measure(llm: LLM, prompts: Sequence[list[int]], params: SamplingParams, dept
                 bar.update(delta.finish_reason is not None)
         return lengths
 
-    accepted, judged = zip(*(tally(own, depth) for own in asyncio.run(count_rounds())), strict=True)
-    return Measured(accepted, judged, speed(llm, prompts, params))
+    return asyncio.run(count())
+
+
+def tokens_a_round(llm: LLM, fitted: Sequence[Fitted], depth: int) -> dict[str, float]:
+    """On answers that a head was trained on. If the two differ, it is not served as it was trained.
+
+    The requests go on a little further, since a head has less room near their end.
+    """
+    lengths = [len(each.runs) + 1 + 2 * HEAD_BLOCK for each in fitted]
+    params = [SamplingParams(max_tokens=each, temperature=0, ignore_eos=True) for each in lengths]
+    predicted = served = 0
+    for own, rounds in zip(
+        fitted, _round_lengths(llm, [e.prompt for e in fitted], params), strict=True
+    ):
+        served += sum(done < len(own.runs) for done in itertools.accumulate(rounds[1:], initial=0))
+        done = 0
+        while done < len(own.runs):
+            done, predicted = done + min(own.runs[done], depth) + 1, predicted + 1
+    tokens = sum(len(each.runs) for each in fitted)
+    return {"predicted": tokens / max(predicted, 1), "served": tokens / max(served, 1)}
 
 
 def tally(lengths: list[int], depth: int) -> tuple[int, int]:

@@ -21,14 +21,14 @@ def summarize(
     *,
     is_cut: bool,
 ) -> dict[str, Any]:
-    """`drafts` has `before` and `after`, and `stock` if the start was cut and there is a draft."""
+    """`drafts` has `after`, `before` unless that is a head, and perhaps a `stock` draft."""
     after = drafts["after"]
     return {
         "version": files.FILE_VERSION,
         "kind": "measured",
         **_verdict(drafts, plain_tokens_per_s, is_cut),
         "held_out_prompts": len(after.judged),
-        "gain_from_training": acceptance(after, drafts["before"]),
+        "gain_from_training": acceptance(after, drafts.get("before")),
         "plain_tokens_per_s": plain_tokens_per_s,
         "drafts": {
             name: {
@@ -43,13 +43,13 @@ def summarize(
 
 def _verdict(drafts: Mapping[str, Measured], plain: float, is_cut: bool) -> dict[str, Any]:
     """At one size only acceptance can differ, and it is measured far more exactly than speed."""
-    after, rival = drafts["after"], drafts.get("stock", drafts["before"])
+    after, rival = drafts["after"], drafts.get("stock", drafts.get("before"))
     gain = acceptance(after, rival)
     change = "{value:+.1f} points (95% interval {low:+.1f} to {high:+.1f})".format_map(
         {name: 100 * value for name, value in gain.items()}
     )
     had_draft = "stock" in drafts or not is_cut
-    to_beat = rival.tokens_per_s if had_draft else plain
+    to_beat = rival.tokens_per_s if rival and had_draft else plain
     is_better = after.tokens_per_s > _SPEED_NOISE * to_beat if is_cut else gain["low"] > 0
     verdict = (
         f"The new draft is {'better' if is_better else 'no better'} than "

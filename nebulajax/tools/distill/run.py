@@ -12,23 +12,23 @@ from typing import Any
 import msgspec
 
 from nebulajax.batch.prompt_file import PromptFile
-from nebulajax.config import Config
+from nebulajax.config import OVERRIDES, Config
 from nebulajax.engine.llm import InternalLLM
 from nebulajax.errors import ConfigError, EngineError
 from nebulajax.hardware.discovery import Machine
 from nebulajax.hardware.processes import python_command, worker_environment
 from nebulajax.models.checkpoint import open_checkpoint
 from nebulajax.params import SamplingParams
-from nebulajax.planning.models import open_models
+from nebulajax.planning.models import Model, open_models
 from nebulajax.protocol.messages import Role
 from nebulajax.tools.distill import answers, export, report
 from nebulajax.tools.distill import folder as files
-from nebulajax.tools.distill.measure import measure, speed
+from nebulajax.tools.distill.measure import measure, speed, tokens_a_round
 from nebulajax.tools.distill.prompts import Split, split_prompts
 
 _log = logging.getLogger(__name__)
 
-_USUAL_DEPTH = 3
+_USUAL_DEPTH, _HEAD_LAYERS = 3, 2
 _ENOUGH_ANSWERS, _MOST_SAMPLES = 1024, 16
 
 
@@ -51,6 +51,7 @@ class Options:
     learning_rate: float | None
     checkpoint_every_s: float
     seed: int
+    head: str | None = None
 
 
 def distill(
@@ -60,7 +61,7 @@ def distill(
     run, split = _settle(config, prompts, options)
     folder = options.output
     with files.claim(folder, run) as lock:
-        engines, summary = _Engines(config, split, run.asking), files.read_report(folder)
+        engines, summary = _Engines(config, split, run), files.read_report(folder)
         if not (folder / export.WEIGHTS).exists():
             _answer(folder, run.asking, split, engines, options.answers)
             _train(folder, config, machine, lock, options.checkpoint_every_s)
@@ -73,12 +74,16 @@ def distill(
         return summary
 
 
-def _settle(config: Config, prompts: PromptFile, options: Options) -> tuple[files.Run, Split]:
-    if config.load_format == "dummy" or config.ray_address:
-        raise ConfigError(
-            "Distilling takes real weights on one machine; drop load_format and ray_address."
-        )
-    models = open_models(config)  # It refuses a draft with another tokenizer.
+def _check_head(config: Config, options: Options) -> Role:
+    if options.start or config.target_devices > 1:
+        raise ConfigError("A head starts afresh, on one device; drop --start and target_devices.")
+    if config.depth != "auto" and config.depth > files.HEAD_BLOCK:
+        raise ConfigError(f"The head will propose up to {files.HEAD_BLOCK} tokens; lower depth.")
+    return Role.TARGET
+
+
+def _check_start(config: Config, models: Mapping[Role, Model], options: Options) -> Role:
+    """Returns the model to start from."""
     role = Role(options.start or (Role.DRAFT if Role.DRAFT in models else Role.TARGET))
     if role not in models or (role is Role.TARGET and not options.layers):
         raise ConfigError(
@@ -86,8 +91,33 @@ def _settle(config: Config, prompts: PromptFile, options: Options) -> tuple[file
         )
     if Role.DRAFT not in models and config.target_devices > 1:
         raise ConfigError("With target_devices, name a --draft_model, on whose device to measure.")
-    if (options.layers or 0) >= (most := models[role].weights.spec.layers):
+    if (stored := models[role].checkpoint.weights).schemes or stored.format == "gguf":
+        raise ConfigError(
+            f"Training cannot start from quantized or GGUF weights, as the {role}'s are; name a "
+            "--draft_model with 16-bit safetensors."
+        )
+    is_plain = all(
+        each.attention and not (each.experts or each.norms_outputs) for each in stored.spec.layers
+    )
+    if stored.views or stored.spec.head or stored.spec.taps or not is_plain:
+        raise ConfigError(
+            f"Training cannot start from a model of the {role}'s family; name a --draft_model that "
+            "is a dense Llama, Qwen2, Qwen3, Mistral, SmolLM3 or Granite 3, or train a --head."
+        )
+    if (options.layers or 0) >= (most := len(stored.spec.layers)):
         raise ConfigError(f"The {role} has {most} layers; --layers must be fewer.")
+    return role
+
+
+def _settle(config: Config, prompts: PromptFile, options: Options) -> tuple[files.Run, Split]:
+    if config.load_format == "dummy" or config.ray_address:
+        raise ConfigError(
+            "Distilling takes real weights on one machine; drop load_format and ray_address."
+        )
+    if name := next((each for each in OVERRIDES if getattr(config, each)), None):
+        raise ConfigError(f"Distilling reads the model's own files; put {name} in a copy of them.")
+    models = open_models(config)  # It refuses a draft with another tokenizer.
+    role = _check_head(config, options) if options.head else _check_start(config, models, options)
     if options.export:
         files.require_empty(options.export)
         if os.path.ismount(options.export):  # It could not be made to appear whole.
@@ -96,6 +126,7 @@ def _settle(config: Config, prompts: PromptFile, options: Options) -> tuple[file
             raise ConfigError("--export needs a folder of its own, which does not hold --output.")
     positions = min(each.weights.spec.max_positions for each in models.values())
     room = min(config.max_model_len or positions, positions) - options.max_tokens
+    room -= 2 * files.HEAD_BLOCK * bool(options.head)
     if room < 1:
         raise ConfigError(
             f"--max_tokens leaves no room for a prompt in {room + options.max_tokens} tokens."
@@ -115,32 +146,33 @@ def _settle(config: Config, prompts: PromptFile, options: Options) -> tuple[file
         files.require_alike(options.answers, files.read_run(options.answers).asking, asking)
     training = files.Training(
         start=_lasting(start),
-        layers=options.layers,
+        head=options.head,
+        layers=options.layers or (_HEAD_LAYERS if options.head else None),
         epochs=options.epochs,
         batch_tokens=options.batch_tokens or (512 if config.platform == "cpu" else 2048),
         learning_rate=options.learning_rate,
     )
-    return files.Run(asking=asking, training=training), split
+    version = files.VERSION_WITH_HEAD if options.head else files.FILE_VERSION
+    return files.Run(version=version, asking=asking, training=training), split
 
 
 def _lasting(model: str) -> str:
     """A name that means the same from any working folder."""
     path = Path(model).expanduser()
-    return str(path.resolve()) if path.is_dir() else model
+    return str(path.resolve()) if path.exists() else model
 
 
 class _Engines:
     """The user's deployment, with just the context that the run needs."""
 
-    def __init__(self, config: Config, split: Split, asking: files.Asking) -> None:
-        self.config, self.held_out = config, split.held_out
-        self.depth = (
-            config.depth if isinstance(config.depth, int) and config.depth else _USUAL_DEPTH
-        )
+    def __init__(self, config: Config, split: Split, run: files.Run) -> None:
+        self.config, self.held_out, asking = config, split.held_out, run.asking
+        block = files.HEAD_BLOCK if run.training.head else 0
+        self.depth = (config.depth != "auto" and config.depth) or block or _USUAL_DEPTH
         self.params = SamplingParams(
             max_tokens=asking.max_tokens, temperature=asking.temperature, seed=asking.seed
         )
-        longest = max(map(len, split.training + split.held_out)) + asking.max_tokens
+        longest = max(map(len, split.training + split.held_out)) + asking.max_tokens + 2 * block
         changed = {
             field.name: getattr(config, field.name)
             for field in msgspec.structs.fields(config)
@@ -201,8 +233,12 @@ def _train(folder: Path, config: Config, machine: Machine, lock: int, every_s: f
 
 def _compare(folder: Path, training: files.Training, engines: _Engines) -> dict[str, Any]:
     drafts: dict[str, str | Path] = {"before": training.start, "after": folder}
-    if training.layers:
-        start, stock = open_checkpoint(training.start), engines.config.draft_model
+    stock, fitted, more = engines.config.draft_model, [], {}
+    if training.head:
+        drafts = ({"stock": stock} if stock else {}) | {"after": folder}
+        fitted = msgspec.json.decode((folder / files.FIT).read_bytes(), type=list[files.Fitted])
+    elif training.layers:
+        start = open_checkpoint(training.start)
         export.write_model(folder / files.START, start, *export.cut(start, training.layers))
         drafts = ({"stock": stock} if stock else {}) | drafts | {"before": folder / files.START}
     measured, kv_token_bytes = {}, {}
@@ -211,8 +247,12 @@ def _compare(folder: Path, training: files.Training, engines: _Engines) -> dict[
         with engines.drafting_with(draft) as llm:
             measured[name] = measure(llm, engines.held_out, engines.params, engines.depth)
             kv_token_bytes[name] = llm.engine.plan.workers[0].token_bytes[Role.DRAFT]
+            if fitted and name == "after":
+                more["tokens_a_round_on_training_answers"] = tokens_a_round(
+                    llm, fitted, engines.depth
+                )
     shutil.rmtree(folder / files.START, ignore_errors=True)
     with engines.plain() as llm:
         plain = speed(llm, engines.held_out, engines.params)
     summary = report.summarize(measured, kv_token_bytes, plain, is_cut=bool(training.layers))
-    return summary | {"depth": engines.depth, "engine": engines.options}
+    return summary | more | {"depth": engines.depth, "engine": engines.options}

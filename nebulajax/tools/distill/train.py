@@ -6,7 +6,6 @@ It is a process of its own, so that the device is free again for the engine afte
 import functools
 import sys
 import time
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,66 +14,35 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from nebulajax.hardware.processes import exit_with_parent
-from nebulajax.kernels.dense import DenseOps
-from nebulajax.models.checkpoint import open_checkpoint
-from nebulajax.models.decoder import Decoder
-from nebulajax.models.spec import ModelSpec
 from nebulajax.text import transformers_import
 from nebulajax.text.progress import progress
 from nebulajax.tools.distill import folder as files
-from nebulajax.tools.distill.batches import TrainingBatch, TrainingBatches, feed
-from nebulajax.tools.distill.export import cut, write_model
+from nebulajax.tools.distill.batches import TrainingBatches, feed
+from nebulajax.tools.distill.head_student import HeadStudent
+from nebulajax.tools.distill.student import FROZEN, DraftStudent, Figures, Student, Tensors
 
-# A few prompts show few tokens, and training their rows alone would skew the rest.
-_FROZEN = ("model.embed_tokens.weight", "lm_head.weight")
-# Adam's step, over the weights' own size. A model that was cut has much further to go.
-_RELATIVE_RATE, _RELATIVE_RATE_IF_CUT = 2.5e-4, 2e-3
 _WARM_UP = 0.05
-
-Tensors = Mapping[str, Array]
-
-
-def divergence(
-    logits: Float[Array, "tokens vocab"], batch: TrainingBatch
-) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    """The target's KL from the draft, with all but its likeliest tokens as one. And the share of
-    positions at which both would choose the same."""
-    logprobs = jax.nn.log_softmax(logits)
-    # The target may have more padding rows than the draft.
-    theirs = jnp.where(batch.top_ids < logits.shape[1], jnp.exp(batch.top_logprobs), 0)
-    ours = jnp.take_along_axis(logprobs, batch.top_ids, axis=1, mode="clip")
-    their_rest = jnp.maximum(1 - theirs.sum(axis=1), 0)
-    our_rest = jnp.maximum(1 - jnp.where(theirs > 0, jnp.exp(ours), 0).sum(axis=1), 1e-6)
-    xlogy = jax.scipy.special.xlogy
-    kl = (xlogy(theirs, theirs) - theirs * ours).sum(axis=1)
-    kl += xlogy(their_rest, their_rest) - their_rest * jnp.log(our_rest)
-    agrees = logits.argmax(axis=1) == batch.top_ids[:, 0]
-    return kl.mean(where=batch.is_taught), agrees.mean(where=batch.is_taught)
 
 
 def train_step(
-    spec: ModelSpec, optimizer: Any, state: dict[str, Any], frozen: Tensors, batch: Any
-) -> tuple[dict[str, Any], tuple[Array, Array]]:
-    def loss(weights: Tensors) -> tuple[Array, Array]:
-        model, ops = Decoder(spec, {**frozen, **weights}, jnp.float32), DenseOps(batch.sequences)
-        hidden, _ = model(batch.token_ids, batch.positions, [None] * spec.layers, ops)
-        return divergence(model.logits(hidden, ops), batch)
+    student: Student, optimizer: Any, state: dict[str, Any], frozen: Tensors, batch: Any
+) -> tuple[dict[str, Any], Figures]:
+    def loss(weights: Tensors) -> tuple[Array, Figures]:
+        return student.loss({**frozen, **weights}, batch)
 
-    figures, gradients = jax.value_and_grad(loss, has_aux=True)(state["weights"])
+    gradients, figures = jax.grad(loss, has_aux=True)(state["weights"])
     updates, moments = optimizer.update(gradients, state["optimizer"], state["weights"])
     weights = optax.apply_updates(state["weights"], updates)
     return {"weights": weights, "optimizer": moments}, figures
 
 
-def make_optimizer(training: files.Training, weights: Mapping[str, np.ndarray], steps: int) -> Any:
-    size = np.median(
-        [np.std(each, dtype=np.float64) for each in weights.values() if each.ndim == 2]
-    )
-    relative = _RELATIVE_RATE_IF_CUT if training.layers else _RELATIVE_RATE
-    peak, warm_up = training.learning_rate or relative * float(size), int(_WARM_UP * steps) + 1
+def make_optimizer(student: Student, learning_rate: float | None, steps: int) -> Any:
+    matrices = [each for each in student.tensors.values() if each.ndim == 2]
+    size = np.median([np.std(each, dtype=np.float64) for each in matrices])
+    peak, warm_up = learning_rate or student.relative_rate * float(size), int(_WARM_UP * steps) + 1
 
     def rate(step: Array) -> Array:
         return peak * jnp.minimum((step + 1) / warm_up, (steps - step) / (steps - warm_up + 1))
@@ -84,17 +52,18 @@ def make_optimizer(training: files.Training, weights: Mapping[str, np.ndarray], 
 
 def train(folder: Path, checkpoint_every_s: float) -> None:
     run = files.read_run(folder)
-    start, seed = open_checkpoint(run.training.start), run.asking.seed
-    spec, tensors = cut(start, run.training.layers)
-    tensors = {name: tensor.astype(np.float32) for name, tensor in tensors.items()}
-    frozen = {name: jnp.asarray(tensors.pop(name)) for name in _FROZEN if name in tensors}
-    source = TrainingBatches(folder / files.ANSWERS, run.training.batch_tokens, seed)
-    batches, steps = feed(source, run.training.epochs, seed)
-    optimizer = make_optimizer(run.training, tensors, steps)
+    source = TrainingBatches(folder / files.ANSWERS, run.training.batch_tokens, run.asking.seed)
+    student: Student = (
+        HeadStudent(run, len(source[0].token_ids)) if run.training.head else DraftStudent(run)
+    )
+    tensors = student.tensors
+    frozen = {name: jnp.asarray(tensors.pop(name)) for name in FROZEN if name in tensors}
+    batches, steps = feed(source, run.training.epochs, run.asking.seed)
+    optimizer = make_optimizer(student, run.training.learning_rate, steps)
     weights = {name: jnp.array(tensors.pop(name)) for name in list(tensors)}
     state = {"weights": weights, "optimizer": optimizer.init(weights)}
     history: list[list[float]] = []
-    step = jax.jit(functools.partial(train_step, spec, optimizer), donate_argnums=0)
+    step = jax.jit(functools.partial(train_step, student, optimizer), donate_argnums=0)
 
     options = ocp.CheckpointManagerOptions(
         max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
@@ -108,7 +77,7 @@ def train(folder: Path, checkpoint_every_s: float) -> None:
         saved_s = time.monotonic()
         left = range(len(history) + 1, steps + 1)
         for done in (bar := progress("Training", left, total=steps, initial=len(history))):
-            state, figures = step(state, frozen, next(batches))
+            state, figures = step(state, frozen, student.prepare(next(batches), done))
             history.append([float(each) for each in figures])
             if not np.isfinite(history[-1][0]):
                 sys.exit(f"The loss at step {done} is not finite; lower --learning_rate.")
@@ -122,7 +91,7 @@ def train(folder: Path, checkpoint_every_s: float) -> None:
                 saved_s = time.monotonic()
     kls, agreements = zip(*history, strict=True)
     files.write_json(folder / files.HISTORY, {"kl": kls, "agreement": agreements})
-    write_model(folder, start, spec, {**frozen, **state["weights"]})
+    student.write(folder, {**frozen, **state["weights"]}, source)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from nebulajax.tools.distill import report
 from nebulajax.tools.distill.batches import TrainingBatch
 from nebulajax.tools.distill.export import rounded
 from nebulajax.tools.distill.measure import Measured, tally
-from nebulajax.tools.distill.train import divergence
+from nebulajax.tools.distill.student import divergence
 
 
 def test_the_loss_is_the_kl_with_the_unlisted_tokens_as_one():

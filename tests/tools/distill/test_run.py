@@ -15,7 +15,7 @@ import transformers
 from nebulajax.models.checkpoint import open_checkpoint
 from nebulajax.tools.distill import answers, export
 from tests.models.test_decoder import our_logits
-from tests.support import engines, hf
+from tests.support import engines, families, hf
 from tests.support.engines import eventually, greedy, token_ids
 from tests.support.launching import launch
 
@@ -132,7 +132,7 @@ def test_a_cut_model_keeps_its_ends_and_opens_again(name, tmp_path):
         dict(model.weights.tensors()),
         dict(open_checkpoint(str(tmp_path)).weights.tensors()),
     )
-    for ours, theirs in [(0, 0), (1, model.weights.spec.layers - 1)]:
+    for ours, theirs in [(0, 0), (1, len(model.weights.spec.layers) - 1)]:
         name = "model.layers.{}.mlp.up_proj.weight"
         assert np.array_equal(cut[name.format(ours)], whole[name.format(theirs)])
     assert transformers.AutoConfig.from_pretrained(tmp_path).num_hidden_layers == 2
@@ -145,3 +145,16 @@ def test_a_finished_run_is_measured_again_only_with_other_engine_options(unbroke
         for more in ([], ["--depth=2"])
     )
     assert same == unbroken and (unbroken["depth"], other["depth"]) == (3, 2)
+
+
+def test_a_head_is_served_as_it_was_trained(tmp_path):
+    """For a target that the trainer of drafts cannot run: it has recurrent layers and experts."""
+    target = hf.save(families.random_model("qwen3.5 experts"), tmp_path / "target")
+    prompts = tmp_path / "prompts.txt"
+    prompts.write_text("".join(f"Question {number}\n" for number in range(16)))
+    flags = [f"--model={target}", f"--prompts={prompts}", f"--output={tmp_path / 'head'}"]
+    flags += ["--head=dspark", "--samples=1", "--max_tokens=30", "--epochs=150", "--nochat"]
+    done = launch("distill", *flags, "--learning_rate=0.01", "--max_target_batch=4", "--json")
+    assert done.returncode == 0, done.stderr[-3000:]
+    fit = json.loads(done.stdout)["tokens_a_round_on_training_answers"]
+    assert fit["served"] >= 4 and fit["served"] == pytest.approx(fit["predicted"], rel=0.02)

@@ -1,0 +1,14 @@
+"""How each kind of draft proposes. A draft job and a seated round both go through `propose`."""
+
+from nebulajax.kernels.reference import Kernels
+from nebulajax.kv.device import Layers
+from nebulajax.models.decoder import Decoder
+from nebulajax.models.heads import BlockHead
+from nebulajax.programs.drafters import blockwise, stepwise
+from nebulajax.programs.drafters.proposals import Asked, Proposals
+
+
+def propose(model: Decoder, layers: Layers, asked: Asked, kernels: Kernels) -> Proposals:
+    if isinstance(model, BlockHead):
+        return blockwise.propose(model, layers, asked, kernels)
+    return stepwise.propose(model, layers, asked, kernels)

@@ -1,0 +1,57 @@
+"""A pass for each proposal, as a model drafts, and a head that feeds its own state back.
+
+Depth is a trip count, so it needs no program of its own. The first pass also catches up.
+"""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from nebulajax.kernels.ragged import Ragged, spread
+from nebulajax.kernels.reference import Kernels
+from nebulajax.kv.device import Layers
+from nebulajax.models.decoder import Decoder
+from nebulajax.models.heads import Head
+from nebulajax.programs.drafters.proposals import Asked, Proposals, once_if
+from nebulajax.programs.passes import run_model
+
+_State = tuple[Proposals, Float[Array, "rows hidden"] | None]  # With what a head feeds back.
+
+
+def propose(model: Decoder, layers: Layers, asked: Asked, kernels: Kernels) -> Proposals:
+    unread, rows = asked.batch, len(asked.most)
+
+    def extend(width: int, state: _State) -> _State:
+        so_far, fed_back = state
+        wanted, is_first = so_far.going(asked), so_far.counts == 0
+        counts = jnp.where(is_first, unread.counts, 1) * wanted
+        ends = unread.starts + unread.counts + so_far.counts
+        batch = Ragged((ends - counts) * wanted, counts, unread.page_table)
+        token = spread(counts, width * rows)
+        is_given, places = is_first[token.row], unread.offsets[token.row] + token.within
+        token_ids = jnp.where(is_given, asked.token_ids[places], so_far.last_ids(asked)[token.row])
+        features = None
+        if asked.features is not None and fed_back is not None:
+            features = jnp.where(is_given[:, None], asked.features[places], fed_back[token.row])
+        hidden, layers, ops = run_model(
+            model, so_far.layers, token_ids, batch, kernels, width, features
+        )
+        last = hidden[(batch.offsets + counts - 1)[spread(wanted, rows).row]]
+        logits = model.logits(last, dataclasses.replace(ops, live_tokens=wanted.sum()))
+        if isinstance(model, Head):
+            logits = model.in_target_order(logits)
+            fed_back = model.as_feature(last, ops)[jnp.cumsum(wanted) - wanted]
+        return so_far._replace(layers=layers).extended(asked, kernels, logits), fed_back
+
+    is_head, width = isinstance(model, Head), len(asked.token_ids) // rows
+    empty = jnp.zeros((rows, model.spec.hidden_size), model.dtype) if is_head else None
+    state = Proposals.none(layers, asked), empty
+    if not asked.may_be_idle:
+        state, width = extend(width, state), 1
+    elif is_head:  # A model has little to catch up on, and too many layers to compile them twice.
+        state, width = once_if(asked.most.any(), functools.partial(extend, width), state), 1
+    step = functools.partial(extend, width)
+    return jax.lax.while_loop(lambda own: own[0].going(asked).any(), step, state)[0]
