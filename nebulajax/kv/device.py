@@ -1,14 +1,17 @@
-"""A worker's paged KV on its device: one array for each layer, donated to every program."""
+"""What a worker keeps of its requests on its device, by layer. It is donated to every program."""
 
 import contextlib
+import dataclasses
 import enum
+import math
 import threading
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, Shaped
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int, Shaped
 
 from nebulajax.kv.pages import PAGE_TOKENS
 
@@ -19,8 +22,34 @@ ByToken = Shaped[Array, "pages page_tokens kv_heads*2 head_dim"]
 ByHead = Shaped[Array, "pages kv_heads 2 page_tokens head_dim"]
 Flat = Shaped[Array, "pages page_tokens kv_heads*2*head_dim"]
 LayerCache = ByToken | ByHead | Flat
-# Separate arrays, because XLA copies a stacked cache to update one layer of it.
-Layers = list[LayerCache]
+Slots = Int[Array, "2 tokens"]  # Where tokens lie among all pages, and where in a ring.
+# Each is a `LayerCache`, a `Ring`, a `Recurrent`, or None if it reads another's. They are separate
+# arrays, because XLA copies a stacked cache to update one layer of it.
+Layers = list[Any]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Ring:
+    """A window's KV. A request has only its lead pages here, and goes round them."""
+
+    pages: LayerCache
+    span: int = dataclasses.field(metadata={"static": True})  # A request's pages.
+
+
+class Recurrent(NamedTuple):
+    """A delta net's state, by the number of each request's first page.
+
+    The matrices lag a few tokens behind, and each pass starts by applying those tokens again from
+    the log. So a pass may start at any position from `settled` on, which rolls the rest back.
+    """
+
+    matrices: Float[Array, "requests value_heads key_dim value_dim"]
+    log: Float[Array, "requests lag+conv_width-1 entry"]  # By position, going round.
+    settled: Int[Array, " requests"]  # The tokens that the matrices have taken in.
+
+
+_HELD_AS_BITS = {"uint16": jnp.bfloat16, "uint8": jnp.float8_e4m3fn}
 
 
 class Layout(enum.Enum):
@@ -37,6 +66,18 @@ class Layout(enum.Enum):
         if self is Layout.FLAT:
             return (pages, PAGE_TOKENS, planes * head_dim)
         return (pages, PAGE_TOKENS, planes, head_dim)
+
+
+def narrow(kv: Float[Array, "*shape"], stored: DTypeLike) -> Shaped[Array, "*shape"]:
+    """As a cache of the type `stored` holds it."""
+    dtype = _HELD_AS_BITS.get(jnp.dtype(stored).name, stored)
+    if dtype == jnp.float8_e4m3fn:  # It has no infinity, and would give NaN.
+        kv = kv.clip(-(most := float(jnp.finfo(dtype).max)), most)
+    return kv.astype(dtype).view(stored)
+
+
+def widen(stored: Shaped[Array, "*shape"], dtype: DTypeLike) -> Float[Array, "*shape"]:
+    return stored.view(_HELD_AS_BITS.get(stored.dtype.name, stored.dtype)).astype(dtype)
 
 
 def read(cache: LayerCache, slots: Int[Array, " tokens"]) -> Shaped[Array, "tokens *entry"]:
@@ -58,6 +99,22 @@ def write(
     )
 
 
+def pages_of(layer: LayerCache | Ring) -> LayerCache:
+    return layer.pages if isinstance(layer, Ring) else layer
+
+
+def has_kv(layer: Any) -> bool:
+    return not (layer is None or isinstance(layer, Recurrent))
+
+
+def write_layer(layer: Any, slots: Slots, entries: Shaped[Array, "tokens *entry"]) -> Any:
+    pages = pages_of(layer)
+    entries = entries.reshape(len(entries), -1, pages.shape[-1])
+    if isinstance(layer, Ring):
+        return Ring(write(pages, slots[1], entries), layer.span)
+    return write(pages, slots[0], entries)
+
+
 def _rows(cache: ByHead, slots: Int[Array, " tokens"]) -> Int[Array, "tokens kv_heads*2"]:
     pages, within = jnp.divmod(slots[:, None], PAGE_TOKENS)
     planes = 2 * cache.shape[1]
@@ -65,14 +122,14 @@ def _rows(cache: ByHead, slots: Int[Array, " tokens"]) -> Int[Array, "tokens kv_
 
 
 class DeviceCache:
-    def __init__(self, shapes: list[jax.ShapeDtypeStruct]) -> None:
+    def __init__(self, shapes: Layers) -> None:
         self._shapes, self._lock = shapes, threading.Lock()
         self.renew()
 
     def renew(self) -> None:
         """Makes it empty, also after a program that failed has consumed the arrays."""
         self._layers: Layers = []  # The device has no room for two.
-        self._layers = [jnp.zeros(e.shape, e.dtype, device=e.sharding) for e in self._shapes]
+        self._layers = zeros_like(self._shapes)
 
     def update(self, program: Callable[[Layers], tuple[Layers, ResultT]]) -> ResultT:
         """Dispatches `program`, which consumes the arrays. The device runs programs in order."""
@@ -87,10 +144,41 @@ class DeviceCache:
             yield self._layers
 
 
-def scatter(
-    layers: Layers, slots: Int[Array, " tokens"], pieces: list[Tokens]
-) -> tuple[Layers, Array]:
+def zeros_like(shapes: Layers) -> Layers:
+    return jax.tree.map(lambda e: jnp.zeros(e.shape, e.dtype, device=e.sharding), shapes)
+
+
+def scatter(layers: Layers, slots: Slots, pieces: list[Tokens]) -> tuple[Layers, Array]:
     """Also returns a small array to wait on, since the layers are soon donated again."""
-    kv = jnp.concatenate(pieces)
-    layers = [write(layer, slots, kv[:, index]) for index, layer in enumerate(layers)]
-    return layers, jnp.stack([layer[(0,) * layer.ndim] for layer in layers])
+    kv, layers, first = jnp.concatenate(pieces), list(layers), 0
+    tokens, _, planes, unit = kv.shape
+    for index, layer in enumerate(layers):
+        if has_kv(layer):
+            rows = math.prod(pages_of(layer).shape[1:]) // (PAGE_TOKENS * planes * unit)
+            own = kv[:, first : (first := first + rows)].reshape(tokens, rows, -1, 2 * unit)
+            layers[index] = write_layer(layer, slots, own.swapaxes(1, 2))
+    written = map(pages_of, filter(has_kv, layers))
+    return layers, jnp.stack([each[(0,) * each.ndim] for each in written])
+
+
+def as_host_rows(kv: Shaped[Array, "tokens layers *entry"], planes: int, unit: int) -> Tokens:
+    """As `ModelSpec.kv_shape` has it, with each device's heads together. `scatter` undoes it."""
+    by_head = kv.reshape(*kv.shape[:2], planes // 2, -1, 2 * unit)
+    return by_head.swapaxes(2, 3).reshape(len(kv), -1, planes, unit)
+
+
+def read_state(layers: Layers, request: Int[Array, ""]) -> Float[Array, " size"]:
+    """A snapshot of one request's recurrent state."""
+    arrays = [array for each in layers if isinstance(each, Recurrent) for array in each]
+    return jnp.concatenate([each[request].ravel().astype(jnp.float32) for each in arrays])
+
+
+def write_state(layers: Layers, request: Int[Array, ""], snapshot: Float[Array, " size"]) -> Layers:
+    first = 0
+
+    def restored(array: Array) -> Array:
+        nonlocal first
+        own = snapshot[first : (first := first + math.prod(array.shape[1:]))]
+        return array.at[request].set(own.reshape(array.shape[1:]).astype(array.dtype))
+
+    return [Recurrent(*map(restored, e)) if isinstance(e, Recurrent) else e for e in layers]

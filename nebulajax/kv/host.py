@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Int, Shaped
 
-from nebulajax.kv.pages import PAGE_TOKENS
+from nebulajax.kv.pages import PAGE_TOKENS, SPARE_PAGE
 
 _VERSION = np.dtype(np.int64)
 
@@ -22,14 +22,15 @@ class StaleKVError(RuntimeError):
     """A copy found another version of a page than the scheduler planned for."""
 
 
-def create_store(pages: int, token_bytes: int) -> int:
+def create_store(pages: int, token_bytes: int, snapshot_bytes: int = 0) -> int:
     """Returns the descriptor of a new store. Memory is committed as pages are first written."""
     if hasattr(os, "memfd_create"):
         descriptor = os.memfd_create("nebulajax-kv")
     else:
         with tempfile.TemporaryFile() as file:
             descriptor = os.dup(file.fileno())
-    os.ftruncate(descriptor, (pages + 1) * (PAGE_TOKENS * token_bytes + _VERSION.itemsize))
+    page_bytes = PAGE_TOKENS * token_bytes + _VERSION.itemsize
+    os.ftruncate(descriptor, (pages + 1) * page_bytes + snapshot_bytes)
     return descriptor
 
 
@@ -51,6 +52,18 @@ def slots_of(pages: Sequence[int], start: int, end: int) -> Int[np.ndarray, " to
     return np.asarray(pages, np.int32)[index] * PAGE_TOKENS + within
 
 
+def device_slots(
+    pages: Sequence[int], start: int, end: int, ring_pages: int
+) -> Int[np.ndarray, "2 tokens"]:
+    """As `kv.device.Slots`. Those that a ring no longer holds at `end` go to the spare page."""
+    in_all = slots_of(pages, start, end)
+    if not ring_pages:
+        return np.stack([in_all, in_all])
+    in_ring = slots_of(np.resize(pages[:ring_pages], len(pages)).tolist(), start, end)
+    in_ring[: -ring_pages * PAGE_TOKENS] = SPARE_PAGE * PAGE_TOKENS
+    return np.stack([in_all, in_ring])
+
+
 class HostStore:
     """A worker's view. A token's layers lie together, so a suffix is one range for each page."""
 
@@ -63,6 +76,13 @@ class HostStore:
         self.token_bytes = math.prod(token_shape) * dtype.itemsize
         self._tokens = np.frombuffer(memory, dtype, math.prod(shape)).reshape(shape)
         self._versions = np.frombuffer(memory, _VERSION, pages + 1, self._tokens.nbytes)
+        self._snapshots = np.frombuffer(memory, np.uint8)[
+            self._tokens.nbytes + self._versions.nbytes :
+        ]
+
+    def snapshot(self, slot: int, nbytes: int) -> Shaped[np.ndarray, " size"]:
+        """A place for a recurrent state."""
+        return self._snapshots[slot * nbytes : (slot + 1) * nbytes].view(np.float32)
 
     def view(self, first_page: int, pages: int) -> Shaped[np.ndarray, "tokens *kv"]:
         return self._tokens[first_page * PAGE_TOKENS : (first_page + pages) * PAGE_TOKENS]
@@ -75,6 +95,11 @@ class HostStore:
         self, slots: Int[np.ndarray, " tokens"], out: Shaped[np.ndarray, "tokens *kv"]
     ) -> None:
         np.take(self._tokens, slots, axis=0, out=out, mode="clip")  # "raise" would copy twice.
+
+    def read_part(
+        self, slots: Int[np.ndarray, " tokens"], part: slice
+    ) -> Shaped[np.ndarray, "*kv"]:
+        return self._tokens[slots, part]
 
     def write(
         self, slots: Int[np.ndarray, " tokens"], kv: Shaped[np.ndarray, "tokens *kv"], version: int

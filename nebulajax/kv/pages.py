@@ -11,11 +11,11 @@ def pages_for(tokens: int) -> int:
 
 
 class PageAllocator:
-    """Hands out pages 1 to `capacity`, last freed first, so that little memory is ever touched."""
+    """Hands out the pages that follow `after`, last freed first, so that few are ever touched."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, after: int = SPARE_PAGE) -> None:
         self.capacity = capacity
-        self._free = list(range(capacity, SPARE_PAGE, -1))
+        self._free = list(range(after + capacity, after, -1))
         self._taken: set[int] = set()
 
     @property

@@ -12,11 +12,12 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from nebulajax.kv.device import DeviceCache, Tokens
-from nebulajax.kv.host import HostStore, slots_of
+from nebulajax.kv.host import HostStore, device_slots, slots_of
 from nebulajax.kv.pages import PAGE_TOKENS, SPARE_PAGE
 from nebulajax.protocol.messages import Copied, RowLayout
 
 Slots = Int[np.ndarray, " tokens"]
+DeviceSlots = Int[np.ndarray, "2 tokens"]
 
 
 class Chunk(NamedTuple):
@@ -64,7 +65,7 @@ class Restorer:
         self._readers: list[Array | None] = [None] * buffers
         self._turns = itertools.cycle(range(buffers))
 
-    def restore(self, rows: Sequence[RowLayout]) -> Copied:
+    def restore(self, rows: Sequence[RowLayout], ring_pages: int = 0) -> Copied:
         """Any program that is dispatched afterwards sees the restored KV."""
         host, device = [], []
         for row in rows:
@@ -72,25 +73,26 @@ class Restorer:
                 if row.version:
                     last_page = row.host_pages[(row.restore_end - 1) // PAGE_TOKENS]
                     self._store.check_version(last_page, row.version)
-                host.append(slots_of(row.host_pages, row.restore_start, row.restore_end))
-                device.append(slots_of(row.device_pages, row.restore_start, row.restore_end))
+                span = row.restore_start, row.restore_end
+                host.append(slots_of(row.host_pages, *span))
+                device.append(device_slots(row.device_pages, *span, ring_pages))
         if not host:
             return Copied()
-        sources, targets = np.concatenate(host), np.concatenate(device)
+        sources, targets = np.concatenate(host), np.concatenate(device, axis=1)
         nbytes, busy_ns = len(sources) * self._store.token_bytes, 0
         if direct := self._chunks.direct:
             taken = self._in_whole_pages(sources, direct.pieces)
             for each in taken:
-                busy_ns += self.restore_chunk(direct, sources[each], targets[each])
-            sources, targets = np.delete(sources, taken), np.delete(targets, taken)
+                busy_ns += self.restore_chunk(direct, sources[each], targets[:, each])
+            sources, targets = np.delete(sources, taken), np.delete(targets, taken, axis=1)
         small, large = self._chunks.small, self._chunks.large
         for first in range(0, len(sources), large.piece_tokens):
             part = slice(first, first + large.piece_tokens)
             chunk = small if len(sources) - first <= small.piece_tokens else large
-            busy_ns += self.restore_chunk(chunk, sources[part], targets[part])
+            busy_ns += self.restore_chunk(chunk, sources[part], targets[:, part])
         return Copied(nbytes, busy_ns)
 
-    def restore_chunk(self, chunk: Chunk, sources: Slots, targets: Slots) -> int:
+    def restore_chunk(self, chunk: Chunk, sources: Slots, targets: DeviceSlots) -> int:
         """Returns the nanoseconds that it took to reach the device."""
         turn = next(self._turns)
         # That bounds the chunks on the device. On the CPU they are the buffers themselves.
@@ -101,8 +103,8 @@ class Restorer:
         else:
             pieces = [self.staging[turn, : chunk.piece_tokens]]
             self._store.read(sources, out=pieces[0][: len(sources)])
-        slots = np.full(chunk.pieces * chunk.piece_tokens, SPARE_PAGE * PAGE_TOKENS, np.int32)
-        slots[: len(targets)] = targets
+        slots = np.full((2, chunk.pieces * chunk.piece_tokens), SPARE_PAGE * PAGE_TOKENS, np.int32)
+        slots[:, : len(sources)] = targets
         # One chunk on the link at a time lets the other bank's write-back in between.
         kv = jax.block_until_ready(jax.device_put(pieces, self._sharding))
         busy_ns = time.monotonic_ns() - began
@@ -122,12 +124,17 @@ class Restorer:
 
 
 def write_back(
-    store: HostStore, kv: Tokens, slots: Int[np.ndarray, " live_tokens"], version: int
+    store: HostStore, pieces: list[Tokens], slots: Int[np.ndarray, " live_tokens"], version: int
 ) -> Copied:
-    """`kv` may end in padding, which leaves an accelerator too, and so is counted."""
-    began = time.monotonic_ns()
-    store.write(slots, np.asarray(kv)[: len(slots)], version)
-    tokens = len(slots) if jax.default_backend() == "cpu" else len(kv)
+    """The last piece that is needed may end in padding, which leaves an accelerator too."""
+    began, starts = time.monotonic_ns(), itertools.accumulate(map(len, pieces), initial=0)
+    needed = {
+        start: piece for start, piece in zip(starts, pieces, strict=False) if start < len(slots)
+    }
+    for start, kv in jax.device_get(needed).items():
+        own = slots[start : start + len(kv)]
+        store.write(own, kv[: len(own)], version)
+    tokens = len(slots) if jax.default_backend() == "cpu" else sum(map(len, needed.values()))
     return Copied(tokens * store.token_bytes, time.monotonic_ns() - began)
 
 

@@ -1,6 +1,5 @@
-"""Opens a Hugging Face id or folder, without loading its weights."""
+"""Opens a Hugging Face id, a folder or a GGUF file, without loading its weights."""
 
-import copy
 import dataclasses
 import functools
 from collections.abc import Mapping
@@ -9,17 +8,21 @@ from typing import Any
 
 import llguidance
 
-from nebulajax.errors import ConfigError, one_line
+from nebulajax.errors import ConfigError
 from nebulajax.models.built_in import EOS_TOKEN_ID, KNOWN_CONFIGS, TINY_CONFIGS, byte_tokenizer
-from nebulajax.models.families import FAMILIES
+from nebulajax.models.configs import overridden, read_config
 from nebulajax.models.folder import Folder
-from nebulajax.models.spec import ModelSpec
-from nebulajax.models.weights import Weights, find_weights
+from nebulajax.models.formats.gguf import config as gguf_config
+from nebulajax.models.formats.gguf import tensors as gguf_tensors
+from nebulajax.models.formats.gguf import tokenizer as gguf_tokenizer
+from nebulajax.models.gguf_files import HubFiles, LocalFiles, find_gguf
+from nebulajax.models.inventory import declared_schemes, describe_weights, find_weights
+from nebulajax.models.spec import ModelSpec, is_delicate
+from nebulajax.models.weights import Weights
 from nebulajax.text.grammar import Vocabulary
 from nebulajax.text.tokenizer import TOKENIZER_FILES, Tokenizer, read_tokenizer
-from nebulajax.text.transformers_import import load_transformers
 
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+SAMPLING_NAMES = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Checkpoint:
     tokenizer: Tokenizer
     eos_token_ids: frozenset[int]
     sampling_defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    folder: Path | None = None  # Random weights have none.
+    folder: Path | None = None  # Random weights have none, and nor has a GGUF file.
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
@@ -52,57 +55,126 @@ class Checkpoint:
         return tokens.decode_bytes([token])
 
 
-def open_checkpoint(name: str, *, dummy: bool = False) -> Checkpoint:
-    """`name` is a folder, a Hugging Face id, or one of the built-in random models.
+def open_checkpoint(
+    name: str,
+    *,
+    dummy: bool = False,
+    changes: Mapping[str, Any] | None = None,
+    tokenizer: str | None = None,
+) -> Checkpoint:
+    """`name` is a folder, a Hugging Face id, a GGUF file, or one of the built-in random models.
 
     A dummy has the model's shape and type, with random weights and a token for each byte.
+    `changes` are to its `config.json`, and `tokenizer` names a folder or id to take that from.
     """
     try:
+        if name not in KNOWN_CONFIGS and (files := find_gguf(name)):
+            return _read_gguf(files, changes, tokenizer, dummy=dummy)
         if not dummy and name not in TINY_CONFIGS:
-            return _read_folder(Folder(name))
+            return _read_folder(Folder(name), changes, tokenizer)
         given = KNOWN_CONFIGS.get(name) or Folder(name).read_json("config.json")
-        dtype, (_, spec) = given.get("dtype") or given.get("torch_dtype"), _read_config(given)
-        weights = Weights(spec=spec, dtype=dtype if dtype in ("float16", "float32") else "bfloat16")
-        return Checkpoint(given, weights, byte_tokenizer(), frozenset([EOS_TOKEN_ID]))
+        given = overridden(given, changes)
+        dtype, (_, spec) = given.get("dtype") or given.get("torch_dtype"), read_config(given)
+        schemes = declared_schemes(spec, given.get("quantization_config"))
+        weights = Weights(
+            spec=spec,
+            dtype=dtype if dtype in ("float16", "float32") else "bfloat16",
+            schemes={
+                name: own
+                for name, own in schemes.items()
+                if ".layers." in name and not is_delicate(name)
+            },
+        )
+        return _dummy(given, weights, tokenizer)
     except ConfigError as error:
-        raise ConfigError(f"Cannot load model {name!r}: {error}.") from None
+        is_untagged = name.upper().endswith("-GGUF") and ":Q4_K_M" not in str(error)
+        hint = " For one of its GGUF files, add the type, as in :Q4_K_M." * is_untagged
+        raise ConfigError(f"Cannot load model {name!r}: {error}.{hint}") from None
 
 
-def _read_config(given: dict[str, Any]) -> tuple[Any, ModelSpec]:
-    """As transformers reads it, and as we do. Whatever is not implemented is refused by name."""
+def _dummy(given: dict[str, Any], weights: Weights, tokenizer: str | None) -> Checkpoint:
+    if tokenizer:
+        return Checkpoint(given, weights, *_borrowed_text(tokenizer, weights.spec))
+    return Checkpoint(given, weights, byte_tokenizer(), frozenset([EOS_TOKEN_ID]))
+
+
+def _read_folder(
+    folder: Folder, changes: Mapping[str, Any] | None, tokenizer: str | None
+) -> Checkpoint:
+    """The weights come last, so that a model which cannot be used is refused before they do."""
+    config, spec = read_config(given := overridden(folder.read_json("config.json"), changes))
+    declared_schemes(spec, settings := given.get("quantization_config"))
+    config.name_or_path = folder.id  # By which transformers mends some tokenizers.
+    text, endings = _borrowed_text(tokenizer, spec) if tokenizer else _text(folder, spec, config)
+    folder.fetch("generation_config.json", enough="config.json")
+    generation = folder.read_json("generation_config.json", optional=True)
+    endings |= _endings(spec, given, given.get("text_config") or {}, generation)
+    defaults = {e: generation[e] for e in SAMPLING_NAMES if generation.get(e) is not None}
+    weights = find_weights(spec, *folder.weight_files(), settings)
+    return Checkpoint(given, weights, text, endings, defaults, folder.path)
+
+
+def _text(folder: Folder, spec: ModelSpec, config: Any = None) -> tuple[Tokenizer, frozenset[int]]:
+    """Chat fine-tunes of a base model often name their end of turn only in the tokenizer."""
+    folder.fetch("generation_config.json", *TOKENIZER_FILES, enough="tokenizer.json")
+    tokenizer = read_tokenizer(folder.path, config)
+    generation = folder.read_json("generation_config.json", optional=True)
+    return tokenizer, _endings(spec, {"eos_token_id": tokenizer.loaded.eos_token_id}, generation)
+
+
+def _borrowed_text(name: str, spec: ModelSpec) -> tuple[Tokenizer, frozenset[int]]:
     try:
-        family = FAMILIES.get(kind := given.get("model_type", ""))
-        found = (given.get("architectures") or [family.ARCHITECTURE if family else kind])[0]
-        if not family or found != family.ARCHITECTURE:
-            supported = " or ".join(each.ARCHITECTURE for each in FAMILIES.values())
-            raise ConfigError(f"architecture {found} is not implemented; use a {supported} model")
-        if quantization := given.get("quantization_config"):
-            method = quantization.get("quant_method", "unknown")
-            raise ConfigError(f"{method} quantization is not implemented; use unquantized weights")
-        given = copy.deepcopy(given)
-        # Users add YaRN by the older name, for which transformers would forget the model's theta.
-        if given.get("rope_scaling") and "rope_theta" in (given.get("rope_parameters") or {}):
-            given["rope_scaling"].setdefault("rope_theta", given["rope_parameters"]["rope_theta"])
-        config = load_transformers().CONFIG_MAPPING[kind].from_dict(given)
-        return config, family.read_spec(config)
+        folder = Folder(name, "tokenizer_config.json")
+        folder.fetch("config.json", enough="tokenizer.json")
+        tokenizer, endings = _text(folder, spec)
+    except ConfigError as error:
+        raise ConfigError(f"for the tokenizer {name!r}, {error}") from None
+    if tokenizer.backend.get_vocab_size(with_added_tokens=False) > spec.vocab_size:
+        raise ConfigError(f"the tokenizer {name!r} has more than its {spec.vocab_size} tokens")
+    return tokenizer, endings
+
+
+def _endings(spec: ModelSpec, *settings: Mapping[str, Any]) -> frozenset[int]:
+    named: list[Any] = [each.get("eos_token_id") for each in settings]
+    flat = [token for each in named for token in (each if isinstance(each, list) else [each])]
+    return frozenset(each for each in flat if each in range(spec.vocab_size))
+
+
+def _read_gguf(
+    files: LocalFiles | HubFiles,
+    changes: Mapping[str, Any] | None,
+    tokenizer: str | None,
+    *,
+    dummy: bool,
+) -> Checkpoint:
+    try:
+        headers = files.headers()
+        metadata = headers[0].metadata
+        gguf_config.family_of(metadata)
+        stored = {
+            name: own for each in headers for name, own in gguf_tensors.describe(each).items()
+        }
+        given = gguf_config.read_config(metadata, {name: own[0] for name, own in stored.items()})
+        spec = read_config(given := overridden(given, changes))[1]
+        if unused := stored.keys() - spec.tensor_shapes().keys() - {gguf_tensors.ROPE_DIVISORS}:
+            raise ConfigError(f"its tensor {min(unused)} is not implemented")
+        weights = describe_weights(spec, stored, None, {})
+        if dummy:
+            return _dummy(given, weights, tokenizer)
+        text, endings = (
+            _borrowed_text(tokenizer, spec)
+            if tokenizer
+            else gguf_tokenizer.read_tokenizer(metadata)
+        )
+        defaults = gguf_config.sampling_defaults(metadata)
     except ConfigError:
         raise
-    except Exception as error:
-        raise ConfigError(f"config.json has a bad value ({one_line(error)}); repair it") from None
-
-
-def _read_folder(folder: Folder) -> Checkpoint:
-    """The weights come last, so that a model which cannot be used is refused before they do."""
-    config, spec = _read_config(given := folder.read_json("config.json"))
-    config.name_or_path = folder.id  # By which transformers mends some tokenizers.
-    folder.fetch("generation_config.json", *TOKENIZER_FILES, enough="tokenizer.json")
-    generation = folder.read_json("generation_config.json", optional=True)
-    tokenizer = read_tokenizer(folder.path, config)
-    # Chat fine-tunes of a base model often name their end of turn only in the tokenizer.
-    eos: list[Any] = [tokenizer.loaded.eos_token_id]
-    for named in (given.get("eos_token_id"), generation.get("eos_token_id")):
-        eos += named if isinstance(named, list) else [named]
-    eos_token_ids = frozenset(each for each in eos if each in range(spec.vocab_size))
-    defaults = {name: generation[name] for name in _SAMPLING if generation.get(name) is not None}
-    weights = find_weights(spec, *folder.weight_files())
-    return Checkpoint(given, weights, tokenizer, eos_token_ids, defaults, folder.path)
+    except Exception as error:  # Any of its values may be missing, or of the wrong kind.
+        raise ConfigError(f"its metadata is damaged ({error!r:.200}); download it again") from None
+    weights = find_weights(spec, "gguf", files.fetch(), None)
+    if gguf_tensors.ROPE_DIVISORS in stored:
+        divisors: Any = weights.read(gguf_tensors.ROPE_DIVISORS, ())
+        rope: Any = spec.attentions[0].rope
+        rope = dataclasses.replace(rope, divisors=tuple(divisors.tolist()))
+        weights = dataclasses.replace(weights, spec=weights.spec.with_attention(rope=rope))
+    return Checkpoint(given, weights, text, _endings(spec, changes or {}).union(endings), defaults)

@@ -1,12 +1,11 @@
-"""The Qwen3 and Llama decoder, over one flat axis of tokens.
+"""The decoder of every family, built from its `ModelSpec`, over one flat axis of tokens.
 
-The model is given its matmul and attention as `Ops`. It knows nothing of batches, pages or how
-its matrices are packed, and with plain-XLA operations it is differentiable.
+It is given its operations as `Ops`, and with plain-XLA ones it is differentiable.
 """
 
-import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,126 +13,149 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from nebulajax.models.flax_import import nnx
+from nebulajax.models.layers.attention import SelfAttention
+from nebulajax.models.layers.delta_net import GatedDeltaNet
+from nebulajax.models.layers.linear import Linear, RMSNorm, Tensors, normed, optional, optional_norm
+from nebulajax.models.layers.mlp import GatedMlp, Mixture
+from nebulajax.models.layers.taps import Projector
+from nebulajax.models.operands import Gated, Normed
+from nebulajax.models.ops import LayerState, Ops
+from nebulajax.models.parts import Attention
+from nebulajax.models.rotary import Rotation, rotation_of
 from nebulajax.models.spec import ModelSpec
 
-FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 SHARDS = "shards"  # The mesh axis of a model that spans devices.
 
-LayerState = Any  # Whatever `Ops.attend` keeps for one layer.
-Heads = Float[Array, "tokens heads head_dim"]
-KVHeads = Float[Array, "tokens kv_heads head_dim"]
-Rotation = tuple[Float[Array, "tokens 1 pairs"], Float[Array, "tokens 1 pairs"]]
+Hidden = Float[Array, "tokens hidden"]
 
 
-class Ops(Protocol):
-    """Must be a pytree. A matrix is `[out, in]`, or any packing of it that these understand."""
-
-    def embed(self, table: Array, token_ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
-        """Rows of `table`, perhaps with extra columns."""
-
-    def matmul(self, x: Float[Array, "tokens in"], matrix: Array) -> Float[Array, "tokens out"]:
-        """`x @ matrix.T` in float32, perhaps with extra columns."""
-
-    def attend(
-        self, queries: Heads, keys: KVHeads, values: KVHeads, cache: LayerState
-    ) -> tuple[Heads, LayerState]:
-        """Causal attention, and the cache with these keys and values added."""
-
-
-class Linear(nnx.Module):
-    """A quantized matrix comes with a scale for each output."""
-
-    def __init__(self, tensors: Mapping[str, Array], name: str, out_size: int) -> None:
-        scales, bias = tensors.get(f"{name}.weight_scale"), tensors.get(f"{name}.bias")
-        self.matrix = nnx.Param(tensors[f"{name}.weight"])
-        self.scales = None if scales is None else nnx.Param(scales)
-        self.bias = None if bias is None else nnx.Param(bias)
-        self.out_size = out_size
-
-    def __call__(self, x: Float[Array, "tokens in"], ops: Ops) -> Float[Array, "tokens out"]:
-        product = ops.matmul(x, self.matrix[...])[:, : self.out_size]
-        product = product if self.scales is None else product * self.scales[...]
-        return product if self.bias is None else product + self.bias[...]
-
-    def rows(self, indices: Int[Array, " tokens"], ops: Ops) -> Float[Array, "tokens in"]:
-        rows = ops.embed(self.matrix[...], indices)
-        return rows if self.scales is None else rows * self.scales[...][indices, None]
-
-
-class Projections(nnx.Module):
-    """The matrices of one of `FUSED`, whether or not loading has stacked them."""
-
-    def __init__(
-        self, tensors: Mapping[str, Array], module: str, fused: str, sizes: tuple[int, ...]
-    ) -> None:
-        is_stacked = f"{module}.{fused}.weight" in tensors
-        parts = [(fused, sum(sizes))] if is_stacked else zip(FUSED[fused], sizes, strict=True)
-        self.linears = nnx.List([Linear(tensors, f"{module}.{name}", size) for name, size in parts])
-        self.cuts = tuple(itertools.accumulate(sizes[:-1]))
-
-    def __call__(self, x: Float[Array, "tokens in"], ops: Ops) -> list[Float[Array, "tokens _"]]:
-        products = [linear(x, ops) for linear in self.linears]
-        return products if len(products) > 1 else jnp.split(products[0], self.cuts, axis=1)
-
-
-class RMSNorm(nnx.Module):
-    def __init__(self, scale: Float[Array, " size"], epsilon: float) -> None:
-        self.scale = nnx.Param(scale)
-        self.epsilon = epsilon
-
-    def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
-        wide = x.astype(jnp.float32)
-        wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.epsilon)
-        return (wide * self.scale[...].astype(jnp.float32)).astype(x.dtype)
+def rotations(positions: Int[Array, " tokens"]) -> Callable[[Attention | None], Rotation | None]:
+    """Layers that are alike share one."""
+    of_rope = functools.cache(functools.partial(rotation_of, positions=positions))
+    return lambda own: of_rope(own.rope, own.head_dim) if own and own.rope else None
 
 
 class Layer(nnx.Module):
-    def __init__(self, spec: ModelSpec, tensors: Mapping[str, Array], index: int) -> None:
-        attention, mlp = f"model.layers.{index}.self_attn", f"model.layers.{index}.mlp"
-        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    def __init__(self, model: ModelSpec, tensors: Tensors, index: int) -> None:
+        spec, name, hidden = model.layers[index], f"model.layers.{index}", model.hidden_size
+        self.branch_scale, self.shards = spec.branch_scale, model.shards
 
-        def norm(name: str) -> RMSNorm:
-            return RMSNorm(tensors[f"model.layers.{index}.{name}.weight"], spec.norm_epsilon)
+        def norm(own: str, is_present: bool = True) -> Any:
+            return (
+                optional_norm(tensors, f"{name}.{own}", model.norm_epsilon) if is_present else None
+            )
 
-        self.head_dim, self.shards = spec.head_dim, spec.shards
-        self.attention_norm = norm("input_layernorm")
-        self.attention_in = Projections(tensors, attention, "qkv_proj", (queries, keys, keys))
-        self.query_norm = norm("self_attn.q_norm") if spec.qk_norm else None
-        self.key_norm = norm("self_attn.k_norm") if spec.qk_norm else None
-        self.output = Linear(tensors, f"{attention}.o_proj", spec.hidden_size)
-        self.mlp_norm = norm("post_attention_layernorm")
-        self.mlp_in = Projections(tensors, mlp, "gate_up_proj", (spec.mlp_size, spec.mlp_size))
-        self.down = Linear(tensors, f"{mlp}.down_proj", spec.hidden_size)
+        def linear(own: str, size: int) -> Any:
+            is_present = f"{name}.{own}.weight" in tensors
+            return Linear(tensors, f"{name}.{own}", size) if is_present else None
 
-    @jax.jit  # All layers then share one trace, which is most of a warm start's time.
-    def __call__(
-        self, x: Float[Array, "tokens hidden"], rotation: Rotation, cache: LayerState, ops: Ops
-    ) -> tuple[Float[Array, "tokens hidden"], LayerState]:
-        queries, keys, values = (
-            each.astype(x.dtype).reshape(len(x), -1, self.head_dim)
-            for each in self.attention_in(self.attention_norm(x), ops)
+        mixer: Any = SelfAttention if spec.attention else GatedDeltaNet
+        self.mixer_norm = norm("input_layernorm")
+        self.mixer = mixer(
+            spec.attention or spec.delta_net, tensors, name, hidden, model.norm_epsilon
         )
-        if self.query_norm is not None and self.key_norm is not None:
-            queries, keys = self.query_norm(queries), self.key_norm(keys)
-        queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
-        attended, cache = ops.attend(queries, keys, values, cache)
-        x += _summed(self.output(attended.reshape(len(x), -1), ops), self.shards).astype(x.dtype)
+        self.mixed_norm = norm("post_attention_layernorm", spec.norms_outputs)
 
-        gate, up = self.mlp_in(self.mlp_norm(x), ops)
-        lowered = self.down((jax.nn.silu(gate) * up).astype(x.dtype), ops)
-        return x + _summed(lowered, self.shards).astype(x.dtype), cache
+        before = "pre_feedforward" if spec.norms_outputs else "post_attention"
+        self.mlp_norm, self.fed_norm = (
+            norm(f"{before}_layernorm"),
+            norm("post_feedforward_layernorm"),
+        )
+        self.mlp = spec.mlp and GatedMlp(spec.mlp, tensors, f"{name}.mlp", hidden)
+        self.mlp_gate = linear("mlp.router.mlp_gate", 1)
+        self.mixture = spec.experts and Mixture(spec.experts, tensors, f"{name}.mlp", hidden)
+        self.mixture_norm = norm("pre_feedforward_layernorm_2")
+        self.after_mlp_norm = norm("post_feedforward_layernorm_1")
+        self.after_mixture_norm = norm("post_feedforward_layernorm_2")
+
+        self.input_gate = linear(
+            "per_layer_input_gate", model.layer_inputs.size if model.layer_inputs else 0
+        )
+        self.input_output = linear("per_layer_projection", hidden)
+        self.input_norm = norm("post_per_layer_input_norm")
+        self.output_scale = optional(tensors, f"{name}.layer_scalar")
+
+    @jax.jit  # Layers that are alike then share one trace, which is most of a warm start's time.
+    def __call__(
+        self,
+        x: Hidden,
+        branch: Hidden | None,
+        rotation: Rotation | None,
+        own_input: Float[Array, "tokens size"] | None,
+        cache: LayerState,
+        ops: Ops,
+    ) -> tuple[Hidden, Hidden | None, LayerState]:
+        """A layer leaves its last `branch` for the next to add, which can do that in its norm."""
+        given: Array | Normed = self.mixer_norm(x)
+        if branch is not None:
+            x, given = ops.add_then_norm(branch, self.mixer_norm(x))
+        mixed, cache = self.mixer(given, rotation, cache, ops)
+        mixed = normed(self.mixed_norm, self._summed(mixed), ops) * self.branch_scale
+        x, given = ops.add_then_norm(mixed, self.mlp_norm(x))
+        fed = normed(self.fed_norm, self._feed_forward(x, given, ops), ops) * self.branch_scale
+        if self.output_scale is None:
+            return x, fed, cache
+        x += fed.astype(x.dtype)
+        if own_input is not None and self.mlp:
+            both = jnp.concatenate([self.input_gate(x, ops), own_input], axis=1)
+            added = self.input_output(Gated(both, x.dtype, self.mlp.activation), ops)
+            x += normed(self.input_norm, added, ops).astype(x.dtype)
+        return x * self.output_scale[...].astype(x.dtype), None, cache
+
+    def _feed_forward(self, x: Hidden, given: Array | Normed, ops: Ops) -> Hidden:
+        branches = []
+        if self.mlp:
+            fed = normed(self.after_mlp_norm, self._summed(self.mlp(given, ops)), ops)
+            branches.append(
+                fed * jax.nn.sigmoid(self.mlp_gate(given, ops)) if self.mlp_gate else fed
+            )
+        if self.mixture:
+            fed = self.mixture(self.mixture_norm(x) if self.mixture_norm else given, ops)
+            branches.append(normed(self.after_mixture_norm, self._summed(fed), ops))
+        return sum(branches[1:], branches[0])
+
+    def _summed(self, part: Hidden) -> Hidden:
+        """In float32, so that sharding adds no rounding of its own."""
+        return part if self.shards == 1 else jax.lax.psum(part, SHARDS)
+
+
+class LayerEmbedding(nnx.Module):
+    """As `spec.LayerInputs` says."""
+
+    def __init__(self, spec: ModelSpec, tensors: Tensors, size: int) -> None:
+        self.shape = (len(spec.layers), size)
+        self.table = Linear(tensors, "model.embed_tokens_per_layer", 0)
+        self.projection = Linear(
+            tensors, "model.per_layer_model_projection", len(spec.layers) * size
+        )
+        self.norm = RMSNorm(tensors["model.per_layer_projection_norm.weight"], spec.norm_epsilon)
+
+    def __call__(
+        self, token_ids: Int[Array, " tokens"], x: Hidden, ops: Ops
+    ) -> Float[Array, "tokens layers size"]:
+        projected = self.projection(x, ops) * x.shape[1] ** -0.5
+        own = self.table.rows(token_ids, ops)[:, : projected.shape[1]].astype(jnp.float32)
+        own, projected = own.reshape(-1, *self.shape), projected.reshape(-1, *self.shape)
+        return (ops.norm(self.norm(projected)) + own * self.shape[1] ** 0.5) * 0.5**0.5
 
 
 class Decoder(nnx.Module):
-    """`tensors` has the names of `ModelSpec.tensor_shapes`; `dtype` is the activations'."""
+    """`tensors` has the names of `ModelSpec.tensor_shapes`; `dtype` is the activations'.
 
-    def __init__(self, spec: ModelSpec, tensors: Mapping[str, Array], dtype: DTypeLike) -> None:
+    Loading may have fused them, and must have stacked each layer's experts.
+    """
+
+    def __init__(self, spec: ModelSpec, tensors: Tensors, dtype: DTypeLike) -> None:
         self.spec = spec
         self.dtype = jnp.dtype(dtype)
         self.embedding = Linear(tensors, "model.embed_tokens", spec.vocab_rows)
-        self.layers = nnx.List([Layer(spec, tensors, index) for index in range(spec.layers)])
+        inputs = spec.layer_inputs
+        self.layer_embedding = inputs and LayerEmbedding(spec, tensors, inputs.size)
+        self.layers = nnx.List([Layer(spec, tensors, index) for index in range(len(spec.layers))])
         self.norm = RMSNorm(tensors["model.norm.weight"], spec.norm_epsilon)
-        self.head = None if spec.tied_embeddings else Linear(tensors, "lm_head", spec.vocab_rows)
+        outputs = (spec.head and spec.head.draft_vocab_size) or spec.vocab_rows
+        self.head = None if spec.tied_embeddings else Linear(tensors, "lm_head", outputs)
+        self.projector = Projector(spec.taps, tensors) if spec.taps else None
 
     def __call__(
         self,
@@ -141,54 +163,59 @@ class Decoder(nnx.Module):
         positions: Int[Array, " tokens"],
         caches: Sequence[LayerState],
         ops: Ops,
-    ) -> tuple[Float[Array, "tokens hidden"], list[LayerState]]:
+    ) -> tuple[Hidden, list[LayerState]]:
+        states, caches = self.states(token_ids, positions, caches, ops)
+        if self.projector and self.spec.taps:
+            features = self.projector(self.tapped(states, self.spec.taps.layers, ops), ops)
+            caches[len(self.layers) :] = ops.keep(features, caches[len(self.layers) :])
+        return states[-1], caches
+
+    def states(
+        self,
+        token_ids: Int[Array, " tokens"],
+        positions: Int[Array, " tokens"],
+        caches: Sequence[LayerState],
+        ops: Ops,
+        x: Hidden | None = None,
+    ) -> tuple[list[Hidden], list[LayerState]]:
+        """Each layer's input, and the last one's output. `x` replaces the tokens' embedding."""
         # The other model may have more padding rows, and may pick one. Verification repairs it.
         token_ids = jnp.minimum(token_ids, self.spec.vocab_size - 1)
-        x = self._embed(token_ids, ops)[:, : self.spec.hidden_size].astype(self.dtype)
-        rotation = _rotation(self.spec, positions)
-        updated = []
-        for layer, cache in zip(self.layers, caches, strict=True):
-            x, cache = layer(x, rotation, cache, ops)
-            updated.append(cache)
-        return x, updated
+        x = self.embed(token_ids, ops) if x is None else x
+        inputs = self.layer_embedding(token_ids, x, ops) if self.layer_embedding else None
+        rotation_for, caches, branch, states = rotations(positions), list(caches), None, [x]
+        for index, (layer, spec) in enumerate(zip(self.layers, self.spec.layers, strict=True)):
+            own = spec.attention
+            owner = own.shares if own and own.shares is not None else index
+            own_input = None if inputs is None else inputs[:, index]
+            x, branch, caches[owner] = layer(
+                x, branch, rotation_for(own), own_input, caches[owner], ops
+            )
+            states.append(x if branch is None else x + branch.astype(x.dtype))
+        return states, caches
 
-    def logits(self, x: Float[Array, "tokens hidden"], ops: Ops) -> Float[Array, "tokens vocab"]:
-        head = self.embedding if self.head is None else self.head
+    def tapped(self, states: list[Hidden], layers: Sequence[int], ops: Ops) -> list[Hidden]:
+        final = ops.norm(self.norm(states[-1]))
+        return [[*states[:-1], final][each] for each in layers]
+
+    def logits(self, x: Hidden, ops: Ops) -> Float[Array, "tokens vocab"]:
+        spec, head = self.spec, self.embedding if self.head is None else self.head
         logits = head(self.norm(x), ops)
-        if self.spec.shards == 1:
+        if spec.logit_scale != 1:
+            logits *= spec.logit_scale
+        if spec.logit_cap:
+            logits = spec.logit_cap * jnp.tanh(logits / spec.logit_cap)
+        if spec.shards == 1:
             return logits
-        return jax.lax.all_gather(logits, SHARDS, axis=1, tiled=True)[:, : self.spec.vocab_size]
+        return jax.lax.all_gather(logits, SHARDS, axis=1, tiled=True)[:, : spec.vocab_size]
 
-    def _embed(self, token_ids: Int[Array, " tokens"], ops: Ops) -> Float[Array, "tokens in"]:
-        if self.spec.shards == 1:
-            return self.embedding.rows(token_ids, ops)
-        owners, places = jnp.divmod(token_ids, self.spec.vocab_rows)
-        rows = self.embedding.rows(places, ops).astype(jnp.float32)
-        is_own = owners[:, None] == jax.lax.axis_index(SHARDS)
-        return jax.lax.psum(jnp.where(is_own, rows, 0), SHARDS)
-
-
-def _summed(part: Float[Array, "tokens hidden"], shards: int) -> Float[Array, "tokens hidden"]:
-    """In float32, so that sharding adds no rounding of its own."""
-    return part if shards == 1 else jax.lax.psum(part, SHARDS)
-
-
-def _rotation(spec: ModelSpec, positions: Int[Array, " tokens"]) -> Rotation:
-    def compute() -> Rotation:
-        frequencies = jnp.asarray(spec.rope.frequencies(spec.head_dim), jnp.float32)
-        angles = positions.astype(jnp.float32)[:, None, None] * frequencies
-        return jnp.cos(angles) * spec.rope.amplitude, jnp.sin(angles) * spec.rope.amplitude
-
-    # Left alone, XLA computes these again for every head of every layer. On the CPU, JAX 0.10
-    # fuses through a barrier, but not through a branch.
-    return jax.lax.platform_dependent(
-        cpu=lambda: jax.lax.cond(positions[0] >= 0, compute, compute),
-        default=lambda: jax.lax.optimization_barrier(compute()),
-    )
-
-
-def _rotate(x: Heads, rotation: Rotation) -> Heads:
-    cos, sin = rotation
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    rotated = [first * cos - second * sin, second * cos + first * sin]
-    return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
+    def embed(self, token_ids: Int[Array, " tokens"], ops: Ops) -> Hidden:
+        spec = self.spec
+        if spec.shards == 1:
+            rows = self.embedding.rows(token_ids, ops)
+        else:
+            owners, places = jnp.divmod(token_ids, spec.vocab_rows)
+            rows = self.embedding.rows(places, ops).astype(jnp.float32)
+            is_own = owners[:, None] == jax.lax.axis_index(SHARDS)
+            rows = jax.lax.psum(jnp.where(is_own, rows, 0), SHARDS)
+        return rows[:, : spec.hidden_size].astype(self.dtype) * spec.embedding_scale

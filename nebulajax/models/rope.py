@@ -1,4 +1,4 @@
-"""Rotary position frequencies: plain, linear, Llama 3's scaling, and YaRN (arXiv 2309.00071)."""
+"""Rotary position frequencies: plain, linear, Llama 3's, LongRoPE and YaRN (arXiv 2309.00071)."""
 
 import dataclasses
 import math
@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from nebulajax.errors import ConfigError
+
+# Text has one position, whichever of its three a multimodal rotation takes.
+_WITHOUT_EFFECT = ("type", "mrope_section", "mrope_interleaved", "max_position_embeddings")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -17,13 +20,18 @@ class Rope:
     """
 
     theta: float
-    scaling: str = "default"
+    scaling: str = "linear"
     factor: float = 1.0
     original_positions: int = 0
     slow_turns: float = 0.0
     fast_turns: float = 0.0
     round_blend: bool = True
     amplitude: float = 1.0
+    divisors: tuple[float, ...] = ()  # Of each frequency. A GGUF file has Llama 3's scaling so.
+    long_divisors: tuple[float, ...] = ()  # Those for a context beyond the original positions.
+    rotated_share: float = 1.0  # Of a head, from its start.
+    moving_share: float = 1.0  # Of the frequencies. The lower ones are zero.
+    query_growth: float = 0.0  # Queries grow with the logarithm of the original contexts passed.
 
     @property
     def stretched_positions(self) -> int:
@@ -31,16 +39,18 @@ class Rope:
         return int(self.original_positions * self.factor) if self.scaling == "yarn" else 0
 
     def frequencies(self, head_dim: int) -> list[float]:
-        """Radians per position for each pair of dimensions."""
-        scaled = []
+        """Radians per position for each pair of dimensions that is rotated."""
+        scaled, head_dim = [], int(head_dim * self.rotated_share)
         for pair in range(head_dim // 2):
-            frequency = self.theta ** (-2 * pair / head_dim)
+            is_moving = pair < self.moving_share * head_dim // 2
+            frequency = self.theta ** (-2 * pair / head_dim) * is_moving
+            frequency /= self.divisors[pair] if self.divisors else 1
             slowed = min(max(self._slowed_share(pair, frequency, head_dim), 0.0), 1.0)
             scaled.append(frequency * (1 - slowed + slowed / self.factor))
         return scaled
 
     def _slowed_share(self, pair: int, frequency: float, head_dim: int) -> float:
-        if self.scaling in ("default", "linear"):
+        if self.scaling == "linear":
             return 1.0
         turns_per_radian = self.original_positions / math.tau
         if self.scaling == "llama3":
@@ -56,27 +66,61 @@ class Rope:
         return (pair - first) / max(last - first, 1e-3)
 
 
-def read_rope(settings: Mapping[str, Any]) -> Rope:
+def read_rope(given: Mapping[str, Any], positions: int) -> Rope:
     """From `rope_parameters`, into which transformers gathers the older names."""
-    settings = {name: value for name, value in settings.items() if value is not None}
-    scaling, theta = settings["rope_type"], float(settings["rope_theta"])
-    if settings.get("partial_rotary_factor", 1) != 1 or settings.get("mscale_all_dim"):
-        raise ConfigError("partial_rotary_factor and mscale_all_dim are not implemented")
-    if scaling in ("default", "dynamic"):  # They differ only beyond the model's positions.
-        return Rope(theta=theta)
-    if scaling not in ("linear", "llama3", "yarn"):
+    settings = {name: value for name, value in given.items() if value is not None}
+    if not (read := _SCALINGS.get(scaling := settings.pop("rope_type"))):
         raise ConfigError(f"RoPE scaling {scaling!r} is not implemented")
-    is_yarn, factor = scaling == "yarn", float(settings["factor"])
-    amplitude = settings.get("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
-    return Rope(
-        theta=theta,
-        scaling=scaling,
-        factor=factor,
-        original_positions=settings.get("original_max_position_embeddings", 0),
-        slow_turns=settings.get("beta_slow" if is_yarn else "low_freq_factor", 1),
-        fast_turns=settings.get("beta_fast", 32)
-        if is_yarn
-        else settings.get("high_freq_factor", 4),
-        round_blend=settings.get("truncate", True),
-        amplitude=amplitude if is_yarn else 1,
+    share = "moving_share" if scaling == "proportional" else "rotated_share"
+    rope = Rope(
+        theta=float(settings.pop("rope_theta")),
+        original_positions=settings.pop("original_max_position_embeddings", positions),
+        query_growth=settings.pop("llama_4_scaling_beta", 0.0),
+        **{share: settings.pop("partial_rotary_factor", 1.0)},
     )
+    stretch = settings.pop("factor", None if scaling in ("yarn", "longrope") else 1)
+    stretch = float(stretch or positions / rope.original_positions)
+    rope = dataclasses.replace(rope, **read(settings, stretch, rope.original_positions))
+    if unread := sorted(settings.keys() - _WITHOUT_EFFECT):
+        raise ConfigError(f"the setting {unread[0]} of RoPE scaling {scaling!r} is not implemented")
+    return rope
+
+
+def _llama3(settings: dict[str, Any], factor: float, original: int) -> dict[str, Any]:
+    slow, fast = settings.pop("low_freq_factor", 1), settings.pop("high_freq_factor", 4)
+    return {"scaling": "llama3", "factor": factor, "slow_turns": slow, "fast_turns": fast}
+
+
+def _yarn(settings: dict[str, Any], factor: float, original: int) -> dict[str, Any]:
+    weights = settings.pop("mscale", 0), settings.pop("mscale_all_dim", 0)
+    above, below = (
+        1 + 0.1 * e * math.log(max(factor, 1)) for e in (weights if all(weights) else (1, 0))
+    )
+    above *= settings.pop("attn_factor", 1)  # As in vLLM. Transformers overlooks it.
+    return {
+        "scaling": "yarn",
+        "factor": factor,
+        "slow_turns": settings.pop("beta_slow", 1),
+        "fast_turns": settings.pop("beta_fast", 32),
+        "round_blend": settings.pop("truncate", True),
+        "amplitude": settings.pop("attention_factor", above / below),
+    }
+
+
+def _longrope(settings: dict[str, Any], factor: float, original: int) -> dict[str, Any]:
+    usual = math.sqrt(1 + math.log(max(factor, 1), original))
+    return {
+        "divisors": tuple(settings.pop("short_factor")),
+        "long_divisors": tuple(settings.pop("long_factor")),
+        "amplitude": settings.pop("attention_factor", usual),
+    }
+
+
+# Each takes its own settings out, and gives fields of `Rope`.
+_SCALINGS: dict[str, Any] = {
+    **dict.fromkeys(("default", "dynamic"), lambda *_: {}),  # Alike within the model's positions.
+    **dict.fromkeys(("linear", "proportional"), lambda _, factor, __: {"factor": factor}),
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+}

@@ -56,20 +56,21 @@ def edit(logits: Float[Array, "rows vocab"], edits: Edits) -> Float[Array, "rows
     return at.set(jnp.where(biased > 0, biased / factor, biased * factor) - penalty, mode="drop")
 
 
-def best(scores: Float[Array, "rows vocab"]) -> Int[Array, " rows"]:
-    return jnp.argmax(scores, axis=1).astype(jnp.int32)
+class Best(NamedTuple):
+    token_ids: Int[Array, " rows"]
+    scores: Float[Array, " rows"]  # NaN if any is.
+    # How far it stands out, from 0 to 1. That foretells whether another model will agree.
+    confidences: Float[Array, " rows"]
+
+    def checked(self, otherwise: int) -> Int[Array, " rows"]:
+        """`otherwise` if a logit is NaN or infinite. It is picked, or `transform` spreads it."""
+        return jnp.where(jnp.isfinite(self.scores), self.token_ids, otherwise)
 
 
-def checked_best(scores: Float[Array, "rows vocab"], otherwise: int) -> Int[Array, " rows"]:
-    """`otherwise` if a logit is NaN or infinite. Argmax picks it, or `transform` spreads it."""
-    chosen = best(scores)
-    own = jnp.take_along_axis(scores, chosen[:, None], axis=1)[:, 0]
-    return jnp.where(jnp.isfinite(own), chosen, otherwise)
-
-
-def confidence(scores: Float[Array, "rows vocab"]) -> Float[Array, " rows"]:
-    """How far the best stands out, from 0 to 1. It foretells whether another model will agree."""
-    return jnp.nan_to_num(1 / jnp.exp(scores - scores.max(axis=1, keepdims=True)).sum(axis=1))
+def best(scores: Float[Array, "rows vocab"]) -> Best:
+    chosen = jnp.argmax(scores, axis=1).astype(jnp.int32)
+    own = jnp.take_along_axis(scores, chosen[:, None], axis=1)
+    return Best(chosen, own[:, 0], jnp.nan_to_num(1 / jnp.exp(scores - own).sum(axis=1)))
 
 
 def transform(logits: Float[Array, "rows vocab"], rows: SamplingRows) -> Float[Array, "rows vocab"]:

@@ -1,18 +1,23 @@
-"""Where a model's tensors come from: files, or a random generator."""
+"""Where a model's tensors come from, and what they are: in files, or from a random generator."""
 
+import collections
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from nebulajax.errors import ConfigError
 from nebulajax.models.formats import FORMATS
-from nebulajax.models.formats.random import random_tensor
-from nebulajax.models.spec import ModelSpec
+from nebulajax.models.formats.random import random_quantized, random_tensor
+from nebulajax.models.methods import METHODS
+from nebulajax.models.naming import View
+from nebulajax.models.quantized import GROUP, Quantized, Scheme
+from nebulajax.models.rounding import ROUNDINGS, round_matrix
+from nebulajax.models.spec import LAYER_EMBEDDING, ModelSpec, is_delicate
 
-_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+Tensor = np.ndarray | Quantized
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,57 +28,115 @@ class Weights:
     dtype: str
     format: str = ""
     files: dict[str, tuple[str, str]] | None = None  # By tensor: its path, and its name there.
+    views: dict[str, View] = dataclasses.field(default_factory=dict)  # Of those stored otherwise.
     other_dtypes: dict[str, str] = dataclasses.field(default_factory=dict)  # By tensor name.
+    schemes: dict[str, Scheme] = dataclasses.field(default_factory=dict)  # Of quantized matrices.
+    settings: dict[str, Any] | None = None  # The checkpoint's `quantization_config`.
+    is_rounded: bool = False  # Whether it is loading that quantizes them.
+    kv_scales: tuple[tuple[float, float], ...] = ()  # Each layer's, for keys and values in FP8.
+    lender: "Weights | None" = None  # A head and its target each load some of the other's.
+    borrowed: dict[str, str] = dataclasses.field(default_factory=dict)  # With their names there.
 
     @property
     def nbytes(self) -> int:
-        return self.spec.parameters * np.dtype(self.dtype).itemsize
+        shapes = self.spec.tensor_shapes()
+        return sum(self.bytes_of(name, shape) for name, shape in shapes.items())
 
-    def stored_bytes(self, quantization: str) -> int:
-        return self.spec.parameters if quantization == "int8" else self.nbytes
+    def bytes_of(self, name: str, shape: tuple[int, ...]) -> int:
+        if name in self.schemes:
+            return self.schemes[name].nbytes(shape)
+        return math.prod(shape) * np.dtype(self.other_dtypes.get(name, self.dtype)).itemsize
+
+    def placed_bytes(self, shards: int, tile: tuple[int, int]) -> int:
+        """On each device, where experts and quantized matrices are padded to whole tiles."""
+        total = 0
+        for name, shape in self.spec.shard(shards).tensor_shapes().items():
+            own = self.bytes_of(name, shape)
+            if len(shape) == 2 and (name in self.schemes or ".experts." in name):
+                padded = (size + -size % each for size, each in zip(shape, tile, strict=True))
+                own = own * math.prod(padded) // math.prod(shape)
+            total += own
+        return total
+
+    def _idle_share(self, name: str) -> float:
+        """How likely it is that a token does not need a tensor, if routing is even."""
+        if ".experts." not in name or not (
+            experts := self.spec.layers[int(name.split(".")[2])].experts
+        ):
+            return float(name == LAYER_EMBEDDING)
+        return 1 - experts.chosen / experts.count
+
+    def pass_cost(self, tokens: Sequence[int]) -> tuple[list[float], float]:
+        """The bytes that a pass of each of `tokens` reads, and the weights that a token meets."""
+        by_share: dict[float, list[int]] = collections.defaultdict(lambda: [0, 0])
+        for name, shape in self.spec.tensor_shapes().items():
+            totals = by_share[self._idle_share(name)]
+            totals[0] += self.bytes_of(name, shape)
+            totals[1] += math.prod(shape)
+        nbytes = [sum(own[0] * (1 - idle**n) for idle, own in by_share.items()) for n in tokens]
+        return nbytes, sum(own[1] * (1 - idle) for idle, own in by_share.items())
 
     def kv_token_bytes(self, dtype: str) -> int:
         return math.prod(self.spec.kv_shape) * np.dtype(dtype).itemsize
 
-    def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
-        """Yields one tensor at a time, so that loading never holds the model twice."""
-        for name, shape in self.spec.tensor_shapes().items():
-            if self.files is None:
-                yield name, random_tensor(name, shape, np.dtype(self.dtype))
-            else:
-                yield name, FORMATS[self.format].read_tensor(*self.files[name])
+    def rounded(self, quantization: str, *, tables: str | None) -> "Weights":
+        """`tables` is the quantization of the embedding and the head, which suffer most from it."""
+        schemes = {
+            name: ROUNDINGS[own]
+            for name, shape in self.spec.tensor_shapes().items()
+            if len(shape) == 2
+            and shape[1] % GROUP == 0
+            and not is_delicate(name)
+            and (own := quantization if ".layers." in name else tables)
+        }
+        return dataclasses.replace(self, schemes=schemes, is_rounded=True)
 
+    def borrowing(self, spec: ModelSpec, lender: "Weights", names: Mapping[str, str]) -> "Weights":
+        dtypes = {own: lender.other_dtypes.get(name, lender.dtype) for own, name in names.items()}
+        schemes = {own: lender.schemes[e] for own, e in names.items() if e in lender.schemes}
+        return dataclasses.replace(
+            self,
+            spec=spec,
+            lender=lender,
+            borrowed=dict(names),
+            other_dtypes=self.other_dtypes | dtypes,
+            schemes=self.schemes | schemes,
+        )
 
-def find_weights(spec: ModelSpec, form: str, paths: Sequence[Path]) -> Weights:
-    """Checks from their headers that `paths` hold every tensor of `spec`.
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        scheme, view = self.schemes.get(name), self.views.get(name) or View(name, shape)
+        rows = slice(*view.rows or [None])
+        if self.lender and name in self.borrowed:
+            if isinstance(tensor := self.lender.read(self.borrowed[name], shape), Quantized):
+                return tensor
+        elif self.files is None:
+            if scheme and not self.is_rounded:
+                return random_quantized(name, shape, scheme)
+            tensor = random_tensor(name, shape, np.dtype(self.other_dtypes.get(name, self.dtype)))
+        elif scheme and self.settings and not self.is_rounded:
+            return self._assembled(view, scheme).map(lambda array: array[rows])
+        elif isinstance(tensor := self._stored(view.name, view.index), Quantized):
+            return tensor
+        else:
+            tensor = (tensor.T if view.is_transposed else tensor)[rows]
+            if self.spec.norm_offset and "norm" in name and "linear_attn" not in name:
+                tensor = tensor.astype(np.float32) + np.float32(self.spec.norm_offset)
+        return round_matrix(tensor, scheme) if scheme else tensor
 
-    The type comes from the files too, since `config.json` may name another or none.
-    """
-    reader, headers = FORMATS[form], dict[str, tuple[tuple[int, ...], str]]()
-    files: dict[str, tuple[str, str]] = {}
-    for path in paths:
+    def _assembled(self, view: View, scheme: Scheme) -> Quantized:
+        assert self.settings is not None
+        method = METHODS[self.settings["quant_method"]]
+        parts = method.parts(self.settings, view.module, view.shape)
+        tensors = {part: self._stored(view.part(part), view.index) for part in parts}
         try:
-            headers |= (header := reader.read_header(str(path)))
-        except Exception as error:  # Each format has its own.
-            raise ConfigError(f"cannot read {path.name} ({error}); download it again") from None
-        files |= {name: (str(path), name) for name in header}
-    if spec.tied_embeddings and _HEAD in files:
-        # It may be stored in place of the embedding. If it differs, it is the true head.
-        both = (files.setdefault(_EMBEDDING, files[_HEAD]), files[_HEAD])
-        is_tied = np.array_equal(*(reader.read_tensor(*each).view(np.uint8) for each in both))
-        spec = dataclasses.replace(spec, tied_embeddings=is_tied)
-    shapes, dtypes = spec.tensor_shapes(), {}
-    for name, wanted in shapes.items():
-        if name not in files:
-            raise ConfigError(f"the weights lack {name}; download or export them again")
-        shape, dtypes[name] = headers[files[name][1]]
-        if dtypes[name] not in ("bfloat16", "float16", "float32"):
-            raise ConfigError(f"{name} is {dtypes[name]}; use bfloat16, float16 or float32 weights")
-        if shape != wanted:
-            raise ConfigError(
-                f"{name} has shape {shape}, but config.json implies {wanted}; "
-                "use the config that belongs to these weights"
-            )
-    usual = dtypes[max(shapes, key=lambda name: math.prod(shapes[name]))]
-    others = {name: dtype for name, dtype in dtypes.items() if dtype != usual}
-    return Weights(spec=spec, dtype=usual, format=form, files=files, other_dtypes=others)
+            return method.assemble(self.settings, view.module, scheme, tensors)
+        except ConfigError as error:
+            raise ConfigError(f"Cannot load {view.module}: {error}.") from None
+
+    def tensors(self) -> Iterator[tuple[str, Any]]:
+        """Yields one at a time, so that the model need never be held twice."""
+        return ((name, self.read(name, own)) for name, own in self.spec.tensor_shapes().items())
+
+    def _stored(self, name: str, index: int | None) -> Any:
+        assert self.files is not None
+        return FORMATS[self.format].read_tensor(*self.files[name], *[index] * (index is not None))

@@ -1,6 +1,7 @@
 """What a config leaves open: which one suits a machine, and what its mode has no use for."""
 
 import logging
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,25 @@ from nebulajax.hardware.cards import GIB
 from nebulajax.hardware.discovery import Machine
 
 _log = logging.getLogger(__name__)
+
+# Small models with the same tokenizer, for targets that are several times their size.
+_DRAFTS = {
+    r"smollm2-1\.7b": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    r"qwen3-(4|8|14|32)b": "Qwen/Qwen3-0.6B",
+    r"qwen2\.5-(7|14|32|72)b": "Qwen/Qwen2.5-0.5B-Instruct",
+    r"llama-3\.[13]-(8|70)b": "meta-llama/Llama-3.2-1B-Instruct",
+    r"gemma-3-(12|27)b": "google/gemma-3-1b-it",
+}
+_WEIGHTS_SHARE = 0.8  # Of a card, beyond which a model is spread over more.
+
+
+def usual_draft(model: str) -> str | None:
+    return next((own for name, own in _DRAFTS.items() if re.search(name, model.lower())), None)
+
+
+def span_of(weight_bytes: int, card_bytes: int) -> int:
+    """The devices that a target needs."""
+    return next((n for n in (1, 2, 4) if weight_bytes <= _WEIGHTS_SHARE * card_bytes * n), 8)
 
 
 def must_share_a_device(options: Mapping[str, Any], machine: Machine) -> bool:

@@ -7,6 +7,8 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from nebulajax.config import Config
 from nebulajax.errors import ConfigError
 from nebulajax.hardware.cards import GIB, MIB
@@ -14,20 +16,25 @@ from nebulajax.hardware.discovery import Machine
 from nebulajax.hardware.tuning import tuning_for
 from nebulajax.kv.banks import BANKS
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
+from nebulajax.models.spec import EMBEDDING, HEAD, LayerSpec
 from nebulajax.planning import modes
+from nebulajax.planning.lead_pages import Lead, lead_of
 from nebulajax.planning.models import Model
 from nebulajax.planning.placement import Placement
 from nebulajax.protocol.messages import DRAFT_CATCH_UP, Role
+from nebulajax.sched.recurrent import MOST_SAVES
 
 _PROCESS_BYTES = 600 * MIB  # Python, JAX, compiled programs and activations.
 _ACCELERATOR_PROCESS_BYTES = 2 * GIB  # With the driver's libraries, and a tensor on its way.
 _CUDA_PROCESS_BYTES = 768 * MIB  # On the card, outside JAX's share: context, code and graphs.
 _LOGIT_COPIES = 5  # Alive at once while sampling.
 _SPAN_BYTES = 192 * MIB  # Attention's partial results, and the libraries' workspaces.
-_STAGING_SHARE = 0.02  # Of a device, for each bank at most.
+_STAGING_SHARE = 0.02  # Of a device, for each bank at most. Less where weights nearly fill it.
 _MOST_PINNED_BYTES = 16 * GIB  # For each store. Pinning commits it, and takes seconds.
 _CPU_KV_TOKENS = 8192  # A CPU worker's cache is resident from the start, so it is kept modest.
 _LEAST_TOKENS = 256
+_CPU_LEAD_BYTES = 2 * GIB
+_SNAPSHOTS_A_REQUEST = 4
 
 Models = Mapping[Role, Model]
 
@@ -40,12 +47,18 @@ class Allowance:
     job_bytes: int = 0  # The temporaries and results of its jobs.
     staging_buffers: int = 2  # For each bank.
     staging_bytes: int = 0
-    token_bytes: int
+    lead: Lead
+
+    @property
+    def token_bytes(self) -> int:
+        return self.lead.token_bytes
 
     @property
     def fixed_bytes(self) -> int:
         spare_page = PAGE_TOKENS * self.token_bytes
-        return self.weight_bytes + self.job_bytes + self.staging_bytes + spare_page
+        return (
+            self.weight_bytes + self.job_bytes + self.staging_bytes + spare_page + self.lead.nbytes
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -62,6 +75,7 @@ class Sizes:
     context: int
     budgets: Mapping[Placement, Budget]
     host_pages: int
+    host_snapshots: int
     pinned_pages: int  # Of each store, for GPUs.
 
 
@@ -82,14 +96,14 @@ def plan_memory(
 
     budgets: dict[Placement, Budget] = {}
     allowances = {
-        each: {role: _allowance(config, role, models[role], each) for role in each.rows}
+        each: {role: _allowance(config, role, models[role], each, longest) for role in each.rows}
         for each in placements
     }
     spare = machine.free_host_bytes
     for devices in {placement.devices for placement in placements} - {()}:
         sharing = {each: own for each, own in allowances.items() if each.devices == devices}
         free_bytes = min(machine.devices[device].free_bytes for device in devices)
-        budgets |= _share_accelerator(config, free_bytes, sharing, least, useful)
+        budgets |= _share_accelerator(config, free_bytes, sharing, least, useful, max_active)
         spare -= len(sharing) * _ACCELERATOR_PROCESS_BYTES
         spare -= sum(each.staging_bytes for own in sharing.values() for each in own.values())
 
@@ -97,6 +111,8 @@ def plan_memory(
     held = [each for own in on_cpu.values() for each in own.values()]
     token_bytes = sum(each.token_bytes for each in held)
     spare -= len(on_cpu) * _PROCESS_BYTES + sum(each.weight_bytes for each in held)
+    on_cpu = _with_leads(on_cpu, min(spare // 4, _CPU_LEAD_BYTES), max_active)
+    spare -= sum(each.lead.nbytes for own in on_cpu.values() for each in own.values())
     if (shortfall := (config.kv_tokens or least) * token_bytes + least_host_bytes - spare) > 0:
         raise _too_little(
             machine.free_host_bytes,
@@ -114,6 +130,11 @@ def plan_memory(
         }
         spare -= tokens * token_bytes
 
+    state_bytes = sum(m.weights.spec.state_bytes(m.depth + 1) for m in models.values())
+    snapshots = state_bytes and min(
+        max(spare, 0) // 3 // state_bytes, _SNAPSHOTS_A_REQUEST * max_active
+    )
+    spare -= snapshots * state_bytes
     host_tokens = config.host_kv_tokens or max(
         min(spare * 3 // 4 // host_token_bytes, useful), least
     )
@@ -131,8 +152,27 @@ def plan_memory(
         context=min(longest, pages * PAGE_TOKENS),
         budgets=budgets,
         host_pages=host_pages,
+        host_snapshots=snapshots,
         pinned_pages=min(pinned_tokens // PAGE_TOKENS, host_pages),
     )
+
+
+def _with_leads(
+    sharing: Mapping[Placement, Mapping[Role, Allowance]], nbytes: int, max_active: int
+) -> dict[Placement, dict[Role, Allowance]]:
+    """They share `nbytes`, so that each has lead pages for about as many requests."""
+    total = sum(each.lead.request_bytes for own in sharing.values() for each in own.values())
+
+    def sized(own: Allowance, placement: Placement, role: Role) -> Allowance:
+        share = nbytes * own.lead.request_bytes // max(total, 1)
+        most = max_active if placement.devices else min(max_active, BANKS * placement.rows[role])
+        return dataclasses.replace(
+            own, lead=own.lead.within(share, most, is_steady=not placement.devices)
+        )
+
+    return {
+        at: {role: sized(e, at, role) for role, e in own.items()} for at, own in sharing.items()
+    }
 
 
 def _share_accelerator(
@@ -141,6 +181,7 @@ def _share_accelerator(
     sharing: Mapping[Placement, Mapping[Role, Allowance]],
     least: int,
     useful: int,
+    max_active: int,
 ) -> dict[Placement, Budget]:
     """Every model on a device gets KV for the same number of tokens."""
     card, shards = next((placement.card, placement.shards) for placement in sharing)
@@ -150,6 +191,9 @@ def _share_accelerator(
         idle = (free_bytes - _CUDA_PROCESS_BYTES) // (256 * MIB) * 256 * MIB
         others = len(sharing) - 1 + len(sharing) * (shards > 1)  # NCCL's buffers are as large.
         usable = max(min(usable, idle) - others * _CUDA_PROCESS_BYTES, 0)
+    held = [each for own in sharing.values() for each in own.values()]
+    needed = sum(each.fixed_bytes + (config.kv_tokens or least) * each.token_bytes for each in held)
+    sharing = _with_leads(sharing, (usable - needed) * 2 // 3, max_active)
     held = [each for own in sharing.values() for each in own.values()]
     room = usable - sum(each.fixed_bytes for each in held)
     token_bytes = sum(each.token_bytes for each in held)
@@ -180,34 +224,64 @@ def _share_accelerator(
     }
 
 
-def _allowance(config: Config, role: Role, model: Model, placement: Placement) -> Allowance:
+def _allowance(
+    config: Config, role: Role, model: Model, placement: Placement, context: int
+) -> Allowance:
     """`launch.check` holds these estimates against what the compiler reports."""
     card, spec, rows = placement.card, model.weights.spec, placement.rows[role]
-    token_bytes = model.token_bytes
+    tuning, round_tokens = tuning_for(card.platform), rows * (model.depth + 1)
+    shards = placement.shards if placement.devices else 1
+    # A chunk that rides in a verify job is no larger than one that runs alone.
+    lead = lead_of(model, shards, context, model.depth, tuning.prefill_tokens)
     if not placement.devices:
-        return Allowance(weight_bytes=model.weight_bytes, token_bytes=token_bytes)
-    weight_bytes = model.weight_bytes // placement.shards
-    token_bytes //= placement.shards
-    tuning, round_tokens = tuning_for(card.platform), rows * (config.max_depth + 1)
+        return Allowance(weight_bytes=model.weight_bytes, lead=lead)
+    is_packed = config.kernels != "xla" and model.dtype != "float32"
+    weight_bytes = model.weights.placed_bytes(shards, tuning.packed_tile if is_packed else (1, 1))
+    token_bytes = model.token_bytes // shards
     is_draft = role is Role.DRAFT
     logits = (rows if is_draft else max(round_tokens, *tuning.scoring_slices)) * spec.vocab_size * 4
     pass_tokens = max(tuning.prefill_tokens, rows * DRAFT_CATCH_UP if is_draft else round_tokens)
+    if spec.head:  # A block's logits are made at once, but sampled a slot at a time.
+        pass_tokens = max(pass_tokens, rows * max(spec.block, model.depth + DRAFT_CATCH_UP))
+        logits += logits * model.depth * bool(spec.block) * 2 // _LOGIT_COPIES
     if modes.seats(config.mode, rows) and not is_draft:  # Its rounds have both.
         pass_tokens = tuning.prefill_tokens + round_tokens
-    activations = 4 * pass_tokens * (6 * spec.mlp_size + 8 * spec.hidden_size)
+    widest = max(_widest_activations(layer, spec.hidden_size) for layer in spec.layers)
+    activations = 4 * pass_tokens * (widest + 8 * spec.hidden_size)
+    activations += (BANKS * MOST_SAVES + 1) * lead.state_bytes
     # Each bank keeps its job's new KV for the write-back, and gathering it takes a third copy.
     new_kv = (BANKS + 1) * max(tuning.prefill_tokens, round_tokens) * token_bytes
+    widened = _widened_bytes(model) // placement.shards
     # Enough buffers to keep the link busy for as long as a job runs.
-    job_ns = weight_bytes / card.memory_bytes_per_ns * (config.max_depth + 1 if is_draft else 1)
-    wanted = min(job_ns * card.link_bytes_per_ns, _STAGING_SHARE * card.memory_bytes)
+    job_ns = weight_bytes / card.memory_bytes_per_ns * (model.depth + 1 if is_draft else 1)
+    most = _STAGING_SHARE * min(card.memory_bytes, 3 * (card.memory_bytes - weight_bytes))
+    wanted = min(job_ns * card.link_bytes_per_ns, most)
     buffers = max(math.ceil(wanted / tuning.chunk_bytes), 2)
     return Allowance(
         weight_bytes=weight_bytes,
-        job_bytes=_LOGIT_COPIES * logits + activations + new_kv + _SPAN_BYTES,
+        job_bytes=max(_LOGIT_COPIES * logits, logits + widened)
+        + activations
+        + new_kv
+        + _SPAN_BYTES,
         staging_buffers=buffers,
         staging_bytes=BANKS * buffers * tuning.chunk_bytes,
-        token_bytes=token_bytes,
+        lead=lead,
     )
+
+
+def _widest_activations(layer: LayerSpec, hidden: int) -> int:
+    """The values that one token has alive at once."""
+    experts = layer.experts.chosen * (6 * layer.experts.size + 3 * hidden) if layer.experts else 0
+    return experts + (6 * layer.mlp.size if layer.mlp else 0)
+
+
+def _widened_bytes(model: Model) -> int:
+    """XLA makes a whole quantized matrix wide before it multiplies, but only one at a time."""
+    spec, schemes = model.weights.spec, model.weights.schemes
+    has_head = (EMBEDDING if spec.tied_embeddings else HEAD) in schemes
+    size = max(part.size for layer in spec.layers for part in (layer.mlp, layer.experts) if part)
+    outputs = max(2 * size * bool(schemes), spec.vocab_size * has_head)
+    return outputs * spec.hidden_size * np.dtype(model.dtype).itemsize
 
 
 def _longest_context(config: Config, target: Model, placements: Sequence[Placement]) -> int:

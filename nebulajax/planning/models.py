@@ -1,63 +1,159 @@
 """A config's models: their checkpoints, types and sizes."""
 
 import dataclasses
+import functools
+import math
+from pathlib import Path
 
-from nebulajax.config import Config
+import msgspec
+import numpy as np
+
+from nebulajax.config import MAX_DEPTH, OWN_HEAD, Config
 from nebulajax.errors import ConfigError
+from nebulajax.models.built_in import TINY_CONFIGS
 from nebulajax.models.checkpoint import Checkpoint, open_checkpoint
+from nebulajax.models.head_checkpoint import open_head
+from nebulajax.models.quantized import FLOAT8, GROUP
+from nebulajax.models.spec import split_axis
 from nebulajax.models.weights import Weights
 from nebulajax.planning.modes import roles_of
+from nebulajax.planning.target import open_target
 from nebulajax.protocol.messages import Role
+from nebulajax.protocol.start import Source
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Model:
     checkpoint: Checkpoint
-    dtype: str  # Of activations and KV.
-    quantization: str
+    weights: Weights  # As they are to be loaded.
+    dtype: str  # Of activations.
+    kv_dtype: str
+    is_exact: bool
+    depth: int  # The most proposals in a round.
 
-    @property
-    def weights(self) -> Weights:
-        return self.checkpoint.weights
-
-    @property
+    @functools.cached_property
     def weight_bytes(self) -> int:
-        return self.weights.stored_bytes(self.quantization)
+        return self.weights.nbytes
 
     @property
     def token_bytes(self) -> int:
-        return self.weights.kv_token_bytes(self.dtype)
+        return self.weights.kv_token_bytes(self.kv_dtype)
+
+    @property
+    def source(self) -> Source:
+        """Of a target that a head reads."""
+        (rows, *_), own = self.weights.spec.kv_shape, self.weights.spec.feature_rows
+        first_byte = self.token_bytes // rows * (rows - own)
+        dtype = _feature_dtype(self.kv_dtype)
+        return Source(token_bytes=self.token_bytes, first_byte=first_byte, dtype=dtype)
 
 
 def open_models(config: Config) -> dict[Role, Model]:
-    def model(role: Role, checkpoint: Checkpoint, quantization: str) -> Model:
-        dtype = _dtype(config, role, checkpoint.weights)
-        return Model(checkpoint=checkpoint, dtype=dtype, quantization=quantization)
-
     dummy = config.load_format == "dummy"
-    models, target = {}, open_checkpoint(config.pinned_model, dummy=dummy)
-    target.weights.spec.shard(config.target_devices)  # It refuses a count that does not divide.
-    if config.draft_model is not None:
-        draft = open_checkpoint(config.draft_model, dummy=dummy)
+    if config.target_devices > 1:  # Before a download of what may be hundreds of gigabytes.
+        outline = open_target(msgspec.structs.replace(config, load_format="dummy"))
+        _check_shards(outline.weights, config.target_devices)
+    models, target = {}, open_target(config)
+    name, depth = config.draft_model, config.max_depth
+    is_own_head = name == OWN_HEAD and not Path(OWN_HEAD).is_dir()
+    is_target = is_own_head or name in (config.model, config.pinned_model)
+    head = config.pinned_model if is_target else name
+    if head and (paired := open_head(head, target, is_target=is_target, dummy=dummy)):
+        draft, target = (dataclasses.replace(target, weights=each) for each in paired)
+        models[Role.DRAFT] = _model(config, Role.DRAFT, draft, depth := _head_depth(config, draft))
+    elif is_own_head:
+        raise ConfigError(f"{config.model} has no MTP head that can be used; name another draft.")
+    elif name is not None:
+        draft = target if is_target else open_checkpoint(name, dummy=dummy)
         if difference := target.tokenizer.first_difference(draft.tokenizer):
             raise ConfigError(
                 f"{config.model} and {config.draft_model} have different tokenizers "
                 f"({difference}); choose a draft_model from the target's family."
             )
-        models[Role.DRAFT] = model(Role.DRAFT, draft, config.draft_quantization)
-    return models | {Role.TARGET: model(Role.TARGET, target, "none")}
+        models[Role.DRAFT] = _model(config, Role.DRAFT, draft, depth)
+    models[Role.TARGET] = _model(config, Role.TARGET, target, depth)
+    _check_shards(models[Role.TARGET].weights, config.target_devices)
+    return models
 
 
-def _dtype(config: Config, role: Role, weights: Weights) -> str:
-    """`auto` never rounds the weights. The CPU computes in float32 at no extra cost.
+def _head_depth(config: Config, draft: Checkpoint) -> int:
+    if config.ray_address or config.target_devices > 1:
+        raise ConfigError(
+            f"{config.draft_model} is a head, which needs one machine and a target on one device; "
+            "leave ray_address and target_devices out, or use a draft model."
+        )
+    if not ((head := draft.weights.spec.head) and head.block):
+        return config.max_depth
+    slots = min(head.block - head.first_slot, MAX_DEPTH)
+    if config.depth != "auto" and config.depth > slots:
+        raise ConfigError(f"{config.draft_model} proposes up to {slots} tokens; lower depth.")
+    return slots if config.depth == "auto" else config.depth
 
-    A pool's workers share a host store, so they share a type.
-    """
-    if config.dtype != "auto":
-        return config.dtype
-    roles = roles_of(config)
+
+def _feature_dtype(kv_dtype: str) -> str:
+    """As `kv.features` has it."""
+    return "float32" if kv_dtype == "float32" else "bfloat16"
+
+
+def _with_room_for_features(weights: Weights, kv_dtype: str) -> Weights:
+    if not (taps := weights.spec.taps):
+        return weights
+    row_bytes = math.prod(weights.spec.kv_shape[1:]) * np.dtype(kv_dtype).itemsize
+    rows = -(-taps.size * np.dtype(_feature_dtype(kv_dtype)).itemsize // row_bytes)
+    spec = weights.spec.replace(taps=dataclasses.replace(taps, rows=rows))
+    return dataclasses.replace(weights, spec=spec)
+
+
+def _model(config: Config, role: Role, checkpoint: Checkpoint, depth: int) -> Model:
+    """`auto` never rounds the weights. A pool's workers share a host store, and so their types."""
+    weights, roles = _rounded(config, role, checkpoint.weights), roles_of(config)
+    weights = dataclasses.replace(weights, spec=weights.spec.for_context(config.max_model_len))
     places = zip(roles, config.worker_devices or [0] * len(roles), strict=False)
     on_cpu = [device == "cpu" for held, device in places if role in held]
     native = {"bfloat16"} | ({"float16"} if config.platform == "gpu" and not any(on_cpu) else set())
     is_accelerated = config.platform != "cpu" and not (on_cpu and all(on_cpu))
-    return weights.dtype if is_accelerated and weights.dtype in native else "float32"
+    dtype: str = config.dtype
+    is_exact = (weights.dtype if dtype == "auto" else dtype) == "float32"
+    # The built-in models stand in other people's tests, which need the same tokens anywhere.
+    is_exact |= dtype == "auto" and config.model in TINY_CONFIGS
+    if dtype == "auto":  # Between its kernels, a CPU keeps float32 at no extra cost.
+        dtype = weights.dtype if is_accelerated and weights.dtype in native else "float32"
+    kv_dtype = "float16" if dtype == "float32" and not (is_exact or is_accelerated) else dtype
+    if config.kv_cache_dtype == "fp8":
+        kv_dtype = FLOAT8
+    else:
+        weights = dataclasses.replace(weights, kv_scales=())
+    return Model(
+        checkpoint=checkpoint,
+        weights=_with_room_for_features(weights, kv_dtype),
+        dtype=dtype,
+        kv_dtype=kv_dtype,
+        is_exact=is_exact and not (role is Role.DRAFT and weights.is_rounded),
+        depth=depth,
+    )
+
+
+def _rounded(config: Config, role: Role, weights: Weights) -> Weights:
+    if role is Role.DRAFT:
+        # A named config may ask it of whichever draft it is given, and no output depends on it.
+        is_kept = config.draft_quantization == "none" or weights.schemes
+        return weights if is_kept else weights.rounded(config.draft_quantization, tables="int8")
+    is_fp8 = any(each.is_float for each in weights.schemes.values())
+    if config.quantization == "none" or (config.quantization == "fp8" and is_fp8):
+        return weights
+    if weights.schemes:
+        raise ConfigError(f"{config.model} is quantized already; leave quantization out.")
+    return weights.rounded(config.quantization, tables=None)
+
+
+def _check_shards(weights: Weights, count: int) -> None:
+    shapes = weights.spec.shard(count).tensor_shapes()  # It refuses a count that does not divide.
+    for name, scheme in weights.schemes.items():
+        is_cut = count > 1 and split_axis(name) == 1
+        if is_cut and (scheme.is_reordered or shapes[name][1] % GROUP):
+            raise ConfigError(
+                f"target_devices={count} would cut through the quantized groups of {name}; use "
+                "fewer devices"
+                + ", or weights that are not reordered (desc_act)" * scheme.is_reordered
+                + "."
+            )

@@ -14,12 +14,13 @@ from nebulajax.hardware.tuning import tuning_for
 from nebulajax.kernels.cpu.library import find_library
 from nebulajax.kv.banks import BANKS
 from nebulajax.kv.pages import PAGE_TOKENS
-from nebulajax.models.checkpoint import Checkpoint, open_checkpoint
+from nebulajax.models.checkpoint import Checkpoint
 from nebulajax.planning import modes
 from nebulajax.planning.memory import Budget, Sizes, plan_memory
 from nebulajax.planning.models import Model, open_models
 from nebulajax.planning.placement import Placement, place_workers
 from nebulajax.planning.profiles import profile_of
+from nebulajax.planning.target import open_for_requests
 from nebulajax.protocol.messages import Limits, Role
 from nebulajax.protocol.start import Setup, Start
 from nebulajax.sched.interface import LaneSpec, Settings, StoreSpec
@@ -31,7 +32,8 @@ _log = logging.getLogger(__name__)
 class WorkerPlan:
     start: Start
     lanes: Mapping[Role, LaneSpec]
-    token_bytes: Mapping[Role, int]
+    token_bytes: Mapping[Role, int]  # Of each store that it maps. A head reads the target's too.
+    snapshot_bytes: Mapping[Role, int] = dataclasses.field(default_factory=dict)  # In each.
     environment: Mapping[str, str] = dataclasses.field(repr=False)
     cores: tuple[int, ...] = ()  # With none, it shares them all.
     niceness: int = 0
@@ -89,16 +91,22 @@ class Planner:
         models = open_models(config)
         sizes = self._sizes(host, models, placements)
         store = host.store or StoreSpec(
-            host=host.number, pages=sizes.host_pages, cached_pages=_cached_pages(config, sizes)
+            host=host.number,
+            pages=sizes.host_pages,
+            cached_pages=_cached_pages(config, sizes),
+            snapshots=sizes.host_snapshots,
         )
         on_cpu = [placement for placement in placements if not placement.devices]
         native = bool(on_cpu) and _has_native_kernels(config)
         cores = share_cores(len(on_cpu), config.worker_cores, host.taken_cores)
         workers = []
         for placement in placements:
-            setups = [
-                _setup(config, role, models[role], placement, sizes) for role in placement.rows
-            ]
+            setups = [_setup(config, role, models, placement, sizes) for role in placement.rows]
+            snapshot_bytes = {each.role: store.snapshots * each.state_bytes for each in setups}
+            if setups[0].source:
+                target = models[Role.TARGET]
+                state_bytes = target.weights.spec.state_bytes(target.depth + 1)
+                snapshot_bytes[Role.TARGET] = store.snapshots * state_bytes
             environment = worker_environment(
                 placement.card.platform,
                 machine.ids_of(placement.devices) or ["cpu"] * placement.shards,
@@ -117,7 +125,8 @@ class Planner:
                 WorkerPlan(
                     start=Start(setups),
                     lanes=lanes,
-                    token_bytes={role: models[role].token_bytes for role in placement.rows},
+                    token_bytes={role: models[role].token_bytes for role in snapshot_bytes},
+                    snapshot_bytes=snapshot_bytes,
                     environment=environment,
                     cores=cores.pop(0) if placement in on_cpu else (),
                     niceness=config.worker_niceness,
@@ -128,20 +137,12 @@ class Planner:
         return workers
 
     def assemble(self, workers: Sequence[WorkerPlan]) -> Plan:
-        config = self.config
-        target = open_checkpoint(config.pinned_model, dummy=config.load_format == "dummy")
-        if config.generation_config == "none":
-            target = dataclasses.replace(target, sampling_defaults={})
-        elif defaults := target.sampling_defaults:
-            _log.warning(
-                "The model's generation_config.json sets %s for requests that do not; "
-                "generation_config=none ignores it.",
-                ", ".join(f"{name}={value}" for name, value in defaults.items()),
-            )
+        config, target = self.config, open_for_requests(self.config)
         context = min(
             w.lanes[Role.TARGET].limits.context for w in workers if Role.TARGET in w.roles
         )
-        if not config.max_model_len and context < target.weights.spec.max_positions:
+        spec = target.weights.spec
+        if not config.max_model_len and context < spec.for_context(None).max_positions:
             _log.warning(
                 "The context is %d tokens, which is what the KV holds; set max_model_len for more.",
                 context,
@@ -186,7 +187,8 @@ def _cached_pages(config: Config, sizes: Sizes) -> int:
     if not config.enable_prefix_caching:
         return 0
     budgets = sizes.budgets.values()
-    on_devices = sum(each.pages for each in budgets if Role.TARGET in each.models)
+    leads = [(each.pages, own.lead) for each in budgets if (own := each.models.get(Role.TARGET))]
+    on_devices = sum(pages + lead.pages * lead.requests for pages, lead in leads)
     on_devices = on_devices or sum(each.pages for each in budgets)
     return sizes.host_pages if config.host_kv_tokens else on_devices
 
@@ -203,7 +205,10 @@ def _has_native_kernels(config: Config) -> bool:
     return True
 
 
-def _setup(config: Config, role: Role, model: Model, placement: Placement, sizes: Sizes) -> Setup:
+def _setup(
+    config: Config, role: Role, models: Mapping[Role, Model], placement: Placement, sizes: Sizes
+) -> Setup:
+    model, is_head = models[role], models[role].weights.spec.head is not None
     budget, tuning = sizes.budgets[placement], tuning_for(placement.card.platform)
     # Any worker of a pool must be able to take any of its requests.
     peers = [
@@ -211,12 +216,17 @@ def _setup(config: Config, role: Role, model: Model, placement: Placement, sizes
         for peer, each in sizes.budgets.items()
         if role in peer.rows
     ]
+    lead = budget.models[role].lead
     limits = Limits(
+        lead_pages=lead.pages,
+        lead_capacity=lead.pages * lead.requests,
+        is_recurrent=lead.state_bytes > 0,
         batch_rows=placement.rows[role],
         shared_rows=BANKS * placement.rows[role],
         prefill_tokens=tuning.prefill_tokens,
-        long_prefill_tokens=tuning.long_prefill_tokens,
-        depth=config.max_depth,
+        depth=model.depth,
+        lag=int(is_head),
+        block=model.weights.spec.block,
         pages=budget.pages,
         seats=0 if config.lookup else modes.seats(config.mode, placement.rows[role]),
         context=min(sizes.context, model.weights.spec.max_positions, *peers),
@@ -227,11 +237,13 @@ def _setup(config: Config, role: Role, model: Model, placement: Placement, sizes
         card=placement.card,
         kernels=config.kernels,
         dtype=model.dtype,
-        quantization=model.quantization,
+        kv_dtype=model.kv_dtype,
+        is_exact=model.is_exact,
         shards=placement.shards,
         limits=limits,
         host_pages=sizes.host_pages,
         pinned_pages=sizes.pinned_pages if placement.card.platform == "gpu" else 0,
         staging_buffers=budget.models[role].staging_buffers,
         vocabulary=model.checkpoint.vocabulary if role is Role.TARGET else None,
+        source=models[Role.TARGET].source if is_head else None,
     )

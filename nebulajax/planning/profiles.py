@@ -10,6 +10,7 @@ from nebulajax.errors import ConfigError
 from nebulajax.hardware.cards import CARDS, Card
 from nebulajax.hardware.roofline import likely_ns
 from nebulajax.hardware.tuning import tuning_for
+from nebulajax.kernels.cpu.library import Dots, instruction_sets
 from nebulajax.planning.models import Model, open_models
 from nebulajax.protocol.messages import Role
 from nebulajax.sched.profile import ModelProfile, Point, Profile
@@ -62,15 +63,23 @@ def profile_of(config: Config, role: Role, model: Model, card: Card) -> ModelPro
     if config.profile and card.platform == config.platform:
         return read_profile(config.profile).of(role)
     devices = config.target_devices if role is Role.TARGET and card.platform != "cpu" else 1
-    nbytes, flops = model.weight_bytes / devices, 2 * model.weights.spec.parameters / devices
-    curve = tuple(
-        Point(tokens=tokens, ms=likely_ns(card, nbytes, tokens * flops) / 1e6)
-        for tokens in _ROOFLINE_TOKENS
-    )
+    read, parameters = model.weights.pass_cost(_ROOFLINE_TOKENS)
+    flops = 2 * parameters / devices
+    flops /= _gain_from_dots(model) if card.platform == "cpu" and config.kernels == "auto" else 1
+    block = model.weights.spec.block
+
+    def curve(width: int) -> tuple[Point, ...]:
+        return tuple(
+            Point(tokens=tokens, ms=likely_ns(card, nbytes / devices, tokens * width * flops) / 1e6)
+            for tokens, nbytes in zip(_ROOFLINE_TOKENS, read, strict=True)
+        )
+
     return ModelProfile(
         model="",
-        decode=curve,
-        prefill=curve,
+        decode=curve(block or 1),
+        prefill=curve(1),
+        drafts_in_one_pass=block > 0,
+        most_depth=model.depth if block else None,
         context_token_ns=model.token_bytes / devices / card.memory_bytes_per_ns,
         weight_bytes=model.weight_bytes,
         kv_token_bytes=model.token_bytes,
@@ -78,3 +87,15 @@ def profile_of(config: Config, role: Role, model: Model, card: Card) -> ModelPro
         write_back_gb_per_s=card.link_bytes_per_ns,
         copy_latency_ms=tuning_for(card.platform).link_latency_ns / 1e6,
     )
+
+
+def _gain_from_dots(model: Model) -> float:
+    """Roughly how many times quicker than in float32 the CPU's kernels multiply it."""
+    if model.is_exact or not instruction_sets():
+        return 1
+    dots, schemes = instruction_sets()[0].dots, model.weights.schemes.values()
+    if schemes:
+        return 1 if any(each.is_float for each in schemes) else 4 if dots & Dots.BYTES else 2.5
+    if model.weights.dtype == "bfloat16" and dots & Dots.PAIRS:
+        return 8 if dots & Dots.TILES else 1.5
+    return 1

@@ -2,18 +2,15 @@
 
 import functools
 import inspect
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nebulajax.errors import RequestError, one_line
+from nebulajax.text.markups import markup_of
+from nebulajax.text.mending import Template, mended
 from nebulajax.text.tool_calls import for_template
 
 Turn = Mapping[str, Any]
-
-THINK, END_THINK = "<think>", "</think>"
-TOOL_CALL, END_TOOL_CALL = "<tool_call>", "</tool_call>"
-
 
 # `apply_chat_template` takes a template's variables among its own arguments. Only these are both.
 _SHARED_NAMES = {"tools", "documents", "add_generation_prompt", "continue_final_message"}
@@ -37,8 +34,8 @@ def apply_template(
         template = loaded.get_chat_template(tools=names.get("tools"))
         if lost := [name for name in variables if name in taken and name in template]:
             raise ValueError(f"transformers cannot pass it a variable named {lost[0]}")
-        if "tools" not in template:
-            turns = _spell_out_tools(turns, names.get("tools"))
+        probed = _probed(loaded, template, has_tools=bool(names.get("tools")))
+        turns, names["tools"] = mended(probed, turns, names.get("tools"))
         return loaded.apply_chat_template(turns, tokenize=tokenize, return_dict=False, **names)
     except Exception as error:  # A template may raise anything.
         raise RequestError(
@@ -46,7 +43,13 @@ def apply_template(
         ) from None
 
 
-def _as_templates_expect(message: Turn) -> Turn:
+@functools.lru_cache(maxsize=8)
+def _probed(loaded: Any, template: str, *, has_tools: bool) -> Template:
+    render = functools.partial(loaded.apply_chat_template, chat_template=template, tokenize=False)
+    return Template(template, markup_of(loaded.chat_template), render, has_tools=has_tools)
+
+
+def _as_templates_expect(message: Turn) -> dict[str, Any]:
     """Content must be a string, since some silently drop any other, and arguments an object."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError('A message must be like {"role": "user", "content": "Hi"}.', "messages")
@@ -61,6 +64,8 @@ def _as_templates_expect(message: Turn) -> Turn:
     turn |= {"content": content, "role": "system" if turn["role"] == "developer" else turn["role"]}
     if "reasoning" in turn:
         turn.setdefault("reasoning_content", turn["reasoning"])
+    if "reasoning_content" in turn and not content:  # gpt-oss has it so, and never with content.
+        turn.setdefault("thinking", turn["reasoning_content"])
     if calls := turn.pop("tool_calls", None) or turn.pop("function_call", None):
         try:
             turn["tool_calls"] = list(
@@ -69,22 +74,3 @@ def _as_templates_expect(message: Turn) -> Turn:
         except ValueError as error:
             raise RequestError(f"In the messages, {error}.", "messages") from None
     return turn
-
-
-def _spell_out_tools(turns: list[Turn], tools: Any) -> list[Turn]:
-    """For a template that would drop them: the tools and past calls go in the text."""
-    dump = functools.partial(json.dumps, ensure_ascii=False)
-    spelled: list[Turn] = []
-    for turn in turns:
-        calls = [each["function"] for each in turn.get("tool_calls", ())]
-        lines = [f"{TOOL_CALL}\n{dump(call)}\n{END_TOOL_CALL}" for call in calls]
-        spelled.append({**turn, "content": "\n".join(filter(None, [turn["content"], *lines]))})
-    if not tools:
-        return spelled
-    example = f'{TOOL_CALL}\n{{"name": NAME, "arguments": OBJECT}}\n{END_TOOL_CALL}'
-    notice = "\n".join(
-        ["These tools are available:", *map(dump, tools), "To use one, write:", example]
-    )
-    if spelled[0]["role"] != "system":
-        return [{"role": "system", "content": notice}, *spelled]
-    return [{**spelled[0], "content": f"{spelled[0]['content']}\n\n{notice}"}, *spelled[1:]]

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from tokenizers.decoders import DecodeStream
 
 from nebulajax.params import SamplingParams
-from nebulajax.text.chat import END_THINK, END_TOOL_CALL, THINK, TOOL_CALL
 from nebulajax.text.reasoning import Reasoning
 from nebulajax.text.tokenizer import Tokenizer
 
@@ -23,16 +22,17 @@ class Detokenizer:
         *,
         is_chat: bool = False,
     ) -> None:
-        self.stopped = False
-        self._reasoning, self._tags = None, {}
+        self.stopped = ""  # The stop string that it has met.
+        self._reasoning, self._tags, markup = None, {}, tokenizer.markup
         if is_chat:
-            self._reasoning = Reasoning(is_thinking=tokenizer.tail(prompt).endswith(THINK))
-            tags = (THINK, END_THINK, TOOL_CALL, END_TOOL_CALL)
-            self._tags = {tokenizer.tag_id(tag): tag for tag in tags}
+            self._reasoning = Reasoning(markup, is_thinking=tokenizer.is_thinking(prompt))
+            self._tags = {token: tag for tag, token in tokenizer.tag_ids.items()}
         self._backend, self._skips = tokenizer.backend, params.skip_special_tokens
         self._stops, self._keeps_stop = params.stop_strings, params.include_stop_str_in_output
         # One that names a tag is meant for the reasoning.
-        self._early_stops = [stop for stop in self._stops if THINK in stop or END_THINK in stop]
+        self._early_stops = [
+            stop for stop in self._stops if markup.THINK in stop or markup.END_THINK in stop
+        ]
         self._stop_starts = {stop[0] for stop in self._stops}
         self._tokens_until_stops = params.min_tokens
         self._stream = self._stream_after(prompt)
@@ -88,8 +88,8 @@ class Detokenizer:
     def _release(self, fresh: str, stops: Sequence[str]) -> str:
         text = self._held + fresh
         if found := [(at, len(stop)) for stop in stops if (at := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
             at, length = min(found)
+            self.stopped, self._held = text[at : at + length], ""
             return text[: at + length * self._keeps_stop]
         starts = (at for at, character in enumerate(text) if character in self._stop_starts)
         certain = next(

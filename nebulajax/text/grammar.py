@@ -6,6 +6,7 @@ llguidance may overflow its stack or run for long, so only `engine.grammar_proce
 import dataclasses
 import json
 import random
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -53,7 +54,11 @@ class Form(StructuredOutputsParams):
 
     functions: Sequence[tuple[str, Any]] = ()  # Each one's name, and the schema of its arguments.
     may_repeat: bool = False
-    call_tags: tuple[str, str] = ("", "")  # As Lark.
+    # As in `Markup`, with the tokens of those of its tags that have one.
+    call_form: tuple[str, str, str] = ("", "", "")
+    calls_form: tuple[str, str | None, str] = ("", None, "")
+    before_answer: str = ""
+    tag_ids: dict[str, int] = dataclasses.field(default_factory=dict)
     before: str = ""  # The Lark for what may come first, such as reasoning.
 
     def __post_init__(self) -> None:
@@ -85,7 +90,9 @@ def make_grammar(form: Form, tokens: llguidance.LLTokenizer | None) -> str:
         raise _unusable(f"it is above {MAX_GRAMMAR_BYTES >> 10} KiB.")
 
     def after(before: str) -> str:
-        outer = f"{_NO_FORCING}\nstart: {before} ({' | '.join('@' + p['name'] for p in parts)})"
+        headers = {"answer": as_lark(form.before_answer, form.tag_ids), "calls": ""}
+        either = " | ".join(f"{headers[each['name']]} @{each['name']}" for each in parts)
+        outer = f"{_NO_FORCING}\nstart: {before} ({either})"
         return json.dumps({"grammars": [{"lark_grammar": outer}, *parts]})
 
     _try_out(new_matcher(tokens, after("")))
@@ -119,22 +126,26 @@ def _answer(form: Form) -> str:
 
 
 def _calls(form: Form) -> str:
-    """In Qwen3's format."""
     if not form.functions:
         return ""
+    opening, middle, closing = form.call_form
     functions = [
-        _literal(f'{{"name": {_literal(name)}, "arguments": ')
+        as_lark(opening + _literal(name)[1:-1] + middle, form.tag_ids)
         + " "
         + _json_rule({"type": "object"} | (schema or _NO_ARGUMENTS))
         for name, schema in form.functions
     ]
-    opening, closing = form.call_tags
-    rules = [
-        "start: call" + r' ("\n" call)*' * form.may_repeat,
-        rf'call: {opening} "\n" function "}}\n" {closing}',
-        "function: " + " | ".join(functions),
-    ]
-    return "\n".join(rules)
+    before, between, after = form.calls_form
+    first, again = as_lark(before, form.tag_ids), as_lark(closing + (between or ""), form.tag_ids)
+    more = f"({again} call)*" if form.may_repeat and between is not None else ""
+    last = as_lark(closing + after, form.tag_ids)
+    return f"start: {first} call {more} {last}\ncall: {' | '.join(functions)}"
+
+
+def as_lark(text: str, tag_ids: Mapping[str, int]) -> str:
+    """Fixed text, in which a tag that has a token is that token."""
+    pieces = re.split(f"({'|'.join(map(re.escape, tag_ids))})", text) if tag_ids else [text]
+    return " ".join(f"<[{tag_ids[e]}]>" if e in tag_ids else _literal(e) for e in pieces if e)
 
 
 def _json_rule(schema: Mapping[str, Any] | str) -> str:

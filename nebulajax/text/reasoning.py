@@ -2,12 +2,17 @@
 
 from collections.abc import Callable
 
-from nebulajax.text.chat import END_THINK, THINK
+from nebulajax.text.markups import Markup
 
 
 class Reasoning:
-    def __init__(self, *, is_thinking: bool) -> None:
-        """`is_thinking` if the prompt ends in `<think>`."""
+    def __init__(self, markup: Markup, *, is_thinking: bool) -> None:
+        """`is_thinking` if the prompt ends by opening the reasoning."""
+        self._opening, self._closing, self._header_end = (
+            markup.THINK,
+            markup.END_THINK,
+            markup.HEADER_END,
+        )
         self._state: Callable[[str], tuple[str, str]]
         self._state = self._reason if is_thinking else self._begin
         self.undecided = ""  # It may yet turn out to open the reasoning.
@@ -22,20 +27,30 @@ class Reasoning:
     def _begin(self, text: str) -> tuple[str, str]:
         self.undecided += text
         opening = self.undecided.lstrip()
-        if THINK.startswith(opening) and opening != THINK:
+        if self._opening.startswith(opening) and opening != self._opening:
             return "", ""
-        self._state = self._reason if opening.startswith(THINK) else _answer
+        is_headed = self._header_end and opening.startswith(self._opening[:2])
+        self._state = self._header if is_headed else _answer
+        self._state = self._reason if opening.startswith(self._opening) else self._state
         text, self.undecided = self.undecided, ""
         return self._state(text)
 
     def _reason(self, text: str) -> tuple[str, str]:
         self.tokens = self._pushed
-        _, found, rest = (self._tail + text).partition(END_THINK)
+        return self._until(self._closing, text, self._header if self._header_end else self._pause)
+
+    def _header(self, text: str) -> tuple[str, str]:
+        return self._until(self._header_end, text, _answer)
+
+    def _until(
+        self, tag: str, text: str, then: Callable[[str], tuple[str, str]]
+    ) -> tuple[str, str]:
+        _, found, rest = (self._tail + text).partition(tag)
         if not found:
-            self._tail = (self._tail + text)[-len(END_THINK) :]
+            self._tail = (self._tail + text)[-len(tag) :]
             return text, ""
-        self._state = self._pause
-        answer = self._pause(rest)[1]
+        self._state, self._tail = then, ""
+        answer = then(rest)[1]
         return text.removesuffix(answer), answer
 
     def _pause(self, text: str) -> tuple[str, str]:

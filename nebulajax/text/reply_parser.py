@@ -1,100 +1,103 @@
-"""Splits an assistant's text into reasoning, answer and tool calls, in Qwen3's format.
+"""Splits an assistant's text into reasoning, answer and tool calls, by its model's markup.
 
 The result does not depend on how the text is cut into pieces.
 """
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from nebulajax.text.chat import END_THINK, END_TOOL_CALL, THINK, TOOL_CALL
-from nebulajax.text.tool_calls import ToolCall, read_calls
+import msgspec
 
-_MOST_TRIES = 16  # Closing tags that one call may hold in its strings.
+from nebulajax.text.markups import Markup
+from nebulajax.text.scanner import Scanner
+
+
+class CallPiece(NamedTuple):
+    number: int
+    name: str | None  # With its first piece.
+    arguments: str
 
 
 @dataclasses.dataclass(slots=True)
 class Parts:
     reasoning: str = ""
     content: str = ""
-    calls: list[ToolCall] = dataclasses.field(default_factory=list)
+    calls: list[CallPiece] = dataclasses.field(default_factory=list)
 
 
 class ReplyParser:
-    def __init__(self, *, is_thinking: bool, most_calls: int | None) -> None:
-        """`is_thinking` if the prompt ends in `<think>`. With 0 `most_calls`, tags stay text."""
-        self._state = self._reason if is_thinking else self._begin
-        self._finds_calls, self._calls_left = most_calls != 0, most_calls
-        self._held, self._strips = "", is_thinking
-        self._searched = self._tries = 0  # Of the call that is held.
+    """It is its markup's `Listener`."""
+
+    def __init__(
+        self,
+        markup: Markup,
+        tools: Mapping[str, Any],
+        *,
+        is_thinking: bool,
+        is_parallel: bool,
+        streams_calls: bool,
+    ) -> None:
+        """`tools` has each one's schema, and with none, the tags of calls stay text.
+
+        So does a call that proves malformed or cut off, unless it is streamed, and so has gone out.
+        """
+        self.wants_calls, self.streams_calls, self.calls = bool(tools), streams_calls, 0
+        self._tools, self._is_parallel = tools, is_parallel
+        self._text, self._parts = Scanner(), Parts()
+        self._unsettled: list[list[str]] = []  # Each call's name, and then its arguments' pieces.
+        self._is_dropping = False
+        self._reading = markup.read(self._text, self, is_thinking=is_thinking)
 
     def push(self, text: str, *, is_last: bool) -> Parts:
-        parts = Parts()
-        self._held += text
-        while self._state(parts, is_last):  # Each returns whether it moved on to another.
-            pass
-        return parts
+        self._text.text, self._text.is_whole, self._parts = self._text.text + text, is_last, Parts()
+        next(self._reading, None)
+        return self._parts
 
-    def _begin(self, parts: Parts, is_last: bool) -> bool:
-        opening = self._held.lstrip()
-        if opening.startswith(THINK):
-            self._held, self._state, self._strips = opening[len(THINK) :], self._reason, True
-            return True
-        if THINK.startswith(opening) and not is_last:
-            return False
-        self._state = self._answer
-        return True
+    def reasoning(self, text: str) -> None:
+        self._parts.reasoning += text
 
-    def _reason(self, parts: Parts, is_last: bool) -> bool:
-        text, found = self._take_until(END_THINK, is_last)
-        parts.reasoning += text
-        if found:
-            self._held, self._state = self._held.lstrip()[len(END_THINK) :], self._answer
-            self._strips = True
-        return found
+    def content(self, text: str) -> None:
+        self._parts.content += text
 
-    def _answer(self, parts: Parts, is_last: bool) -> bool:
-        text, found = self._take_until(TOOL_CALL if self._finds_calls else None, is_last)
-        parts.content += text
-        if found:
-            self._state, self._searched, self._tries = self._call, 0, 0
-        return found
+    def schema_of(self, name: str) -> dict[str, Any]:
+        return self._tools[name] or {"type": "object"} if name in self._tools else {}
 
-    def _call(self, parts: Parts, is_last: bool) -> bool:
-        """The closing tag may also occur inside a string, or be missing at the very end."""
-        held, start = self._held, self._held.index(TOOL_CALL) + len(TOOL_CALL)
-        calls: list[ToolCall] = []
-        while not calls and self._tries < _MOST_TRIES:
-            if (end := held.find(END_TOOL_CALL, self._searched)) < 0:
-                if not is_last:
-                    self._searched = max(len(held) - len(END_TOOL_CALL) + 1, self._searched)
-                    return False
-                end, self._tries = len(held), _MOST_TRIES
-            self._searched, self._tries = end + len(END_TOOL_CALL), self._tries + 1
-            calls = read_calls(held[start:end])
-        if calls:
-            parts.calls += (kept := calls[: self._calls_left])
-            self._calls_left = self._calls_left and self._calls_left - len(kept)
-            self._held, self._strips = held[self._searched :], True
+    def call(self, name: str) -> None:
+        self._unsettled.append([name])
+        if self.streams_calls:
+            self._send(name, "")
+
+    def arguments(self, text: str) -> None:
+        self._unsettled[-1].append(text)
+        if self.streams_calls and text:
+            self._send(None, text)
+
+    def settle(self, *, is_complete: bool) -> bool:
+        calls = [(name, "".join(pieces)) for name, *pieces in self._unsettled]
+        self._unsettled = []
+        if self.streams_calls:
+            return bool(calls)
+        if is_whole := is_complete and all(_is_json(arguments) for _, arguments in calls):
+            for call in calls:
+                self._send(*call)
+        return is_whole
+
+    def _send(self, name: str | None, arguments: str) -> None:
+        if name is not None:
+            self._is_dropping = self.calls > 0 and not self._is_parallel
+            self.calls += not self._is_dropping
+        if self._is_dropping:
+            return
+        if name is None and (pieces := self._parts.calls):
+            pieces[-1] = pieces[-1]._replace(arguments=pieces[-1].arguments + arguments)
         else:
-            parts.content += held[:start]  # It is no call, so it stays as text.
-            self._held, self._strips = held[start:], False
-        self._state = self._answer
-        return True
+            self._parts.calls.append(CallPiece(self.calls - 1, name, arguments))
 
-    def _take_until(self, tag: str | None, is_last: bool) -> tuple[str, bool]:
-        """The text that is certain to come before `tag` and the white space that leads up to it."""
-        if self._strips:
-            self._held = self._held.lstrip()
-            self._strips = not self._held
-        held = self._held
-        end = held.find(tag) if tag else -1
-        found = end >= 0
-        if not found and (is_last or not tag):
-            self._held = ""
-            return held, False
-        assert tag is not None
-        if not found:
-            starts = range(max(len(held) - len(tag), 0), len(held) + 1)
-            end = next(at for at in starts if tag.startswith(held[at:]))
-        text = held[:end].rstrip()
-        self._held = held[len(text) :]
-        return text, found
+
+def _is_json(text: str) -> bool:
+    try:
+        msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+    except (ValueError, RecursionError):
+        return False
+    return True

@@ -9,6 +9,7 @@ import tokenizers
 
 from nebulajax.errors import ConfigError, ContextError, RequestError, one_line
 from nebulajax.text.chat import Turn, apply_template
+from nebulajax.text.markups import markup_of
 from nebulajax.text.transformers_import import load_transformers
 
 # All that transformers may read for one.
@@ -17,18 +18,21 @@ TOKENIZER_FILES = (
     *("special_tokens_map.json", "chat_template.jinja", "additional_chat_templates/*"),
 )
 
-_TAIL_TOKENS = 24  # Enough for a template's opening of a turn, even byte by byte.
+_TAIL_TOKENS = 32  # Enough for a template's opening of a turn, even byte by byte.
 _LONG_TEXT = 1 << 18  # Characters. Tokenizing takes a hundred bytes for each.
 
 
 class Tokenizer:
-    def __init__(self, loaded: Any) -> None:
-        """`loaded` is transformers' own."""
-        self.loaded = loaded
+    def __init__(self, loaded: Any, variables: Mapping[str, Any] | None = None) -> None:
+        """`loaded` is transformers' own. Its template gets `variables`, unless a chat sets them."""
+        self.loaded, self._variables = loaded, variables or {}
         self.backend: tokenizers.Tokenizer = loaded.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
-        self._added = {each.content: n for n, each in loaded.added_tokens_decoder.items()}
+        self.markup = markup_of(loaded.chat_template)
+        added = {each.content: n for n, each in loaded.added_tokens_decoder.items()}
+        # The markup's tags that are one token each.
+        self.tag_ids = {tag: added[tag] for tag in self.markup.tags if tag in added}
 
     @functools.cached_property
     def _longest_token(self) -> int:
@@ -65,6 +69,9 @@ class Tokenizer:
         """It shows whether the template has already opened or closed the reasoning."""
         return self.decode(token_ids[-_TAIL_TOKENS:], skip_special_tokens=False).rstrip()
 
+    def is_thinking(self, prompt: Sequence[int]) -> bool:
+        return self.tail(prompt).endswith(self.markup.THINK)
+
     def template_reads(self, variable: str) -> bool:
         templates = self.loaded.chat_template or ""
         return variable in (
@@ -82,15 +89,12 @@ class Tokenizer:
         **options: bool,
     ) -> list[int]:
         """The prompt for the assistant's next turn. `options` are `encode`'s."""
+        variables = _with_granites_name(self._variables) | _with_granites_name(variables)
         text = apply_template(self.loaded, messages, variables)
         token_ids = self.encode(text, context, **{"add_special_tokens": False} | options)
         if getattr(self.loaded, "sanitize_control_tokens", False):  # The text cannot show it.
             return apply_template(self.loaded, messages, variables, tokenize=True)
         return token_ids
-
-    def tag_id(self, tag: str) -> int | None:
-        """If the tag was added to the vocabulary as one token."""
-        return self._added.get(tag)
 
     def first_difference(self, other: "Tokenizer") -> str | None:
         """Describes a token that the two map differently. Either may have extra ids at the end."""
@@ -104,11 +108,18 @@ class Tokenizer:
         return None
 
 
+def _with_granites_name(variables: Mapping[str, Any]) -> dict[str, Any]:
+    other = {"thinking": variables["enable_thinking"]} if "enable_thinking" in variables else {}
+    return {**other, **variables}
+
+
 def read_tokenizer(folder: Path, config: Any) -> Tokenizer:
     """`config` is transformers' own. No code from the folder is run."""
     auto, remedy = load_transformers().AutoTokenizer, "save its tokenizer.json beside the weights"
     try:
-        tokenizer = Tokenizer(auto.from_pretrained(folder, config=config, trust_remote_code=False))
+        # Where mistral-common is installed, transformers would take it, and it has no template.
+        options = {"trust_remote_code": False, "mistral_format": False}
+        tokenizer = Tokenizer(auto.from_pretrained(folder, config=config, **options))
     except Exception as error:  # Each reader has its own.
         raise ConfigError(f"cannot read its tokenizer ({one_line(error)}); {remedy}") from None
     if tokenizer.backend.get_vocab_size() <= len(tokenizer.loaded.added_tokens_decoder):

@@ -49,9 +49,11 @@ def test_what_one_worker_wrote_is_restored_by_another_in_bounded_chunks(
 ):
     kv = np.random.default_rng(0).normal(size=(50, *TOKEN)).astype(DTYPE)
     rejected = np.full((9, *TOKEN), np.nan, DTYPE)
-    write_back(views[0], np.concatenate([kv[:30], rejected]), slots_of(HOST_PAGES, 0, 39), 1)
+    write_back(views[0], [np.concatenate([kv[:30], rejected])], slots_of(HOST_PAGES, 0, 39), 1)
     padded = np.concatenate([kv[30:], rejected])
-    assert write_back(views[0], padded, slots_of(HOST_PAGES, 30, 50), 2).nbytes == 20 * TOKEN_BYTES
+    assert (
+        write_back(views[0], [padded], slots_of(HOST_PAGES, 30, 50), 2).nbytes == 20 * TOKEN_BYTES
+    )
 
     cache, chunks = empty_cache(), []
     row = RowLayout(HOST_PAGES, DEVICE_PAGES, start, 50, 2)
@@ -65,12 +67,12 @@ def test_what_one_worker_wrote_is_restored_by_another_in_bounded_chunks(
 
 def test_a_stale_restore_and_a_late_write_back_are_refused(views):
     kv, slots = np.ones((4, *TOKEN), DTYPE), slots_of(HOST_PAGES, 0, 4)
-    write_back(views[0], kv, slots, 7)
+    write_back(views[0], [kv], slots, 7)
     with pytest.raises(StaleKVError, match="version 7, not 8"):
         row = RowLayout(HOST_PAGES, DEVICE_PAGES, 0, 4, 8)
         restorer(views[1], empty_cache(), []).restore([row])
     with pytest.raises(StaleKVError):
-        write_back(views[1], 2 * kv, slots, 6)
+        write_back(views[1], [2 * kv], slots, 6)
     views[0].read(slots, out=kv)
     assert (kv == 1).all()
 
@@ -82,3 +84,14 @@ def test_the_allocator_keeps_the_spare_page_and_refuses_a_second_release():
     with pytest.raises(AssertionError):
         pages.release([2])
     assert pages.take(1) == [2]
+
+
+def test_a_piece_that_is_all_padding_is_never_read(views):
+    class Padding:
+        def __len__(self):
+            return 8
+
+    store = views[0]
+    kv = np.arange(16 * TOKEN_BYTES // 4, dtype=np.float32).reshape(16, *TOKEN)
+    write_back(store, [kv[:8], kv[8:], Padding()], slots_of([2], 0, 11), 1)
+    np.testing.assert_array_equal(store.view(2, 1), np.concatenate([kv[:11], 0 * kv[11:]]))

@@ -19,5 +19,5 @@ def test_a_known_shape_is_the_hubs(name):
 
 
 def test_qwen3s_known_shapes_have_the_published_sizes():
-    sizes = [spec_of(name).parameters for name in KNOWN_CONFIGS if "Qwen3" in name]
-    assert sizes[:3] == [596_049_920, 1_720_574_976, 8_190_735_360]
+    sizes = [spec_of(f"Qwen/Qwen3-{size}B").parameters for size in (0.6, 1.7, 8)]
+    assert sizes == [596_049_920, 1_720_574_976, 8_190_735_360]

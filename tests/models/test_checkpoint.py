@@ -15,6 +15,15 @@ from nebulajax.planning.models import open_models
 from tests.support import hf
 
 
+def serve_from(monkeypatch, download):
+    """`download` stands for the hub's `snapshot_download`, and one file is fetched through it."""
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr(
+        "huggingface_hub.hf_hub_download",
+        lambda name, file, revision: download(name, revision, [file]) / file,
+    )
+
+
 @pytest.fixture
 def folder(qwen, tmp_path):
     return shutil.copytree(qwen, tmp_path / "model")
@@ -33,12 +42,10 @@ def refusal(name):
     [
         ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
         ({"architectures": ["Qwen3ForSequenceClassification"]}, "SequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "factor"),
         ({"attention_bias": True}, "lack model.layers.0.self_attn.q_proj.bias"),
         ({"num_hidden_layers": -1, "layer_types": None}, "layers"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"hidden_size": None}, "hidden_size"),
         ({"rms_norm_eps": "small"}, "config.json"),
@@ -71,7 +78,7 @@ def test_a_broken_download_is_a_short_message(monkeypatch):
     def drop_connection(*arguments, **options):
         raise httpx.RemoteProtocolError("peer closed connection")
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", drop_connection)
+    serve_from(monkeypatch, drop_connection)
     assert "RemoteProtocolError" in refusal("some/model")
 
 
@@ -121,7 +128,7 @@ def test_just_the_files_of_one_revision_are_fetched_whatever_the_shards_names(
             shutil.copy(path, local)
         return local
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    serve_from(monkeypatch, download)
     assert [open_checkpoint("often/updated").folder for _ in range(2)] == [local] * 2
     assert revisions[0] is None and set(revisions[1:]) == {"r1"}
     assert set(os.listdir(hub)) - set(os.listdir(local)) == {"pytorch_model.bin"}
@@ -145,7 +152,7 @@ def test_a_model_whose_other_tokenizer_files_were_never_fetched_opens_offline(
             raise httpx.ConnectError("no network")
         return folder
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    serve_from(monkeypatch, download)
     assert open_checkpoint("partly/cached").tokenizer.encode("a", 9) == [64]
     assert "its cached tokenizer.json is used" in caplog.text
     (folder / "tokenizer.json").unlink()
@@ -156,7 +163,11 @@ def test_yarn_that_is_added_by_its_older_name_keeps_the_models_theta(folder):
     saved, added = {"rope_type": "default", "rope_theta": 1e6}, {"type": "yarn", "factor": 4.0}
     hf.edit_json(folder / "config.json", rope_parameters=saved, rope_scaling=added)
     spec = open_checkpoint(str(folder)).weights.spec
-    assert (spec.rope.theta, spec.rope.scaling, spec.max_positions) == (1e6, "yarn", 4 * 512)
+    assert ((rope := spec.attentions[0].rope).theta, rope.scaling, spec.max_positions) == (
+        1e6,
+        "yarn",
+        4 * 512,
+    )
 
 
 def hub_error(status, kind=huggingface_hub.errors.HfHubHTTPError):
@@ -177,6 +188,6 @@ def test_a_failed_download_names_its_true_cause(monkeypatch, cause, message):
         assert (name, revision) == ("some/model", "v2")
         raise huggingface_hub.errors.LocalEntryNotFoundError("Not here") from cause
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    serve_from(monkeypatch, download)
     with pytest.raises(ConfigError, match=message):
         open_models(Config(model="some/model", revision="v2"))

@@ -1,47 +1,17 @@
 """Logits against transformers, in float32, through the ordinary loader and paged KV."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
 
-from nebulajax.hardware.cards import CPU
 from nebulajax.kernels.dense import DenseOps
-from nebulajax.kernels.ragged import Ragged
-from nebulajax.kernels.select import select_kernels
 from nebulajax.models.checkpoint import open_checkpoint
 from nebulajax.models.decoder import Decoder
 from nebulajax.models.flax_import import nnx
-from nebulajax.programs.loading import load_model
-from nebulajax.programs.steps import run_model
 from tests.support import hf
 from tests.support.engines import random_prompt
-from tests.support.kernels import skip_if_absent
-
-CHUNK = 20
-
-
-def our_logits(name, token_ids, kernels="auto", dtype="float32"):
-    """In chunks, so that later tokens read earlier ones from shuffled pages."""
-    kernels, weights = select_kernels(CPU, kernels), open_checkpoint(str(name)).weights
-    model = load_model(weights, kernels, dtype, lambda share: None)
-    shapes = kernels.cache_shapes(5, weights.spec.kv_shape, model.dtype)
-    cache = [jnp.zeros(each.shape, each.dtype) for each in shapes]
-
-    @jax.jit
-    def step(model, cache, chunk, start):
-        batch = Ragged(start[None], jnp.array([CHUNK]), jnp.array([[3, 1, 4, 2]]))
-        hidden, cache, ops = run_model(model, cache, chunk, batch, kernels, 8)
-        return model.logits(hidden, ops), cache
-
-    chunks = []
-    for start in range(0, len(token_ids), CHUNK):
-        logits, cache = step(
-            model, cache, np.array(token_ids[start : start + CHUNK]), np.int32(start)
-        )
-        chunks.append(logits)
-    return np.concatenate(chunks)
+from tests.support.parity import CHUNK, our_logits
 
 
 def assert_parity(name, token_ids=None, atol=2e-4, **options):
@@ -57,9 +27,8 @@ def test_smollm2(name):
     assert_parity(name, open_checkpoint(name).tokenizer.encode(text * 3, 99)[: 2 * CHUNK], 1e-3)
 
 
-@pytest.mark.parametrize("kernels", ["auto", "xla", "gpu", "tpu"])
+@pytest.mark.parametrize("kernels", ["auto", "xla", "tpu"])
 def test_qwen3_on_each_set_of_kernels(qwen, kernels):
-    skip_if_absent(kernels)
     assert_parity(qwen, kernels=kernels)
 
 
@@ -152,5 +121,5 @@ def test_with_plain_operations_and_no_cache_the_gradient_is_torchs(qwen):
         oracle.model.layers[0].self_attn.k_proj.weight,
     )
     np.testing.assert_allclose(
-        ours["layers"][0]["attention_in"]["linears"][1]["matrix"][...], expected, atol=1e-5
+        ours["layers"][0]["mixer"]["inputs"]["linears"][1]["matrix"][...], expected, atol=1e-5
     )

@@ -9,7 +9,7 @@ from tests.support import hf
 
 @jax.jit
 def sample(*arguments):
-    return best(score(*arguments))
+    return best(score(*arguments)).token_ids
 
 
 def rows(count, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, keys=None):

@@ -19,6 +19,7 @@ from nebulajax.planning.profiles import read_profile
 from nebulajax.protocol.messages import Role
 from nebulajax.sim import recommend
 from nebulajax.sim.scenario import Scenario
+from tests.support import hf
 
 
 def device(name="rtx4090", **changes):
@@ -47,8 +48,8 @@ def setups(made):
     ("options", "message"),
     [
         ({"config": "tiny", "draft_wrkers": 2}, "'draft_wrkers'; did you mean draft_workers?"),
-        ({"config": "tiny", "depth": 9}, "depth cannot be 9.*0 to 8"),
-        ({"config": "tiny", "dtype": "half"}, "bfloat16 or float32"),
+        ({"config": "tiny", "depth": 16}, "depth cannot be 16.*0 to 15"),
+        ({"config": "tiny", "dtype": "float64"}, "bfloat16 or float32"),
         ({"config": "huge"}, "Unknown config 'huge'; use rtx4090x4, rtx4090, h100"),
         ({"model": "/no/such/model"}, "'/no/such/model'.*no such folder; check the path"),
         ({"config": "rtx4090x4"}, "need 4 GPU devices, but JAX sees 0.*config=cpu"),
@@ -200,7 +201,9 @@ def test_a_sharded_target_gets_its_own_devices_and_a_share_of_each():
     made = planned(gpus(8, "h100"), "h100x8-32b")
     visible = [worker.environment["CUDA_VISIBLE_DEVICES"] for worker in made.workers]
     assert visible == ["0", "1", "2,3", "4,5", "6,7"]
-    assert made.workers[-1].budget.models["target"].weight_bytes == 32_762_123_264
+    # Half of the matrices, and all of the norms.
+    norms = 2 * (5120 + 64 * 2 * (5120 + 128))
+    assert made.workers[-1].budget.models["target"].weight_bytes == 32_762_123_264 + norms // 2
     chips = [worker.environment for worker in planned(gpus(4, "v5e"), "v5e-8b").workers]
     assert [each["TPU_VISIBLE_CHIPS"] for each in chips] == ["3", "2", "0,1"]
     assert chips[-1]["TPU_CHIPS_PER_PROCESS_BOUNDS"] == "1,2,1"
@@ -281,7 +284,7 @@ def test_mode_auto_respects_the_users_limits_and_the_machines():
 def test_only_the_draft_is_quantized_and_plain_mode_drops_lookup():
     machine = Machine(free_host_bytes=16 * GIB)
     made = planned(machine, "cpu")
-    assert [worker.start.setups[0].quantization for worker in made.workers] == ["int8", "none"]
+    assert [{e.bits for e in own.weights.schemes.values()} for own in setups(made)] == [{8}, set()]
     assert made.settings.auto_depth and made.settings.lookup
     assert planned(machine, "cpu", draft_workers=0).settings.lookup
     assert not planned(machine, "cpu", mode="plain").settings.lookup
@@ -313,3 +316,43 @@ def test_the_models_sampling_defaults_are_logged_and_can_be_ignored(qwen, tmp_pa
 
     assert defaults(generation_config="none") == {} and "top_k" not in caplog.text
     assert defaults() == {"top_k": 1} and "sets top_k=1" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "types"),
+    [
+        ({}, ("float32", "float16", False)),
+        ({"dtype": "float32"}, ("float32", "float32", True)),
+        ({"dtype": "bfloat16"}, ("bfloat16", "bfloat16", False)),
+        ({"kv_cache_dtype": "fp8"}, ("float32", "float8_e4m3fn", False)),
+    ],
+)
+def test_a_cpu_is_exact_only_in_float32(options, types):
+    for setup in setups(planned(machine_of(), "cpu", draft_quantization="none", **options)):
+        assert (setup.dtype, setup.kv_dtype, setup.is_exact) == types
+
+
+def test_a_rounded_draft_need_not_be_exact_beside_an_exact_target():
+    planned_setups = setups(planned(machine_of(), "cpu", dtype="float32"))
+    assert {each.role: each.is_exact for each in planned_setups} == {"draft": False, "target": True}
+
+
+def test_fp8_halves_the_kv_and_the_layers_but_spares_the_tables():
+    def target(**options):
+        return setups(planned(gpus(1), model="Qwen/Qwen3-8B", **options))[0]
+
+    usual, narrow, rounded = target(), target(kv_cache_dtype="fp8"), target(quantization="fp8")
+    assert narrow.limits.pages >= 2 * usual.limits.pages
+    tables = 2 * 151_936 * 4096 * 2
+    assert rounded.weights.nbytes - tables == pytest.approx(
+        (usual.weights.nbytes - tables) / 2, 0.01
+    )
+
+
+def test_quantized_weights_are_not_rounded_again_or_cut_through_a_group(qwen, tmp_path):
+    with pytest.raises(ConfigError, match="quantized already"):
+        planned(gpus(1), model="Qwen/Qwen3-8B-FP8", quantization="int8")
+    changes = {"num_attention_heads": 4, "num_key_value_heads": 4, "hidden_size": 64}
+    hf.edit_json(shutil.copytree(qwen, tmp_path / "m") / "config.json", **changes)
+    with pytest.raises(ConfigError, match="cut through the quantized groups"):
+        planned(gpus(4), model=tmp_path / "m", quantization="int8", target_devices=4)

@@ -31,7 +31,7 @@ TEMPLATE = """{{ bos_token }}
 {%- generation %} Said {% endgeneration -%}
 {% set state = namespace(turns=0) %}
 {% for message in messages %}
-    {% if message.role == 'tool' %}{{ raise_exception('No tools here') }}{% endif %}
+    {% if message.role == 'bard' %}{{ raise_exception('No bards here') }}{% endif %}
     {% set state.turns = state.turns + 1 %}
     {{ state.turns }} {{ message.content.split('?')[0].strip() }}
     {% if message.note %}{{ message.note | tojson }}{% continue %}{% endif %}
@@ -63,8 +63,8 @@ def test_a_template_renders_as_in_transformers_wherever_it_is_kept(folder, place
     )["input_ids"]
     tokenizer = open_checkpoint(str(folder)).tokenizer
     assert tokenizer.encode_chat(MESSAGES, {"enable_thinking": False}, 999) == expected
-    with pytest.raises(RequestError, match="No tools here"):
-        tokenizer.encode_chat([{"role": "tool", "content": ""}], {}, 999)
+    with pytest.raises(RequestError, match="No bards here"):
+        tokenizer.encode_chat([{"role": "bard", "content": ""}], {}, 999)
 
 
 def test_a_template_runs_in_a_sandbox(folder):

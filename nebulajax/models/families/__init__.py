@@ -1,5 +1,12 @@
-"""A file for each family, with its `ARCHITECTURE` and a `read_spec` of transformers' config."""
+"""A file for each family. Any file here is found, and docs/models.md says what it must have."""
 
-from nebulajax.models.families import llama, qwen3
+import importlib
+import pkgutil
+from typing import Any
 
-FAMILIES = {"llama": llama, "qwen3": qwen3}  # By `model_type`.
+_MODULES: list[Any] = [
+    importlib.import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__)
+]
+FAMILIES = {
+    kind: module for module in _MODULES for kind in module.ARCHITECTURES
+}  # By `model_type`.

@@ -1,0 +1,23 @@
+"""gpt-oss: experts, attention with sinks, and a short window in every other layer."""
+
+from typing import Any
+
+from nebulajax.models.parts import Activation, Experts
+from nebulajax.models.plain_layers import plain_spec, windows_of
+from nebulajax.models.spec import ModelSpec
+
+ARCHITECTURES = {"gpt_oss": "GptOssForCausalLM"}
+
+
+def read_spec(config: Any) -> ModelSpec:
+    steepness, limit = getattr(config, "swiglu_alpha", 1.702), getattr(config, "swiglu_limit", 7.0)
+    experts = Experts(
+        count=config.num_local_experts,
+        chosen=config.num_experts_per_tok,
+        size=config.intermediate_size,
+        activation=Activation(linear=steepness, shift=1.0, limit=limit),
+        has_biases=True,
+        is_interleaved=True,
+    )
+    spec = plain_spec(config).with_attention(window=windows_of(config), has_sinks=True)
+    return spec.with_layers(mlp=None, experts=experts)

@@ -1,0 +1,13 @@
+"""Qwen2 and Qwen2.5: Llama, with biases on the queries, keys and values."""
+
+from typing import Any
+
+from nebulajax.models.plain_layers import plain_spec, windows_of
+from nebulajax.models.spec import ModelSpec
+
+ARCHITECTURES = {"qwen2": "Qwen2ForCausalLM"}
+GGUF_INTERLEAVES = False
+
+
+def read_spec(config: Any) -> ModelSpec:
+    return plain_spec(config).with_attention(biased="qkv", window=windows_of(config))

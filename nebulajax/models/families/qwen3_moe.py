@@ -1,0 +1,29 @@
+"""Qwen3 with experts in place of its MLPs."""
+
+import dataclasses
+from typing import Any
+
+from nebulajax.models.parts import Experts
+from nebulajax.models.plain_layers import activation_of, plain_spec
+from nebulajax.models.spec import ModelSpec
+
+ARCHITECTURES = {"qwen3_moe": "Qwen3MoeForCausalLM"}
+
+
+def read_spec(config: Any) -> ModelSpec:
+    spec = plain_spec(config).with_attention(normed="qk", window=config.sliding_window)
+    experts = Experts(
+        count=config.num_experts,
+        chosen=config.num_experts_per_tok,
+        size=config.moe_intermediate_size,
+        activation=activation_of(config),
+        renormalizes=config.norm_topk_prob,
+    )
+    dense, step = config.mlp_only_layers, config.decoder_sparse_step
+    layers = [
+        own
+        if at in dense or (at + 1) % step
+        else dataclasses.replace(own, mlp=None, experts=experts)
+        for at, own in enumerate(spec.layers)
+    ]
+    return spec.replace(layers=tuple(layers), renames=(("mlp.router", "mlp.gate"),))

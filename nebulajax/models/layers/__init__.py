@@ -1,0 +1,1 @@
+"""The modules of the decoder, with a file for each of `models.parts`."""

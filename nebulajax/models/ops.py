@@ -1,0 +1,80 @@
+"""The operations that a model is given. It knows nothing of batches, pages or packing."""
+
+from typing import Any, NamedTuple, Protocol
+
+from jaxtyping import Array, Float, Int
+
+from nebulajax.models.operands import Normed, Operand
+from nebulajax.models.parts import Attention, DeltaNet
+from nebulajax.models.quantized import Quantized
+from nebulajax.models.rotary import Heads, Projected
+
+Matrix = Array | Quantized
+LayerState = Any  # Whatever the operations keep for one layer.
+
+
+class Sight(NamedTuple):
+    """How queries score keys. `parts.Attention` explains the fields."""
+
+    scale: float
+    window: int | None = None
+    cap: float | None = None
+
+    @classmethod
+    def of(cls, spec: Attention) -> "Sight":
+        return cls(spec.scale or spec.head_dim**-0.5, spec.window, spec.cap)
+
+
+class DeltaWeights(NamedTuple):
+    conv: Float[Array, "width channels"]
+    decay_rates: Float[Array, " value_heads"]  # Negative.
+    decay_biases: Float[Array, " value_heads"]
+
+
+class Ops(Protocol):
+    """Must be a pytree. A matrix is `[out, in]`, or any packing of it that these understand."""
+
+    def embed(self, table: Matrix, token_ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
+        """Rows of `table`, perhaps with extra columns."""
+
+    def matmul(self, x: Operand, matrix: Matrix) -> Float[Array, "tokens out"]:
+        """`x @ matrix.T` in float32, perhaps with extra columns."""
+
+    def routed(
+        self, x: Operand, stack: Matrix, chosen: Int[Array, "tokens k"]
+    ) -> Float[Array, "tokens*k out"]:
+        """As `matmul`, by each chosen matrix. `x` has a row for each token, or for each choice."""
+
+    def norm(self, x: Normed) -> Float[Array, "... size"]:
+        """Where no matmul takes it as it is."""
+
+    def add_then_norm(
+        self, branch: Float[Array, "tokens size"], normed: Normed
+    ) -> tuple[Float[Array, "tokens size"], Array | Normed]:
+        """As in `operands`."""
+
+    def remember(
+        self, spec: Attention, given: Projected, cache: LayerState
+    ) -> tuple[Heads, LayerState]:
+        """The queries of `rotary.split_heads`, and the cache with its keys and values added."""
+
+    def attend(
+        self,
+        spec: Attention,
+        queries: Heads,
+        cache: LayerState,
+        sinks: Float[Array, " heads"] | None,
+    ) -> Heads:
+        """Causal attention, over a cache that has these tokens' own keys and values."""
+
+    def keep(self, features: Float[Array, "tokens size"], stores: list[Any]) -> list[Any]:
+        """For a head. `stores` are the states that follow the last layer's."""
+
+    def recur(
+        self,
+        spec: DeltaNet,
+        entries: Float[Array, "tokens entry"],
+        weights: DeltaWeights,
+        state: LayerState,
+    ) -> tuple[Float[Array, "tokens value_heads value_dim"], LayerState]:
+        """The convolution and the delta rule. An entry is a token's q, k, v, b and a."""

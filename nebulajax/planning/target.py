@@ -1,0 +1,80 @@
+"""Opens the target with the options that stand in for parts of its files."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any
+
+from nebulajax.config import Config, decode_text
+from nebulajax.errors import ConfigError, RequestError
+from nebulajax.models.checkpoint import SAMPLING_NAMES, Checkpoint, open_checkpoint
+from nebulajax.params import SamplingParams
+from nebulajax.text.tokenizer import Tokenizer
+
+_log = logging.getLogger(__name__)
+
+
+def open_target(config: Config) -> Checkpoint:
+    """Enough to size it and to load it."""
+    return open_checkpoint(
+        config.pinned_model,
+        dummy=config.load_format == "dummy",
+        changes=config.hf_overrides,
+        tokenizer=config.tokenizer,
+    )
+
+
+def open_for_requests(config: Config) -> Checkpoint:
+    """With its chat template and sampling defaults too."""
+    target = open_target(config)
+    return dataclasses.replace(
+        target,
+        tokenizer=_with_template(config, target.tokenizer),
+        sampling_defaults=_sampling_defaults(config, target),
+    )
+
+
+def _with_template(config: Config, tokenizer: Tokenizer) -> Tokenizer:
+    if not (config.chat_template or config.default_chat_template_kwargs):
+        return tokenizer
+    if config.chat_template:
+        tokenizer.loaded.chat_template = _read_template(config.chat_template)
+    tokenizer = Tokenizer(tokenizer.loaded, config.default_chat_template_kwargs)
+    try:
+        tokenizer.encode_chat([{"role": "user", "content": "Hello"}], {}, 2**30)
+    except RequestError as error:
+        raise ConfigError(f"Cannot use that chat template or its variables. {error}") from None
+    for name in config.default_chat_template_kwargs or ():
+        if not tokenizer.template_reads(name.removeprefix("enable_")):
+            _log.warning("The chat template takes no %s, so that has no effect.", name)
+    return tokenizer
+
+
+def _read_template(given: str) -> str:
+    if "{{" in given or "{%" in given:
+        return given
+    try:
+        return decode_text(Path(given).expanduser().read_bytes())
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"Cannot read the chat template {given}: {error}.") from None
+
+
+def _sampling_defaults(config: Config, target: Checkpoint) -> dict[str, Any]:
+    changes = config.override_generation_config or {}
+    if unknown := changes.keys() - {*SAMPLING_NAMES}:
+        raise ConfigError(
+            f"{min(unknown)} in override_generation_config is not implemented; it takes "
+            f"{', '.join(SAMPLING_NAMES)}."
+        )
+    try:
+        SamplingParams(**changes)
+    except RequestError as error:
+        raise ConfigError(f"In override_generation_config, {error}") from None
+    own = target.sampling_defaults if config.generation_config == "auto" else {}
+    if kept := {name: own[name] for name in own if name not in changes}:
+        _log.warning(
+            "The model's generation_config.json sets %s for requests that do not; "
+            "generation_config=none ignores it.",
+            ", ".join(f"{name}={value}" for name, value in kept.items()),
+        )
+    return kept | {name: value for name, value in changes.items() if value is not None}
