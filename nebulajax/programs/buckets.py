@@ -5,11 +5,13 @@ import functools
 from collections.abc import Sequence
 
 from nebulajax.hardware.tuning import Tuning, tuning_for
-from nebulajax.protocol.messages import DRAFT_CATCH_UP, STAGES, Job, Limits, Role, RowInput
+from nebulajax.protocol.messages import STAGES, Job, Limits, Role, RowInput
 from nebulajax.protocol.start import Setup
 
 PREFILL_TILE_TOKENS = 64
 DRAFT_EDITS = 256  # For each row.
+
+_COARSE_GROWTH = 4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,6 +23,7 @@ class Bucket:
     samples: int
     tile_tokens: int
     edits: int = 0
+    kv_pieces: int = 1
     greedy: bool = False  # It has no code for sampling.
     is_mixed: bool = False  # A round's, which takes chunks of prefill too.
 
@@ -32,15 +35,19 @@ def buckets_of(setup: Setup) -> dict[Job, list[Bucket]]:
 
 def buckets_for(tuning: Tuning, role: Role, limits: Limits) -> dict[Job, list[Bucket]]:
     buckets: dict[Job, list[Bucket]] = {Job.PREFILL: [], STAGES[role]: []}
+    if limits.seats:  # Few requests go in batches then, so few programs do.
+        growth = max(tuning.bucket_growth, _COARSE_GROWTH)
+        tuning = dataclasses.replace(
+            tuning, bucket_growth=growth, fine_from=2**30, greedy_programs=False
+        )
     for job, own in buckets.items():
         for size in _sizes(tuning, role, job, limits):
             bucket = bucket_of(role, job, size, limits)
+            bucket = dataclasses.replace(bucket, kv_pieces=tuning.kv_pieces)
             # Sampling's branches cost little beside a prefill chunk, which is not worth a compile.
             if tuning.greedy_programs and bucket.tile_tokens != PREFILL_TILE_TOKENS:
                 own.append(dataclasses.replace(bucket, greedy=True))
             own.append(bucket)
-            if job is Job.VERIFY and size >= limits.batch_rows * (limits.depth + 1):
-                break
     return buckets
 
 
@@ -76,10 +83,10 @@ def bucket_for(buckets: Sequence[Bucket], rows: Sequence[RowInput]) -> Bucket:
 def bucket_of(role: Role, job: Job, size: int, limits: Limits) -> Bucket:
     if job is Job.DRAFT:
         return Bucket(
-            tokens=size * DRAFT_CATCH_UP,
+            tokens=size * limits.catch_up,
             rows=size,
             samples=size * limits.depth,
-            tile_tokens=DRAFT_CATCH_UP,
+            tile_tokens=limits.catch_up,
             edits=size * DRAFT_EDITS,
         )
     verify_tokens = limits.batch_rows * (limits.depth + 1) if role is Role.TARGET else 0
@@ -107,7 +114,7 @@ def _sizes(tuning: Tuning, role: Role, job: Job, limits: Limits) -> list[int]:
     if job is Job.DRAFT:
         return ladder(tuning.smallest_draft_rows, limits.batch_rows)
     if role is Role.DRAFT:
-        return ladder(4 * tuning.smallest_tokens, limits.prefill_tokens)
+        return ladder(tuning.smallest_mixed_tokens, limits.prefill_tokens)
     # A target's prefill and verify jobs are one program, so they share their buckets.
     smaller, larger = sorted([limits.batch_rows * (limits.depth + 1), limits.prefill_tokens])
     above = ladder(_after(tuning, smaller), larger) if larger > smaller else []

@@ -42,6 +42,19 @@ def cached(
         return _load(path, devices) or _keep(path, compile_it())
 
 
+def remembered(facts: Any, find: Callable[[], tuple[bytes, bool]]) -> bytes:
+    """As `cached`, before the device is opened. `find` also says whether its result may be kept."""
+    key = repr((facts, _surroundings()))
+    path = _folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.program"
+    with _taking_turns(path):
+        with contextlib.suppress(OSError, zlib.error):
+            return zlib.decompress(path.read_bytes())
+        found, is_lasting = find()
+        with contextlib.suppress(OSError):
+            _store(path, zlib.compress(found)) if is_lasting else None
+        return found
+
+
 def _folder() -> Path:
     chosen = os.environ.get("JAX_COMPILATION_CACHE_DIR", "")
     if chosen and "://" not in chosen:  # JAX's may be a bucket.

@@ -5,15 +5,17 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jaxtyping import Array
 
+from nebulajax.hardware.allowance import usable_threads
 from nebulajax.hardware.processes import trim_heap
 from nebulajax.hardware.tuning import tuning_for
-from nebulajax.kernels.select import select_kernels
+from nebulajax.kernels.paged import cache_shapes
+from nebulajax.kernels.select import kernels_for
 from nebulajax.kv import device
 from nebulajax.kv.transfer import Chunk, Chunks
 from nebulajax.models.decoder import Decoder
@@ -22,16 +24,18 @@ from nebulajax.programs import scoring, steps
 from nebulajax.programs.buckets import Bucket, buckets_of, scoring_sizes
 from nebulajax.programs.cache import cached
 from nebulajax.programs.loading import outline_model
-from nebulajax.programs.packing import pack
+from nebulajax.programs.packing import pack, with_features
 from nebulajax.programs.shards import BY_HEAD, STACKED, WHOLE, Shards
 from nebulajax.protocol.messages import Job
 from nebulajax.protocol.start import Setup
 
 _log = logging.getLogger(__name__)
 
+ResultT = TypeVar("ResultT")
+
 _GRAPH_OPTION = "xla_gpu_enable_command_buffer"
 _GRAPH_KINDS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE,COLLECTIVES"
-_COMPILE_THREADS = 4  # On an accelerator's host.
+_MOST_COMPILE_THREADS = 16  # On an accelerator's host.
 _MOST_CHUNK_TOKENS = 1024  # Each page of a direct chunk is an argument of its program.
 
 
@@ -46,12 +50,14 @@ def compiler_options(platform: str, *, whole_graphs: bool = True) -> dict[str, A
         return {}
     # Once weights and KV pass 80% of a card, XLA would compute matmuls twice to save megabytes.
     options: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
+    # Or a kernel of ours that is given a slice would be left out of the graph.
+    options["xla_gpu_enable_dynamic_slice_fusion"] = False
     if whole_graphs and _GRAPH_OPTION not in os.environ.get("XLA_FLAGS", ""):
         options |= {_GRAPH_OPTION: _GRAPH_KINDS, "xla_gpu_graph_min_graph_size": 1}
     return options
 
 
-def with_graphs_if_possible(platform: str, prepare: Callable[[dict[str, Any]], None]) -> None:
+def with_graphs_if_possible(platform: str, prepare: Callable[[dict[str, Any]], ResultT]) -> ResultT:
     """`prepare` compiles with the options that it is given, and runs what it has compiled."""
     options, plainer = compiler_options(platform), compiler_options(platform, whole_graphs=False)
     try:
@@ -64,8 +70,9 @@ def with_graphs_if_possible(platform: str, prepare: Callable[[dict[str, Any]], N
 
 
 def chunks_of(setup: Setup, *, direct: bool) -> Chunks:
-    token_bytes = setup.weights.kv_token_bytes(setup.dtype)
-    tokens = min(tuning_for(setup.card.platform).chunk_bytes // token_bytes, _MOST_CHUNK_TOKENS)
+    tokens = min(
+        tuning_for(setup.card.platform).chunk_bytes // setup.token_bytes, _MOST_CHUNK_TOKENS
+    )
     return Chunks.of(min(max(tokens, 1), setup.limits.context), direct=direct)
 
 
@@ -73,18 +80,17 @@ class Programs:
     """`devices` need not be there. By default they are this process's."""
 
     def __init__(self, setup: Setup, devices: Sequence[Any] = ()) -> None:
-        self.kernels = select_kernels(setup.card, setup.kernels)
+        self.kernels = kernels_for(setup)
         self.shards = Shards(devices or jax.devices()[: setup.shards])
         assert self.shards.count == setup.shards, f"JAX sees {self.shards.count} devices"
-        model = outline_model(
-            setup.weights, self.kernels, setup.dtype, setup.quantization, setup.shards
-        )
+        model = outline_model(setup.weights, self.kernels, setup.dtype, setup.shards)
         self._graph, state = nnx.split(model)
         weights, self._structure = jax.tree.flatten(state)
         self.setup = setup
-        self.layers = self.kernels.cache_shapes(
-            setup.limits.pages + 1, model.spec.kv_shape, model.dtype
-        )
+        limits, kv_dtype = setup.limits, setup.kv_dtype or setup.dtype
+        sizes = limits.pages, (limits.lead_pages, limits.lead_capacity), limits.depth + 1
+        self.layers = cache_shapes(model.spec, self.kernels, kv_dtype, *sizes)
+        self.stored_dtype = self.kernels.stored_dtype(kv_dtype)
         self.weights, self.cache = self.shards.outline((weights, self.layers), STACKED)
 
     def compile_jobs(
@@ -107,7 +113,9 @@ class Programs:
         on_progress: Callable[[float], None],
     ) -> dict[Any, jax.stages.Compiled]:
         compiled: dict[Any, jax.stages.Compiled] = {}
-        with concurrent.futures.ThreadPoolExecutor(_COMPILE_THREADS) as threads:
+        with concurrent.futures.ThreadPoolExecutor(
+            min(usable_threads(), _MOST_COMPILE_THREADS)
+        ) as threads:
             apply: Any = map if self.setup.card.platform == "cpu" else threads.map
             programs = apply(lambda key: self.compile(key, tracers[key], options), tracers)
             for key in tracers:
@@ -129,7 +137,8 @@ class Programs:
         spread = self.shards.spread(
             program, (STACKED, STACKED, WHOLE), (STACKED, steps.StepOutput(*result))
         )
-        step = self.shards.outline(pack([], [], bucket, self.setup.limits.context), WHOLE)
+        empty = with_features(pack([], [], bucket, self.setup.limits.context), self.setup)
+        step = self.shards.outline(empty, WHOLE)
         return jax.jit(spread, donate_argnums=1).trace(self.weights, self.cache, step)
 
     def trace_scoring(self, size: int) -> jax.stages.Traced:
@@ -145,11 +154,22 @@ class Programs:
 
     def trace_scatter(self, chunk: Chunk) -> jax.stages.Traced:
         shape = (chunk.piece_tokens, *self.setup.weights.spec.kv_shape)
-        pieces = [jax.ShapeDtypeStruct(shape, self.cache[0].dtype)] * chunk.pieces
-        slots = jax.ShapeDtypeStruct((chunk.pieces * chunk.piece_tokens,), np.int32)
+        pieces = [jax.ShapeDtypeStruct(shape, self.stored_dtype)] * chunk.pieces
+        slots = jax.ShapeDtypeStruct((2, chunk.pieces * chunk.piece_tokens), np.int32)
         spread = self.shards.spread(device.scatter, (STACKED, WHOLE, BY_HEAD), STACKED)
         inputs = self.shards.outline(slots, WHOLE), self.shards.outline(pieces, BY_HEAD)
         return jax.jit(spread, donate_argnums=0).trace(self.cache, *inputs)
+
+    def trace_snapshot(self, *, restoring: bool) -> jax.stages.Traced:
+        """The program takes the cache, a request's first page, and if it restores, the snapshot."""
+        page = self.shards.outline(jax.ShapeDtypeStruct((), np.int32), WHOLE)
+        if not restoring:
+            reading = self.shards.spread(device.read_state, (STACKED, WHOLE), STACKED)
+            return jax.jit(reading).trace(self.cache, page)
+        size = self.setup.state_bytes // 4 // self.shards.count
+        snapshot = self.shards.outline(jax.ShapeDtypeStruct((size,), np.float32), STACKED)
+        writing = self.shards.spread(device.write_state, (STACKED, WHOLE, STACKED), STACKED)
+        return jax.jit(writing, donate_argnums=0).trace(self.cache, page, snapshot)
 
     def compile(
         self, key: object, trace: Callable[[], jax.stages.Traced], options: Mapping[str, Any]
@@ -165,8 +185,17 @@ class Programs:
         """All that its programs depend on."""
         setup = self.setup
         model = (setup.role, setup.weights.spec, setup.dtype, setup.limits.context, setup.shards)
-        shapes = [(each.shape, each.dtype) for each in (*self.weights, self.cache[0])]
-        return model, setup.card, setup.kernels, type(self.kernels).__name__, shapes
+        shapes = [(each.shape, each.dtype) for each in jax.tree.leaves((self.weights, self.cache))]
+        kernels = (setup.kernels, type(self.kernels).__name__, setup.is_exact, setup.plain_kernels)
+        return (
+            model,
+            setup.source,
+            setup.card,
+            kernels,
+            shapes,
+            self._structure,
+            setup.limits.lead_pages,
+        )
 
     def model(self, arrays: list[Array]) -> Decoder:
         return nnx.merge(self._graph, jax.tree.unflatten(self._structure, arrays))

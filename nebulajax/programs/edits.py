@@ -26,7 +26,7 @@ def changes_for(row: RowInput, positions: int, recent: int | None = None) -> lis
     """After each of the row's last `positions` tokens. `recent` limits how far back to look."""
     extras = row.sampling.extras
     assert extras is not None
-    first_length = row.start + len(row.tokens) - positions + 1
+    first_length = row.start + bool(row.source_pages) + len(row.tokens) - positions + 1
     banned = (
         extras.stop_token_ids if first_length - extras.prompt_length < extras.min_tokens else []
     )
@@ -34,7 +34,8 @@ def changes_for(row: RowInput, positions: int, recent: int | None = None) -> lis
     # The other penalties are for the output alone.
     since = 0 if extras.repetition_penalty != 1 else extras.prompt_length
     since = max(since, len(tokens) - recent) if recent else since
-    named = np.array([*extras.logit_bias, *banned], np.int32)
+    named = np.array([*extras.logit_bias, *banned, *(e[-1] for e in extras.bad_words)], np.int32)
+    output = (row.history + row.tokens)[extras.prompt_length :] if extras.bad_words else []
     ids = np.unique(np.concatenate([tokens[since:], named]))
     places = np.searchsorted(ids, tokens[since:])
 
@@ -49,6 +50,10 @@ def changes_for(row: RowInput, positions: int, recent: int | None = None) -> lis
         factor[known] = extras.repetition_penalty
         penalty = extras.frequency_penalty * counts + extras.presence_penalty * (counts > 0)
         penalty = penalty + ban * (length - extras.prompt_length < extras.min_tokens)
+        so_far = output[: length - extras.prompt_length]
+        for *before, last in extras.bad_words:
+            if not before or so_far[-len(before) :] == before:
+                penalty[np.searchsorted(ids, last)] = _BANNED
         changes.append(LogitChanges(ids, np.stack([bias, factor, penalty], dtype=np.float32)))
     return changes
 

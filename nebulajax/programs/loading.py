@@ -1,18 +1,24 @@
-"""Loads a model onto the device: fuses, perhaps quantizes, and packs its matrices."""
+"""Loads a model onto the device: reads, fuses, stacks and packs its matrices."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+import collections
+import concurrent.futures
+import functools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int8
 
+from nebulajax.hardware.allowance import usable_threads
 from nebulajax.kernels.reference import Kernels
-from nebulajax.models.decoder import FUSED, Decoder
+from nebulajax.models.decoder import Decoder
+from nebulajax.models.heads import build_model
+from nebulajax.models.layers.linear import FUSED
 from nebulajax.models.weights import Weights
 from nebulajax.programs.shards import Shards
 
-_Tensor = TypeVar("_Tensor")
+_MOST_THREADS = 4  # Each holds a few copies of a matrix.
 
 
 def load_model(
@@ -20,82 +26,96 @@ def load_model(
     kernels: Kernels,
     dtype: str,
     on_progress: Callable[[float], None],
-    quantization: str = "none",
     shards: Shards | None = None,
 ) -> Decoder:
-    shards = shards or Shards(jax.devices()[:1])
-    spec, loaded = weights.spec.shard(shards.count), 0
-    tensors, parameters = {}, spec.parameters
-    split = ((name, shards.split(name, tensor)) for name, tensor in weights.tensors())
-    for name, parts in _fuse(split, _concatenate):
-        is_matrix = parts[0].ndim == 2
-        if is_matrix and quantization == "int8":
-            parts, scales = map(list, zip(*map(quantize, parts), strict=True))
-            tensors[f"{name}_scale"] = shards.stack(jax.device_put, scales)
-        tensors[name] = shards.stack(kernels.place_matrix if is_matrix else jax.device_put, parts)
-        loaded += parts[0].size
-        on_progress(loaded / parameters)
-    return Decoder(spec, tensors, dtype)
+    devices = shards or Shards(jax.devices()[:1])
+    shapes, sources = weights.spec.tensor_shapes(), _sources(weights)
+
+    def fused(names: list[str]) -> list[Any]:
+        split = [devices.split(name, weights.read(name, shapes[name])) for name in names]
+        return [jax.tree.map(_concatenate, *own) for own in zip(*split, strict=True)]
+
+    def load(stack: list[list[str]]) -> Any:
+        is_matrix, parts = len(shapes[stack[0][0]]) == 2, [*map(fused, stack)]
+        if ".experts." not in stack[0][0]:
+            return devices.stack(kernels.place_matrix if is_matrix else _place_vector, parts[0])
+        by_device: Any = [*zip(*parts, strict=True)]
+        return devices.stack(kernels.place_stack if is_matrix else _place_vector, by_device)
+
+    tensors = {
+        name: devices.stack(_place_vector, [scales] * devices.count)
+        for name, scales in _kv_scales(weights).items()
+    }
+    with concurrent.futures.ThreadPoolExecutor(min(usable_threads(), _MOST_THREADS)) as threads:
+        loaded = zip(sources, threads.map(load, sources.values()), strict=True)
+        for count, (name, tensor) in enumerate(loaded, 1):
+            tensors[name] = tensor
+            on_progress(count / len(sources))
+    return build_model(weights.spec.shard(devices.count), tensors, dtype)
 
 
-def outline_model(
-    weights: Weights, kernels: Kernels, dtype: str, quantization: str = "none", shards: int = 1
-) -> Decoder:
+def outline_model(weights: Weights, kernels: Kernels, dtype: str, shards: int = 1) -> Decoder:
     """One device's part of what `load_model` would give, as shapes. It is enough to compile."""
     spec = weights.spec.shard(shards)
+    shapes = spec.tensor_shapes()
 
-    def stack(parts: list[jax.ShapeDtypeStruct]) -> jax.ShapeDtypeStruct:
-        shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-        return jax.ShapeDtypeStruct(shape, _common_dtype(parts))
+    def outline(names: list[str]) -> Any:
+        shape = (sum(shapes[name][0] for name in names), *shapes[names[0]][1:])
+        if len(shape) != 2:
+            return jax.ShapeDtypeStruct(shape, np.float32)
+        placed = functools.partial(kernels.placed_shape, in_stack=".experts." in names[0])
+        if scheme := weights.schemes.get(names[0]):
+            return placed(scheme.outline(shape, jax.ShapeDtypeStruct))
+        dtypes = [weights.other_dtypes.get(name, weights.dtype) for name in names]
+        return placed(jax.ShapeDtypeStruct(shape, _common_dtype(dtypes)))
 
-    stored = (
-        (name, jax.ShapeDtypeStruct(shape, weights.other_dtypes.get(name, weights.dtype)))
-        for name, shape in spec.tensor_shapes().items()
-    )
-    tensors: dict[str, Any] = {}
-    for name, tensor in _fuse(stored, stack):
-        if tensor.ndim == 2 and quantization == "int8":
-            tensors[f"{name}_scale"] = jax.ShapeDtypeStruct(tensor.shape[:1], np.float32)
-            tensor = jax.ShapeDtypeStruct(tensor.shape, np.int8)
-        tensors[name] = kernels.placed_shape(tensor) if tensor.ndim == 2 else tensor
-    return Decoder(spec, tensors, dtype)
+    def stacked(stack: list[list[str]]) -> Any:
+        count = (len(stack),) * (".experts." in stack[0][0])
+        return jax.tree.map(
+            lambda e: jax.ShapeDtypeStruct(count + e.shape, e.dtype), outline(stack[0])
+        )
 
-
-def quantize(
-    matrix: Float[np.ndarray, "out in"],
-) -> tuple[Int8[np.ndarray, "out in"], Float[np.ndarray, " out"]]:
-    """Each output has a scale of its own, which takes its largest weight to 127."""
-    wide = matrix.astype(np.float32)
-    scales = np.maximum(np.maximum(wide.max(axis=1), -wide.min(axis=1)) / 127, np.float32(1e-30))
-    wide /= scales[:, None]
-    return np.rint(wide, out=wide).astype(np.int8), scales
+    tensors = {name: stacked(stack) for name, stack in _sources(weights).items()}
+    return build_model(spec, tensors | _kv_scales(weights), dtype)
 
 
-def _common_dtype(parts: Sequence[Any]) -> np.dtype:
-    return parts[0].dtype if len({part.dtype for part in parts}) == 1 else np.dtype(np.float32)
+def _sources(weights: Weights) -> dict[str, list[list[str]]]:
+    """Matrices that take the same input are fused into one, if they are of one kind.
 
-
-def _concatenate(matrices: list[list[np.ndarray]]) -> list[np.ndarray]:
-    """Each device's parts of them."""
-    return [
-        np.concatenate([part.astype(_common_dtype(parts), copy=False) for part in parts])
-        for parts in zip(*matrices, strict=True)
-    ]
-
-
-def _fuse(
-    tensors: Iterable[tuple[str, _Tensor]], stack: Callable[[list[_Tensor]], _Tensor]
-) -> Iterator[tuple[str, _Tensor]]:
-    """Stacks the matrices that take the same input, so that each group is one matmul."""
+    Each has one list of what it is fused from, or else one for each expert of its stack.
+    """
     groups = {part: (fused, parts) for fused, parts in FUSED.items() for part in parts}
-    held: dict[str, _Tensor] = {}
-    for name, tensor in tensors:
-        part = name.split(".")[-2]
-        if part not in groups:
-            yield name, tensor
-            continue
-        held[name] = tensor
-        fused, parts = groups[part]
-        names = [name.replace(part, each) for each in parts]
-        if all(each in held for each in names):
-            yield name.replace(part, fused), stack([held.pop(each) for each in names])
+    shapes, sources = weights.spec.tensor_shapes(), dict[str, list[str]]()
+    for name in shapes:
+        *module, part, leaf = name.split(".")
+        fused, parts = groups.get(part, (part, (part,)))
+        siblings = [own for each in parts if (own := ".".join([*module, each, leaf])) in shapes]
+        first, *others = (weights.schemes.get(e.replace(".bias", ".weight")) for e in siblings)
+        if any(each != first for each in others) or (first and first.is_reordered):
+            sources[name] = [name]
+        else:
+            sources[".".join([*module, fused, leaf])] = siblings
+    stacks = collections.defaultdict(list)
+    for name, names in sources.items():
+        stacks[re.sub(r"(?<=\.experts)\.\d+", "", name)].append(names)
+    return stacks
+
+
+def _kv_scales(weights: Weights) -> dict[str, Any]:
+    return {
+        f"model.layers.{index}.self_attn.kv_scales": np.array(scales, np.float32)
+        for index, scales in enumerate(weights.kv_scales)
+    }
+
+
+def _place_vector(vector: Any) -> jax.Array:
+    return jax.device_put(np.asarray(vector).astype(np.float32))
+
+
+def _common_dtype(dtypes: Sequence[Any]) -> np.dtype:
+    return np.dtype(dtypes[0] if len(set(dtypes)) == 1 else np.float32)
+
+
+def _concatenate(*parts: np.ndarray) -> np.ndarray:
+    dtype = _common_dtype([part.dtype for part in parts])
+    return np.concatenate([e.astype(dtype, copy=False) for e in parts]) if parts[1:] else parts[0]

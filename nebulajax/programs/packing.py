@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nebulajax.kernels.ragged import Ragged
+from nebulajax.kv.host import HostStore, slots_of
 from nebulajax.kv.pages import SPARE_PAGE, pages_for
 from nebulajax.models.sampling import SamplingRows
 from nebulajax.programs.buckets import DRAFT_EDITS, Bucket
 from nebulajax.programs.edits import NO_CHANGES, changes_for, pack_edits
 from nebulajax.programs.steps import StepInput, StepOutput
 from nebulajax.protocol.messages import RowInput, RowLayout, Sampling, Scored
+from nebulajax.protocol.start import Setup
 
 
 class Chosen(NamedTuple):
@@ -64,6 +66,26 @@ def pack(
         changes_for(row, 1, DRAFT_EDITS)[0] if row.sampling.extras else NO_CHANGES for row in rows
     ]
     return step._replace(edits=pack_edits(changes, bucket.rows, bucket.edits))
+
+
+def with_features(
+    step: StepInput, setup: Setup, rows: Sequence[RowInput] = (), store: HostStore | None = None
+) -> StepInput:
+    """For a head. `store` is the target's, as bytes."""
+    if not (source := setup.source):
+        return step
+    features: Any = np.zeros((len(step.token_ids), setup.weights.spec.hidden_size), source.dtype)
+    slots = [
+        slots_of(r.source_pages, r.start, r.start + len(r.tokens))
+        for r in rows
+        if r.tokens
+        if store
+    ]
+    if slots and store:
+        own = slice(source.first_byte, source.first_byte + features[0].nbytes)
+        found = store.read_part(np.concatenate(slots), own)
+        features[: len(found)] = found.view(source.dtype)
+    return step._replace(features=features)
 
 
 def unpack(output: StepOutput, rows: Sequence[RowInput]) -> Chosen:

@@ -8,16 +8,19 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int
 
-from nebulajax.kv.device import Layers, Tokens
+from nebulajax.hardware.tuning import tuning_for
+from nebulajax.kernels.paged import gather
+from nebulajax.kv.banks import BANKS
+from nebulajax.kv.device import Layers
 from nebulajax.kv.pages import PAGE_TOKENS
 from nebulajax.programs.buckets import Bucket, round_buckets
-from nebulajax.programs.compiling import Programs, chunks_of
+from nebulajax.programs.compiling import Programs
 from nebulajax.programs.round_step import Stage, Table, edit_table, run_round
 from nebulajax.programs.seat_table import SeatTable
 from nebulajax.programs.shards import BY_HEAD, STACKED, WHOLE
 from nebulajax.protocol.messages import Role
 
-_GATHER_PAGES = (1, 4, 16)
+_GATHER_TOKENS = [pages * PAGE_TOKENS for pages in (1, 4, 16)]
 
 
 class RoundPrograms:
@@ -25,23 +28,19 @@ class RoundPrograms:
         self._programs, self.target = programs, programs[Role.TARGET]
         self.layout = SeatTable(self.target.setup.limits)
         self.buckets = round_buckets(self.target.setup)
+        # The most of a write-back that is on its way. It takes the room of the banks' new KV.
+        self.gathered_tokens = BANKS * tuning_for(self.target.setup.card.platform).prefill_tokens
+        self.gather_sizes = [each for each in _GATHER_TOKENS if 4 * each <= self.gathered_tokens]
         table = jax.ShapeDtypeStruct(self.layout.shape, np.int32)
         self._table, self._cells = self.target.shards.outline(
             (table, self.layout.no_edits()), WHOLE
         )
 
-    def gather_sizes(self, role: Role) -> list[int]:
-        """In tokens, of a write-back's pieces."""
-        most = max(
-            chunks_of(self._programs[role].setup, direct=False).large.piece_tokens, PAGE_TOKENS
-        )
-        return [pages * PAGE_TOKENS for pages in _GATHER_PAGES if pages * PAGE_TOKENS <= most]
-
     def compile_rounds(
         self, options: Mapping[str, Any], on_progress: Callable[[float], None]
     ) -> dict[Bucket, jax.stages.Compiled]:
         facts = (
-            self.target.setup.limits,
+            *(each.setup.limits for each in self._programs.values()),
             *(each.facts for each in self._programs.values()),
         )
         tracers = {
@@ -75,7 +74,7 @@ class RoundPrograms:
                     own.model(arrays[role]),
                     layers[role],
                     own.kernels,
-                    own.setup.limits.context,
+                    own.setup.limits,
                     chunked.get(role),
                 )
                 for role, own in self._programs.items()
@@ -96,12 +95,10 @@ class RoundPrograms:
 
     def trace_gather(self, role: Role, size: int) -> jax.stages.Traced:
         own = self._programs[role]
-        shape = own.setup.weights.spec.shard(own.shards.count).kv_shape
-
-        def program(layers: Layers, slots: Int[Array, " tokens"]) -> Tokens:
-            return own.kernels.gather(layers, slots).reshape(-1, *shape)
-
-        slots = own.shards.outline(jax.ShapeDtypeStruct((size,), np.int32), WHOLE)
+        program = functools.partial(
+            gather, own.setup.weights.spec.shard(own.shards.count), own.kernels
+        )
+        slots = own.shards.outline(jax.ShapeDtypeStruct((2, size), np.int32), WHOLE)
         return jax.jit(own.shards.spread(program, (STACKED, WHOLE), BY_HEAD)).trace(
             own.cache, slots
         )

@@ -1,21 +1,24 @@
 """A whole round of the seated requests as one program: prefill, draft, verify and commit."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from nebulajax.kernels.paged import MixedOps, PagedOps
-from nebulajax.kernels.ragged import Ragged, spread
+from nebulajax.kernels.paged import MixedOps, PagedOps, ops_for
+from nebulajax.kernels.ragged import Ragged, locate, spread
 from nebulajax.kernels.reference import Kernels
 from nebulajax.kv.device import Layers
+from nebulajax.kv.features import read_features
 from nebulajax.models.decoder import Decoder
-from nebulajax.models.sampling import SamplingRows, best, checked_best, confidence
+from nebulajax.models.sampling import SamplingRows
 from nebulajax.programs.buckets import PREFILL_TILE_TOKENS, Bucket
-from nebulajax.programs.seat_table import Field, SeatTable
-from nebulajax.programs.steps import locate, ops_for, run_model, score_last
-from nebulajax.protocol.messages import DRAFT_CATCH_UP, NOT_FINITE, Role
+from nebulajax.programs.drafters import Asked, propose
+from nebulajax.programs.drafters.proposals import once_if
+from nebulajax.programs.passes import choose_last, run_model
+from nebulajax.programs.seat_table import RECENT_TOKENS, Field, SeatTable
+from nebulajax.protocol.messages import NOT_FINITE, Limits, Role
 
 Table = Int[Array, "seats+1 fields"]
 
@@ -26,20 +29,29 @@ class Stage(NamedTuple):
     model: Decoder
     layers: Layers
     kernels: Kernels
-    context: int
+    limits: Limits
     chunked: Int[Array, " 3*chunks+tokens"] | None  # None in a program that takes no prefill.
 
 
 class _Chunks(NamedTuple):
+    seats: Int[Array, " chunks"]
     batch: Ragged
     token_ids: Int[Array, " tokens"]
 
+    def has(self, seats: Int[Array, " rows"]) -> Bool[Array, " rows"]:
+        return ((seats[:, None] == self.seats) & (self.batch.counts > 0)).any(axis=1)
+
+    def only(self, is_kept: Bool[Array, " chunks"]) -> "_Chunks":
+        batch = self.batch._replace(counts=self.batch.counts * is_kept)
+        token = spread(batch.counts, len(self.token_ids))
+        places = self.batch.offsets[token.row] + token.within
+        return _Chunks(self.seats, batch, self.token_ids[places])
+
 
 class _Drafted(NamedTuple):
-    layers: Layers
-    tokens: Int[Array, "rows 2+depth"]  # The last two that are committed, and then the proposals.
-    counts: Int[Array, " rows"]
-    sureness: Float[Array, " rows"]
+    token_ids: Int[Array, "rows depth"]
+    proposed: Int[Array, " rows"]  # Those that are worth verifying.
+    reach: Int[Array, " rows"]  # How far the draft's KV is valid if all are accepted.
 
 
 def edit_table(table: Table, cells: Int[Array, "3 edits"]) -> Table:
@@ -58,32 +70,45 @@ def run_round(
     own, live = table[seats], picked.live.astype(jnp.int32)
     lengths, sampling = own[:, Field.LENGTH], _sampling(own)
 
-    def pages(role: Role) -> Int[Array, "rows pages"]:
-        return own[:, layout.first_page(role) :][:, : layout.pages]
+    def pages(role: Role, rows: Int[Array, "rows fields"] = own) -> Int[Array, "rows pages"]:
+        return rows[:, layout.first_page(role) :][:, : layout.pages]
 
-    def chunks(role: Role) -> _Chunks | None:
-        if (chunked := stages[role].chunked) is None:
-            return None
-        owners, starts, counts = chunked[: 3 * layout.chunks].reshape(3, -1)
-        batch = Ragged(starts, counts, table[owners, layout.first_page(role) :][:, : layout.pages])
-        return _Chunks(batch, chunked[3 * layout.chunks :])
+    chunks = {}
+    for role, stage in stages.items():
+        if stage.chunked is not None:
+            owners, starts, counts = stage.chunked[: 3 * layout.chunks].reshape(3, -1)
+            batch = Ragged(starts, counts, pages(role, table[owners]))
+            chunks[role] = _Chunks(owners, batch, stage.chunked[3 * layout.chunks :])
 
-    last = own[:, Field.LAST_TOKENS : Field.LAST_TOKENS + DRAFT_CATCH_UP]
-    drafted = _Drafted([], jnp.pad(last, ((0, 0), (0, depth))), 0 * live, jnp.ones(len(live)))
-    layers = {}
-    if draft := stages.get(Role.DRAFT):
-        room = jnp.minimum(own[:, Field.MAX_LENGTH] - 1, draft.context + 1) - lengths
-        has_kept_up = lengths - own[:, Field.DRAFT_VALID] <= DRAFT_CATCH_UP
-        most = jnp.minimum(table[-1, Field.DEPTH], room) * has_kept_up * live
-        floor = jax.lax.bitcast_convert_type(table[-1, Field.FLOOR], jnp.float32)
-        start = drafted._replace(layers=_prefill(draft, chunks(Role.DRAFT)))
-        drafted = _draft(draft, start, own, pages(Role.DRAFT), sampling, most, floor)
-        layers[Role.DRAFT] = drafted.layers
+    target, draft, layers = stages[Role.TARGET], stages.get(Role.DRAFT), {}
+    drafted = _Drafted(jnp.zeros((len(own), depth), jnp.int32), 0 * live, own[:, Field.DRAFT_VALID])
 
-    batch = Ragged((lengths - 1) * live, (1 + drafted.counts) * live, pages(Role.TARGET))
+    def prefill(draft: Stage, unread: _Chunks, target_layers: Layers) -> Layers:
+        source = unread.batch._replace(page_table=pages(Role.TARGET, table[unread.seats]))
+        features = _features(target, target_layers, source, len(unread.token_ids))
+        return _prefill(draft, unread, features)
+
+    late = None  # A head's chunks whose features this very round makes.
+    if draft:
+        most = table[-1, Field.DEPTH] * live
+        if early := chunks.get(Role.DRAFT):
+            if draft.limits.lag:
+                must_wait = chunks[Role.TARGET].has(early.seats)
+                early, late = early.only(~must_wait), early.only(must_wait)
+                most *= ~chunks[Role.TARGET].has(seats)
+            draft = draft._replace(layers=prefill(draft, early, target.layers))
+        floors = jax.lax.bitcast_convert_type(table[-1, Field.FLOORS : Field.PAGES], jnp.float32)
+        tables = {role: pages(role) for role in stages}
+        layers[Role.DRAFT], drafted = _draft(draft, target, own, tables, sampling, most, floors)
+
+    batch = Ragged((lengths - 1) * live, (1 + drafted.proposed) * live, pages(Role.TARGET))
+    fed = jnp.column_stack([own[:, Field.LAST_TOKEN], drafted.token_ids])
     layers[Role.TARGET], chosen = _verify(
-        stages[Role.TARGET], chunks(Role.TARGET), drafted, batch, sampling, bucket
+        target, chunks.get(Role.TARGET), fed, batch, sampling, bucket
     )
+    if draft and late:
+        draft = draft._replace(layers=layers[Role.DRAFT])
+        layers[Role.DRAFT] = prefill(draft, late, layers[Role.TARGET])
     own, found = _commit(own, drafted, chosen, live)
     changed = jnp.where(picked.live, seats, len(table))
     table = table.at[changed, : own.shape[1]].set(own, mode="drop")
@@ -103,76 +128,85 @@ def _sampling(own: Int[Array, "rows fields"]) -> SamplingRows:
     )
 
 
-def _prefill(stage: Stage, chunks: _Chunks | None) -> Layers:
-    """The draft's. A loop of one trip or none, since a branch would copy the cache."""
-    if chunks is None:
-        return stage.layers
+def _prefill(stage: Stage, chunks: _Chunks, features: Float[Array, "tokens size"] | None) -> Layers:
+    """The draft's."""
+    given = (chunks.token_ids, chunks.batch, stage.kernels, PREFILL_TILE_TOKENS, features)
+    return once_if(
+        chunks.batch.counts.any(), lambda own: run_model(stage.model, own, *given)[1], stage.layers
+    )
 
-    def read(state: tuple[Layers, Array]) -> tuple[Layers, Array]:
-        given = (chunks.token_ids, chunks.batch, stage.kernels, PREFILL_TILE_TOKENS)
-        return run_model(stage.model, state[0], *given)[1], jnp.zeros((), bool)
 
-    start = stage.layers, chunks.batch.counts.any()
-    return jax.lax.while_loop(lambda state: state[1], read, start)[0]
+def _features(
+    target: Stage, layers: Layers, batch: Ragged, size: int
+) -> Float[Array, "tokens size"] | None:
+    if not (taps := target.model.spec.taps):
+        return None
+    return read_features(layers[-taps.rows :], locate(batch, size, 0)[1][0], taps.size)
 
 
 def _draft(
     stage: Stage,
-    start: _Drafted,
+    target: Stage,
     own: Int[Array, "rows fields"],
-    pages: Int[Array, "rows pages"],
+    pages: dict[Role, Int[Array, "rows pages"]],
     sampling: SamplingRows,
     most: Int[Array, " rows"],
-    floor: Float[Array, ""],
-) -> _Drafted:
-    """Depth is a trip count, which may be 0. The first pass also catches up."""
-    lengths, rows = own[:, Field.LENGTH], len(own)
-
-    def going(so_far: _Drafted) -> Int[Array, " rows"]:
-        return ((so_far.counts < most) & (so_far.sureness >= floor)).astype(jnp.int32)
-
-    def extend(so_far: _Drafted) -> _Drafted:
-        wanted = going(so_far)
-        fed = jnp.where(so_far.counts == 0, lengths - own[:, Field.DRAFT_VALID], 1) * wanted
-        batch = Ragged((lengths + so_far.counts - fed) * wanted, fed, pages)
-        token = spread(fed, DRAFT_CATCH_UP * rows)
-        place = (DRAFT_CATCH_UP + so_far.counts - fed)[token.row] + token.within
-        token_ids = so_far.tokens.at[token.row, place].get(mode="clip")
-        hidden, layers, ops = run_model(
-            stage.model, so_far.layers, token_ids, batch, stage.kernels, DRAFT_CATCH_UP
-        )
-        scores = score_last(stage.model, hidden, ops, wanted, sampling, rows)
-        source, places = jnp.cumsum(wanted) - wanted, jnp.arange(so_far.tokens.shape[1])
-        is_new = (places == DRAFT_CATCH_UP + so_far.counts[:, None]) & (wanted[:, None] > 0)
-        return _Drafted(
-            layers,
-            jnp.where(is_new, best(scores)[source, None], so_far.tokens),
-            so_far.counts + wanted,
-            so_far.sureness * confidence(scores)[source],
-        )
-
-    return jax.lax.while_loop(lambda so_far: going(so_far).any(), extend, start)
+    floors: Float[Array, " 2"],
+) -> tuple[Layers, _Drafted]:
+    lengths, valid, limits = own[:, Field.LENGTH], own[:, Field.DRAFT_VALID], stage.limits
+    room = jnp.minimum(own[:, Field.MAX_LENGTH] - 1, limits.context + 1) - lengths
+    has_kept_up = (lengths - valid <= limits.catch_up) & (lengths > limits.lag)
+    most = room.clip(0, most) * has_kept_up
+    ends, size = lengths - limits.lag, len(own) * limits.catch_up
+    counts = jnp.maximum(ends - valid, 1) * (most > 0)
+    batch, token = (
+        Ragged((ends - counts) * (most > 0), counts, pages[Role.DRAFT]),
+        spread(counts, size),
+    )
+    granted = jnp.minimum(own[:, Field.CEILING] + limits.depth, own[:, Field.MAX_LENGTH])
+    asked = Asked(
+        batch=batch,
+        token_ids=own[token.row, Field.LAST_TOKEN + 1 - counts[token.row] + token.within],
+        features=_features(
+            target, target.layers, batch._replace(page_table=pages[Role.TARGET]), size
+        ),
+        most=most,
+        floors=floors[0],
+        limits=jnp.minimum(granted, limits.context),
+        sampling=sampling,
+        edits=None,
+        depth=limits.depth,
+        may_be_idle=True,
+    )
+    done = propose(stage.model, stage.layers, asked, stage.kernels)
+    is_proposed = jnp.arange(limits.depth) < done.counts[:, None]
+    # As a mask, since a cumulative product takes several kernels.
+    is_before = jnp.tri(limits.depth, dtype=bool)
+    sureness = jnp.where(is_before, done.confidences[:, None], 1).prod(axis=2)
+    reach = jnp.where(most > 0, ends + (done.counts - 1) * (not limits.lag), valid)
+    proposed = (is_proposed & (sureness >= floors[1])).sum(axis=1)
+    return done.layers, _Drafted(jnp.maximum(done.token_ids, 0), proposed, reach)
 
 
 def _verify(
     stage: Stage,
     chunks: _Chunks | None,
-    drafted: _Drafted,
+    fed: Int[Array, "rows depth+1"],
     batch: Ragged,
     sampling: SamplingRows,
     bucket: Bucket,
 ) -> tuple[Layers, Int[Array, "rows depth+1"]]:
     """The target's choice after the last committed token, and after each proposal."""
-    fed, token = drafted.tokens[:, DRAFT_CATCH_UP - 1 :], spread(batch.counts, bucket.samples)
+    token = spread(batch.counts, bucket.samples)
     token_ids, model, kernels = fed[token.row, token.within], stage.model, stage.kernels
-    positions, ops = ops_for(model, stage.layers, bucket.samples, batch, kernels, fed.shape[1])
+    positions, ops = ops_for(model.spec, stage.layers, bucket.samples, batch, kernels, fed.shape[1])
     if chunks is None:
         hidden, layers = model(token_ids, positions, stage.layers, ops)
     else:
         hidden, layers = _mixed_pass(stage, chunks, token_ids, ops, bucket.tokens)
-    scores = score_last(model, hidden, ops, batch.counts, sampling, bucket.samples)
+    chosen = choose_last(model, hidden, ops, batch.counts, sampling, bucket.samples)
     places = batch.offsets[:, None] + jnp.arange(fed.shape[1])
-    return layers, checked_best(scores, NOT_FINITE).at[places].get(mode="clip")
+    return layers, chosen.checked(NOT_FINITE).at[places].get(mode="clip")
 
 
 def _mixed_pass(
@@ -181,12 +215,14 @@ def _mixed_pass(
     """One read of the weights for both. Only the rows' hidden states come back."""
     most = min(len(chunks.token_ids), size)
     _, first = ops_for(
-        stage.model, stage.layers, most, chunks.batch, stage.kernels, PREFILL_TILE_TOKENS
+        stage.model.spec, stage.layers, most, chunks.batch, stage.kernels, PREFILL_TILE_TOKENS
     )
     both = jax.tree.map(lambda *parts: jnp.concatenate(parts), chunks.batch, rows.batch)
-    (positions, slots), places, split = locate(both, size), jnp.arange(size), first.live_tokens
-    whole: dict[str, Any] = vars(rows) | {"slots": slots, "live_tokens": both.counts.sum()}
-    ops = MixedOps(**whole, chunks=first, rows=rows)
+    positions, whole = ops_for(
+        stage.model.spec, stage.layers, size, both, stage.kernels, PREFILL_TILE_TOKENS
+    )
+    places, split = jnp.arange(size), first.live_tokens
+    ops = MixedOps(**vars(whole), chunks=first, rows=rows)
     sources = jnp.where(places < split, places, len(chunks.token_ids) + places - split)
     fed = jnp.concatenate([chunks.token_ids, token_ids]).at[sources].get(mode="clip")
     hidden, layers = stage.model(fed, positions, stage.layers, ops)
@@ -201,8 +237,8 @@ def _commit(
 ) -> tuple[Int[Array, "rows changed"], Int[Array, "rows found-1"]]:
     """The seats' first fields as they now are, and the result's columns after the seat."""
     places, lengths = jnp.arange(chosen.shape[1]), own[:, Field.LENGTH]
-    proposals = jnp.pad(drafted.tokens[:, DRAFT_CATCH_UP:], ((0, 0), (0, 1)))
-    is_rejected = (proposals != chosen) | (places >= drafted.counts[:, None])
+    proposals = jnp.pad(drafted.token_ids, ((0, 0), (0, 1)))
+    is_rejected = (proposals != chosen) | (places >= drafted.proposed[:, None])
     accepted = jnp.where(is_rejected, places, len(places)).min(axis=1)
     stops = own[:, None, Field.STOPS : Field.IS_READY]
     is_stop = (chosen[:, :, None] == stops).any(axis=2) | (chosen == NOT_FINITE)
@@ -210,10 +246,9 @@ def _commit(
     counts = (jnp.minimum(accepted, first_stop) + 1) * live
 
     has_ended = (first_stop <= accepted) | (lengths + counts == own[:, Field.MAX_LENGTH])
-    kept = lengths + jnp.minimum(drafted.counts, counts) - 1
-    draft_valid = jnp.where(drafted.counts > 0, kept, own[:, Field.DRAFT_VALID])
-    tokens = jnp.concatenate([drafted.tokens[:, :DRAFT_CATCH_UP], chosen], axis=1)
-    last = jnp.take_along_axis(tokens, counts[:, None] + jnp.arange(DRAFT_CATCH_UP), axis=1)
+    draft_valid = jnp.minimum(drafted.reach, lengths + counts - 1)
+    tokens = jnp.concatenate([own[:, Field.RECENT : Field.LAST_TOKEN + 1], chosen], axis=1)
+    last = jnp.take_along_axis(tokens, counts[:, None] + jnp.arange(RECENT_TOKENS), axis=1)
     fields = [lengths + counts, own[:, Field.MAX_LENGTH] * ~has_ended, draft_valid, last]
-    found = [counts, drafted.counts, accepted, draft_valid, has_ended, chosen]
+    found = [counts, drafted.proposed, accepted, draft_valid, has_ended, chosen]
     return jnp.column_stack(fields), jnp.column_stack(found)

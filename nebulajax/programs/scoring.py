@@ -15,8 +15,8 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from nebulajax.kernels.reference import Kernels
 from nebulajax.models.decoder import Decoder
-from nebulajax.models.sampling import Edits, SamplingRows, checked_best, largest, score
-from nebulajax.params import MAX_BIASES, MAX_LOGPROBS, MAX_STOPS
+from nebulajax.models.sampling import Edits, SamplingRows, best, largest, score
+from nebulajax.params import MAX_BAD_WORDS, MAX_BIASES, MAX_LOGPROBS, MAX_STOPS
 from nebulajax.programs.edits import NO_CHANGES, LogitChanges, changes_for, pack_edits
 from nebulajax.programs.masks import Masks
 from nebulajax.programs.packing import Chosen, pack_sampling, padded
@@ -60,7 +60,7 @@ def score_slice(model: Decoder, step: ScoringInput, kernels: Kernels) -> Scoring
     logits = model.logits(step.hidden, ops)
     bits = step.allowed[:, :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1
     masked = jnp.where(bits.reshape(len(logits), -1)[:, : logits.shape[1]], logits, -jnp.inf)
-    chosen = checked_best(score(masked, step.positions, step.sampling, step.edits), NOT_FINITE)
+    chosen = best(score(masked, step.positions, step.sampling, step.edits)).checked(NOT_FINITE)
     chosen = jnp.where(step.given < 0, chosen, step.given)
     own = jnp.take_along_axis(logits, chosen[:, None], axis=1)
     top, top_ids = largest(logits, min(MAX_LOGPROBS, logits.shape[1]))
@@ -83,7 +83,7 @@ class _Position(NamedTuple):
 
 def edit_capacity(setup: Setup, size: int) -> int:
     """Any one position must fit, however long its history."""
-    longest = setup.limits.context + MAX_BIASES + 2 * MAX_STOPS
+    longest = setup.limits.context + MAX_BIASES + 2 * (MAX_STOPS + MAX_BAD_WORDS)
     return max(min(longest, setup.weights.spec.vocab_size), size * _EDITS_A_POSITION)
 
 
@@ -159,7 +159,9 @@ class Scorer:
                 )
             if not row.samples:
                 continue
-            masks, error = self._masks.of(row) if extras.grammar else ([b""] * row.samples, "")
+            masks, error = (
+                self._masks.of(row) if extras.grammar else ([extras.allowed] * row.samples, "")
+            )
             if error:
                 errors[index] = error
             pairs = zip(changes_for(row, row.samples), masks, strict=False)

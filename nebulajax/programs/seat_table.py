@@ -11,11 +11,13 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from jaxtyping import Int
 
+from nebulajax.config import MAX_DEPTH
 from nebulajax.kv.pages import pages_for
-from nebulajax.protocol.messages import DRAFT_CATCH_UP, NOT_FINITE, Limits, Role
+from nebulajax.protocol.messages import NOT_FINITE, Limits, Role
 from nebulajax.protocol.seats import MOST_CHUNKS, MOST_STOPS, Changes, Columns, Join, Prefill
 
 MOST_EDITS = 512  # In one program.
+RECENT_TOKENS = MAX_DEPTH + 1  # The most that a draft has to catch up on.
 
 Cells = Int[np.ndarray, "3 edits"]  # The row, the column and the value.
 # For one model: the chunks' seats, their starts and their sizes, and then all their tokens.
@@ -28,18 +30,19 @@ class Field(enum.IntEnum):
     LENGTH = 0
     MAX_LENGTH = 1  # 0 for a seat that is empty, or whose request has ended.
     DRAFT_VALID = 2
-    LAST_TOKENS = 3
-    TOP_K = 5
-    TEMPERATURE = 6
-    TOP_P = 7
-    MIN_P = 8
-    KEY = 9
-    STOPS = 11
+    RECENT = 3
+    LAST_TOKEN = RECENT + RECENT_TOKENS - 1
+    TOP_K = LAST_TOKEN + 1
+    TEMPERATURE = TOP_K + 1
+    TOP_P = TOP_K + 2
+    MIN_P = TOP_K + 3
+    KEY = TOP_K + 4
+    STOPS = KEY + 2
     IS_READY = STOPS + MOST_STOPS  # Its prefill has ended.
     CEILING = IS_READY + 1
     DEPTH = CEILING + 1
-    FLOOR = DEPTH + 1
-    PAGES = FLOOR + 1  # The target's, and then the draft's.
+    FLOORS = DEPTH + 1
+    PAGES = FLOORS + 2  # The target's, and then the draft's.
 
 
 class Found(enum.IntEnum):
@@ -91,7 +94,8 @@ class SeatTable:
                     self._next_column[grant.seat, role] += len(more.device)
             cells |= {(leave.seat, Field.MAX_LENGTH): 0 for leave in changes.leaves}
             cells[self.shape[0] - 1, Field.DEPTH] = changes.depth
-            (cells[self.shape[0] - 1, Field.FLOOR],) = _bits("f", changes.floor)
+            floors = enumerate(_bits("ff", *changes.floors), Field.FLOORS)
+            cells |= {(self.shape[0] - 1, at): bits for at, bits in floors}
         for seat, start, tokens in prefill.chunks.get(Role.DRAFT, ()):
             cells[seat, Field.DRAFT_VALID] = start + len(tokens)
         cells |= {(seat, Field.IS_READY): 1 for seat in prefill.ready}
@@ -120,8 +124,8 @@ def _fields_of(join: Join) -> list[int]:
     """Up to the ceiling."""
     sampling, stops = join.sampling, join.stop_token_ids + [NOT_FINITE] * MOST_STOPS
     return [
-        *(join.length, join.max_length, join.valid.get(Role.DRAFT, -DRAFT_CATCH_UP)),
-        *(*join.tokens[-DRAFT_CATCH_UP:], sampling.top_k),
+        *(join.length, join.max_length, join.valid.get(Role.DRAFT, -2 * RECENT_TOKENS)),
+        *(*([0] * RECENT_TOKENS + join.tokens[-RECENT_TOKENS:])[-RECENT_TOKENS:], sampling.top_k),
         *_bits("fffQ", sampling.temperature, sampling.top_p, sampling.min_p, sampling.key),
         *(*stops[:MOST_STOPS], 0),
     ]

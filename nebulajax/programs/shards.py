@@ -5,6 +5,7 @@ model. Weights and caches are the devices' own arrays end to end, however a kern
 its way to or from the host is cut by head, which leaves the store's format as it is on one device.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from nebulajax.models.decoder import SHARDS
+from nebulajax.models.quantized import Quantized, split_inputs
+from nebulajax.models.spec import split_axis
+from nebulajax.models.weights import Tensor
 
 WHOLE, STACKED, BY_HEAD = PartitionSpec(), PartitionSpec(SHARDS), PartitionSpec(None, None, SHARDS)
 
@@ -51,21 +55,26 @@ class Shards:
             program, mesh=self._mesh, in_specs=inputs, out_specs=outputs, check_vma=False
         )
 
-    def split(self, name: str, tensor: np.ndarray) -> list[np.ndarray]:
+    def split(self, name: str, tensor: Tensor) -> Sequence[Tensor]:
         """Each device's part of a checkpoint's tensor."""
-        if "norm" in name or self.count == 1:
+        if self.count == 1 or (axis := split_axis(name)) is None:
             return [tensor] * self.count
-        if name.split(".")[-2] in ("o_proj", "down_proj"):
+        if axis == 1:
+            if isinstance(tensor, Quantized):
+                return split_inputs(tensor, self.count)
             if tensor.ndim == 1:  # The devices' results are summed, so one adds the bias.
                 return [tensor, *[np.zeros_like(tensor)] * (self.count - 1)]
             return np.split(tensor, self.count, axis=1)
-        if missing := -len(tensor) % self.count:  # Only a vocabulary may not divide.
-            tensor = np.pad(tensor, ((0, missing), (0, 0)))
-        return np.split(tensor, self.count)
 
-    def stack(
-        self, place: Callable[[np.ndarray], jax.Array], parts: Sequence[np.ndarray]
-    ) -> jax.Array:
+        def rows(array: np.ndarray, index: int) -> np.ndarray:
+            size = -(-len(array) // self.count)  # Only a vocabulary may not divide.
+            own = array[index * size : (index + 1) * size]
+            return np.pad(own, [(0, size - len(own))] + [(0, 0)] * (array.ndim - 1))
+
+        parts = [functools.partial(rows, index=index) for index in range(self.count)]
+        return [tensor.map(own) if isinstance(tensor, Quantized) else own(tensor) for own in parts]
+
+    def stack(self, place: Callable[[Any], Any], parts: Sequence[Tensor]) -> Any:
         """`place` moves a part to the default device."""
         if self.count == 1:
             return place(parts[0])
@@ -73,5 +82,8 @@ class Shards:
         for device, part in zip(self.devices, parts, strict=True):
             with jax.default_device(device):
                 arrays.append(place(part))
+        return jax.tree.map(self._join, *arrays)
+
+    def _join(self, *arrays: jax.Array) -> jax.Array:
         whole = self.outline(arrays[0], STACKED)
-        return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, arrays)
+        return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, list(arrays))

@@ -22,7 +22,7 @@ class Unframer(Generic[MessageT]):
         self._decoder = msgspec.msgpack.Decoder(kinds)
         self._buffer = bytearray()
 
-    def feed(self, data: bytes) -> list[MessageT]:
+    def feed(self, data: bytes | memoryview) -> list[MessageT]:
         self._buffer += data
         messages = []
         while len(self._buffer) >= LENGTH.size:

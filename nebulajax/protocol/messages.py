@@ -51,6 +51,8 @@ class Extras(Record, frozen=True, kw_only=True):
     grammar: str = ""  # In llguidance's form.
     logprobs: int | None = None  # How many of the likeliest tokens to report.
     prompt_logprobs: int | None = None
+    bad_words: list[list[int]] = []  # Each one's last token is banned after its others.
+    allowed: bytes = b""  # A bit for each token, if only some are.
 
     @property
     def has_penalty(self) -> bool:
@@ -87,6 +89,13 @@ class RowLayout(Record, frozen=True):
     version: int
 
 
+class Replay(Record, frozen=True):
+    """Rebuilds a row's recurrent state: from a snapshot, or from nothing, through `tokens`."""
+
+    slot: int | None
+    tokens: list[int]  # They end at the row's start.
+
+
 class RowInput(Record, frozen=True):
     """A row's tokens from position `start`. With none, the row is masked.
 
@@ -102,10 +111,15 @@ class RowInput(Record, frozen=True):
     floor: float = 0.0
     history: list[int] = []  # The tokens before `start`, if penalties or a grammar need them.
     followers: list[int] = []  # The prompt's next token after each of the first `tokens`, to score.
+    replay: Replay | None = None
+    saves_in: int | None = None  # The slot for a snapshot of its state at `start`.
+    # For a head: the target's host pages, which have its features. `tokens` are one position on.
+    source_pages: list[int] = []
 
     def end(self, job: Job) -> int:
         """The position up to which `job` writes KV. A draft never reads its last proposal."""
-        fed_back = self.samples - 1 if job is Job.DRAFT and self.tokens else 0
+        keeps_proposals = job is Job.DRAFT and self.tokens and not self.source_pages
+        fed_back = self.samples - 1 if keeps_proposals else 0
         return self.start + len(self.tokens) + fed_back
 
 
@@ -140,11 +154,27 @@ class Limits(Record, frozen=True, kw_only=True):
     batch_rows: int
     shared_rows: int  # For both banks together.
     prefill_tokens: int
-    long_prefill_tokens: int | None = None  # A smaller chunk, for the rest of a long prompt.
     depth: int
     pages: int
     context: int
     seats: int = 0  # Up to `batch_rows` of them run, and the others are being left.
+    # A request's first pages come from a supply of their own, besides `pages`. They also own a
+    # place in the rings of windowed layers, or else a recurrent state.
+    lead_pages: int = 0
+    lead_capacity: int = 0
+    is_recurrent: bool = False
+    # 1 for a head, whose KV at a position needs the target's feature there, and the next token.
+    lag: int = 0
+    block: int = 0  # Positions that a draft job writes beyond the committed ones, at any depth.
+
+    @property
+    def catch_up(self) -> int:
+        """How far a draft job's KV may be behind the tokens. A head keeps none of its proposals."""
+        return DRAFT_CATCH_UP + self.depth * self.lag
+
+    @property
+    def ring_pages(self) -> int:
+        return 0 if self.is_recurrent else self.lead_pages
 
 
 class Prepare(Message, frozen=True):

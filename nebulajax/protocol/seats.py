@@ -10,6 +10,7 @@ from nebulajax.protocol.messages import Copied, Message, Record, Role, Sampling
 
 MOST_STOPS = 8  # Token ids that a seat holds.
 MOST_CHUNKS = 32  # Of prefill, in one round and for each model.
+FLUSH_TOKENS = 64  # About the most that a crash makes a request compute again.
 
 
 class Pages(Record, frozen=True):
@@ -30,12 +31,15 @@ class Join(Record, frozen=True):
 
     seat: int
     length: int
-    tokens: list[int]  # The last ones: all that some model has yet to read, and at least two.
+    tokens: list[int]  # The last ones: all that some model has yet to read, or may have to.
     max_length: int
     valid: dict[Role, int]  # With no entry for the draft, it is not drafted.
     awaited: int  # Others may wait for so many tokens to be written back.
     sampling: Sampling
     stop_token_ids: list[int]
+    # For a model with windows: so many tokens later, a token's KV is overwritten on the device.
+    ring_tokens: dict[Role, int]
+    draft_lag: int = 0  # As in `Limits`.
 
 
 class Leave(Record, frozen=True):
@@ -52,7 +56,9 @@ class Changes(Message, frozen=True):
     grants: list[Grant]
     leaves: list[Leave]
     depth: int
-    floor: float  # As in `RowInput`.
+    # The product of a draft's confidences below which it stops, and below which a proposal is not
+    # worth verifying.
+    floors: tuple[float, float]
     chunk_tokens: tuple[int, int]  # Of prefill in a round: alone, and beside requests that decode.
 
 

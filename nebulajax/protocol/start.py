@@ -6,6 +6,14 @@ from nebulajax.protocol.messages import Limits, Message, Record, Role
 from nebulajax.text.grammar import Vocabulary
 
 
+class Source(Record, frozen=True, kw_only=True):
+    """Where a head's features lie in the target's host store."""
+
+    token_bytes: int
+    first_byte: int
+    dtype: str
+
+
 class Setup(Record, frozen=True, kw_only=True):
     """One model of a worker."""
 
@@ -13,14 +21,26 @@ class Setup(Record, frozen=True, kw_only=True):
     weights: Weights
     card: Card
     kernels: str
+    plain_kernels: tuple[str, ...] = ()  # Those that failed their trials. The worker finds them.
     dtype: str
-    quantization: str = "none"
+    kv_dtype: str | None = None  # If it is not `dtype`.
+    is_exact: bool = True  # Whether a CPU's matmuls must not round their inputs.
     shards: int = 1  # The devices that it spans.
     limits: Limits
     host_pages: int
     pinned_pages: int = 0  # How many of the first of them to register with the device.
     staging_buffers: int = 2  # For each bank.
     vocabulary: Vocabulary | None = None  # A target's, for grammars.
+    source: Source | None = None
+
+    @property
+    def token_bytes(self) -> int:
+        return self.weights.kv_token_bytes(self.kv_dtype or self.dtype)
+
+    @property
+    def state_bytes(self) -> int:
+        """Of a snapshot. A round can be rolled back whole."""
+        return self.weights.spec.shard(self.shards).state_bytes(self.limits.depth + 1) * self.shards
 
 
 class Start(Message, frozen=True):

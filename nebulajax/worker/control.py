@@ -68,7 +68,7 @@ class WorkerControl:
     def __init__(self) -> None:
         self._banks = [_Bank() for _ in range(BANKS)]
         self._newest_batch = self._finished_ns = 0
-        self._rounds = rounds.RoundControl()
+        self.rounds = rounds.RoundControl()
 
     @property
     def bank_states(self) -> list[BankState]:
@@ -78,11 +78,11 @@ class WorkerControl:
         actions = [action for event in events for action in self._apply(now, event)]
         actions += self._start(now)
         has_batch = BankState.COMPUTING in self.bank_states
-        return [*self._rounds.next_tasks(now, has_batch=has_batch), *actions]
+        return [*self.rounds.next_tasks(now, has_batch=has_batch), *actions]
 
     def _apply(self, now: int, event: Command | Outcome) -> list[Task | Report]:
         if isinstance(event, Changes | rounds.Outcome):
-            return [*self._rounds.apply(now, event, self._finished_ns)]
+            return [*self.rounds.apply(now, event, self._finished_ns)]
         if isinstance(event, Input):
             for bank in self._banks:
                 waiting = bank.state is not BankState.FREE and bank.given is None
@@ -107,7 +107,7 @@ class WorkerControl:
                 bank.times["finished_ns"] = self._finished_ns = now
                 bank.times["device_ns"] = event.device_ns
                 # It may have stood behind a round.
-                bank.times["started_ns"] = max(bank.times["started_ns"], self._rounds.finished_ns)
+                bank.times["started_ns"] = max(bank.times["started_ns"], self.rounds.finished_ns)
                 if bank.prepare.job is Job.DRAFT and bank.given:
                     bank.given = Input(
                         bank.given.batch, messages.as_drafted(bank.given.rows, event.tokens)

@@ -16,12 +16,22 @@ from nebulajax.kv.transfer import Restorer, pin, write_back
 from nebulajax.programs.buckets import Bucket, bucket_for, buckets_of, scoring_sizes
 from nebulajax.programs.compiling import Programs, arrays_of, chunks_of, with_graphs_if_possible
 from nebulajax.programs.loading import load_model
-from nebulajax.programs.packing import Chosen, pack, unpack
+from nebulajax.programs.packing import Chosen, pack, unpack, with_features
 from nebulajax.programs.scoring import Scorer, pack_slice
 from nebulajax.programs.shards import BY_HEAD
 from nebulajax.programs.steps import StepOutput
-from nebulajax.protocol.messages import Copied, Input, Prepare, Progress, Role, RowInput, RowLayout
+from nebulajax.protocol.messages import (
+    Copied,
+    Input,
+    Job,
+    Prepare,
+    Progress,
+    Role,
+    RowInput,
+    RowLayout,
+)
 from nebulajax.protocol.start import Setup
+from nebulajax.worker.states import States
 
 _log = logging.getLogger(__name__)
 
@@ -31,11 +41,23 @@ _COMPILING_SHARE = 0.7  # Of the progress bar.
 class Executor:
     """Each bank's calls come in order from one thread. The two banks' calls overlap."""
 
-    def __init__(self, setup: Setup, store: int, report: Callable[[Progress], None]) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        store: int,
+        report: Callable[[Progress], None],
+        source: int | None = None,
+    ) -> None:
+        """`source` is the target's store. Without it, a head is given features of zero."""
+        self._source = None
+        if setup.source and source is not None:
+            shape = (setup.source.token_bytes,)
+            self._source = HostStore(source, setup.host_pages, shape, np.dtype(np.uint8))
         self._setup, self._report, self._buckets = setup, report, buckets_of(setup)
         self._programs, self._scorer = Programs(setup), Scorer(setup)
-        self._new_kv: list[Tokens | None] = [None] * BANKS
+        self._new_kv: list[list[Tokens] | None] = [None] * BANKS
         self.arrays: list[jax.Array] = []
+        self.ring_pages = setup.limits.ring_pages
         with_graphs_if_possible(setup.card.platform, self._prepare)
         self._open_store(store)
 
@@ -61,12 +83,10 @@ class Executor:
             self._report(Progress("loading", _COMPILING_SHARE + done * (1 - _COMPILING_SHARE)))
 
         setup, kernels, shards = self._setup, self._programs.kernels, self._programs.shards
-        return arrays_of(
-            load_model(setup.weights, kernels, setup.dtype, report, setup.quantization, shards)
-        )
+        return arrays_of(load_model(setup.weights, kernels, setup.dtype, report, shards))
 
     def _open_store(self, descriptor: int) -> None:
-        setup, dtype = self._setup, self._programs.cache[0].dtype
+        setup, dtype = self._setup, self._programs.stored_dtype
         self.store = HostStore(descriptor, setup.host_pages, setup.weights.spec.kv_shape, dtype)
         self.is_pinned = setup.pinned_pages > 0 and pin(self.store.view(0, setup.pinned_pages))
         if setup.pinned_pages and not self.is_pinned:
@@ -80,11 +100,15 @@ class Executor:
         for restorer in self._restorers if self.is_pinned else ():
             pin(restorer.staging)
         for chunk in filter(None, chunks):
-            spare = np.zeros(chunk.pieces * chunk.piece_tokens, np.int32)
-            self._restorers[0].restore_chunk(chunk, spare, spare)
+            spare = np.zeros((2, chunk.pieces * chunk.piece_tokens), np.int32)
+            self._restorers[0].restore_chunk(chunk, spare[0], spare)
+        self._states = None
+        if setup.limits.is_recurrent:
+            prefill = functools.partial(self._run, Job.PREFILL)
+            self._states = States(self._programs, lambda: self.cache, self.store, prefill)
 
     def restore(self, prepare: Prepare) -> Copied:
-        return self._restorers[prepare.bank].restore(prepare.rows)
+        return self._restorers[prepare.bank].restore(prepare.rows, self.ring_pages)
 
     def compute(self, prepare: Prepare, given: Input) -> Chosen:
         """Keeps the new KV on the device for `write_back`."""
@@ -92,11 +116,13 @@ class Executor:
         if not any(row.tokens for row in given.rows):
             return Chosen([[] for _ in given.rows], [[] for _ in given.rows])
         rows, has_extras = given.rows, False
+        if self._states:
+            self._states.bring_to_start(prepare, rows)
         if self._setup.role is Role.TARGET:
             has_extras = any(row.sampling.extras for row in rows)
         if has_extras:  # The scorer chooses their tokens.
             rows = [RowInput(row.start, row.tokens) if row.sampling.extras else row for row in rows]
-        output = self._dispatch(bucket_for(self._buckets[prepare.job], rows), prepare.rows, rows)
+        output = self._run(prepare.job, prepare.rows, rows)
         self._new_kv[prepare.bank], self.dispatched_ns = output.kv, time.monotonic_ns()
 
         def finish() -> tuple[Chosen, Any]:
@@ -104,11 +130,12 @@ class Executor:
 
         if not has_extras:
             return finish()[0]
-        programs = {
-            size: functools.partial(self._compiled[size], self.arrays)
-            for size in scoring_sizes(self._setup)
-        }
+        programs = {e: functools.partial(self._score, e) for e in scoring_sizes(self._setup)}
         return self._scorer.complete(given.rows, finish, programs)
+
+    def _score(self, size: int, step: Any) -> Any:
+        with self.cache.lent():  # So that all of a target's devices take programs in one order.
+            return self._compiled[size](self.arrays, step)
 
     def write_back(self, prepare: Prepare, given: Input) -> Copied:
         kv, self._new_kv[prepare.bank] = self._new_kv[prepare.bank], None
@@ -118,15 +145,23 @@ class Executor:
             slots_of(layout.host_pages, row.start, row.end(prepare.job))
             for layout, row in zip(prepare.rows, given.rows, strict=True)
         ]
-        return write_back(self.store, kv, np.concatenate(slots), version=prepare.batch)
+        copied = write_back(self.store, kv, np.concatenate(slots), version=prepare.batch)
+        if not self._states:
+            return copied
+        began_ns, nbytes = time.monotonic_ns(), self._states.save(prepare.bank)
+        return Copied(copied.nbytes + nbytes, copied.busy_ns + time.monotonic_ns() - began_ns)
 
     def synchronize(self) -> None:
         """Waits for all that was dispatched."""
         self.cache.update(lambda layers: (jax.block_until_ready(layers), None))
 
+    def _run(self, job: Job, layouts: list[RowLayout], rows: list[RowInput]) -> StepOutput:
+        return self._dispatch(bucket_for(self._buckets[job], rows), layouts, rows)
+
     def _dispatch(
         self, bucket: Bucket, layouts: list[RowLayout], rows: list[RowInput]
     ) -> StepOutput:
         step = pack(layouts, rows, bucket, self._setup.limits.context)
+        step = with_features(step, self._setup, rows, self._source)
         program = functools.partial(self._compiled[bucket], self.arrays)
         return self.cache.update(lambda layers: program(layers, step))

@@ -1,7 +1,7 @@
 """The control logic of seated requests: a pure state machine that keeps the device in rounds.
 
 The device holds the seats and advances them. A round is launched before the last one is read, so
-what is known here lags, and a request that has left may be in two more, to no effect.
+what is known here lags, and a request that has left may be in two more.
 Chunks of prefill ride along in the rounds, and a request's first round is that of its last chunk.
 """
 
@@ -10,9 +10,10 @@ import dataclasses
 import itertools
 from typing import NamedTuple
 
-from nebulajax.kv.pages import PAGE_TOKENS
-from nebulajax.protocol.messages import Copied, Role
+from nebulajax.kv.pages import PAGE_TOKENS, pages_for
+from nebulajax.protocol.messages import DRAFT_CATCH_UP, Copied, Role
 from nebulajax.protocol.seats import (
+    FLUSH_TOKENS,
     MOST_CHUNKS,
     Changes,
     Columns,
@@ -26,7 +27,13 @@ from nebulajax.protocol.seats import (
 )
 
 _IN_FLIGHT = 2
-_FLUSH_TOKENS = 4 * PAGE_TOKENS  # About the most that a crash makes a request compute again.
+
+
+class FlushLimits(NamedTuple):
+    """A card can make KV faster than its host takes it in, and seats must not wait for that."""
+
+    tokens: int = 2048  # In one flush, but for requests that go on elsewhere.
+    rounds: int = 32  # After so many, a finished request's KV is no longer worth its seat.
 
 
 class Launch(NamedTuple):
@@ -79,7 +86,8 @@ class _Seat:
     draft_valid: int
     launched: dict[Role, int]  # Of its prefill.
     pages: dict[Role, Pages]
-    saved: dict[Role, int]
+    saved: dict[Role, int]  # With the flush that is under way.
+    limits: dict[Role, int]  # Of a ring: from here on it would overwrite what has not been saved.
     flush_at: int = 0
     ceiling: int = 0  # 0 until all its prefill is launched.
     granted_ceiling: int = 0
@@ -91,24 +99,29 @@ class _Seat:
             length = self.target_valid if self.length == self.join.length else self.length - 1
         return length - length % PAGE_TOKENS * whole_pages
 
+    @property
+    def is_awaited(self) -> bool:
+        return bool(self.limits) or self.saved[Role.TARGET] < self.join.awaited
+
     def plan_flush(self) -> None:
         saved = self.saved[Role.TARGET]
-        usual = saved - saved % PAGE_TOKENS + _FLUSH_TOKENS
+        usual = saved - saved % PAGE_TOKENS + FLUSH_TOKENS
         self.flush_at = min(usual, self.join.awaited) if saved < self.join.awaited else usual
 
 
 class RoundControl:
     def __init__(self) -> None:
+        self.limits = FlushLimits()
         self.finished_ns = 0  # Of the last round.
         self._seats: dict[int, _Seat] = {}
         self._prefilling = collections.OrderedDict[int, _Seat]()
         self._leaving: dict[int, tuple[_Seat, int]] = {}  # With the rounds that may still have it.
         self._due: dict[int, _Seat] = {}  # To be written back.
         self._unsent: list[Changes] = []
-        self._newest = Changes(0, 0, [], [], [], 0, 0, (0, 0))
+        self._newest = Changes(0, 0, [], [], [], 0, (0, 0), (0, 0))
         self._unread: collections.deque[tuple[int, Prefill]] = collections.deque()  # With times.
         self._read = self._reports = 0
-        self._is_reading = self._is_stuck = False
+        self._is_reading = self._is_stuck = self._has_rings = False
         self._flushing: list[Saved] | None = None
 
     def apply(self, now: int, event: Changes | Outcome, free_ns: int) -> list[SeatReport]:
@@ -121,6 +134,9 @@ class RoundControl:
         if isinstance(event, WasRead):
             return self._was_read(now, event, free_ns)
         saved, self._flushing = self._flushing or [], None
+        for each in saved if self._has_rings else ():
+            if not each.has_left and (seat := self._seats.get(each.seat)):
+                seat.limits, self._is_stuck = _limits(seat.join, each.valid), False
         return [Flushed(self._reports, self._newest.run, saved, event.copied)]
 
     def next_tasks(self, now: int, *, has_batch: bool) -> list[Task]:
@@ -142,6 +158,7 @@ class RoundControl:
         self._unsent.append(changes)
         for join in changes.joins:
             self._seats[join.seat] = self._prefilling[join.seat] = _seat_of(join)
+            self._has_rings = bool(join.ring_tokens) or self._has_rings
         for grant in changes.grants:
             seat = self._seats[grant.seat]
             seat.granted_ceiling = grant.ceiling
@@ -162,6 +179,8 @@ class RoundControl:
             return None
         depth, seats = self._newest.depth, self._seats.values()
         running = [s for s in seats if s.length < s.ceiling and s.length < s.max_length]
+        if self._has_rings and self._awaits_flush((len(self._unread) + 1) * (depth + 1)):
+            return None
         prefill = self._next_prefill(self._newest.chunk_tokens[bool(running)])
         running += [self._seats[number] for number in prefill.ready]
         ahead = len(self._unread) * (depth + 1)
@@ -173,14 +192,30 @@ class RoundControl:
         tokens = len(running) + drafted * depth + prefill.tokens(Role.TARGET)
         return Launch(self._unsent, prefill, tokens, len(running))
 
+    def _awaits_flush(self, ahead: int) -> bool:
+        """Whether a round could overwrite KV in a ring that has yet to be written back."""
+        must_wait = False
+        for number, seat in self._seats.items():
+            for role, limit in seat.limits.items():
+                if seat.valid(role, whole_pages=True) >= seat.saved[role] + FLUSH_TOKENS:
+                    self._due[number] = seat
+                reach = max(seat.valid(role, whole_pages=False), seat.launched[role])
+                must_wait |= bool(seat.ceiling) and reach + DRAFT_CATCH_UP + ahead > limit
+        return must_wait
+
     def _next_prefill(self, most_tokens: int) -> Prefill:
         """The requests take turns. Each leaves its last token to its first round."""
         prefill, room = Prefill({}, []), dict.fromkeys(Role, most_tokens)
         for number, seat in list(itertools.islice(self._prefilling.items(), MOST_CHUNKS)):
             join, is_served = seat.join, False
-            for role, start in seat.launched.items():
-                if count := min(join.length - 1 - start, room[role]):
-                    tokens = join.tokens[start - join.length :][:count]
+            for role, start in sorted(seat.launched.items(), reverse=True):  # The target first.
+                # Its first round may ride along, and needs room in a ring too.
+                end = min(join.length - 1, seat.limits.get(role, 2**31) - FLUSH_TOKENS)
+                if lag := join.draft_lag * (role is Role.DRAFT):
+                    end = min(end, seat.launched[Role.TARGET])
+                if (count := min(end - start, room[role])) > 0:
+                    first = len(join.tokens) + start + lag - join.length
+                    tokens = join.tokens[first : first + count]
                     prefill.chunks.setdefault(role, []).append((number, start, tokens))
                     seat.launched[role], is_served = start + count, True
                     room[role] -= count
@@ -192,10 +227,10 @@ class RoundControl:
                 self._prefilling.move_to_end(number)
         return prefill
 
-    def _was_prefilled(self, prefill: Prefill) -> None:
+    def _was_prefilled(self, prefill: Prefill, seats: dict[int, _Seat]) -> None:
         for role, chunks in prefill.chunks.items():
             for number, start, tokens in chunks:
-                if (seat := self._seats.get(number)) and role is Role.DRAFT:
+                if (seat := seats.get(number)) and role is Role.DRAFT:
                     seat.draft_valid = start + len(tokens)
                 elif seat:
                     seat.target_valid = start + len(tokens)
@@ -204,11 +239,14 @@ class RoundControl:
 
     def _was_read(self, now: int, event: WasRead, free_ns: int) -> list[SeatReport]:
         launched_ns, prefill = self._unread.popleft()
-        self._was_prefilled(prefill)
+        seats = self._seats
+        if self._leaving:  # Those that go on keep their last rounds, which the device cannot undo.
+            seats = seats | {n: seat for n, (seat, _) in self._leaving.items() if seat.goes_on}
+        self._was_prefilled(prefill, seats)
         started_ns = max(launched_ns, self.finished_ns, free_ns)
         self.finished_ns, self._is_reading, self._is_stuck = now, False, False
         self._read += 1
-        columns, draft_valid, seats, context = event.columns, event.draft_valid, self._seats, 0
+        columns, draft_valid, context = event.columns, event.draft_valid, 0
         if self._leaving:
             columns, draft_valid = _only(seats, columns, draft_valid)
         for number, tokens, valid in zip(columns.seats, columns.tokens, draft_valid, strict=True):
@@ -228,17 +266,36 @@ class RoundControl:
         left = {n: seat for n, (seat, rounds) in self._leaving.items() if rounds <= self._read}
         if not (left or self._due):
             return []
-        spans, self._flushing = collections.defaultdict(list), []
-        for number, seat in (self._due | left).items():
-            for role, start in seat.saved.items():
-                if (end := seat.valid(role, whole_pages=not seat.goes_on)) > start:
-                    spans[role].append(Span(seat.pages[role], start, end))
-                    seat.saved[role] = end
-            seat.plan_flush()
-            self._flushing.append(Saved(number, dict(seat.saved), number in left))
-            self._leaving.pop(number, None)
-        self._due.clear()
+        spans: dict[Role, list[Span]] = collections.defaultdict(list)
+        self._flushing, room = [], self.limits.tokens
+        turns = [*(left | self._due).items()]
+        for number, seat in sorted(turns, key=lambda e: (not e[1].goes_on, not e[1].is_awaited)):
+            is_overdue = (
+                number in left and self._read - self._leaving[number][1] > self.limits.rounds
+            )
+            if room <= 0 and not (seat.goes_on or is_overdue):
+                continue
+            taken, is_whole = _take_spans(seat, 2**30 if seat.goes_on else max(room, 0), spans)
+            room, has_left = room - taken, number in left and (is_whole or is_overdue)
+            self._flushing.append(Saved(number, dict(seat.saved), has_left))
+            if self._due.pop(number, None) and not is_whole:
+                self._due[number] = seat  # At the back.
+            if has_left:
+                del self._leaving[number]
         return [Flush(dict(spans), self._newest.number)]
+
+
+def _take_spans(seat: _Seat, most: int, spans: dict[Role, list[Span]]) -> tuple[int, bool]:
+    """Up to about `most` tokens of each model. Returns the most taken, and whether that is all."""
+    taken, is_whole = 0, True
+    for role, start in seat.saved.items():
+        valid = seat.valid(role, whole_pages=not seat.goes_on)
+        if (end := min(valid, most and pages_for(start + most) * PAGE_TOKENS)) > start:
+            spans[role].append(Span(seat.pages[role], start, end))
+            seat.saved[role], taken = end, max(taken, end - start)
+        is_whole &= seat.saved[role] >= valid
+    seat.plan_flush()
+    return taken, is_whole
 
 
 def _seat_of(join: Join) -> _Seat:
@@ -251,9 +308,14 @@ def _seat_of(join: Join) -> _Seat:
         launched=dict(join.valid),
         pages={role: Pages([], []) for role in join.valid},
         saved=dict(join.valid),
+        limits=_limits(join, join.valid),
     )
     seat.plan_flush()
     return seat
+
+
+def _limits(join: Join, saved: dict[Role, int]) -> dict[Role, int]:
+    return {role: saved[role] + tokens for role, tokens in join.ring_tokens.items()}
 
 
 def _only(seats: dict[int, _Seat], columns: Columns, more: list[int]) -> tuple[Columns, list[int]]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from nebulajax.programs.cache import CompileCounter
 from nebulajax.programs.compiling import Programs, with_graphs_if_possible
 from nebulajax.programs.round_programs import RoundPrograms
+from nebulajax.programs.trials import with_tried_kernels
 from nebulajax.protocol.messages import Progress, Role
 from nebulajax.protocol.start import Setup
 from nebulajax.worker import control, rounds
@@ -16,11 +17,13 @@ from nebulajax.worker.seats import DeviceSeats
 
 
 class DeviceRunner:
-    """It has an executor for each model that the worker holds."""
+    """It has an executor for each of the worker's models. A head has the target's store too."""
 
     def __init__(
         self, setups: Sequence[Setup], stores: Sequence[int], report: Callable[[Progress], None]
     ) -> None:
+        report(Progress("trying kernels", 0))
+        setups = list(map(with_tried_kernels, setups))
         self._executors: dict[Role, Executor] = {}
         platform, has_seats = setups[0].card.platform, setups[0].limits.seats > 0
 
@@ -30,16 +33,16 @@ class DeviceRunner:
 
         def load() -> None:
             # The target first, since it needs the more room to compile.
-            for setup, store in reversed(list(zip(setups, stores, strict=True))):
-                own = functools.partial(report_part, has_seats + len(self._executors))
-                self._executors[setup.role] = Executor(setup, store, own)
+            for setup, store in reversed(list(zip(setups, stores, strict=False))):
+                if setup.role not in self._executors:
+                    own = functools.partial(report_part, has_seats + len(self._executors))
+                    self._executors[setup.role] = Executor(setup, store, own, source=stores[-1])
 
         def load_with_seats(options: dict[str, object]) -> None:
             self._seats.compile(options, lambda done: report_part(0, Progress("compiling", done)))
             for executor in self._executors.values():  # The first try may have consumed them.
                 executor.cache.renew()
-            if not self._executors:
-                load()
+            load()
             self._seats.start(self._executors, warm_ups=2 if platform == "gpu" else 1)
 
         if has_seats:

@@ -2,16 +2,15 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from nebulajax.kv.host import slots_of
+from nebulajax.kv.host import HostStore, device_slots, slots_of
 from nebulajax.kv.transfer import write_back
 from nebulajax.programs.buckets import Bucket
-from nebulajax.programs.packing import padded
 from nebulajax.programs.round_programs import RoundPrograms
 from nebulajax.programs.seat_table import unpack_round
 from nebulajax.programs.shards import WHOLE
@@ -19,6 +18,12 @@ from nebulajax.protocol.messages import Copied, Role
 from nebulajax.protocol.seats import Columns, Prefill
 from nebulajax.worker.executor import Executor
 from nebulajax.worker.rounds import Flush, Launch
+
+
+class _Piece(NamedTuple):
+    store: HostStore
+    kv: jax.Array
+    slots: np.ndarray
 
 
 class DeviceSeats:
@@ -36,9 +41,7 @@ class DeviceSeats:
         self._executors, self._edit = executors, programs.compile_edit()
         self._arrays = {role: each.arrays for role, each in executors.items()}
         self._gathers = {
-            role: {
-                size: programs.compile_gather(role, size) for size in programs.gather_sizes(role)
-            }
+            role: {size: programs.compile_gather(role, size) for size in programs.gather_sizes}
             for role in executors
         }
         self._table = jax.device_put(np.zeros(self._layout.shape, np.int32), whole, may_alias=False)
@@ -79,19 +82,34 @@ class DeviceSeats:
         return unpack_round(np.asarray(self._results.popleft()))
 
     def flush(self, task: Flush) -> Copied:
-        """In pieces that fit exactly, since whatever is gathered crosses the link."""
-        nbytes = busy_ns = 0
+        """A gather waits for the rounds in flight, so many are dispatched before one is read."""
+        gathered, copies = collections.deque[_Piece](), []
+
+        def write_oldest() -> None:
+            store, kv, slots = gathered.popleft()
+            copies.append(write_back(store, [kv.block_until_ready()], slots, task.version))
+
+        for piece in self._pieces(task):
+            gathered.append(piece)
+            while sum([len(each.kv) for each in gathered]) >= self._programs.gathered_tokens:
+                write_oldest()
+        while gathered:
+            write_oldest()
+        return Copied(sum(each.nbytes for each in copies), sum(each.busy_ns for each in copies))
+
+    def _pieces(self, task: Flush) -> Iterator[_Piece]:
+        """They fit exactly, since whatever is gathered crosses the link."""
         for role, spans in task.spans.items():
             executor, gathers = self._executors[role], self._gathers[role]
             host = np.concatenate([slots_of(s.pages.host, s.start, s.end) for s in spans])
-            device = np.concatenate([slots_of(s.pages.device, s.start, s.end) for s in spans])
+            slots = [
+                device_slots(s.pages.device, s.start, s.end, executor.ring_pages) for s in spans
+            ]
+            device = np.pad(np.concatenate(slots, axis=1), ((0, 0), (0, min(gathers))))
             while len(host):
                 size = max([each for each in gathers if each <= len(host)], default=min(gathers))
                 with executor.cache.lent() as layers:
-                    kv = gathers[size](layers, padded(device[:size].tolist(), np.int32, size))
-                copied = write_back(
-                    executor.store, kv.block_until_ready(), host[:size], task.version
-                )
-                nbytes, busy_ns = nbytes + copied.nbytes, busy_ns + copied.busy_ns
-                host, device = host[size:], device[size:]
-        return Copied(nbytes, busy_ns)
+                    kv = gathers[size](layers, device[:, :size])
+                kv.copy_to_host_async()
+                yield _Piece(executor.store, kv, host[:size])
+                host, device = host[size:], device[:, size:]

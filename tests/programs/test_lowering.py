@@ -9,9 +9,12 @@ from nebulajax.protocol.messages import STAGES, Job, Role
 from nebulajax.tools.check.run import plan_absent
 
 
-@pytest.mark.parametrize("role", [Role.DRAFT, Role.TARGET])
-def test_qwen3s_largest_jobs_lower_for_a_v5e(role):
-    plan = plan_absent("v5e", {}, [])
+@pytest.mark.parametrize(
+    ("role", "options"),
+    [(Role.DRAFT, {"draft_quantization": "int4", "kv_cache_dtype": "fp8"}), (Role.TARGET, {})],
+)
+def test_qwen3s_largest_jobs_lower_for_a_v5e(role, options):
+    plan = plan_absent("v5e", options, [])
     (setup,) = next(each for each in plan.workers if each.role == role).start.setups
     chip = jax.sharding.AbstractDevice(setup.card.name, 1, "tpu")
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip)):

@@ -77,14 +77,14 @@ def test_padding_and_masked_rows_write_only_to_the_spare_page(run_draft):
     layers, output = run_draft([4, 2, 1], [RowInput(0, [5, 6], 4), RowInput(), RowInput(0, [7], 1)])
     entries = np.asarray(device.read(layers[1], np.arange(6 * 16)))
     assert (16 + np.flatnonzero(entries[16:].any(axis=(1, 2)))).tolist() == [16, *range(64, 69)]
-    np.testing.assert_array_equal(output.kv[:6, 1], entries[[*range(64, 69), 16]])
+    np.testing.assert_array_equal(output.kv[0][:6, 1], entries[[*range(64, 69), 16]])
 
 
 def test_a_draft_stops_once_the_product_of_its_confidences_is_below_the_floor(run_draft):
     def draft(floors):
         rows = [RowInput(0, [5, 6], 4, floor=floor) for floor in floors]
         _, output = run_draft([1, 2, 3, 4], rows)
-        return unpack(output, rows), np.asarray(output.kv)
+        return unpack(output, rows), np.concatenate(output.kv)
 
     whole, whole_kv = draft([0] * 4)
     products = np.cumprod(whole.confidences[0])
