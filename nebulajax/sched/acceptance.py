@@ -69,10 +69,6 @@ class DraftAcceptance:
         power = self.power(guess)
         return [(each if each < _SUREST else _SUREST) ** power for each in guess.confidences]
 
-    def observe_first(self, was_accepted: bool) -> None:
-        """Enough for the overall rate, and cheaper."""
-        self._overall.observe(was_accepted)
-
     def observe_many(self, accepted: int, rejected: int) -> None:
         self._overall.observe_many(accepted, accepted + rejected)
 
@@ -108,6 +104,16 @@ class LookupAcceptance:
     def _frequencies(self, match: Match) -> list[_Frequency]:
         lengths = range(match.length, match.length + len(match.tokens))
         return [self._by_length[min(length, LONGEST_MATCH)] for length in lengths]
+
+
+def agreement(some: list[int], others: list[int]) -> int:
+    """How many tokens both begin with."""
+    if some == others:
+        return len(some)
+    count, most = 0, min(len(some), len(others))
+    while count < most and some[count] == others[count]:
+        count += 1
+    return count
 
 
 def _bounded(doubt: float) -> float:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
-from nebulajax.kv.prefixes import extend_digests
 from nebulajax.protocol.messages import Role
+from nebulajax.sched import recurrent
 from nebulajax.sched.cohorts import Cohorts
 from nebulajax.sched.fleet import Fleet
 from nebulajax.sched.interface import Counters, Settings
@@ -14,6 +14,7 @@ from nebulajax.sched.shares import Shares
 from nebulajax.sched.state import Request, Store
 
 _WORTH_WAITING_PAGES = 4
+_AHEAD_PAGES = 4
 _CHUNKS_A_CALL = 4  # For each target: enough to keep it busy, and few for a newcomer to wait for.
 _GROWTH_TOKENS = 128  # The room on a device to leave each request, if it may run so long.
 _PREFIX_WORTH = 0.5  # A host that has a whole prompt's KV may be this many batches fuller.
@@ -56,8 +57,9 @@ class Admission:
         Returns those admitted, and one to preempt if the next cannot be for want of a fair share.
         """
         admitted: list[Request] = []
-        while self.queued and self._max_active and (request := self._next(lengths)):
-            if len(self.active) >= self._max_active or not self._take(now, request, lengths):
+        while self.queued and self._max_active and (chosen := self._next(lengths)):
+            request, found = chosen
+            if not (found and self._take(now, request, lengths(request), found)):
                 # Pages that are about to be freed may be enough.
                 victim = (
                     None if self.draining else self.shares.victim_for(request, len(self.active))
@@ -68,25 +70,24 @@ class Admission:
             admitted.append(request)
         return admitted, None
 
-    def _next(self, lengths: _Lengths) -> Request | None:
-        """One that waits for another's prefill keeps its place, and lets the rest pass."""
+    def _next(self, lengths: _Lengths) -> tuple[Request, _Found] | None:
+        """With no stores if the engine is full. One that awaits a prefill lets the rest pass."""
         lanes, is_full = self._fleet.lanes[Role.TARGET], len(self.active) >= self._max_active
         chunks = lanes[0].limits.prefill_tokens, _CHUNKS_A_CALL * len(lanes)
         for request in self.shares.in_turn(*chunks):
             is_led = request.origin.leader in self.leading and request.origin.leader != request.id
             if is_led or request.awaited_digest in self.promised:
                 continue
-            if not is_full:
-                shared = _target_pages(self._choose_stores(request, lengths(request)))
-                request.awaited_digest = self._worth_awaiting(request, shared)
+            if is_full:
+                return request, {}
+            found = self._choose_stores(request, lengths(request))
+            request.awaited_digest = self._worth_awaiting(request, _target_pages(found))
             if request.awaited_digest not in self.promised:
-                return request
+                return request, found
         return None
 
-    def _take(self, now: int, request: Request, lengths: _Lengths) -> bool:
+    def _take(self, now: int, request: Request, needed: Mapping[Role, int], found: _Found) -> bool:
         """Gives it its pages, if there is room."""
-        needed = lengths(request)
-        found = self._choose_stores(request, needed)
         has_room = all(_has_room(store, needed[store.role], found[store]) for store in found)
         if not has_room or (self._must_stay_resident and not self._stays_resident(request)):
             return False
@@ -110,10 +111,16 @@ class Admission:
             kv.pages = kv.pages + pages.take(count)
         return True
 
+    def tokens_ahead(self, request: Request) -> int:
+        """While pages are plentiful it takes several at once, so that few rounds need any."""
+        stores = [kv.store for kv in request.kv.values() if kv.store]
+        plenty = all(each.pages.free > 2 * _AHEAD_PAGES * len(each.requests) for each in stores)
+        return _AHEAD_PAGES * PAGE_TOKENS if plenty and not self.queued else 0
+
     def publish(self, request: Request, role: Role, length: int) -> None:
         """Offers other requests the first `length` tokens' KV, which the host store must hold."""
-        if (kv := request.kv[role]).store and _digest_pages(request, kv.store):
-            digests = request.digests[: length // PAGE_TOKENS]
+        if (kv := request.kv[role]).store and recurrent.shares_prefixes(request, kv.store):
+            digests = recurrent.digests_of(request, kv.store)[: length // PAGE_TOKENS]
             kv.store.pages.publish(kv.pages, digests)
             if role is Role.TARGET:
                 self._withdraw_promises(request, digests)
@@ -151,7 +158,7 @@ class Admission:
         if kv.store:
             self.publish(request, role, kv.valid)
             kv.store.pages.release(kv.pages)
-        kv.store, kv.pages, kv.valid = None, [], 0
+        kv.store, kv.pages, kv.valid, kv.saved_at, kv.passing = None, [], 0, 0, None
 
     def _stays_resident(self, request: Request) -> bool:
         """Where copies take the jobs' cores no restore is hidden, so past one batch KV must fit."""
@@ -159,8 +166,15 @@ class Admission:
         active = [each for store in stores for each in store.requests]
         if len(active) < sum(lane.limits.batch_rows for lane in lanes):
             return True
-        lengths = (min(len(r.tokens) + _GROWTH_TOKENS, r.max_length) for r in [*active, request])
-        return sum(map(pages_for, lengths)) <= sum(lane.limits.pages for lane in lanes)
+        active.append(request)
+        ledger, pages = lanes[0].ledger, sum(lane.limits.pages for lane in lanes)
+        most_pages = sum([each.max_length for each in active]) // PAGE_TOKENS + len(active)
+        if most_pages <= pages and not ledger.lead_pages:
+            return True
+        lengths = (min(len(r.tokens) + _GROWTH_TOKENS, r.max_length) for r in active)
+        leading, others = zip(*(ledger.split(pages_for(n)) for n in lengths), strict=True)
+        has_leading = sum(leading) <= sum(lane.limits.lead_capacity for lane in lanes)
+        return has_leading and sum(others) <= pages
 
     def _choose_stores(self, request: Request, lengths: Mapping[Role, int]) -> _Found:
         """For each model, the least busy host that has room, or one that has the prefix."""
@@ -192,7 +206,10 @@ class Admission:
             if pages:
                 store.pages.share(pages)
                 kv.pages, kv.valid = pages, len(pages) * PAGE_TOKENS
-        self.promised |= dict.fromkeys(request.digests[shared:], request)
+            if store.is_recurrent:
+                recurrent.plan_marks(request, store)
+        if recurrent.shares_prefixes(request, store):
+            self.promised |= dict.fromkeys(request.digests[shared:], request)
         if (receipt := request.receipt).cached_tokens is None:  # Not after a preemption.
             receipt.cached_tokens = shared * PAGE_TOKENS
             receipt.queued_ns = now - receipt.submitted_ns
@@ -205,27 +222,21 @@ class Admission:
                 del self.promised[digest]
 
 
-def _digest_pages(request: Request, store: Store) -> bool:
-    """False if it shares none. Even with no prefix cache, the samples of one prompt do."""
-    origin = request.origin
-    if not store.shares_prefixes and origin.leader is None:
-        return False
-    salt = origin.salt if store.shares_prefixes else str(origin.leader).encode()
-    extend_digests(request.digests, request.tokens, salt)
-    return True
-
-
 def _target_pages(found: _Found) -> int:
     return next(len(found[store]) for store in found if store.role is Role.TARGET)
 
 
 def _find_prefix(request: Request, store: Store, length: int) -> list[int]:
     """The last token is always left, since its logits are needed."""
-    if not _digest_pages(request, store):
+    if not recurrent.shares_prefixes(request, store):
         return []
+    digests = recurrent.digests_of(request, store)
     if store.role is Role.TARGET and request.scores_prompt:
         return []
-    return store.pages.find(request.digests[: (length - 1) // PAGE_TOKENS])
+    found = store.pages.find(digests[: (length - 1) // PAGE_TOKENS])
+    return (
+        found[: recurrent.usable_pages(request, store, len(found))] if store.is_recurrent else found
+    )
 
 
 def _has_room(store: Store, length: int, found: list[int]) -> bool:

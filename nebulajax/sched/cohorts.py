@@ -7,7 +7,7 @@ A group is a draft worker and a target worker (`paired`), one worker with both m
 import dataclasses
 
 from nebulajax.kv.pages import pages_for
-from nebulajax.protocol.messages import Role
+from nebulajax.protocol.messages import Limits, Role
 from nebulajax.sched.fleet import Fleet
 from nebulajax.sched.residency import Residency
 from nebulajax.sched.state import Request, Worker
@@ -27,8 +27,13 @@ class _Group:
         if not self.workers[Role.TARGET].is_open:
             return False
         limits = [worker.lanes[role].limits for role, worker in self.workers.items()]
-        fits = all(self.pages + pages <= each.pages for each in limits)
+        fits = all(self._fits(pages, each) for each in limits)
         return not self.members or (fits and len(self.members) < limits[0].batch_rows)
+
+    def _fits(self, pages: int, limits: Limits) -> bool:
+        sizes = [*self.members.values(), pages] if limits.lead_pages else []
+        leading = sum([min(each, limits.lead_pages) for each in sizes])
+        return leading <= limits.lead_capacity and self.pages + pages - leading <= limits.pages
 
 
 class Cohorts:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from nebulajax.kv.pages import pages_for
-from nebulajax.protocol.messages import Role
+from nebulajax.protocol.messages import DRAFT_CATCH_UP, Role
 from nebulajax.sched.interface import LaneSpec, Settings
 from nebulajax.sched.state import Lane, Store, Worker
 
@@ -15,6 +15,7 @@ class Fleet:
         # These two have only what takes batches.
         self.lanes: dict[Role, list[Lane]] = {role: [] for role in Role}
         self.open_stores: dict[Role, list[Store]] = {role: [] for role in Role}
+        self.catch_up, self.lag = DRAFT_CATCH_UP, 0  # The draft's, as in `Limits`.
         for index, lanes in enumerate(settings.workers):
             self.join(index, lanes)
         self._active_a_row = settings.max_active_requests, self._rows()
@@ -28,9 +29,12 @@ class Fleet:
         for role, spec in lanes.items():
             # F.2: any one request must fit any worker.
             assert pages_for(spec.limits.context) <= min(spec.limits.pages, spec.store.pages)
+            assert spec.limits.lead_pages <= spec.limits.lead_capacity
             if not (store := self.stores.get((spec.store.host, role))):
                 store = self.stores[spec.store.host, role] = Store(role, spec.store)
             lane = worker.lanes[role] = Lane(worker, store, spec)
+            if role is Role.DRAFT:
+                self.catch_up, self.lag = spec.limits.catch_up, spec.limits.lag
             if not store.lanes:
                 self.open_stores[role].append(store)
             store.lanes.append(lane)

@@ -22,6 +22,7 @@ class StoreSpec:
     host: int = 0
     pages: int
     cached_pages: int = 0  # Kept for their prefixes. With 0, none is shared.
+    snapshots: int = 0  # Of a recurrent model's state.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -172,3 +173,19 @@ class Counters:
     network_bytes: int = 0
     h2d_bytes: int = 0
     d2h_bytes: int = 0
+
+    def count_rounds(self, proposed: list[int], accepted: list[int]) -> None:
+        """Given each request's counts in one round."""
+        self.rounds += len(proposed)
+        if not any(proposed):
+            return
+        self.proposed_tokens += sum(proposed)
+        self.accepted_tokens += sum(accepted)
+        for column, totals in [
+            (proposed, self.proposed_by_position),
+            (accepted, self.accepted_by_position),
+        ]:
+            rows = len(column)
+            for place in range(max(column)):
+                rows -= column.count(place)
+                totals[place] += rows

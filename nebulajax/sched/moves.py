@@ -1,6 +1,7 @@
 """Moves a request's KV to another host: whether it pays, and whether to copy or recompute."""
 
 import itertools
+import math
 from typing import NamedTuple
 
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
@@ -118,6 +119,8 @@ class Mover:
         lane = destination.lanes[0]
         nbytes = pages_for(tokens) * PAGE_TOKENS * lane.profile.kv_token_bytes
         copy_ns = _LATENCY_NS + nbytes * self._byte_ns + lane.cost.restore.time_ns(tokens)
+        if destination.is_recurrent:  # Snapshots stay on their host, and KV alone spares no work.
+            copy_ns = math.inf
         chunk = min(max(tokens, 1), lane.limits.prefill_tokens)
         return copy_ns, tokens / chunk * lane.cost.job_ns(Workload(Job.PREFILL, chunk, 1, 0))
 

@@ -68,6 +68,8 @@ class ModelProfile(_Table, frozen=True, kw_only=True):
     decode: Curve  # Draft passes, or verify passes.
     prefill: Curve
     extra_draft_passes: _NotNegative = 0  # A draft job costs `depth` plus this many.
+    drafts_in_one_pass: bool = False  # Or it costs one, at any depth.
+    most_depth: int | None = None  # If the draft has one.
     context_token_ns: _NotNegative = 0  # Added to a pass for each token of KV that it reads.
     weight_bytes: _Count
     kv_token_bytes: _Count
@@ -87,7 +89,8 @@ class ModelProfile(_Table, frozen=True, kw_only=True):
             return 0
         before, after, share = self._between(workload.job, workload.tokens * stretch)
         pass_ms = max(before.ms + share * (after.ms - before.ms), min(before.ms, after.ms))
-        passes = workload.passes + (self.extra_draft_passes if workload.job is Job.DRAFT else 0)
+        passes: float = 1 if self.drafts_in_one_pass else workload.passes
+        passes += self.extra_draft_passes if workload.job is Job.DRAFT else 0
         return round(passes * (pass_ms * 1e6 + workload.context * self.context_token_ns))
 
     def sm_activity(self, workload: Workload) -> float | None:

@@ -101,6 +101,8 @@ class Recovery:
         for role, kv in request.kv.items():
             kv.roll_back(len(request.tokens) - 1)  # Beyond it lie proposals.
             kv.version, kv.prefilling = 0, False  # A lost batch may or may not have left its own.
+            if any(lane.limits.lead_pages for lane in kv.copies):
+                self._admission.residency.forget(kv)  # Masked rounds may have run too far ahead.
             if kv.destination is not kv.store and (move := self.mover.start(request, role)):
                 return [move]
             self._admission.publish(request, role, kv.valid)

@@ -1,4 +1,4 @@
-"""A request's life: which job it needs next, what each result commits, and every change of phase.
+"""A request's life: which job it needs next, what it commits, and every change of phase.
 
 Each stage enters its waitlist as soon as its predecessor starts, so it can be planned ahead (F.1).
 """
@@ -6,17 +6,18 @@ Each stage enters its waitlist as soon as its predecessor starts, so it can be p
 import itertools
 from collections.abc import Iterator
 
-import msgspec
+from msgspec.structs import replace
 
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
 from nebulajax.protocol import messages
-from nebulajax.protocol.messages import STAGES, Finished, Job, Role, RowInput, Scored
+from nebulajax.protocol.messages import STAGES, Job, Role, Scored
+from nebulajax.sched import recurrent
 from nebulajax.sched.admission import Admission
 from nebulajax.sched.interface import Counters, Emit, Submit
 from nebulajax.sched.phase import Phase
 from nebulajax.sched.seating import Seating
 from nebulajax.sched.speculation import Speculation
-from nebulajax.sched.state import SUSPECT_STRIKES, Batch, Receipt, Request, Row
+from nebulajax.sched.state import SUSPECT_STRIKES, Batch, Receipt, Request, enter_all
 
 _NOT_FINITE_ERROR = "The model's logits are not finite; check its weights, or try dtype=float32."
 
@@ -28,7 +29,7 @@ class Requests:
         self.seating = seating
         self._admission, self._residency, self._counters = admission, admission.residency, counters
         self._speculation, self._shared_cores = speculation, speculation.settings.shared_cores
-        self.draft_context = speculation.fleet.draft_context()
+        self._fleet, self.draft_context = speculation.fleet, speculation.fleet.draft_context()
         self._interrupted = False
         self._arrivals = itertools.count()
         self._starved: dict[Request, None] = {}  # They need a host page to go on.
@@ -62,7 +63,10 @@ class Requests:
 
     def settle(self, now: int) -> bool:
         """Admits and unblocks requests. Returns whether any was cancelled or preempted."""
-        self._share_host_pages(now)
+        if self._starved or self._admission.queued:
+            self._share_host_pages(now)
+        else:
+            self._speculation.adapt(len(self._admission.active))
         interrupted, self._interrupted = self._interrupted, False
         return interrupted
 
@@ -71,7 +75,7 @@ class Requests:
         while self._starved:
             oldest = min(self._starved, key=lambda request: request.arrival)
             del self._starved[oldest]
-            self._advance(oldest, now)
+            self.advance(oldest, now)
             if oldest in self._starved:
                 youngest = max(self._rivals(oldest), key=lambda request: request.arrival)
                 if youngest is oldest or self._admission.draining:
@@ -84,7 +88,7 @@ class Requests:
             self._speculation.adapt(len(self._admission.active))
             for request in admitted:
                 request.enter(request.starts_in)
-                self._advance(request, now)
+                self.advance(request, now)
             if victim is None:
                 return
             self._preempt(victim)
@@ -97,86 +101,61 @@ class Requests:
             ):
                 yield other
 
-    def inputs_for(self, batch: Batch) -> list[RowInput]:
-        """Call once the rows' predecessors have finished."""
-        if batch.job is Job.VERIFY:
-            self._speculation.propose(batch)
-        inputs = [self._input_for(batch, row) for row in batch.rows]
-        return [
-            _with_extras(given, row.request, batch) if given.sampling.extras else given
-            for row, given in zip(batch.rows, inputs, strict=True)
-        ]
-
-    def _input_for(self, batch: Batch, row: Row) -> RowInput:
-        request = row.request
-        start, tokens = request.kv[batch.lane.role].valid, request.tokens
-        if request.is_masked:
-            return RowInput()
-        if batch.job is Job.PREFILL:
-            first_token = batch.lane.role is Role.TARGET and row.reach == len(tokens)
-            return RowInput(start, tokens[start : row.reach], int(first_token), request.sampling)
-        if batch.job is Job.VERIFY:
-            if request.guess.proposals is not request.guess.draft:
-                kept = _agreement(request.guess.draft, request.guess.proposals)
-                request.kv[Role.DRAFT].roll_back(len(tokens) + kept)
-            fed = tokens[start:] + request.guess.proposals
-            return RowInput(start, fed, len(fed), request.sampling)
-        if not (depth := min(request.depth, self._draft_room(request))):
-            return RowInput()
-        floor = self._speculation.floor_for(request)
-        return RowInput(start, tokens[start:], depth, request.sampling, floor)
-
-    def job_started(self, request: Request, batch: Batch, now: int) -> None:
+    def job_started(self, batch: Batch, now: int) -> None:
+        requests = [row.request for row in batch.decoding if not row.request.is_masked]
         if batch.job is Job.DRAFT:
-            request.enter(Phase.DRAFTED)
-            self._residency.enter(request, Role.TARGET, Job.VERIFY, now, batch)
+            enter_all(requests, Phase.DRAFTED)
+            self._residency.enter(requests, Role.TARGET, Job.VERIFY, now, batch)
         elif batch.job is Job.VERIFY:
-            request.enter(Phase.BETWEEN_ROUNDS)
-            request.verifying = batch
-            self._advance(request, now)
+            enter_all(requests, Phase.BETWEEN_ROUNDS)
+            self._open_next_rounds(requests, batch, now)
 
-    def job_finished(self, batch: Batch, report: Finished, now: int) -> list[Emit]:
-        emits, role = [], batch.lane.role
-        results = zip(batch.rows, batch.inputs, report.tokens, strict=True)
-        for index, (row, given, chosen) in enumerate(results):
-            if (request := row.request).is_masked:
-                continue
-            if given.tokens and index not in report.failures:
-                request.kv[role].valid = row.copy.valid = given.end(batch.job)
-            scored = report.scored.get(index, [])
-            if index in report.failures:
-                emits.append(self.fail(request, report.failures[index]))
-            elif batch.job is Job.DRAFT:
-                request.guess.draft, request.guess.confidences = chosen, report.confidences[index]
-            elif given.samples and not chosen:
-                self._postpone(request, batch, scored)
-            elif batch.job is Job.VERIFY:
-                emits.append(self.commit(request, self._accept(request, chosen), scored, now))
+    def _open_next_rounds(self, requests: list[Request], batch: Batch, now: int) -> None:
+        """Most have pages for another round like their last, and open it together."""
+        depth, steady = self._speculation.cap, []
+        ahead, role = (
+            max(depth, self._speculation.lookup_depth),
+            Role.DRAFT if depth else Role.TARGET,
+        )
+        is_usual = not (self._speculation.wants_scout or batch.lane.limits.seats)
+        context = self.draft_context if depth else batch.lane.limits.context
+        for request in requests:
+            request.verifying, guess = batch, request.guess
+            length = len(request.tokens) + len(guess.proposals) + 1
+            reach = length + ahead
+            has_room = reach <= request.reserved and reach < request.max_length and reach < context
+            has_kept_up = not depth or length - request.kv[role].valid <= self._fleet.catch_up
+            if (
+                is_usual
+                and has_room
+                and has_kept_up
+                and request.depth == depth
+                and not guess.scouting
+            ):
+                request.reach = reach
+                steady.append(request)
             else:
-                request.kv[role].prefilling = False
-                request.prompt_scored += scored[: len(given.followers)]
-                if chosen:
-                    request.enter(Phase.BETWEEN_ROUNDS)
-                    emits.append(self.commit(request, chosen, scored[len(given.followers) :], now))
-            self._advance(request, now)
-        if batch.job is Job.VERIFY:
-            self._speculation.adapt(len(self._admission.active), batch)
-        return emits
+                self.advance(request, now)
+        enter_all(steady, Phase.ROUND_OPEN)
+        self._residency.enter(steady, role, STAGES[role], now, batch)
 
     def job_retired(self, batch: Batch, now: int) -> None:
+        role, admission = batch.lane.role, self._admission
+        for row in batch.prefilling:
+            if not (request := row.request).is_masked:  # It is not all valid if it was postponed.
+                admission.publish(request, role, min(row.reach, request.kv[role].valid))
+        served = [row.request for row in batch.decoding if not row.request.is_masked]
+        for request in served:
+            request.kv[role].strikes = 0
+        if admission.leading:
+            admission.leading.difference_update([request.id for request in served])
         for row in batch.rows:
             request = row.request
             request.batches -= 1
             if request.is_masked:
-                self._admission.release_if_retired(request)
-            elif batch.job is Job.PREFILL:
-                length = min(row.reach, request.kv[batch.lane.role].valid)  # If it was postponed.
-                self._admission.publish(request, batch.lane.role, length)
-            else:
-                request.kv[batch.lane.role].strikes = 0
-                self._admission.leading.discard(request.id)
-            if request.awaits_seat and not request.batches:
-                self._advance(request, now)
+                admission.release_if_retired(request)
+            elif request.awaits_seat and not request.batches:
+                self.advance(request, now)
 
     def left_seat(self, request: Request, now: int) -> None:
         request.reserved = 0
@@ -185,7 +164,7 @@ class Requests:
         else:
             is_read = request.kv[Role.TARGET].valid == len(request.tokens) - 1
             request.enter(Phase.BETWEEN_ROUNDS if is_read else Phase.PREFILLING)
-            self._advance(request, now)
+            self.advance(request, now)
 
     def depth_for(self, request: Request) -> int:
         return self._speculation.depth_for(request, self._draft_room(request))
@@ -203,13 +182,14 @@ class Requests:
     def resume(self, request: Request, now: int) -> None:
         """From its committed tokens, and the KV that is in its stores."""
         target, length = request.kv[Role.TARGET], len(request.tokens)
-        if not (target.store and self._admission.reserve(request, self.lengths(request, length))):
+        can_go_on = target.store and not recurrent.is_far_behind(request)
+        if not (can_go_on and self._admission.reserve(request, self.lengths(request, length))):
             return self._preempt(request)
         request.enter(request.starts_in if target.valid == length - 1 else Phase.PREFILLING)
         del request.prompt_scored[target.valid :]
         request.guess.end_round()
         request.verifying, request.reserved, request.resumed_ns = None, 0, now
-        return self._advance(request, now)
+        return self.advance(request, now)
 
     def _mask(self, request: Request, phase: Phase) -> None:
         self.seating.vacate(request, goes_on=phase is Phase.SUSPENDED)
@@ -219,7 +199,7 @@ class Requests:
                 self._residency.leave(request, role)
         self._starved.pop(request, None)
 
-    def _advance(self, request: Request, now: int) -> None:
+    def advance(self, request: Request, now: int) -> None:
         """Puts the request on the waitlists of whatever it can do next. Safe at any time."""
         if (phase := request.phase) > Phase.BETWEEN_ROUNDS:
             return
@@ -231,7 +211,7 @@ class Requests:
         depth, request.awaits_seat = self.depth_for(request), False
         draft = request.kv[Role.DRAFT]
         draft_behind = depth > 0 and (
-            draft.prefilling or length - draft.valid > messages.DRAFT_CATCH_UP
+            draft.prefilling or length - draft.valid > self._fleet.catch_up
         )
         if not depth and draft.waitlist is not None:
             self._residency.leave(request, Role.DRAFT)
@@ -239,27 +219,30 @@ class Requests:
         is_in_a_job = draft.prefilling or request.kv[Role.TARGET].prefilling
         if not is_in_a_job and self._seat(request, drafts=depth > 0):
             return
+        if length <= self._fleet.lag:  # The target has yet to make a feature.
+            depth = 0
         reach = length + max(depth, self._speculation.lookup_depth)
 
         if is_prefilling:
             self._prefill(request, Role.TARGET, now)
-            if self._shared_cores:
-                return  # The draft's prefill would delay the first token.
+            if self._shared_cores or self._fleet.lag:
+                return  # The draft's prefill would delay the first token, or needs the target's.
         elif request.verifying and (draft_behind or length >= request.max_length):
             return  # What comes next depends on the verdict.
         elif reach > request.reserved:
-            if not self._admission.reserve(request, self.lengths(request, reach)):
+            granted = reach + self._admission.tokens_ahead(request)
+            if not self._admission.reserve(request, self.lengths(request, granted)):
                 if not request.verifying:
                     self._starved[request] = None
                 return
-            request.reserved = pages_for(reach) * PAGE_TOKENS
+            request.reserved = pages_for(granted) * PAGE_TOKENS
         if draft_behind:
             self._prefill(request, Role.DRAFT, now)
         elif not is_prefilling:
             request.enter(Phase.ROUND_OPEN)
             request.depth, request.reach = depth, min(reach, request.max_length)
             role = Role.DRAFT if depth else Role.TARGET
-            self._residency.enter(request, role, STAGES[role], now, request.verifying)
+            self._residency.enter([request], role, STAGES[role], now, request.verifying)
 
     def _seat(self, request: Request, *, drafts: bool) -> bool:
         """True if it is seated now, or is to be once its batches have retired."""
@@ -278,7 +261,7 @@ class Requests:
     def _prefill(self, request: Request, role: Role, now: int) -> None:
         if not request.kv[role].prefilling:
             request.kv[role].prefilling = True
-            self._residency.enter(request, role, Job.PREFILL, now)
+            self._residency.enter([request], role, Job.PREFILL, now)
 
     def _draft_room(self, request: Request) -> int:
         """0 for the last token, beyond the draft's context, and if it seems to kill drafts."""
@@ -293,36 +276,15 @@ class Requests:
             lengths[Role.DRAFT] = min(length, request.max_length, self.draft_context)
         return lengths
 
-    def _postpone(self, request: Request, batch: Batch, scored: list[Scored]) -> None:
-        """The target could not choose yet, as the grammar is still compiling. It asks again."""
-        if batch.job is Job.PREFILL:
-            request.kv[Role.TARGET].prefilling = False
-            request.prompt_scored += scored
-        for kv in request.kv.values():
-            kv.roll_back(len(request.tokens) - 1)
-            kv.version = 0  # The last batch may have written none of what is left.
-        request.guess.end_round()
-        request.verifying = None
+    def begin(self, request: Request, tokens: list[int], scored: list[Scored], now: int) -> Emit:
+        """Commits the token that ends its prefill."""
+        request.enter(Phase.BETWEEN_ROUNDS)
+        prompt_scored, request.prompt_scored = request.prompt_scored, []
+        return replace(self.commit(request, tokens, scored, now), prompt_scored=prompt_scored)
 
-    def _accept(self, request: Request, chosen: list[int]) -> list[int]:
-        """The proposals that the target chose too, and then its own next token."""
-        proposals = request.guess.proposals
-        accepted = _agreement(proposals, chosen[:-1])  # It may not have judged them all.
-        self._counters.rounds += 1
-        self._counters.proposed_tokens += len(proposals)
-        self._counters.accepted_tokens += accepted
-        for place in range(len(proposals)):
-            self._counters.proposed_by_position[place] += 1
-            self._counters.accepted_by_position[place] += place < accepted
-        for kv in request.kv.values():
-            kv.roll_back(len(request.tokens) + accepted)
-        committed = chosen[: accepted + 1]
-        self._speculation.observe(request.guess, committed)
-        request.guess.end_round()
-        request.verifying = None
-        return committed
-
-    def commit(self, request: Request, tokens: list[int], scored: list[Scored], now: int) -> Emit:
+    def commit(
+        self, request: Request, tokens: list[int], scored: list[Scored] | None, now: int
+    ) -> Emit:
         reason = None
         if not request.stop_token_ids.isdisjoint(tokens):
             last = next(at for at, token in enumerate(tokens) if token in request.stop_token_ids)
@@ -334,12 +296,14 @@ class Requests:
         self._counters.generated_tokens += len(tokens)
         if reason is None and len(request.tokens) == request.max_length:
             reason = "length"
+        receipt = request.receipt
+        emit = Emit(request.id, tokens, reason, receipt.cached_tokens or 0, receipt.queued_ns)
         if reason:
             self._close(request)
-        prompt_scored, request.prompt_scored = request.prompt_scored, []
-        facts = (request.receipt.cached_tokens or 0, request.receipt.queued_ns)
+        elif not scored:
+            return emit
         error = _NOT_FINITE_ERROR if reason == "error" else None
-        return Emit(request.id, tokens, reason, *facts, scored[: len(tokens)], prompt_scored, error)
+        return replace(emit, scored=(scored or [])[: len(tokens)], error=error)
 
     def _preempt(self, request: Request) -> None:
         """It is admitted again later. The text is the same, as it depends on the seed alone."""
@@ -364,30 +328,3 @@ class Requests:
     def _close(self, request: Request) -> None:
         self._mask(request, Phase.CLOSED)
         self._admission.close(request)
-
-
-def _with_extras(given: RowInput, request: Request, batch: Batch) -> RowInput:
-    """Adds the request's own tokens, where its options need them."""
-    extras, start = given.sampling.extras, given.start
-    assert extras is not None
-    is_target = batch.lane.role is Role.TARGET
-    needs_history = given.samples and (extras.has_penalty or (extras.grammar and is_target))
-    scores_prompt = is_target and request.scores_prompt
-    if not is_target:  # A draft runs unmasked.
-        extras = msgspec.structs.replace(extras, grammar="")
-    return msgspec.structs.replace(
-        given,
-        sampling=msgspec.structs.replace(given.sampling, extras=extras),
-        history=request.tokens[:start] if needs_history else [],
-        followers=request.tokens[start + 1 : start + 1 + len(given.tokens)]
-        if scores_prompt
-        else [],
-    )
-
-
-def _agreement(some: list[int], others: list[int]) -> int:
-    """How many tokens both begin with."""
-    for count, (one, other) in enumerate(zip(some, others, strict=False)):
-        if one != other:
-            return count
-    return min(len(some), len(others))

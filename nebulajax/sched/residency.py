@@ -1,9 +1,11 @@
 """Where requests wait, and which devices hold their KV."""
 
-from nebulajax.kv.pages import pages_for
+from nebulajax.kv.pages import PAGE_TOKENS, pages_for
 from nebulajax.protocol.messages import Job, Role
 from nebulajax.sched.ledger import Copy
-from nebulajax.sched.state import KV, Batch, Lane, Request
+from nebulajax.sched.state import KV, Batch, Lane, Request, Row
+
+_AHEAD_PAGES = 4
 
 
 class Residency:
@@ -13,14 +15,15 @@ class Residency:
         self.keeps_kv = keeps_kv
 
     def enter(
-        self, request: Request, role: Role, job: Job, now: int, predecessor: Batch | None = None
+        self, requests: list[Request], role: Role, job: Job, now: int, after: Batch | None = None
     ) -> None:
-        kv = request.kv[role]
-        home = kv.assigned or (kv.current if self.keeps_kv else None)
-        assert kv.store is not None
-        kv.waitlist = (home.waitlists if home and home.worker.is_open else kv.store.waitlists)[job]
-        kv.waitlist.add(request, now, predecessor)
-        kv.store.waiting[job] += 1
+        for request in requests:
+            kv = request.kv[role]
+            home, store = kv.assigned or (kv.current if self.keeps_kv else None), kv.store
+            assert store is not None
+            kv.waitlist = (home.waitlists if home and home.worker.is_open else store.waitlists)[job]
+            kv.waitlist.add(request, now, after)
+            store.waiting[job] += 1
 
     def leave(self, request: Request, role: Role) -> tuple[int, Batch | None]:
         kv = request.kv[role]
@@ -32,7 +35,7 @@ class Residency:
     def rehome(self, request: Request, role: Role) -> None:
         """If it waits, it goes to the waitlist that it would enter now."""
         if (waitlist := request.kv[role].waitlist) is not None:
-            self.enter(request, role, waitlist.job, *self.leave(request, role))
+            self.enter([request], role, waitlist.job, *self.leave(request, role))
 
     def vacate(self, lane: Lane) -> None:
         """For a lane that takes no more batches. Copies that its last ones use are left."""
@@ -45,36 +48,52 @@ class Residency:
 
     def reserve(self, batch: Batch) -> None:
         """Takes the rows out of their waitlists, and gives each its device pages."""
-        lane = batch.lane
-        for row in batch.rows:
-            self.leave(row.request, lane.role)
-            row.copy = self.pin(row.request, lane)
-        for row in batch.rows:  # Only now, so that no row evicts another of its batch.
-            self.grow(lane, row.copy, pages_for(row.reach))
+        lane, role, rows = batch.lane, batch.lane.role, batch.rows
+        for row in rows:
+            self.leave(request := row.request, role)
+            kv = request.kv[role]
+            row.copy = kv.copies[lane] if kv.current is lane else self._make_current(request, lane)
+        lane.ledger.pin([row.copy for row in rows])
+        # Only now, so that no row evicts another of its batch.
+        short = [row for row in rows if row.reach > len(row.copy.pages) * PAGE_TOKENS]
+        ahead = self._tokens_ahead(lane, short)
+        for row in short:
+            most = min(row.reach + ahead, row.request.max_length, lane.limits.context)
+            self.grow(lane, row.copy, pages_for(max(most, row.reach)))
+
+    def _tokens_ahead(self, lane: Lane, rows: list[Row]) -> int:
+        """While half of the pages stay free, a row takes several, so that few rounds need any."""
+        pages = lane.ledger.pages
+        wanted = sum([pages_for(row.reach) + _AHEAD_PAGES - len(row.copy.pages) for row in rows])
+        is_plenty = self.keeps_kv and pages.free - wanted > pages.capacity // 2
+        return _AHEAD_PAGES * PAGE_TOKENS if is_plenty and not lane.ledger.lead_pages else 0
 
     def pin(self, request: Request, lane: Lane) -> Copy:
         """Its copy there, which becomes the current one."""
+        lane.ledger.pin([copy := self._make_current(request, lane)])
+        return copy
+
+    def _make_current(self, request: Request, lane: Lane) -> Copy:
         kv = request.kv[lane.role]
         if kv.current is not lane:
             if kv.current:
                 kv.current.ledger.left_behind(kv.copies[kv.current])
             kv.current = lane
-        copy = kv.copies.get(lane) or kv.copies.setdefault(lane, Copy(request))
-        lane.ledger.pin(copy)
-        return copy
+        return kv.copies.get(lane) or kv.copies.setdefault(lane, Copy(request))
 
     def grow(self, lane: Lane, copy: Copy, pages: int) -> None:
         """For a copy that is pinned. There must be room."""
-        if (missing := pages - len(copy.pages)) > 0:
-            while lane.ledger.pages.free < missing:
-                self._evict(lane, lane.ledger.victim())
-            copy.pages = copy.pages + lane.ledger.pages.take(missing)
+        if pages > len(copy.pages):
+            leading, others = (ledger := lane.ledger).missing(copy, pages)
+            while ledger.leading.free < leading or ledger.pages.free < others:
+                self._evict(lane, ledger.victim())
+            copy.pages = copy.pages + ledger.leading.take(leading) + ledger.pages.take(others)
 
     def release(self, batch: Batch) -> None:
-        for row in batch.rows:
-            batch.lane.ledger.unpin(row.copy)
-            if not self.keeps_kv and not row.copy.pins:
-                self._evict(batch.lane, row.copy)
+        batch.lane.ledger.unpin(copies := [row.copy for row in batch.rows])
+        for copy in () if self.keeps_kv else copies:
+            if not copy.pins:
+                self._evict(batch.lane, copy)
 
     def forget(self, kv: KV) -> None:
         """For a request that no batch refers to."""

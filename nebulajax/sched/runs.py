@@ -1,12 +1,12 @@
 """Takes in what workers report of their seated requests, and steers the depth of their rounds."""
 
-import collections
-import operator
+import math
 from collections.abc import Mapping
 
 from nebulajax.protocol.messages import Job, Role, Stamps
 from nebulajax.protocol.seats import Columns, Flushed, Ran, SeatReport
 from nebulajax.sched.interface import Action, Counters, Emit, JobRecord, Send
+from nebulajax.sched.mixing import ADDED_ROUNDS, largest_chunk
 from nebulajax.sched.profile import Workload
 from nebulajax.sched.requests import Requests
 from nebulajax.sched.seating import Seat, SeatRun
@@ -15,8 +15,6 @@ from nebulajax.sched.speculation import Speculation
 _REVIEW_ROUNDS = 8
 _LEARN_EVERY_NS = 10_000_000
 _FLOOR_MARGIN = 0.05
-_MIXED_ROUNDS = 2.5  # A round with a chunk of prefill may take as long as so many without.
-_LEAST_CHUNK = 4
 
 
 def round_jobs(
@@ -49,7 +47,8 @@ class Runs:
             self._flushed(now, run, report)
             return []
         emits = self._commit(now, run, report.columns)
-        self._count(report.columns)
+        self._counters.count_rounds(report.columns.proposed, report.columns.accepted)
+        self._speculation.observe_many(report.columns.proposed, report.columns.accepted)
         run.worker.busy_ns += report.finished_ns - report.started_ns
         run.unlearned_ns += report.finished_ns - report.started_ns
         learns = run.unlearned_ns >= _LEARN_EVERY_NS
@@ -99,23 +98,6 @@ class Runs:
             if not self._seating.grant(seat, most) and len(request.tokens) >= seat.ceiling:
                 self._seating.vacate(request)  # To wait for pages as any request does.
 
-    def _count(self, columns: Columns) -> None:
-        counters = self._counters
-        counters.rounds += len(columns.seats)
-        if not (proposed := sum(columns.proposed)):
-            return
-        counters.proposed_tokens += proposed
-        counters.accepted_tokens += (accepted := sum(columns.accepted))
-        for column, by_position in [
-            (columns.proposed, counters.proposed_by_position),
-            (columns.accepted, counters.accepted_by_position),
-        ]:
-            for count, rows in collections.Counter(column).items():
-                for place in range(count):
-                    by_position[place] += rows
-        rejected = sum(map(operator.lt, columns.accepted, columns.proposed))
-        self._speculation.observe_many(accepted, rejected)
-
     def _record(self, run: SeatRun, report: Ran, *, learns: bool) -> list[JobRecord]:
         """A round is one program, so only its whole time is known.
 
@@ -146,6 +128,7 @@ class Runs:
         speculation = self._speculation
         context = report.context // max(len(report.columns.seats), 1)
         speculation.adapt_to_rounds(self._requests.active, run.worker, context, _REVIEW_ROUNDS)
+        run.worth_verifying = speculation.worth_verifying(len(report.columns.seats))
         self._steer(run)
         self._size_chunks(run, report)
         if Role.DRAFT not in run.worker.lanes or not (speculation.cap or speculation.wants_scout):
@@ -167,16 +150,16 @@ class Runs:
 
         if not proposed:
             return
-        size, longest_ns = run.target.limits.prefill_tokens, _MIXED_ROUNDS * round_ns(0)
-        while size > _LEAST_CHUNK and round_ns(size) > longest_ns:
-            size = size * 3 // 4
+        longest_ns = (1 + sum(ADDED_ROUNDS.values())) * round_ns(0)
+        size = largest_chunk(run.target.limits.prefill_tokens, lambda n: round_ns(n) <= longest_ns)
         if size != run.chunk_tokens:
             run.chunk_tokens, self._seating.changed[run] = size, None
 
     def _steer(self, run: SeatRun) -> None:
-        depth, floor = self._speculation.cap or min(run.scouting, 1), self._speculation.floor
-        if depth != run.depth or abs(floor - run.floor) > _FLOOR_MARGIN:
-            run.depth, run.floor, self._seating.changed[run] = depth, floor, None
+        depth = self._speculation.cap or min(run.scouting, 1)
+        floors = self._speculation.floor, 0.0 if run.scouting else run.worth_verifying
+        if depth != run.depth or math.dist(floors, run.floors) > _FLOOR_MARGIN:
+            run.depth, run.floors, self._seating.changed[run] = depth, floors, None
             for seat in () if depth else run.seats.values():
                 seat.is_drafted = False
 

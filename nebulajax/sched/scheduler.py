@@ -6,15 +6,18 @@ the frozen batches on. It has no clock, thread or socket, so a seed replays any 
 
 import heapq
 import itertools
+import operator
 from collections.abc import Iterable
 
 from nebulajax.protocol import messages
-from nebulajax.protocol.messages import STAGES, Job
+from nebulajax.protocol.messages import Job, Role
 from nebulajax.protocol.seats import SeatReport
-from nebulajax.sched import interface
+from nebulajax.sched import interface, recurrent
 from nebulajax.sched.admission import Admission
 from nebulajax.sched.fleet import Fleet
+from nebulajax.sched.inputs import inputs_for
 from nebulajax.sched.interface import Action, Counters, Emit, Event, Send, Settings
+from nebulajax.sched.mixing import Mixing
 from nebulajax.sched.moves import Mover
 from nebulajax.sched.policies.base import Decision
 from nebulajax.sched.policies.cohorts import CohortPolicy
@@ -24,14 +27,22 @@ from nebulajax.sched.profile import Workload
 from nebulajax.sched.recovery import Recovery
 from nebulajax.sched.requests import Requests
 from nebulajax.sched.residency import Residency
+from nebulajax.sched.results import Results
 from nebulajax.sched.runs import Runs
 from nebulajax.sched.seating import Seating
 from nebulajax.sched.speculation import Speculation
-from nebulajax.sched.state import Batch, BatchState, Lane, Row, Worker
+from nebulajax.sched.state import Batch, BatchState, Lane, Worker
 
 _POLICIES = {"paper": PaperPolicy, "resident": ResidentPolicy, "cohorts": CohortPolicy}
 
 _FleetEvent = interface.Joined | interface.Drain | interface.Lost | interface.HostLost
+_BatchReport = messages.Started | messages.Finished | messages.Retired
+_REPORTED_IN = {
+    messages.Started: BatchState.FED,
+    messages.Finished: BatchState.STARTED,
+    messages.Retired: BatchState.FINISHED,
+}
+_AVAILABLE_NS = operator.attrgetter("available_ns")
 
 
 class Scheduler:
@@ -45,9 +56,12 @@ class Scheduler:
         self.seating = Seating(self.admission, self._batch_ids)
         self.requests = Requests(self.admission, self.seating, self.speculation, self.counters)
         self.runs = Runs(self.requests, self.speculation, self.counters)
+        self._results = Results(self.requests, self.speculation, self.counters)
         mover = Mover(self.speculation, self.admission, self.counters)
         self.recovery = Recovery(self.fleet, self.admission, self.requests, mover)
         self.policy = _POLICIES[settings.policy](settings, self.fleet, self.speculation)
+        self._mixing = None if settings.policy == "paper" else Mixing(self.speculation)
+        self.records_batches = True
         self._batches: dict[int, Batch] = {}
         # A step looks only at what may have changed, so it costs no more with more workers.
         self._to_plan = dict.fromkeys(self.workers)
@@ -70,14 +84,20 @@ class Scheduler:
             self._to_progress |= dict.fromkeys(self._batches.values())
         while (wake_ns := self.wake_ns) is not None and wake_ns <= now:
             self._wake(self.workers[self._alarms[0][1]])
-        for worker in sorted(self._to_plan, key=lambda worker: worker.available_ns):
+        for worker in sorted(self._to_plan, key=_AVAILABLE_NS):
             self._plan(now, worker)
-        batches = [batch for batch in self._to_progress if batch.id in self._batches]  # Not lost.
-        self._to_progress = {}
-        sends = [send for batch in batches for send in self._progress(batch)]
-        return [*sends, *self.runs.sends(), *results]
+        sends: list[Action] = []
+        batches, self._to_progress = self._to_progress, {}
+        for batch in batches:
+            if batch.id in self._batches:  # Not lost.
+                sends += self._progress(batch)
+        if self.seating.changed:
+            sends += self.runs.sends()
+        return sends + results
 
     def _apply(self, now: int, event: Event) -> Iterable[Action]:
+        if isinstance(event, _BatchReport):
+            return self._hear(now, event)
         if isinstance(event, SeatReport):
             return self.runs.hear(now, event)
         if isinstance(event, interface.Submit):
@@ -86,17 +106,20 @@ class Scheduler:
             self.requests.cancel(event.request)
         elif isinstance(event, interface.Moved):
             self.recovery.mover.finish(event)
-        elif isinstance(event, _FleetEvent):
+        else:
             return self._change_fleet(now, event)
-        elif batch := self._batches.get(event.batch):
-            # A report that does not follow from the batch's state is stale, and is dropped.
-            match event, batch.state:
-                case messages.Started() as started, BatchState.FED:
-                    self._started(now, batch, started)
-                case messages.Finished() as finished, BatchState.STARTED:
-                    return self._finished(now, batch, finished)
-                case messages.Retired() as retired, BatchState.FINISHED:
-                    return [self._retired(now, batch, retired), *self._drained(batch.lane.worker)]
+        return ()
+
+    def _hear(self, now: int, report: _BatchReport) -> Iterable[Action]:
+        """A report that does not follow from its batch's state is stale, and is dropped."""
+        batch = self._batches.get(report.batch)
+        if not batch or batch.state is not _REPORTED_IN[type(report)]:
+            return ()
+        if isinstance(report, messages.Finished):
+            return self._finished(now, batch, report)
+        if isinstance(report, messages.Retired):
+            return self._retired(now, batch, report)
+        self._started(now, batch, report)
         return ()
 
     def _change_fleet(self, now: int, event: _FleetEvent) -> list[Action]:
@@ -140,7 +163,7 @@ class Scheduler:
             emits += self.recovery.abandon(batch, is_to_blame=may_blame and batch is suspect)
         self.recovery.abandon_seats(worker, now, may_blame=may_blame)
         for batch in batches:
-            self._release(now, batch)
+            self._release(now, batch, is_written=False)
         worker.latest, worker.is_draining = None, False
         self._close(worker)
         return emits
@@ -159,12 +182,15 @@ class Scheduler:
 
     def _plan(self, now: int, worker: Worker) -> None:
         """The planning path. A worker's jobs take turns, so none holds another up for long."""
-        turns = [(lane, Job.PREFILL) for lane in worker.lanes.values()]
-        turns += [(lane, STAGES[role]) for role, lane in worker.lanes.items()]
+        turns = worker.turns
         first = turns.index((worker.latest.lane, worker.latest.job)) + 1 if worker.latest else 0
         retries = []
         for lane, job in turns[first:] + turns[:first]:
-            if not lane.store.waiting[job] or not (decision := self.policy.choose(now, lane, job)):
+            if not lane.store.waiting[job]:
+                continue
+            if job is Job.PREFILL and self._mixing and not self._mixing.takes_a_job(now, lane):
+                continue
+            if not (decision := self.policy.choose(now, lane, job)):
                 continue
             if decision.rows:
                 return self._freeze(lane, job, decision)
@@ -182,7 +208,10 @@ class Scheduler:
     def _freeze(self, lane: Lane, job: Job, decision: Decision) -> None:
         """Algorithm 1, line 9: reserves the rows, a bank and its pages."""
         worker, bank = lane.worker, lane.worker.banks.index(None)
-        batch = Batch(id=next(self._batch_ids), job=job, lane=lane, bank=bank, rows=decision.rows)
+        decoding, prefilling = ([], decision.rows) if job is Job.PREFILL else (decision.rows, [])
+        if job is Job.VERIFY and self._mixing:
+            prefilling = self._mixing.riders(lane, decoding)
+        batch = Batch(next(self._batch_ids), job, lane, bank, decoding, prefilling)
         batch.end_ns, worker.asleep_until_ns = decision.end_ns, 0
         worker.banks[bank] = worker.latest = self._batches[batch.id] = batch
         del self._to_plan[worker]
@@ -193,46 +222,55 @@ class Scheduler:
 
     def _progress(self, batch: Batch) -> list[Send]:
         """The progress path: sends a frozen batch's layout, then its input, as each is ready."""
-        lane, sends = batch.lane, []
+        lane, sends, keeps_kv = batch.lane, [], self.residency.keeps_kv
         if batch.state is BatchState.FROZEN:
             for row in batch.rows:
                 writer = row.request.kv[lane.role].writer
-                if writer and not row.request.is_masked and not self._is_resident(writer, lane):
+                if writer and not (row.request.is_masked or (keeps_kv and writer.lane is lane)):
                     writer.awaited_by[batch] = None  # A restore reads what it writes back.
                     return []
-            batch.state = BatchState.PREPARED
-            layouts = [self._layout(lane, row) for row in batch.rows]
+            batch.state, layouts = BatchState.PREPARED, self._lay_out(batch)
             prepare = messages.Prepare(batch.id, batch.bank, lane.role, batch.job, layouts)
             sends.append(Send(lane.worker.index, prepare))
         if batch.state is BatchState.PREPARED:
+            finished = BatchState.FINISHED
             for row in batch.rows:
                 before = row.predecessor
-                if before and before.state is not BatchState.FINISHED and not row.request.is_masked:
+                if before and before.state is not finished and not row.request.is_masked:
                     before.awaited_by[batch] = None
+                    return sends
+            for row in batch.rows if lane.limits.lag else ():
+                if (unsaved := row.request.kv[Role.TARGET].unsaved) and not row.request.is_masked:
+                    unsaved.awaited_by[batch] = None  # A head reads features from the host store.
                     return sends
             self._feed(batch)
             sends.append(Send(lane.worker.index, messages.Input(batch.id, batch.inputs)))
         return sends
 
-    def _is_resident(self, writer: Batch, lane: Lane) -> bool:
-        return writer.lane is lane and self.residency.keeps_kv
-
-    def _layout(self, lane: Lane, row: Row) -> messages.RowLayout:
-        kv, copy = row.request.kv[lane.role], row.copy
-        start = copy.valid if self.residency.keeps_kv else 0
-        if row.request.is_masked:
-            return messages.RowLayout(kv.pages, copy.pages, start, start, kv.version)
-        copy.valid = kv.valid
-        return messages.RowLayout(kv.pages, copy.pages, start, kv.valid, kv.version)
+    def _lay_out(self, batch: Batch) -> list[messages.RowLayout]:
+        role, keeps_kv, layouts = batch.lane.role, self.residency.keeps_kv, []
+        for row in batch.rows:
+            kv, copy = row.request.kv[role], row.copy
+            start = end = copy.valid if keeps_kv else 0
+            if not row.request.is_masked:
+                end = copy.valid = kv.valid
+                if start < end:
+                    copy.is_stale = True
+            layouts.append(messages.RowLayout(kv.pages, copy.pages, start, end, kv.version))
+        return layouts
 
     def _feed(self, batch: Batch) -> None:
         batch.state, lane = BatchState.FED, batch.lane
-        batch.inputs = self.requests.inputs_for(batch)
+        batch.inputs = inputs_for(batch, self.speculation, self.requests.draft_context)
+        if lane.store.is_recurrent:
+            pairs = zip(batch.rows, batch.inputs, strict=True)
+            batch.inputs = [recurrent.with_state(batch, *each) for each in pairs]
         for row, given in zip(batch.rows, batch.inputs, strict=True):
             row.predecessor = None  # Or every batch would keep all earlier ones alive.
             if given.tokens:
                 kv = row.request.kv[lane.role]
-                self.counters.migrations += kv.last_run not in (None, lane)
+                if kv.last_run is not lane and kv.last_run:
+                    self.counters.migrations += 1
                 kv.version, kv.writer, kv.last_run = batch.id, batch, lane
 
     def _started(self, now: int, batch: Batch, report: messages.Started) -> None:
@@ -243,9 +281,7 @@ class Scheduler:
         batch.state, batch.workload = BatchState.STARTED, Workload.of(batch.job, batch.inputs)
         batch.end_ns = now + cost.job_ns(batch.workload)  # Eq. 4.
         batch.write_back_ns = cost.write_back.time_ns(batch.workload.tokens * batch.workload.passes)
-        for row in batch.rows:
-            if not row.request.is_masked:
-                self.requests.job_started(row.request, batch, now)
+        self.requests.job_started(batch, now)
         if (bind_ns := self.policy.next_choice_ns(worker)) > now:
             self._sleep(worker, bind_ns)
         self._offer(worker)
@@ -255,31 +291,37 @@ class Scheduler:
         if batch.job is Job.DRAFT:
             batch.inputs = messages.as_drafted(batch.inputs, report.tokens)
             batch.workload = Workload.of(batch.job, batch.inputs)
+        for row in batch.rows if self.fleet.lag else ():
+            row.request.kv[batch.lane.role].unsaved = batch
         batch.lane.cost.observe(batch.workload, report.compute_ns)
         batch.lane.worker.busy_ns += report.compute_ns
         for waitlist in batch.awaited_in:
             waitlist.predecessor_finished(batch)
         self._to_progress |= batch.awaited_by
         self._wake(batch.lane.worker)
-        return self.requests.job_finished(batch, report, now)
+        return self._results.hear(now, batch, report)
 
-    def _retired(self, now: int, batch: Batch, report: messages.Retired) -> interface.JobRecord:
+    def _retired(self, now: int, batch: Batch, report: messages.Retired) -> list[Action]:
         lane = batch.lane
         lane.cost.write_back.observe(report.written)
         self.counters.d2h_bytes += report.written.nbytes
-        self._release(now, batch)
-        return interface.JobRecord(
+        self._release(now, batch, is_written=True)
+        if not self.records_batches:
+            return [*self._drained(lane.worker)]
+        record = interface.JobRecord(
             worker=lane.worker.index,
             role=lane.role,
-            rows=sum([bool(given.tokens) for given in batch.inputs]),
+            rows=sum([bool(each.tokens) for each in batch.inputs[: len(batch.decoding) or None]]),
             workload=batch.workload,
             stamps=report.stamps,
             restored_bytes=batch.restored_bytes,
             written_bytes=report.written.nbytes,
         )
+        return [record, *self._drained(lane.worker)]
 
-    def _release(self, now: int, batch: Batch) -> None:
+    def _release(self, now: int, batch: Batch, *, is_written: bool) -> None:
         lane = batch.lane
+        recurrent.release(batch, is_written=is_written)
         lane.worker.banks[batch.bank] = None
         del self._batches[batch.id]
         self._to_progress |= batch.awaited_by
@@ -289,4 +331,6 @@ class Scheduler:
         for row in batch.rows:
             if (kv := row.request.kv[lane.role]).writer is batch:
                 kv.writer = None
+            if kv.unsaved is batch:
+                kv.unsaved = None
         self.requests.job_retired(batch, now)

@@ -7,8 +7,8 @@ Meanwhile `KV.valid` is only what has been written back, which is all that a cra
 import dataclasses
 from collections.abc import Iterator, Mapping
 
-from nebulajax.kv.pages import pages_for
-from nebulajax.protocol.messages import DRAFT_CATCH_UP, Role
+from nebulajax.kv.pages import PAGE_TOKENS, pages_for
+from nebulajax.protocol.messages import Role
 from nebulajax.protocol.seats import MOST_STOPS, Changes, Grant, Join, Leave, Pages
 from nebulajax.sched.admission import Admission
 from nebulajax.sched.interface import Send
@@ -43,7 +43,8 @@ class SeatRun:
         self.joins: list[Join] = []
         self.grants: list[Grant] = []
         self.leaves: list[Leave] = []
-        self.depth, self.floor, self.chunk_tokens = 0, 0.0, self.target.limits.prefill_tokens
+        self.depth, self.chunk_tokens = 0, self.target.limits.prefill_tokens
+        self.floors, self.worth_verifying = (0.0, 0.0), 0.0
         self.scouting = self.rounds = self.written_bytes = self.unlearned_ns = 0
         self.guest: Request | None = None  # The latest that could have no seat.
 
@@ -93,24 +94,33 @@ class Seating:
             kv = request.kv[role]
             if (kv.copies[lane].valid if lane in kv.copies else 0) != kv.valid:
                 return False
+            # Only a batch can rebuild a recurrent state, or take a snapshot of it.
+            if lane.store.is_recurrent and (kv.marks or (kv.valid and kv.copies[lane].is_stale)):
+                return False
         seat = Seat(run, run.free[-1], request, lanes, drafts, dict.fromkeys(lanes, 0))
         for lane in lanes.values():
             self._residency.pin(request, lane)
         if not self.grant(seat, most):
             self._unpin(seat)
             return False
+        for role, lane in lanes.items():
+            request.kv[role].copies[lane].is_stale = False
         valid = {role: request.kv[role].valid for role in lanes}
+        rings = {role: lane.limits.ring_pages * PAGE_TOKENS for role, lane in lanes.items()}
         seat.awaited, seat.tend_at = self._admission.awaited_tokens(request), 0
-        unread = max(len(request.tokens) - min(valid.values()), DRAFT_CATCH_UP)
+        draft = lanes.get(Role.DRAFT, run.target).limits
+        unread = max(len(request.tokens) - min(valid.values()), draft.catch_up)
         join = Join(
             seat=seat.number,
             length=len(request.tokens),
-            tokens=[0, *request.tokens[-unread:]][-unread:],
+            tokens=request.tokens[-unread:],
+            draft_lag=draft.lag,
             max_length=request.max_length,
             valid=valid,
             awaited=seat.awaited,
             sampling=request.sampling,
             stop_token_ids=sorted(request.stop_token_ids),
+            ring_tokens={role: tokens for role, tokens in rings.items() if tokens},
         )
         run.joins.append(join)
         request.prefills_seated = True
@@ -180,14 +190,16 @@ class Seating:
         lists = run.joins, run.grants, run.leaves
         run.joins, run.grants, run.leaves = [], [], []
         chunks = run.target.limits.prefill_tokens, run.chunk_tokens
-        changes = Changes(next(self._numbers), run.number, *lists, run.depth, run.floor, chunks)
+        changes = Changes(next(self._numbers), run.number, *lists, run.depth, run.floors, chunks)
         return Send(run.worker.index, changes)
 
     def _reserve(self, seat: Seat, lengths: Mapping[Role, int]) -> bool:
         copies = {lane: seat.request.kv[role].copies[lane] for role, lane in seat.lanes.items()}
         wanted = {lane: pages_for(lengths.get(lane.role, 0)) for lane in copies}
-        if any(wanted[lane] - len(copy.pages) > lane.ledger.room for lane, copy in copies.items()):
-            return False
+        for lane, copy in copies.items():
+            leading, others = lane.ledger.missing(copy, wanted[lane])
+            if leading > lane.ledger.lead_room or others > lane.ledger.room:
+                return False
         if not self._admission.reserve(seat.request, lengths):
             return False
         for lane, copy in copies.items():
@@ -196,4 +208,4 @@ class Seating:
 
     def _unpin(self, seat: Seat) -> None:
         for role, lane in seat.lanes.items():
-            lane.ledger.unpin(seat.request.kv[role].copies[lane])
+            lane.ledger.unpin([seat.request.kv[role].copies[lane]])

@@ -22,7 +22,7 @@ from nebulajax.sched.interface import Settings
 from nebulajax.sched.pace import Pools, pace_of, tokens_per_round
 from nebulajax.sched.phase import Phase
 from nebulajax.sched.profile import Workload
-from nebulajax.sched.state import Batch, Request, Worker
+from nebulajax.sched.state import Batch, Request, Row, Worker
 
 _GAIN_TO_CHANGE = 1.01
 _GAIN_TO_START = 1.05  # Leaving depth 0 costs a prefill of all that the draft has missed.
@@ -43,6 +43,7 @@ class Speculation:
         self.settings, self.fleet = settings, fleet
         self._is_auto, self.most = settings.auto_depth, fleet.lanes[Role.TARGET][0].limits.depth
         self.lookup_depth = self.most if settings.lookup else 0
+        self.learns_from_each = self._is_auto or settings.lookup  # Else totals will do.
         self.depth = self.cap = 0
         self._drafts, self._lookups = DraftAcceptance(), LookupAcceptance()
         self._requests, self.context, self._idle_ns = 0, 0, 0.0
@@ -105,6 +106,14 @@ class Speculation:
         self._plain_jobs = 0 if self.depth else self._plain_jobs + jobs
         self.wants_scout = self._is_scout_due()
 
+    def round_ns(self, requests: int) -> int:
+        """A usual round of so many, on one worker of each pool."""
+        rows, job_ns = min(requests, self.pools.target_rows), self._job_ns
+        verify_ns = job_ns[Role.TARGET](Workload(Job.VERIFY, rows * (self.depth + 1), 1, 0))
+        return verify_ns + (
+            self.depth and job_ns[Role.DRAFT](Workload(Job.DRAFT, rows, self.depth, 0))
+        )
+
     def depth_for(self, request: Request, room: int) -> int:
         """The most to draft in the request's next round.
 
@@ -127,9 +136,11 @@ class Speculation:
         """For a request of which nothing is known."""
         return self._floor(_UNKNOWN)
 
-    def floor_for(self, request: Request) -> float:
+    def floors(self, rows: list[Row]) -> list[float]:
         """Decision 2, as `RowInput.floor`."""
-        return self._floor(request.guess)
+        if not self._is_auto:
+            return [0] * len(rows)
+        return [self._floor(row.request.guess) for row in rows]
 
     def _floor(self, guess: Guess) -> float:
         if not self._is_auto:
@@ -137,31 +148,43 @@ class Speculation:
         rate = min(self._drafts.rate, _HIGHEST_RATE)
         return rate ** (max(self.depth - 0.5, 0) / self._drafts.power(guess))
 
+    def worth_verifying(self, rows: int) -> float:
+        """Decision 3 for seats: the confidence at which a proposal pays for its time."""
+        if not (self._is_auto and self.depth and rows):
+            return 0
+        fewer, usual = (
+            self._job_ns[Role.TARGET](Workload(Job.VERIFY, rows * width, 1, 0))
+            for width in (self.depth, self.depth + 1)
+        )
+        tokens = tokens_per_round(self._drafts.rate, self._proposals)
+        chance = max(usual - fewer, 0) * tokens / max(self.round_ns(rows), 1)
+        return min(chance, self._drafts.rate) ** (1 / self._drafts.power(_UNKNOWN))
+
     def propose(self, batch: Batch) -> None:
         """Sets the proposals of a verify job's rows."""
-        if not (self._is_auto or self.lookup_depth):
-            for row in batch.rows:
+        if not self.learns_from_each:
+            for row in batch.decoding:
                 row.request.guess.proposals = row.request.guess.draft
             return
-        rows = [row for row in batch.rows if not row.request.is_masked]
+        rows = [row for row in batch.decoding if not row.request.is_masked]
         survivals = [self._gather(row.request, row.reach) for row in rows]
         if self._is_auto and any(survivals):
             context = sum([len(row.request.tokens) for row in rows])
-            counts = self._worth_verifying(survivals, batch, context)
+            counts = self._counts_to_verify(survivals, batch, context)
             for row, count in zip(rows, counts, strict=True):
                 row.request.guess.proposals = row.request.guess.proposals[:count]
 
     def observe(self, guess: Guess, committed: list[int]) -> None:
-        if guess.draft and not (self._is_auto or self.lookup_depth):
-            self._drafts.observe_first(guess.draft[0] == committed[0])
-        elif guess.draft:
+        if guess.draft:
             self._drafts.observe(guess, committed)
             guess.scouting = max(guess.scouting - 1, 0)
         if guess.match.tokens:
             self._lookups.observe(guess.match, committed)
 
-    def observe_many(self, accepted: int, rejected: int) -> None:
-        self._drafts.observe_many(accepted, rejected)
+    def observe_many(self, proposed: list[int], accepted: list[int]) -> None:
+        """Given each request's counts in one round."""
+        if any(proposed):
+            self._drafts.observe_many(sum(accepted), sum(map(operator.lt, accepted, proposed)))
 
     def _is_worth_catching_up(self, request: Request, room: int) -> bool:
         """A request that is near its end cannot earn back a long prefill of the draft."""
@@ -204,17 +227,18 @@ class Speculation:
         guess.proposals = guess.match.tokens
         return alone
 
-    def _worth_verifying(
+    def _counts_to_verify(
         self, survivals: list[list[float]], batch: Batch, context: int
     ) -> list[int]:
         """Decision 3: how many of each row's proposals."""
-        rows = len(survivals)
+        rows, role = len(survivals), Role.TARGET
+        riding = sum([row.reach - row.request.kv[role].valid for row in batch.prefilling])
         ranked = sorted([(-each, row) for row, own in enumerate(survivals) for each in own])
         tokens = list(itertools.accumulate([-each for each, _ in ranked], initial=float(rows)))
 
         def rate(taken: int) -> float:
-            verify_ns = batch.lane.cost.job_ns(Workload(Job.VERIFY, rows + taken, 1, context))
-            return tokens[taken] / (self._idle_ns + max(verify_ns, 1))
+            workload = Workload(Job.VERIFY, rows + taken + riding, 1, context)
+            return tokens[taken] / (self._idle_ns + max(batch.lane.cost.job_ns(workload), 1))
 
         step = -(-len(ranked) // _TRIM_STEPS)
         counts = [0] * rows

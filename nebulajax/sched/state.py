@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+from typing import Any
+
+import msgspec
 
 from nebulajax.kv.banks import BANKS
 from nebulajax.kv.prefixes import SharedPages
+from nebulajax.kv.snapshots import Snapshot, Snapshots
 from nebulajax.protocol.messages import STAGES, Job, Role, RowInput, Sampling, Scored
 from nebulajax.sched.acceptance import Guess
 from nebulajax.sched.cost import CostModel
@@ -29,6 +33,7 @@ class KV:
     valid: int = 0  # Later positions may be written, but hold rejected proposals.
     version: int = 0  # The last batch to write.
     writer: Batch | None = None  # That batch, until its write-back ends.
+    unsaved: Batch | None = None  # For a head: the last that has finished, until the same.
     copies: dict[Lane, Copy[Request]] = dataclasses.field(default_factory=dict)
     current: Lane | None = None  # Whose copy is, or is about to be, up to date.
     assigned: Lane | None = None  # Set by a policy under which requests never move.
@@ -36,6 +41,10 @@ class KV:
     waitlist: Waitlist[Request, Batch] | None = None  # Where the request waits for this model.
     prefilling: bool = False
     strikes: int = 0  # Workers that died in its jobs, since its last whole round.
+    # These three are a recurrent model's.
+    marks: tuple[int, ...] = ()  # The positions in its prompt that are to have a snapshot.
+    saved_at: int = 0
+    passing: Snapshot | None = None  # Its latest, if it is of no use to others.
 
     def roll_back(self, length: int) -> None:
         if self.valid > length:
@@ -87,9 +96,7 @@ class Request:
     resumed_ns: int = 0
 
     def enter(self, phase: Phase) -> None:
-        """The one place where its phase changes. Only `Requests` calls it."""
-        assert phase in SUCCESSORS[self.phase], f"a request went {self.phase!r} to {phase!r}"
-        self.phase, self.is_masked = phase, phase >= Phase.SUSPENDED
+        enter_all([self], phase)
 
     def direct(self, role: Role, store: Store | None) -> None:
         """Says where one model's KV belongs. It counts there from now on."""
@@ -109,12 +116,22 @@ class Request:
         return len(self.tokens) == extras.prompt_length
 
 
-@dataclasses.dataclass(slots=True, eq=False)
-class Row:
+def enter_all(requests: list[Request], phase: Phase) -> None:
+    """The one place where a phase changes. Only `Requests` calls it."""
+    is_masked = phase >= Phase.SUSPENDED
+    for request in requests:
+        assert phase in SUCCESSORS[request.phase], f"a request went {request.phase!r} to {phase!r}"
+        request.phase, request.is_masked = phase, is_masked
+
+
+_NO_COPY: Any = None
+
+
+class Row(msgspec.Struct, eq=False):
     request: Request
     predecessor: Batch | None
     reach: int
-    copy: Copy[Request] = dataclasses.field(init=False)  # Once its batch is frozen.
+    copy: Copy[Request] = _NO_COPY  # Until its batch is frozen.
 
 
 class BatchState(enum.IntEnum):
@@ -125,21 +142,28 @@ class BatchState(enum.IntEnum):
     FINISHED = enum.auto()
 
 
-@dataclasses.dataclass(slots=True, eq=False, kw_only=True)
+@dataclasses.dataclass(slots=True, eq=False)
 class Batch:
     id: int
     job: Job
     lane: Lane
     bank: int
-    rows: list[Row]
+    decoding: list[Row]
+    prefilling: list[Row]  # All of a prefill job's rows, or those that ride in a verify job.
+    rows: list[Row] = dataclasses.field(init=False)  # Both.
     state: BatchState = BatchState.FROZEN
     inputs: list[RowInput] = dataclasses.field(default_factory=list)
     workload: Workload = dataclasses.field(init=False)
     end_ns: int = 0  # Predicted (Eq. 4), and observed once it finishes.
     write_back_ns: int = 0  # Predicted (Eq. 9).
     restored_bytes: int = 0
+    loads: list[Snapshot] = dataclasses.field(default_factory=list)
+    saves: list[tuple[Snapshot, KV | None]] = dataclasses.field(default_factory=list)
     awaited_in: dict[Waitlist[Request, Batch], None] = dataclasses.field(default_factory=dict)
     awaited_by: dict[Batch, None] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.rows = self.decoding + self.prefilling
 
 
 def _waitlists_for(role: Role) -> dict[Job, Waitlist[Request, Batch]]:
@@ -152,6 +176,8 @@ class Store:
     def __init__(self, role: Role, spec: StoreSpec) -> None:
         self.role, self.host = role, spec.host
         self.pages = SharedPages(spec.pages, spec.cached_pages)
+        self.snapshots, self.is_recurrent = Snapshots(spec.snapshots), False
+        self.lag = 0  # As in `Limits`.
         self.shares_prefixes = spec.cached_pages > 0
         self.waitlists = _waitlists_for(role)  # For its requests that are at home on no worker.
         self.waiting = dict.fromkeys(self.waitlists, 0)  # In those, and in its lanes' waitlists.
@@ -172,7 +198,11 @@ class Lane:
         self.worker, self.store, self.role, self.limits = worker, store, store.role, spec.limits
         self.profile = spec.profile
         self.cost = CostModel(spec.profile)
-        self.ledger = Ledger[Request](spec.limits.pages)
+        self.chunk_tokens = spec.limits.prefill_tokens  # Of prefill, in its next batch.
+        self.ledger = Ledger[Request](
+            spec.limits.pages, spec.limits.lead_pages, spec.limits.lead_capacity
+        )
+        store.is_recurrent, store.lag = spec.limits.is_recurrent, spec.limits.lag
         self.waitlists = _waitlists_for(self.role)  # For the requests that are at home here.
 
     @property
@@ -193,6 +223,12 @@ class Worker:
         self.cohort: dict[Request, int] = {}  # If it has one: each member's pages.
         self.busy_ns = 0
         self.asleep_until_ns = 0  # Its next batch is not to be bound yet.
+
+    @property
+    def turns(self) -> list[tuple[Lane, Job]]:
+        """Its jobs, in the order in which they take turns."""
+        stages = [(lane, STAGES[role]) for role, lane in self.lanes.items()]
+        return [(lane, Job.PREFILL) for lane, _ in stages] + stages
 
     @property
     def can_prepare(self) -> bool:

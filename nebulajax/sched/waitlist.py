@@ -1,6 +1,7 @@
 """The requests that wait for one job: the paper's request pool."""
 
 import collections
+import itertools
 from collections.abc import Iterator
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -43,6 +44,17 @@ class Waitlist(Generic[RequestT, BatchT]):
         for batch in sorted(self._early, key=lambda batch: batch.end_ns):
             for request in self._early[batch]:
                 yield Waiting(request, batch, batch.end_ns)
+
+    def first(self, count: int) -> list[Waiting[RequestT, BatchT]]:
+        """In the same order, and quicker."""
+        ready = itertools.islice(self._ready.items(), count)
+        found: list[Waiting[RequestT, BatchT]] = [
+            Waiting(request, None, since) for request, since in ready
+        ]
+        for batch in sorted(self._early, key=lambda batch: batch.end_ns):
+            early = itertools.islice(self._early[batch], count - len(found))
+            found += [Waiting(request, batch, batch.end_ns) for request in early]
+        return found
 
     def add(self, request: RequestT, now: int, predecessor: BatchT | None = None) -> None:
         """`predecessor` must have started, or two frozen batches could wait on each other."""

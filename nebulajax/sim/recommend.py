@@ -2,14 +2,18 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from nebulajax.config import Config
+from msgspec.structs import replace
+
+from nebulajax.config import Config, check_options
 from nebulajax.errors import ConfigError
-from nebulajax.hardware.cards import CPU, GIB
+from nebulajax.hardware.cards import CARDS, CPU, GIB, Card
 from nebulajax.hardware.discovery import Machine, usable_cores
 from nebulajax.kv.pages import PAGE_TOKENS
+from nebulajax.planning.choice import span_of, usual_draft
 from nebulajax.planning.models import open_models
 from nebulajax.planning.profiles import FILE_VERSION, profile_of
 from nebulajax.protocol.messages import Role
@@ -17,6 +21,8 @@ from nebulajax.sched.pace import Pools, pace_of, tokens_per_round
 from nebulajax.sched.profile import Profile
 from nebulajax.sim.run import simulate
 from nebulajax.sim.scenario import Scenario
+
+_log = logging.getLogger(__name__)
 
 _DEPTHS = (1, 2, 3, 4, 6, 8)
 _PER_MODE = 3
@@ -70,7 +76,9 @@ def _candidates(workload: Scenario, devices: int) -> Iterator[Scenario]:
     splits = [("colocated", 0, devices), *(("pooled", m, devices - m) for m in range(1, devices))]
     splits += [("paired", devices // 2, devices // 2)] * (devices > 1)
     splits = [each for each in splits if workload.hosts == 1 or each[0] == "pooled"]
-    for (mode, drafts, targets), depth in itertools.product(splits, _DEPTHS):
+    for (mode, drafts, targets), depth in itertools.product(
+        splits, [each for each in _DEPTHS if each <= (workload.profile.draft.most_depth or each)]
+    ):
         for rows, draft_rows in itertools.product(
             batches(Role.TARGET, depth + 1), batches(Role.DRAFT, 1)
         ):
@@ -111,26 +119,49 @@ def _estimate(scenario: Scenario) -> float:
     return rounds_per_ns * tokens_per_round(scenario.acceptance, depth)
 
 
+def profile_on_cards(
+    options: Mapping[str, Any], cards: Sequence[str], devices: int
+) -> tuple[Profile, dict[str, Any]]:
+    """Calculated from a model's `config.json` alone. Also gives the options that it added."""
+    if len(set(cards)) > 1 or not (card := CARDS.get(cards[0])):
+        raise ConfigError(f"--cards takes one kind of {', '.join(CARDS)}.")
+    given = check_options({**options, "load_format": "dummy", "platform": card.platform})
+    target = open_models(replace(Config(**given), draft_model=None))[Role.TARGET]
+    if (span := span_of(target.weight_bytes, card.memory_bytes)) > devices:
+        raise ConfigError(f"{given['model']} needs {span} such cards; raise --devices.")
+    added: dict[str, Any] = {"draft_model": given.get("draft_model") or usual_draft(given["model"])}
+    if span > 1:  # The simulator's devices are all alike.
+        _log.warning("The model spans %d cards, so only plain decoding is planned.", span)
+        added = {"draft_model": None, "target_devices": span}
+    config = replace(Config(**given), **added)
+    profile = _calculated(config, card, span)
+    return profile, {name: value for name, value in added.items() if value}
+
+
+def _calculated(config: Config, card: Card, span: int = 1) -> Profile:
+    models = {role: profile_of(config, role, m, card) for role, m in open_models(config).items()}
+    return Profile(
+        version=FILE_VERSION,
+        device=card.name,
+        memory_bytes=int(config.gpu_memory_utilization * card.memory_bytes) * span,
+        target=models[Role.TARGET],
+        draft=models.get(Role.DRAFT),
+    )
+
+
 def planned_options(config: Config, machine: Machine) -> dict[str, Any]:
     """For `mode=auto`: the winner but for its depth, which the scheduler chooses better."""
     smallest = min(machine.devices, key=lambda device: device.free_bytes, default=None)
     card = smallest.card if smallest and config.platform != "cpu" else CPU
-    models = {role: profile_of(config, role, m, card) for role, m in open_models(config).items()}
+    profile, devices = _calculated(config, card), len(machine.devices)
     if config.platform == "cpu":
-        each_bytes = sum(model.weight_bytes for model in models.values()) + _CPU_WORKER_BYTES
+        models = filter(None, [profile.target, profile.draft])
+        each_bytes = sum(model.weight_bytes for model in models) + _CPU_WORKER_BYTES
         by_cores = len(usable_cores()) // config.worker_cores if config.worker_cores else 1
         devices = max(min(by_cores, machine.free_host_bytes // each_bytes), 1)
-        memory_bytes = machine.free_host_bytes // devices
-    else:
-        devices = len(machine.devices)
-        memory_bytes = int(config.gpu_memory_utilization * card.memory_bytes)
-    profile = Profile(
-        version=FILE_VERSION,
-        device=config.platform,
-        memory_bytes=memory_bytes,
-        target=models[Role.TARGET],
-        draft=models.get(Role.DRAFT) if config.depth and config.draft_workers else None,
-    )
+        profile = replace(profile, memory_bytes=machine.free_host_bytes // devices)
+    if not (config.depth and config.draft_workers):
+        profile = replace(profile, draft=None)
     requests = config.planned_requests or _REQUESTS_A_DEVICE * devices
     workload = Scenario(profile=profile, transfers="profiled", requests=requests)
     try:

@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from nebulajax.config import MAX_DEPTH
+from nebulajax.config import STEPWISE_DEPTH
 from nebulajax.errors import ConfigError
 from nebulajax.kv.banks import BANKS
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
@@ -79,7 +79,7 @@ class Scenario:
     def lanes(self, held: tuple[Role, ...], host: int) -> dict[Role, LaneSpec]:
         context = self.prompt_tokens + self.max_tokens
         rows = modes.batch_rows(self.mode, self.max_draft_batch, self.max_target_batch)
-        depth = MAX_DEPTH if self.depth == "auto" else self.depth
+        depth = STEPWISE_DEPTH if self.depth == "auto" else self.depth
         # Twice over, as a request that has ended holds its pages a little longer.
         all_pages = 2 * self.requests * (pages_for(context) + 1)
         pages = all_pages if self.transfers == "ideal" else self.device_pages(held)

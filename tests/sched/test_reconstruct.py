@@ -49,7 +49,8 @@ def running(worker, end_ms, rows=0):
         job=Job.DRAFT,
         lane=worker.lanes[Role.TARGET],
         bank=0,
-        rows=held,
+        decoding=held,
+        prefilling=[],
         state=BatchState.STARTED,
         end_ns=end_ms * MS,
     )
@@ -71,7 +72,7 @@ def batch_of(worker, waiting, interval_ms=10, slack_ms=3):
     for each, ready_ms in waiting:
         each.kv[Role.TARGET].store = store
         predecessor = running(worker, ready_ms) if ready_ms * MS > NOW else None
-        scheduler.residency.enter(each, Role.TARGET, Job.VERIFY, ready_ms * MS, predecessor)
+        scheduler.residency.enter([each], Role.TARGET, Job.VERIFY, ready_ms * MS, predecessor)
     return [
         row.request.id
         for row in scheduler.policy.choose(NOW, worker.lanes[Role.TARGET], Job.VERIFY).rows

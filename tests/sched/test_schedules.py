@@ -67,12 +67,3 @@ def test_on_the_cpu_admission_stops_at_what_stays_resident_but_not_below_a_batch
     cluster.at(MS, lambda: active.extend(cluster.scheduler.admission.active))
     counters = cluster.run().scheduler.counters
     assert len(active) == at_once and (counters.h2d_bytes == 0) == (pages > 8)
-
-
-def test_a_long_prefill_takes_turns_with_a_running_stream():
-    cluster = Cluster(settings(drafts=0, prefill_tokens=8))
-    cluster.submit(0, submit(0, [1], 100))
-    cluster.submit(30 * MS, submit(1, [2] * 100, 1))
-    sent = [send.command for send in cluster.run().sent]
-    jobs = "".join(each.job[0] for each in sent if isinstance(each, Prepare))
-    assert jobs.count("p") == 1 + 13 and "pp" not in jobs

@@ -112,16 +112,6 @@ def test_lookup_saves_rounds_on_repetitive_text_with_no_draft(auto_depth):
     assert cluster.scheduler.counters.rounds < 80
 
 
-def test_on_shared_cores_a_stream_waits_for_one_prefill_chunk_at_most():
-    chosen = settings(variant="pooled:resident", prefill_tokens=8, features={"shared_cores": True})
-    cluster = Cluster(chosen, agreement=0, job_ms={Job.DRAFT: 30})
-    cluster.submit(0, submit(0, [1], 100))
-    cluster.submit(100 * MS, submit(1, [2] * 100, 1))
-    sent = [send.command for send in cluster.run().sent]
-    jobs = "".join(s.job[0] for s in sent if isinstance(s, Prepare) and s.role is Role.TARGET)
-    assert jobs.count("p") == 1 + 13 and "pp" not in jobs
-
-
 def test_on_shared_cores_requests_that_arrive_apart_are_verified_together():
     def verified_rows(shared_cores):
         features = {"shared_cores": shared_cores}

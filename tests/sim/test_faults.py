@@ -6,7 +6,7 @@ import pytest
 
 from nebulajax.kv.banks import BankState
 from nebulajax.protocol.messages import Job
-from nebulajax.sched import admission, recovery, requests, scheduler, state
+from nebulajax.sched import admission, recovery, scheduler, state
 from nebulajax.sim.faults.cluster import Cluster
 from nebulajax.sim.faults.fake import FakeWorker
 from nebulajax.sim.faults.schedules import VARIANTS, run_schedule, settings, submit
@@ -23,8 +23,14 @@ def test_random_faults_break_no_invariant():
             raise
     wanted = {f"crashes while {each.name}" for each in BankState} | set(VARIANTS)
     wanted |= {"preemptions", "cached tokens", "cancellations", "killers stopped", "not finite"}
+    wanted |= {"snapshots loaded", "features read"}
     wanted |= {"lost hosts", "moves copied", "moves recomputed", "added workers", "drained workers"}
     assert wanted <= seen.keys()
+
+
+@pytest.mark.parametrize("seed", [66475, 71916])
+def test_a_head_stays_on_its_targets_host(seed):
+    assert not run_schedule(seed).seen["lost hosts"]
 
 
 def test_a_seed_replays_its_schedule():
@@ -68,15 +74,8 @@ def free_pages_before_their_copy_ends(monkeypatch):
 
 
 def roll_back_one_token_too_few(monkeypatch):
-    accept = requests.Requests._accept  # noqa: SLF001
-
-    def faulty(self, request, chosen):
-        valid = request.kv["draft"].valid
-        tokens = accept(self, request, chosen)
-        request.kv["draft"].valid = min(valid, len(request.tokens) + len(tokens))
-        return tokens
-
-    monkeypatch.setattr(requests.Requests, "_accept", faulty)
+    roll_back = state.KV.roll_back
+    monkeypatch.setattr(state.KV, "roll_back", lambda kv, length: roll_back(kv, length + 1))
 
 
 @pytest.mark.parametrize(
@@ -153,9 +152,9 @@ def test_requests_move_to_an_idle_host_by_the_cheaper_way(bytes_per_ns, way):
     stores, loads = cluster.scheduler.fleet.stores.values(), []
     cluster.at(400 * MS, loads.extend, (len(store.requests) for store in stores))
     counters = cluster.run().scheduler.counters
-    assert (
-        0 < getattr(counters, f"moves_{way}") == counters.moves_copied + counters.moves_recomputed
-    )
+    # A request with hardly any KV is quicker to recompute than to copy, on any network.
+    assert 2 * getattr(counters, f"moves_{way}") > counters.moves_copied + counters.moves_recomputed
+    assert (counters.network_bytes > 0) == (way == "copied")
     assert loads == [2, 2]
 
 

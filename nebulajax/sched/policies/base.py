@@ -4,14 +4,15 @@ from typing import NamedTuple
 
 import msgspec
 
-from nebulajax.kv.pages import pages_for
+from nebulajax.kv.pages import PAGE_TOKENS, pages_for
 from nebulajax.protocol.messages import Job, Role
 from nebulajax.sched.fleet import Fleet
 from nebulajax.sched.interface import Settings
 from nebulajax.sched.speculation import Speculation
 from nebulajax.sched.state import SUSPECT_STRIKES, Lane, Request, Row, Worker
+from nebulajax.sched.waitlist import Waiting
 
-_LONG_PROMPT = 128  # Beyond it, attention makes a chunk slower, and streams wait for many chunks.
+_PREFILL = Job.PREFILL  # Python 3.11 takes as long to look a member up as to make three calls.
 
 
 class Decision(NamedTuple):
@@ -42,6 +43,7 @@ class Need(msgspec.Struct, gc=False):
 
     reach: int
     pages: int
+    lead_pages: int
     prefill_tokens: int
     restore_tokens: int
     alone: bool = False  # It may be what kills workers, which only a batch of its own can show.
@@ -54,22 +56,26 @@ def missing_tokens(request: Request, lane: Lane) -> int:
 
 
 def need_of(request: Request, lane: Lane, job: Job) -> Need:
-    kv, limits = request.kv[lane.role], lane.limits
-    reach, prefill_tokens = min(request.reach, limits.context), 0
-    if job is Job.PREFILL:
+    kv, context = request.kv[lane.role], lane.limits.context
+    reach = request.reach + lane.limits.block
+    reach, prefill_tokens = reach if reach < context else context, 0
+    if job is _PREFILL:
         # The draft leaves the last token to its first draft job, which needs one to feed.
         goal = len(request.tokens) - (lane.role is Role.DRAFT)
-        smaller = kv.valid >= _LONG_PROMPT and limits.long_prefill_tokens
-        reach = min(goal, kv.valid + (smaller or limits.prefill_tokens))
+        reach = min(goal, kv.valid + lane.chunk_tokens)
+        if kv.marks:
+            reach = min([reach, *(mark for mark in kv.marks if mark > kv.valid)])
         prefill_tokens = reach - kv.valid
     copy, pages, alone = kv.copies.get(lane), pages_for(reach), kv.strikes >= SUSPECT_STRIKES
     if copy is None:
-        return Need(reach, pages, prefill_tokens, kv.valid, alone)
-    if (held := len(copy.pages)) > pages:
-        pages = held
-    if copy.pins:
-        pages -= held
-    return Need(reach, pages, prefill_tokens, kv.valid - copy.valid, alone)
+        leading, others = lane.ledger.split(pages)
+    elif copy.pins:
+        leading, others = lane.ledger.missing(copy, pages)
+    else:
+        leading, others = lane.ledger.split(max(pages, len(copy.pages)))
+    return Need(
+        reach, others, leading, prefill_tokens, kv.valid - (copy.valid if copy else 0), alone
+    )
 
 
 class Fit:
@@ -79,7 +85,7 @@ class Fit:
         self.rows: list[Row] = []
         self.pages = self.prefill_tokens = self.restore_tokens = 0
         self._room, self._free_rows = lane.ledger.room, lane.free_rows
-        self._token_limit = lane.limits.prefill_tokens
+        self._token_limit, self._lead_room = lane.chunk_tokens, lane.ledger.lead_room
 
     @property
     def is_full(self) -> bool:
@@ -89,13 +95,35 @@ class Fit:
         return (
             len(self.rows) < self._free_rows
             and self.pages + need.pages <= self._room
+            and need.lead_pages <= self._lead_room
             and self.prefill_tokens + need.prefill_tokens <= self._token_limit
             and not (need.alone and self.rows)
         )
 
+    def add_if_resident(self, lane: Lane, due: list[Waiting]) -> bool:
+        """Decoding rows, in order. False if any needs a restore, an eviction or to run alone."""
+        role, limits, rows, growth = lane.role, lane.limits, [], 0
+        block, context, lead_pages = limits.block, limits.context, limits.lead_pages
+        for waiting in due:
+            kv, reach = waiting.request.kv[role], waiting.request.reach + block
+            if kv.current is not lane or kv.strikes or (copy := kv.copies[lane]).valid != kv.valid:
+                return False
+            if reach > context:
+                reach = context
+            if reach > (held := len(copy.pages)) * PAGE_TOKENS:
+                if held < lead_pages:
+                    return False
+                growth += pages_for(reach) - held
+            rows.append(Row(waiting.request, waiting.predecessor, reach))
+        if growth > lane.ledger.pages.free:
+            return False
+        self.rows = rows[: max(self._free_rows, 0)]
+        return True
+
     def add(self, row: Row, need: Need) -> None:
         self.rows.append(row)
         self.pages += need.pages
+        self._lead_room -= need.lead_pages
         self.prefill_tokens += need.prefill_tokens
         self.restore_tokens += need.restore_tokens
         if need.alone:

@@ -16,7 +16,8 @@ reads the target's weights again. So there a verify job waits until it is full o
 import bisect
 import collections
 import itertools
-from collections.abc import Iterable, Iterator
+import operator
+from collections.abc import Iterator
 
 from nebulajax.protocol.messages import STAGES, Job, Role
 from nebulajax.sched.cost import Link
@@ -33,6 +34,7 @@ _PATIENCE = 64  # A batch always waits its own time over this for late rows,
 _GAIN = 1.4  # and up to the slack if that raises its rows a second by this factor.
 _SPARE = 1.2
 _MARGIN_NS = 7_000_000  # For planning, the messages, and Python's 5 ms turns between threads.
+_READY_NS = operator.attrgetter("ready_ns")
 _PEERS = 16  # The most other workers to look at for one batch.
 
 
@@ -57,29 +59,19 @@ class ResidentPolicy(Policy):
             return None
         times = sorted([waiting.ready_ns for waiting in candidates])[: lane.limits.batch_rows]
         start_ns = max(free_ns, times[0])
-        slack_ns = self.settings.slack_ns
-        if self._has_spare_capacity(lane.role):  # Small batches only make the next ones larger.
+        slack_ns, has_late_rows = self.settings.slack_ns, times[-1] > start_ns + job_ns // _PATIENCE
+        # Small batches only make the next ones larger.
+        if has_late_rows and self._has_spare_capacity(lane.role):
             slack_ns = min(slack_ns, job_ns // _PATIENCE)
         last_ns = _worth_waiting_until(times, start_ns, job_ns, slack_ns)
-        # What a prefill restores is mostly a cached prefix, which must not count against it.
-        weight = 0 if job is Job.PREFILL else _RESTORE_WEIGHT * link.token_ns
-        ranked = [waiting for waiting in candidates if waiting.ready_ns <= last_ns]
-        ranked.sort(key=lambda each: each.ready_ns + weight * missing_tokens(each.request, lane))
-
-        fit = Fit(lane)
-        for waiting in ranked:
-            need = need_of(waiting.request, lane, job)
-            is_cheap = not (need.restore_tokens and fit.rows) or _is_worth_restoring(
-                need.restore_tokens, now - waiting.ready_ns, fit, link, start_ns - now, job_ns
-            )
-            if is_cheap and fit.allows(need):
-                fit.add(Row(waiting.request, waiting.predecessor, need.reach), need)
-                if waiting.ready_ns > start_ns:
-                    start_ns = waiting.ready_ns
-                if fit.is_full:
-                    break
-            elif not fit.rows:
-                return Decision([])  # Wait for room for the head, or it could starve.
+        due, fit = [each for each in candidates if each.ready_ns <= last_ns], Fit(lane)
+        due.sort(key=_READY_NS)
+        if job is not Job.PREFILL and fit.add_if_resident(lane, due):
+            start_ns = max(start_ns, due[len(fit.rows) - 1].ready_ns)
+        else:
+            start_ns = _weigh_restores(now, lane, job, due, fit, start_ns, job_ns)
+        if not fit.rows and not fit.is_full:
+            return Decision([])  # Wait for room for the head, or it could starve.
 
         restore_ns, usual_ns = link.time_ns(fit.restore_tokens), self._restore_ns[lane.worker]
         bind_ns = start_ns - restore_ns - _MARGIN_NS
@@ -88,9 +80,9 @@ class ResidentPolicy(Policy):
             soon_ns = max(start_ns - usual_ns - _MARGIN_NS, now + usual_ns // 8 + _MARGIN_NS // 8)
             return Decision([], retry_ns=min(bind_ns, soon_ns))
         self._restore_ns[lane.worker] = max(restore_ns, usual_ns * 15 // 16)
-        return Decision(
-            fit.rows, max(start_ns, now + restore_ns) + self._job_ns(lane, job, len(fit.rows))
-        )
+        if len(fit.rows) < lane.limits.batch_rows:
+            job_ns = self._job_ns(lane, job, len(fit.rows))
+        return Decision(fit.rows, max(start_ns, now + restore_ns) + job_ns)
 
     def _holds(self, lane: Lane, job: Job) -> bool:
         latest = lane.worker.latest
@@ -98,17 +90,23 @@ class ResidentPolicy(Policy):
             return bool(latest and latest.job is job and latest.state < BatchState.FINISHED)
         if lane.store.waiting[job] >= lane.limits.batch_rows:
             return False
-        drafts = [batch for each in self._lanes[Role.DRAFT] for batch in each.worker.banks]
-        running = [latest, *(b for b in drafts if b and b.job is Job.DRAFT)]
-        is_busy = any(batch and batch.state < BatchState.FINISHED for batch in running)
-        return is_busy or any(each.store.waiting[Job.DRAFT] for each in self._lanes[Role.DRAFT])
+        if latest and latest.state < BatchState.FINISHED:
+            return True
+        return any(
+            each.store.waiting[Job.DRAFT]
+            or any(
+                b and b.job is Job.DRAFT and b.state < BatchState.FINISHED
+                for b in each.worker.banks
+            )
+            for each in self._lanes[Role.DRAFT]
+        )
 
     def _job_ns(self, lane: Lane, job: Job, rows: int) -> int:
         """Roughly, as the rows' inputs are not known yet."""
         depth = self.speculation.depth
         if job is Job.DRAFT:
             return lane.cost.job_ns(Workload(job, rows, max(depth, 1), 0))
-        tokens = lane.limits.prefill_tokens if job is Job.PREFILL else rows * (depth + 1)
+        tokens = lane.chunk_tokens if job is Job.PREFILL else rows * (depth + 1)
         return lane.cost.job_ns(Workload(job, tokens, 1, 0))
 
     def _has_spare_capacity(self, role: Role) -> bool:
@@ -125,13 +123,11 @@ class ResidentPolicy(Policy):
         """The lane's own requests, those with no home, and those that others would keep waiting."""
         limit, slack_ns = lane.limits.batch_rows, self.settings.slack_ns
         prompt_ns = free_ns + job_ns // _PATIENCE
-        found = [
-            waiting
-            for waitlist in (lane.waitlists[job], lane.store.waitlists[job])
-            for waiting in _earliest(waitlist, limit, free_ns, slack_ns)
-        ]
+        found = _earliest(lane.waitlists[job].first(limit), free_ns, slack_ns)
+        found += _earliest(lane.store.waitlists[job].first(limit), free_ns, slack_ns)
+        if len(peers := lane.store.lanes) == 1:
+            return found
         lacking = limit - sum([waiting.ready_ns <= prompt_ns for waiting in found])
-        peers = lane.store.lanes
         for _ in range(min(len(peers), _PEERS)):
             self._turns[lane.store] += 1
             if (peer := peers[-self._turns[lane.store] % len(peers)]) is lane:
@@ -139,12 +135,34 @@ class ResidentPolicy(Policy):
             if lacking <= 0 and not _is_behind(peer, found[0].ready_ns - job_ns, job):
                 break
             spare = _spare(peer, lane, job, free_ns, job_ns)
-            taken = list(_earliest(spare, max(lacking, limit // 8 + 1), free_ns, slack_ns))
+            most = max(lacking, limit // 8 + 1)
+            taken = _earliest(list(itertools.islice(spare, most)), free_ns, slack_ns)
             found += taken
             lacking -= sum([waiting.ready_ns <= prompt_ns for waiting in taken])
             if lacking <= 0:
                 break
         return found
+
+
+def _weigh_restores(
+    now: int, lane: Lane, job: Job, due: list[Waiting], fit: Fit, start_ns: int, job_ns: int
+) -> int:
+    """Fills `fit` by rules 1 and 3. Returns when the batch can start."""
+    link = lane.cost.restore
+    # What a prefill restores is mostly a cached prefix, which must not count against it.
+    weight = 0 if job is Job.PREFILL else _RESTORE_WEIGHT * link.token_ns
+    ranked = [(waiting, need_of(waiting.request, lane, job)) for waiting in due]
+    ranked.sort(key=lambda each: each[0].ready_ns + weight * each[1].restore_tokens)
+    for waiting, need in ranked:
+        is_cheap = not (need.restore_tokens and fit.rows) or _is_worth_restoring(
+            need.restore_tokens, now - waiting.ready_ns, fit, link, start_ns - now, job_ns
+        )
+        if is_cheap and fit.allows(need):
+            fit.add(Row(waiting.request, waiting.predecessor, need.reach), need)
+            start_ns = max(start_ns, waiting.ready_ns)
+        elif fit.is_full or not fit.rows:
+            break
+    return start_ns
 
 
 def _is_worth_restoring(
@@ -170,16 +188,10 @@ def _worth_waiting_until(times: list[int], start_ns: int, job_ns: int, slack_ns:
     return last_ns
 
 
-def _earliest(
-    waiting: Iterable[Waiting], count: int, free_ns: int, slack_ns: int
-) -> Iterator[Waiting]:
-    """Up to `count`, for as long as they could share a batch with the first."""
-    last_ns = None
-    for each in itertools.islice(waiting, count):
-        last_ns = last_ns or max(free_ns, each.ready_ns) + slack_ns
-        if each.ready_ns > last_ns:
-            return
-        yield each
+def _earliest(waiting: list[Waiting], free_ns: int, slack_ns: int) -> list[Waiting]:
+    """Those that could share a batch with the first."""
+    last_ns = max(free_ns, waiting[0].ready_ns) + slack_ns if waiting else 0
+    return [each for each in waiting if each.ready_ns <= last_ns]
 
 
 def _is_behind(lane: Lane, since_ns: int, job: Job) -> bool:

@@ -16,12 +16,14 @@ from nebulajax.protocol import messages
 from nebulajax.protocol.messages import Copied, Input, Job, Prepare, Role
 from nebulajax.protocol.traffic import Command
 from nebulajax.sched.interface import LaneSpec, Submit
+from nebulajax.sim.faults.fake_leads import RingedMemory, State
 from nebulajax.sim.faults.fake_seats import FakeSeats
 from nebulajax.sim.faults.world import Memory, World
 from nebulajax.worker import control, rounds
 
 VOCAB = 40
 _CONFIDENCE = 0.6
+_FLUSH_LIMITS = rounds.FlushLimits(), rounds.FlushLimits(40, 3), rounds.FlushLimits(8, 0)
 
 Task = Iterator[int]  # Yields the nanoseconds to wait.
 
@@ -45,6 +47,12 @@ def plain_decoding(request: Submit) -> list[int]:
     return output
 
 
+def _cache_for(limits: messages.Limits) -> Memory:
+    return (
+        RingedMemory(limits) if limits.ring_pages else Memory(limits.lead_capacity + limits.pages)
+    )
+
+
 class FakeWorker:
     """One process: a restarted worker is another."""
 
@@ -54,17 +62,22 @@ class FakeWorker:
         self.world, self.crash, self.index, self.lanes = world, crash, index, lanes
         self.host = next(iter(lanes.values())).store.host
         self.control = control.WorkerControl()
+        self.control.rounds.limits = _FLUSH_LIMITS[world.seed % len(_FLUSH_LIMITS)]
         self.held: dict[int, Prepare] = {}  # By bank.
         self.is_running = self.is_connected = True
         self.crashes_in: BankState | None = None
         self.inbound_ns = self.outbound_ns = 0
         self._stores = {role: world.store(role, spec.store) for role, spec in lanes.items()}
-        self._caches = {role: Memory(spec.limits.pages) for role, spec in lanes.items()}
+        self._caches = {role: _cache_for(spec.limits) for role, spec in lanes.items()}
+        self._unsaved: dict[int, dict[int, State]] = {}  # By bank, and then by slot.
         self._new_kv: dict[int, list[list[int]]] = {}
         self._newest = 0
         draft = lanes.get(Role.DRAFT)
         self._seats = FakeSeats(
-            lambda *row: self._run_row(*row)[0], draft.limits.context if draft else 0
+            lambda role, job, pages, row: self._run_row(
+                role, job, pages, row, self._caches.get(Role.TARGET)
+            )[0],
+            draft.limits if draft else None,
         )
         self._launches: collections.deque[rounds.Launch] = collections.deque()
 
@@ -109,7 +122,10 @@ class FakeWorker:
         for row in rows:
             for page, owner in zip(row.device_pages, row.host_pages, strict=False):
                 assert owners.setdefault(page, owner) == owner, "requests share a device page"
-        assert all(0 < page <= limits.pages for page in owners), "a page is out of range"
+            assert all(
+                page <= limits.lead_capacity for page in row.device_pages[: limits.lead_pages]
+            )
+        assert all(0 < page <= limits.lead_capacity + limits.pages for page in owners)
         assert len(prepare.rows) <= limits.batch_rows and len(rows) <= limits.shared_rows
 
     def _restore(self, prepare: Prepare) -> Task:
@@ -127,13 +143,15 @@ class FakeWorker:
     def _compute(self, prepare: Prepare, given: Input) -> Task:
         world, limits = self.world, self.lanes[prepare.role].limits
         assert self.control.bank_states.count(BankState.COMPUTING) == 1
-        if prepare.job is Job.PREFILL:
-            assert sum(len(row.tokens) for row in given.rows) <= limits.prefill_tokens
+        verify_tokens = limits.batch_rows * (limits.depth + 1) * (prepare.job is not Job.PREFILL)
+        most = max(limits.prefill_tokens, verify_tokens)
+        assert sum(len(row.tokens) for row in given.rows) <= most, "no bucket holds a job"
         yield world.delay(world.job_ms.get(prepare.job, 8))
         if any(
             row.tokens and world.killers.get(row.sampling.key) is prepare.job for row in given.rows
         ):
             return self.crash(self)
+        self._bring_states_to_start(prepare, given)
         results = [
             self._run_row(prepare.role, prepare.job, layout.device_pages, row)
             for layout, row in zip(prepare.rows, given.rows, strict=True)
@@ -145,6 +163,20 @@ class FakeWorker:
         tokens = [chosen for chosen, _ in results]
         confidences = [[_CONFIDENCE] * len(own) for own in tokens]
         return self.handle(control.Computed(prepare.bank, tokens, confidences))
+
+    def _bring_states_to_start(self, prepare: Prepare, given: Input) -> None:
+        states, self._unsaved[prepare.bank] = self._caches[prepare.role].states, {}
+        for layout, row in zip(prepare.rows, given.rows, strict=True):
+            if replay := row.replay:
+                if replay.slot is not None:
+                    states[layout.device_pages[0]] = self._stores[prepare.role].states[replay.slot]
+                    self.world.snapshots_loaded += 1
+                again = messages.RowInput(
+                    row.start - len(replay.tokens), replay.tokens, 0, row.sampling
+                )
+                self._run_row(prepare.role, Job.PREFILL, layout.device_pages, again)
+            if row.saves_in is not None:
+                self._unsaved[prepare.bank][row.saves_in] = states[layout.device_pages[0]]
 
     def _round(self) -> Task:
         """As late as it can run, so that a page which is taken from it too soon shows."""
@@ -180,20 +212,31 @@ class FakeWorker:
         self.handle(rounds.WasFlushed(Copied(moved, self.world.delay(1))))
 
     def _run_row(
-        self, role: Role, job: Job, pages: list[int], row: messages.RowInput
+        self,
+        role: Role,
+        job: Job,
+        pages: list[int],
+        row: messages.RowInput,
+        source: Memory | None = None,
     ) -> tuple[list[int], list[int]]:
-        """Its choices, and its new KV."""
+        """Its choices, and its new KV. A head's features are the target's entries in `source`."""
         if not row.tokens:
             return [], []
         world, limits = self.world, self.lanes[role].limits
         assert row.end(job) <= limits.context
-        assert job is not Job.DRAFT or len(row.tokens) <= 2
-        assert job is not Job.VERIFY or len(row.tokens) <= limits.depth + 1
+        assert job is not Job.DRAFT or len(row.tokens) <= limits.catch_up
+        assert job is not Job.VERIFY or row.samples <= limits.depth + 1
         while job is Job.DRAFT and _CONFIDENCE ** (row.samples - 1) < row.floor:
             row = msgspec.structs.replace(row, samples=row.samples - 1)
         key, cache = row.sampling.key, self._caches[role]
-        context = cache.read(pages, 0, row.start)
-        assert context == world.entries[key][: row.start], "a job read wrong KV"
+        context = cache.context(pages, row.start)
+        assert context == world.entries[key][limits.lag :][: row.start], "a job read wrong KV"
+        if limits.lag:
+            source = source or world.store(Role.TARGET, self.lanes[role].store)
+            context = source.read(row.source_pages, row.start, end := row.start + len(row.tokens))
+            assert context == world.entries[key][row.start : end], "a head read wrong features"
+            world.features_read += len(context)
+            del context[1:]
         entries = entries_of(row.tokens, context[-1] if context else 0)
         if job is Job.DRAFT:
             chosen: list[int] = []
@@ -208,7 +251,10 @@ class FakeWorker:
                 messages.NOT_FINITE if at == broken else choice(each, key) for at, each in sampled
             ]
         cache.write(pages, row.start, entries)
-        return chosen, entries
+        if limits.is_recurrent:
+            state = cache.states.get(pages[0], State())
+            cache.states[pages[0]] = state.advanced(context, entries, limits.depth + 1)
+        return chosen, entries[: row.end(job) - row.start]
 
     def _write_back(self, prepare: Prepare, given: Input) -> Task:
         store, new_kv = self._stores[prepare.role], self._new_kv[prepare.bank]
@@ -221,6 +267,10 @@ class FakeWorker:
             yield self.world.delay(1)
             store.write(layout.host_pages, row.start, entries)
             store.versions |= dict.fromkeys(pages, prepare.batch)
+        for slot, state in self._unsaved[prepare.bank].items():
+            store.states[slot] = State()
+            yield self.world.delay(1)
+            store.states[slot] = state
         del self.held[prepare.bank]
         copied = Copied(sum(map(len, new_kv)), self.world.delay(1))
         self.handle(control.WrittenBack(prepare.bank, copied))

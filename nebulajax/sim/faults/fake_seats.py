@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Callable
 
-from nebulajax.protocol.messages import DRAFT_CATCH_UP, NOT_FINITE, Job, Role, RowInput
+from nebulajax.protocol.messages import NOT_FINITE, Job, Limits, Role, RowInput
 from nebulajax.protocol.seats import Changes, Columns, Join, Prefill
 from nebulajax.worker.rounds import WasRead
 
@@ -17,7 +17,7 @@ class _Seat:
     join: Join
     length: int
     last: list[int]
-    draft_valid: int
+    draft_valid: int  # Far below 0 if it is not drafted.
     pages: dict[Role, list[int]]
     ceiling: int = 0
     is_ready: bool = False
@@ -25,17 +25,22 @@ class _Seat:
 
 
 class FakeSeats:
-    def __init__(self, run_row: RunRow, draft_context: int) -> None:
-        self._run_row, self._draft_context = run_row, draft_context
+    def __init__(self, run_row: RunRow, draft: Limits | None) -> None:
+        self._run_row, self._limits, self._lag = run_row, draft, draft.lag if draft else 0
+        self._being_read: set[int] = set()
         self._seats: dict[int, _Seat] = {}
-        self._depth, self._floor = 0, 0.0
+        self._depth, self._floor, self._trims = 0, 0.0, False
 
     def change(self, changes: Changes) -> None:
-        self._depth, self._floor = changes.depth, changes.floor
+        self._depth, self._floor, self._trims = (
+            changes.depth,
+            changes.floors[0],
+            changes.floors[1] > 0,
+        )
         for join in changes.joins:
-            valid = join.valid.get(Role.DRAFT, -DRAFT_CATCH_UP)
+            valid = join.valid.get(Role.DRAFT, -(2**30))
             pages = collections.defaultdict[Role, list[int]](list)
-            self._seats[join.seat] = _Seat(join, join.length, join.tokens[-2:], valid, pages)
+            self._seats[join.seat] = _Seat(join, join.length, join.tokens, valid, pages)
         for grant in changes.grants:
             self._seats[grant.seat].ceiling = grant.ceiling
             for role, more in grant.pages.items():
@@ -44,10 +49,13 @@ class FakeSeats:
             del self._seats[leave.seat]
 
     def prefill(self, prefill: Prefill) -> None:
-        for role, chunks in prefill.chunks.items():
+        self._being_read = {each[0] for each in prefill.chunks.get(Role.TARGET, ())}
+        for role, chunks in sorted(prefill.chunks.items(), reverse=True):  # The target first.
             for number, start, tokens in chunks:
                 seat = self._seats[number]
-                row = RowInput(start, tokens, 0, seat.join.sampling)
+                row = RowInput(
+                    start, tokens, 0, seat.join.sampling, source_pages=self._source(seat)
+                )
                 self._run_row(role, Job.PREFILL, seat.pages[role], row)
                 if role is Role.DRAFT:
                     seat.draft_valid = start + len(tokens)
@@ -65,16 +73,19 @@ class FakeSeats:
     def run_round(self, most_tokens: int) -> WasRead:
         outcome = WasRead(columns := Columns([], [], [], [], []), [])
         for number, seat in self.running.items():
-            proposals = self._draft(seat)
+            drafted = [] if self._lag and number in self._being_read else self._draft(seat)
+            proposals = drafted[: -1 if self._trims and seat.length % 2 else None]
             fed = [seat.last[-1], *proposals]
             row = RowInput(seat.length - 1, fed, len(fed), seat.join.sampling)
             chosen = self._run_row(Role.TARGET, Job.VERIFY, seat.pages[Role.TARGET], row)
             accepted = [*map(int.__eq__, proposals, chosen), False].index(False)
             stops = [each in (NOT_FINITE, *seat.join.stop_token_ids) for each in chosen]
             tokens = chosen[: min(accepted, [*stops, True].index(True)) + 1]
-            if proposals:
-                seat.draft_valid = seat.length + min(len(proposals), len(tokens)) - 1
-            seat.length, seat.last = seat.length + len(tokens), (seat.last + tokens)[-2:]
+            if drafted:
+                seat.draft_valid = (
+                    seat.length + min(len(drafted), len(tokens)) * (not self._lag) - 1
+                )
+            seat.length, seat.last = seat.length + len(tokens), seat.last + tokens
             seat.has_ended = stops[len(tokens) - 1] or seat.length == seat.join.max_length
             columns.seats.append(number)
             columns.tokens.append(tokens)
@@ -85,10 +96,17 @@ class FakeSeats:
         assert len(columns.seats) + sum(columns.proposed) <= most_tokens, "a bucket is too small"
         return outcome
 
+    def _source(self, seat: _Seat) -> list[int]:
+        return seat.pages[Role.TARGET] * self._lag
+
     def _draft(self, seat: _Seat) -> list[int]:
-        room = min(seat.join.max_length - 1, self._draft_context + 1) - seat.length
-        gap, depth = seat.length - seat.draft_valid, min(self._depth, room)
-        if depth <= 0 or gap > DRAFT_CATCH_UP:
+        if not (limits := self._limits):
             return []
-        row = RowInput(seat.draft_valid, seat.last[-gap:], depth, seat.join.sampling, self._floor)
+        room = min(seat.join.max_length - 1, limits.context + 1) - seat.length
+        depth, end = min(self._depth, room), seat.length - self._lag
+        if depth <= 0 or end <= 0 or seat.length - seat.draft_valid > limits.catch_up:
+            return []
+        count = max(end - seat.draft_valid, 1)
+        given = (end - count, seat.last[-count:], depth, seat.join.sampling, self._floor)
+        row = RowInput(*given, source_pages=self._source(seat))
         return self._run_row(Role.DRAFT, Job.DRAFT, seat.pages[Role.DRAFT], row)

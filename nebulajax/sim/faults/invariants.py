@@ -49,10 +49,12 @@ def check_idle(scheduler: Scheduler, workers: list[FakeWorker]) -> None:
     )
     caches = [lane.ledger for worker in scheduler.workers for lane in worker.lanes.values()]
     assert all(cache.room == cache.pages.capacity for cache in caches)
+    assert all(cache.leading.free == cache.leading.capacity for cache in caches)
     stores = scheduler.fleet.stores.values()
+    assert all(store.snapshots.unused == store.snapshots.capacity for store in stores)
     assert not any(store.requests for store in stores)
-    allocators: list[SharedPages | PageAllocator] = [store.pages for store in stores]
-    for pages in allocators + [cache.pages for cache in caches]:
-        assert sorted(pages.take(pages.free)) == list(range(1, pages.capacity + 1))
+    allocators: list[tuple[SharedPages | PageAllocator, int]] = [(e.pages, 0) for e in stores]
+    for pages, after in allocators + [(cache.pages, cache.leading.capacity) for cache in caches]:
+        assert sorted(pages.take(pages.free)) == list(range(after + 1, after + pages.capacity + 1))
     assert not any(any(worker.banks) for worker in scheduler.workers)
     assert not any(worker.held for worker in workers if worker.is_connected)

@@ -27,6 +27,7 @@ PROFILE = ModelProfile(
     write_back_gb_per_s=1e-5,
 )
 _NEVER_CHOSEN = frozenset(range(VOCAB, VOCAB + MOST_STOPS + 1))
+_RING_PAGES = 13  # The least that is ever planned.
 VARIANTS = ("pooled:paper", "pooled:resident", "paired", "colocated", "plain")
 
 
@@ -38,10 +39,12 @@ def settings(
     hosts: int = 1,
     host_pages: int = 64,
     cached_pages: int = 0,
+    snapshots: int = 0,
     draft_context: int | None = None,
+    head: Mapping[str, int] | None = None,
     slack_ns: int = 3 * MS,
     features: Mapping[str, Any] | None = None,
-    **limits: int,
+    **limits: Any,
 ) -> Settings:
     mode, _, policy = variant.partition(":")
     roles, features = modes.worker_roles(mode, drafts, targets), features or {}
@@ -51,8 +54,11 @@ def settings(
     contexts = {Role.DRAFT: draft_context or limits["context"], Role.TARGET: limits["context"]}
 
     def spec(index: int, role: Role) -> LaneSpec:
-        store = StoreSpec(host=index % hosts, pages=host_pages, cached_pages=cached_pages)
-        own = Limits(**limits | {"context": contexts[role]})
+        store = StoreSpec(
+            host=index % hosts, pages=host_pages, cached_pages=cached_pages, snapshots=snapshots
+        )
+        more: Any = head if head and role is Role.DRAFT else {}
+        own = Limits(**limits | {"context": contexts[role], **more})
         return LaneSpec(limits=own, profile=PROFILE, store=store)
 
     return Settings(
@@ -100,7 +106,8 @@ def run_schedule(seed: int) -> Cluster:
         {name.replace("_", " "): getattr(counters, name) for name in counted}
         | {"masked rows": sum(not row.tokens for given in inputs for row in given.rows)}
         | {"cancellations": len(cluster.cancelled - cluster.reasons.keys()), variant: 1}
-        | {"seated rounds": cluster.seated_rounds}
+        | {"seated rounds": cluster.seated_rounds, "snapshots loaded": cluster.snapshots_loaded}
+        | {"features read": cluster.features_read}
     )
     return cluster
 
@@ -108,7 +115,14 @@ def run_schedule(seed: int) -> Cluster:
 def _draw_cluster(pick: random.Random, seed: int, variant: str) -> Cluster:
     """The limits are often tight, and the jobs' times far from the profile's."""
     context, rows = pick.choice([24, 64, 128]), pick.randint(1, 6)
+    leads: dict[str, Any] = {}
+    if seed % 20 > 17:  # A model with windows, or a recurrent one.
+        context, pages = (320, _RING_PAGES) if seed % 2 else (pick.choice([128, 224]), 1)
+        leads = {"lead_pages": pages, "lead_capacity": pages * pick.choice([1, 2, 8])}
+        leads |= {"is_recurrent": pages == 1, "snapshots": pick.choice([0, 2, 20])}
     least, hosts = pages_for(context), pick.choice([1, 1, 2, 3]) if "pooled" in variant else 1
+    if seed % 20 in (15, 16, 17):
+        leads, hosts = {"head": {"lag": 1, "block": pick.choice([0, 9, 16])}}, 1
     has_seats = variant in ("colocated", "plain") and pick.random() < 0.8
     chosen = settings(
         pick.choice([0, 1, 1, 2, 3]),
@@ -121,11 +135,12 @@ def _draw_cluster(pick: random.Random, seed: int, variant: str) -> Cluster:
         slack_ns=pick.choice([0, 3 * MS, 100 * MS]),
         batch_rows=rows,
         shared_rows=pick.randint(rows, 2 * rows),
-        prefill_tokens=pick.choice([1, 7, 7, 16, 16, 64, 64]),
+        prefill_tokens=max(pick.choice([1, 7, 7, 16, 16, 64, 64]), 7 * bool(leads)),
         depth=pick.randint(0, 8),
         pages=least * pick.choice([1, 2, 10]),
         context=context,
         seats=2 * rows * has_seats,
+        **leads,
         features={
             "auto_depth": pick.random() < 0.5,
             "lookup": not has_seats and pick.random() < 0.5,
@@ -181,7 +196,8 @@ def _strike(pick: random.Random, cluster: Cluster) -> None:
         cluster.add(like=worker)
     elif is_pooled and luck < 0.2:
         cluster.drain(worker)
-    elif is_pooled and luck < 0.3:
+    # A head is refused on a cluster, so it never outlives its host.
+    elif is_pooled and luck < 0.3 and not cluster.scheduler.fleet.lag:
         cluster.cut_off(worker.host)
     elif luck < 0.45:
         cluster.crash(worker, unnoticed_ms=pick.choice([0.3, 300]))

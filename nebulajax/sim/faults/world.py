@@ -20,6 +20,11 @@ class Memory:
     def __init__(self, pages: int) -> None:
         self._entries = [0] * ((pages + 1) * PAGE_TOKENS)
         self.versions: dict[int, int] = {}
+        self.states: dict[int, Any] = {}  # A host's by slot, and a device's by first page.
+
+    def context(self, pages: list[int], end: int) -> list[int]:
+        """What a row that starts at `end` reads."""
+        return self.read(pages, 0, end)
 
     def read(self, pages: list[int], start: int, end: int) -> list[int]:
         first, entries = start // PAGE_TOKENS, []
@@ -45,13 +50,13 @@ class World:
     ) -> None:
         """`stalls` is the chance of a very long delay; `replays`, of a message coming again."""
         self.now, self.random, self.agreement = 0, random.Random(seed), agreement
-        self.stalls, self.replays, self.job_ms = stalls, replays, job_ms or {}
+        self.seed, self.stalls, self.replays, self.job_ms = seed, stalls, replays, job_ms or {}
         self.inbox: list[Event] = []  # The scheduler's.
         self.killers: dict[int, Job] = {}  # Requests, and the job in which each kills its worker.
         self.not_finite: dict[int, int] = {}  # Requests, and the position that has no choice.
         self.undecided: set[int] = set()  # Requests whose grammars are often not ready.
         self.entries: dict[int, list[int]] = {}  # Each request's right KV.
-        self.seated_rounds = 0
+        self.seated_rounds = self.snapshots_loaded = self.features_read = 0
         self.overlaps: set[frozenset[BankState]] = set()
         self._stores: dict[tuple[int, Role], Memory] = {}
         self._heap: list[tuple[int, int, Callable[..., object], tuple[Any, ...]]] = []

@@ -1,0 +1,56 @@
+"""A long prompt beside a running stream."""
+
+import pytest
+
+from nebulajax.protocol.messages import Input, Job, Prepare, Role
+from nebulajax.sim.faults.cluster import Cluster
+from nebulajax.sim.faults.fake import plain_decoding
+from nebulajax.sim.faults.schedules import PROFILE, settings, submit
+from nebulajax.sim.faults.world import MS
+
+
+def target_jobs(variant, streams=1, **options):
+    """From the prompt's first chunk to its last: the job, the streams in it, and the chunk."""
+    cluster = Cluster(settings(variant=variant, **options), agreement=0, job_ms={Job.DRAFT: 30})
+    for index in range(streams):
+        cluster.submit(0, submit(index, [1], 120))
+    cluster.submit(300 * MS, long := submit(9, [2] * 100, 1))
+    sent = [send.command for send in cluster.run().sent]
+    assert cluster.outputs[9] == plain_decoding(long)
+    jobs = {s.batch: s.job for s in sent if isinstance(s, Prepare) and s.role is Role.TARGET}
+    found = []
+    for given in (each for each in sent if isinstance(each, Input) and each.batch in jobs):
+        chunk = sum(len(row.tokens) for row in given.rows if row.sampling.key == 9)
+        found.append((jobs[given.batch], len(given.rows) - bool(chunk), chunk))
+    places = [place for place, (_, _, chunk) in enumerate(found) if chunk]
+    return found[places[0] : places[-1] + 1]
+
+
+@pytest.mark.parametrize("variant", ["pooled:resident", "colocated"])
+def test_on_shared_cores_every_chunk_rides_with_the_stream(variant):
+    jobs = target_jobs(variant, prefill_tokens=8, features={"shared_cores": True})
+    assert {(job, streams) for job, streams, _ in jobs} == {(Job.VERIFY, 1)}
+    assert [chunk for _, _, chunk in jobs] == [8] * 12 + [4]
+
+
+def test_a_target_that_would_wait_for_the_draft_prefills_meanwhile():
+    assert Job.PREFILL in {job for job, _, _ in target_jobs("pooled:resident", prefill_tokens=8)}
+
+
+def test_beside_full_batches_a_chunk_has_a_job_of_its_own_and_only_one():
+    options = {"prefill_tokens": 8, "features": {"shared_cores": True}}
+    jobs = "".join(job[0] for job, _, _ in target_jobs("pooled:resident", streams=4, **options))
+    assert jobs.count("p") == 13 and "pp" not in jobs
+
+
+def test_the_papers_policy_mixes_nothing():
+    jobs = target_jobs("pooled:paper", prefill_tokens=8)
+    assert all(bool(chunk) == (job is Job.PREFILL) for job, _, chunk in jobs)
+
+
+def test_a_chunk_is_cut_so_that_the_stream_waits_under_three_rounds():
+    one, many = PROFILE.decode
+    token_ms = (many.ms - one.ms) / (many.tokens - one.tokens)
+    options = {"drafts": 0, "prefill_tokens": 100, "features": {"shared_cores": True}}
+    chunks = [chunk for _, _, chunk in target_jobs("pooled:resident", **options)]
+    assert 2.5 < chunks[0] * token_ms < 10 and len(chunks) > 1  # A round counts as 5 ms at least.
