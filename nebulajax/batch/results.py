@@ -7,7 +7,7 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
@@ -79,25 +79,40 @@ def resume(
     if path.exists() and (not path.is_file() or path.samefile(prompts.path)):
         raise ConfigError(f"Cannot write results to {path}; choose another --output.")
     with contextlib.ExitStack() as stack:
-        file = stack.enter_context(_locked(path))
+        file = stack.enter_context(locked(path))
         keys, has_failures, whole_bytes = _stored_keys(file, path, entries)
         _check_keys(keys, prompts, settings, path)
-        tidy = path.resolve().with_name(f".{path.name}.tidy")
         try:
             file.truncate(whole_bytes)
-            if has_failures:
-                tidy.unlink(missing_ok=True)
-                old, file = file, stack.enter_context(_locked(tidy))
-                old.seek(0)
-                for line in (line for line in old if (each := _parse(line)) and not each.error):
-                    append(file, line)
-                os.fsync(file.fileno())
-                os.chmod(tidy, path.stat().st_mode)
-                tidy.replace(path.resolve())
+        except OSError as error:
+            raise cannot_write(path, error) from None
+        if has_failures:
+            file = stack.enter_context(tidied(path, file, _is_answer))
+        yield file, keys != 0
+
+
+@contextlib.contextmanager
+def tidied(path: Path, old: BinaryIO, is_kept: Callable[[bytes], bool]) -> Iterator[BinaryIO]:
+    """Replaces the file by one with only some of its lines, and gives that."""
+    tidy = path.resolve().with_name(f".{path.name}.tidy")
+    with contextlib.ExitStack() as stack:
+        try:
+            tidy.unlink(missing_ok=True)
+            file = stack.enter_context(locked(tidy))
+            old.seek(0)
+            for line in filter(is_kept, old):
+                append(file, line)
+            os.fsync(file.fileno())
+            os.chmod(tidy, path.stat().st_mode)
+            tidy.replace(path.resolve())
         except OSError as error:
             tidy.unlink(missing_ok=True)
             raise cannot_write(path, error) from None
-        yield file, keys != 0
+        yield file
+
+
+def _is_answer(line: bytes) -> bool:
+    return (record := _parse(line)) is not None and not record.error
 
 
 def cannot_write(path: Path | None, error: OSError) -> ConfigError:
@@ -113,7 +128,7 @@ def _check_keys(keys: np.ndarray, prompts: PromptFile, settings: str, path: Path
         if stored and abs(stored) != 1 + int(key_of(entry, settings), 16):
             bare = key_of(dataclasses.replace(entry, settings={}), settings)
             if -stored not in (1 + int(key, 16) for key in (bare, _first_key(entry, settings))):
-                raise _foreign(path, f"another prompt or settings than line {entry.line}'s")
+                raise foreign(path, f"another prompt or settings than line {entry.line}'s")
             outdated += 1
     if outdated:
         _log.warning(
@@ -124,7 +139,7 @@ def _check_keys(keys: np.ndarray, prompts: PromptFile, settings: str, path: Path
         )
 
 
-def _locked(path: Path) -> BinaryIO:
+def locked(path: Path) -> BinaryIO:
     try:
         file = path.open("a+b")
     except OSError as error:
@@ -146,19 +161,24 @@ def _stored_keys(file: BinaryIO, path: Path, entries: int) -> tuple[np.ndarray, 
     file.seek(0)
     for line in file:
         record = _parse(line)
-        is_cut_short = not line.endswith(b"\n") and _OPENING.startswith(line[: len(_OPENING)])
-        if record is None and not (is_cut_short or line.isspace()):
-            raise _foreign(path, "something else than results")
+        if record is None and not is_leftover(line):
+            raise foreign(path, "something else than results")
         whole_bytes += len(line) * line.endswith(b"\n")
         if record is None or record.error:
             has_failures |= record is not None
         elif record.version != FILE_VERSION:
-            raise _foreign(path, f"version {record.version}, which needs a newer nebulajax")
+            raise foreign(path, f"version {record.version}, which needs a newer nebulajax")
         elif not 0 <= record.index < entries:
-            raise _foreign(path, "results for more prompts than there are")
+            raise foreign(path, "results for more prompts than there are")
         else:
             keys[record.index] = (1 + int(record.key, 16)) * (-1 if record.settings is None else 1)
     return keys, has_failures, whole_bytes
+
+
+def is_leftover(line: bytes) -> bool:
+    """A blank line, or a result whose writing was cut short."""
+    is_cut_short = not line.endswith(b"\n") and _OPENING.startswith(line[: len(_OPENING)])
+    return is_cut_short or line.isspace()
 
 
 def _parse(line: bytes) -> _Record | None:
@@ -168,5 +188,5 @@ def _parse(line: bytes) -> _Record | None:
         return None
 
 
-def _foreign(path: Path, what: str) -> ConfigError:
+def foreign(path: Path, what: str) -> ConfigError:
     return ConfigError(f"{path} holds {what}. It is unchanged; choose another --output.")

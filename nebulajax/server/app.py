@@ -22,6 +22,7 @@ from nebulajax.engine.stream import Stream
 from nebulajax.errors import NebulaError, RequestError
 from nebulajax.protocol.messages import Role
 from nebulajax.server import schema
+from nebulajax.server.dialects import messages, responses
 from nebulajax.server.monitor import Monitor
 from nebulajax.server.replies import ChatReply, CompletionReply, Reply
 from nebulajax.server.responses import EventStream, error_response, json_response, whole_response
@@ -51,6 +52,9 @@ def create_app(
     posts = {
         "/v1/completions": routes.generating(routes.completion),
         "/v1/chat/completions": routes.generating(routes.chat),
+        "/v1/responses": routes.generating(routes.response),
+        "/v1/messages": routes.generating(routes.message),
+        "/v1/messages/count_tokens": routes.answering(routes.count_tokens),
         "/tokenize": routes.answering(routes.tokenize),
         "/detokenize": routes.answering(routes.detokenize),
         "/workers": routes.add_worker,
@@ -63,13 +67,21 @@ def create_app(
         "/stats": routes.stats,
         "/metrics": routes.metrics,
     }
+    listed = ", ".join([*(f"POST {path}" for path in posts), *(f"GET {path}" for path in gets)])
+
+    async def unknown(scope: Any, *_: Any) -> None:
+        asked = f"{scope['method']} {scope['path']:.200}"
+        raise HTTPException(404, f"There is no {asked}; use {listed.replace(':path', '')}.")
+
     handled = (NebulaError, HTTPException, ClientDisconnect)
-    return Starlette(
+    app = Starlette(
         routes=[Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()]
         + [Route(path, endpoint) for path, endpoint in gets.items()]
         + [Route("/workers/{index:int}", routes.remove_worker, methods=["DELETE"])],
         exception_handlers=dict.fromkeys(handled, error_response),
     )
+    app.router.default = unknown
+    return app
 
 
 class _Routes:
@@ -99,8 +111,7 @@ class _Routes:
                 deltas = self._monitor.watch(stream, body.n, arrival_s)
                 response: Response
                 if body.stream:
-                    include_usage = bool(body.stream_options.include_usage)
-                    response = EventStream(deltas, reply, include_usage, held.pop_all())
+                    response = EventStream(deltas, reply, request.scope["path"], held.pop_all())
                 else:
                     response = await whole_response(request, deltas, reply)
             if ignored:
@@ -134,7 +145,19 @@ class _Routes:
         reply = CompletionReply(*self._reply_arguments(body, stream))
         return _Opened(body, stream, reply, _ignored(fields, body))
 
-    def chat(self, fields: Json) -> _Opened:
+    def response(self, fields: Json) -> _Opened:
+        reply = functools.partial(responses.ResponsesReply, given=fields)
+        return self.chat(responses.as_chat(fields), reply)
+
+    def message(self, fields: Json) -> _Opened:
+        reply = functools.partial(messages.MessagesReply, given=fields)
+        return self.chat(messages.as_chat(fields), reply)
+
+    def count_tokens(self, fields: Json) -> Json:
+        chat = convert(messages.as_chat(fields), Templated)
+        return {"input_tokens": len(chat.token_ids(self._llm, must_fit=False))}
+
+    def chat(self, fields: Json, make_reply: Callable[..., Reply] = ChatReply) -> _Opened:
         body, chat = convert(fields, schema.ChatBody), convert(fields, Templated)
         chat.tools, structure = offer_tools(body, chat.tools)
         params = body.sampling_params(
@@ -143,7 +166,7 @@ class _Routes:
             structured_outputs=structure,
         )
         stream = self._llm.open_chat(chat.token_ids(self._llm), params)
-        reply = ChatReply(*self._reply_arguments(body, stream), has_tools=bool(chat.tools))
+        reply = make_reply(*self._reply_arguments(body, stream), tools=chat.tools)
         return _Opened(body, stream, reply, _ignored(fields, body, chat))
 
     def tokenize(self, fields: Json) -> Json:

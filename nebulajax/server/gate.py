@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from nebulajax.server.replies import error_body
+from nebulajax.server.errors import error_body
 
 
 class Gate:
@@ -20,7 +20,7 @@ class Gate:
         return not self.is_draining and _has_key(headers, self._api_key)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_health, is_admin = scope["path"] == "/health", scope["path"].startswith("/workers")
+        is_health, is_admin = (path := scope["path"]) == "/health", path.startswith("/workers")
         if is_admin and not self._admin_key:
             message = "Resizing is off; start the server with --admin_key."
             return await JSONResponse(error_body(message, 403), 403)(scope, receive, send)
@@ -28,11 +28,13 @@ class Gate:
         if not is_health and not _has_key(dict(scope["headers"]), key):
             name = "admin" if is_admin else "API"
             message = f"The {name} key is missing or wrong; send it as Authorization: Bearer KEY."
-            refusal = JSONResponse(error_body(message, 401), 401, {"WWW-Authenticate": "Bearer"})
+            refusal = JSONResponse(
+                error_body(message, 401, path=path), 401, {"WWW-Authenticate": "Bearer"}
+            )
             return await refusal(scope, receive, send)
         if self.is_draining and (is_health or scope["method"] == "POST"):
             message = "The server is shutting down; try again."
-            refusal = JSONResponse(error_body(message, 503), 503, {"Retry-After": "1"})
+            refusal = JSONResponse(error_body(message, 503, path=path), 503, {"Retry-After": "1"})
             return await refusal(scope, receive, send)
         self.open_requests += 1
         try:
@@ -45,4 +47,5 @@ def _has_key(headers: Mapping[bytes, bytes], wanted: str | None) -> bool:
     if not wanted:
         return True
     scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
-    return scheme.lower() == b"bearer" and hmac.compare_digest(key.strip(), wanted.encode())
+    keys = [key * (scheme.lower() == b"bearer"), headers.get(b"x-api-key", b"")]  # Anthropic's way.
+    return any(hmac.compare_digest(each.strip(), wanted.encode()) for each in keys)

@@ -15,16 +15,13 @@ from nebulajax.errors import RequestError
 from nebulajax.models.checkpoint import Checkpoint
 from nebulajax.outputs import Delta, Logprobs
 from nebulajax.server.schema import ChatBody, CompletionBody, GenerationBody
-from nebulajax.text.chat import THINK
-from nebulajax.text.reply_parser import ReplyParser
+from nebulajax.text.reply_parser import CallPiece, ReplyParser
 
 _PACKED_ITEMS = 256  # At a time, so that other threads get the GIL in between.
 
 
-def error_body(message: str, status: int, param: str | None = None, code: str = "") -> Json:
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    kind = {401: "authentication_error", 429: "rate_limit_error"}.get(status, kind)
-    return {"error": {"message": message, "type": kind, "param": param, "code": code or status}}
+def _event(payload: Json) -> bytes:
+    return b"data: " + msgspec.json.encode(payload) + b"\n\n"
 
 
 class Reply:
@@ -36,7 +33,7 @@ class Reply:
         self, body: GenerationBody, name: str, model: Checkpoint, prompts: list[list[int]]
     ) -> None:
         self._body, self._model, self._prompts = body, model, prompts
-        self._head = {
+        self._head: Json = {
             "id": f"{self._ID}-{body.request_id or uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": name,
@@ -72,6 +69,8 @@ class Reply:
             if delta.prompt_index not in self._prompt_scores:
                 self._prompt_scores[delta.prompt_index] = _packed(delta.prompt_logprobs)
             choice["prompt_logprobs"] = self._prompt_scores[delta.prompt_index]
+        if delta.stop_reason is not None:
+            choice["stop_reason"] = delta.stop_reason
         if self._body.return_token_ids:
             choice["token_ids"] = delta.token_ids
         if not self._body.stream:
@@ -81,8 +80,14 @@ class Reply:
         chunk |= self._once() if is_first else {}
         return chunk | self._usage() if self._body.stream_options.continuous_usage_stats else chunk
 
-    def usage_chunk(self) -> Json:
-        return self._head | {"object": self._CHUNK, "choices": []} | self._usage()
+    def events(self, chunk: Json) -> bytes:
+        return _event(chunk)
+
+    def last_events(self, error: Json | None) -> bytes:
+        """Clients would take a stream that just ends for a whole one, so an error is an event."""
+        usage = self._head | {"object": self._CHUNK, "choices": []} | self._usage()
+        last = error or (usage if self._body.stream_options.include_usage else None)
+        return (_event(last) if last else b"") + b"data: [DONE]\n\n"
 
     def whole(self) -> Iterator[bytes]:
         """Its JSON, a choice at a time, since each may repeat a long prompt's scores."""
@@ -106,7 +111,9 @@ class Reply:
         raise NotImplementedError
 
     def _whole_choice(self, pieces: list[Json]) -> Json:
-        last = {name: pieces[-1][name] for name in ("index", "finish_reason")}
+        last = {
+            n: e for n, e in pieces[-1].items() if n in ("index", "finish_reason", "stop_reason")
+        }
         return _join([{k: v for k, v in each.items() if k not in last} for each in pieces]) | last
 
     def _spelling(self, token: int) -> str:
@@ -189,16 +196,20 @@ class ChatReply(Reply):
     _ID, _WHOLE, _CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
     _body: ChatBody
 
-    def __init__(self, *arguments: Any, has_tools: bool) -> None:
+    def __init__(self, *arguments: Any, tools: list[Json]) -> None:
         super().__init__(*arguments)
-        is_thinking = self._model.tokenizer.tail(self._prompts[0]).endswith(THINK)
-        most_calls = None if self._body.parallel_tool_calls else 1
-        if not has_tools or self._body.tool_choice == "none":
-            most_calls = 0
+        body, tokenizer = self._body, self._model.tokenizer
+        functions = [each["function"] for each in tools if body.tool_choice != "none"]
         self._parsers = [
-            ReplyParser(is_thinking=is_thinking, most_calls=most_calls) for _ in range(self._body.n)
+            ReplyParser(
+                tokenizer.markup,
+                {each["name"]: each.get("parameters") for each in functions},
+                is_thinking=tokenizer.is_thinking(self._prompts[0]),
+                is_parallel=body.parallel_tool_calls,
+                streams_calls=body.stream,
+            )
+            for _ in range(body.n)
         ]
-        self._calls = [0] * self._body.n
 
     def _once(self) -> Json:
         return {"prompt_token_ids": self._prompts[0]} if self._body.return_token_ids else {}
@@ -208,13 +219,8 @@ class ChatReply(Reply):
         said: Json = {"content": parts.content} if parts.content else {}
         if parts.reasoning and self._body.include_reasoning:  # Clients know it by either name.
             said["reasoning_content"] = said["reasoning"] = parts.reasoning
-        for call in parts.calls:
-            function = {"name": call.name, "arguments": call.arguments}
-            head = {"index": self._calls[index], "id": f"call_{uuid.uuid4().hex[:24]}"}
-            said.setdefault("tool_calls", []).append(
-                head | {"type": "function", "function": function}
-            )
-            self._calls[index] += 1
+        if parts.calls:
+            said["tool_calls"] = list(map(self._call, parts.calls))
         if not (said or self._has_news(delta)):
             return None
         # The role goes with the first text: alone, it would fake the time to first token.
@@ -224,9 +230,16 @@ class ChatReply(Reply):
             choice["logprobs"] = {
                 "content": _packed(list(map(self._logprobs, delta.token_ids, delta.logprobs)))
             }
-        if delta.finish_reason == "stop" and self._calls[index]:
+        if delta.finish_reason == "stop" and self._parsers[index].calls:
             choice["finish_reason"] = "tool_calls"
         return choice
+
+    def _call(self, piece: CallPiece) -> Json:
+        if piece.name is None:
+            return {"index": piece.number, "function": {"arguments": piece.arguments}}
+        head = {"index": piece.number, "id": self._model.tokenizer.markup.new_call_id()}
+        function = {"name": piece.name, "arguments": piece.arguments}
+        return head | {"type": "function", "function": function}
 
     def _whole_choice(self, pieces: list[Json]) -> Json:
         choice = super()._whole_choice(pieces)

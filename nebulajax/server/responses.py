@@ -1,4 +1,4 @@
-"""Sends a reply over HTTP, whole or as events, and an error in OpenAI's shape."""
+"""Sends a reply over HTTP, whole or as events, and an error."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,8 @@ from starlette.responses import Response, StreamingResponse
 from nebulajax.engine.fields import Json
 from nebulajax.errors import ContextError, EngineError, NebulaError
 from nebulajax.outputs import Delta
-from nebulajax.server.replies import Reply, error_body
+from nebulajax.server.errors import error_body, is_anthropics
+from nebulajax.server.replies import Reply
 
 _Deltas = AsyncGenerator[Delta, None]
 
@@ -29,9 +30,9 @@ class EventStream(StreamingResponse):
     """Closes its events however it ends, which cancels their requests at once."""
 
     def __init__(
-        self, deltas: _Deltas, reply: Reply, include_usage: bool, held: contextlib.ExitStack
+        self, deltas: _Deltas, reply: Reply, path: str, held: contextlib.ExitStack
     ) -> None:
-        self._events, self._held = _events(deltas, reply, include_usage), held
+        self._events, self._held = _events(deltas, reply, path), held
         super().__init__(self._events, 200, {"Cache-Control": "no-cache"}, "text/event-stream")
 
     async def __call__(self, *arguments: Any) -> None:  # type: ignore[override]
@@ -40,23 +41,16 @@ class EventStream(StreamingResponse):
                 await super().__call__(*arguments)
 
 
-async def _events(
-    deltas: _Deltas, reply: Reply, include_usage: bool
-) -> AsyncGenerator[bytes, None]:
-    def event(payload: Json) -> bytes:
-        return b"data: " + msgspec.json.encode(payload) + b"\n\n"
-
+async def _events(deltas: _Deltas, reply: Reply, path: str) -> AsyncGenerator[bytes, None]:
+    failure = None
     try:
         async with contextlib.aclosing(deltas):
             async for delta in deltas:
                 if chunk := await _add(reply, delta):
-                    yield event(chunk)
-        if include_usage:
-            yield event(reply.usage_chunk())
+                    yield reply.events(chunk)
     except (NebulaError, HTTPException) as error:
-        # Clients would take a stream that just ends for a whole one.
-        yield event(_describe_error(error)[0])
-    yield b"data: [DONE]\n\n"
+        failure = _describe_error(error, path)[0]
+    yield reply.last_events(failure)
 
 
 async def _add(reply: Reply, delta: Delta) -> Json | None:
@@ -95,19 +89,23 @@ async def _in_turns(first: bytes, rest: Iterator[bytes]) -> AsyncGenerator[bytes
         await asyncio.sleep(0)
 
 
-def _describe_error(error: Exception) -> tuple[Json, int]:
+def _describe_error(error: Exception, path: str) -> tuple[Json, int]:
     if isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
     else:
         status, message = 503 if isinstance(error, EngineError) else 400, str(error)
-    code = "context_length_exceeded" if isinstance(error, ContextError) else ""
-    return error_body(message, status, getattr(error, "param", None), code), status
+    code = ""
+    if isinstance(error, ContextError):
+        code = "context_length_exceeded"
+        if is_anthropics(path):  # Its agents know it by these words.
+            message = f"prompt is too long: {error.excess}. {message}"
+    return error_body(message, status, getattr(error, "param", None), code, path=path), status
 
 
 async def error_response(request: Request, error: Exception) -> Response:
     # Or its frames, and the body in them, would live until the collector next ran.
     error.__traceback__ = error.__context__ = None
-    response = json_response(*_describe_error(error))
+    response = json_response(*_describe_error(error, request.scope["path"]))
     response.headers.update(getattr(error, "headers", None) or {})
     if response.status_code == 503:
         response.headers["Retry-After"] = "5"

@@ -7,10 +7,12 @@ import logging
 import signal
 import socket
 import time
+from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
 import uvicorn
+from starlette.middleware.cors import CORSMiddleware
 
 from nebulajax.engine.llm import InternalLLM
 from nebulajax.errors import ConfigError, EngineError
@@ -54,6 +56,7 @@ class Server(uvicorn.Server):
         *,
         api_key: str | None = None,
         admin_key: str | None = None,
+        origins: Sequence[str] = (),
         drain_s: float = 0,
         max_queued: int = MAX_QUEUED,
         timeout_s: float | None = None,
@@ -69,8 +72,10 @@ class Server(uvicorn.Server):
         connection: Any = functools.partial(
             Connection, functools.partial(shed, self._gate, backlog)
         )
+        # Outside the gate, since a browser's preflight has no key.
+        shared = CORSMiddleware(self._gate, origins, ["*"], ["*"], expose_headers=["*"])
         config = uvicorn.Config(
-            self._gate,
+            shared if origins else self._gate,
             # uvloop accepts one connection a turn, so a busy server could not even refuse them.
             loop="asyncio",
             http=connection,
@@ -98,6 +103,7 @@ class Server(uvicorn.Server):
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         await super().startup(sockets)
         host, port = listener.getsockname()[:2]
+        _log.info("The context is %d tokens.", self._llm.max_model_len)
         _log.info(
             "Serving %s at http://%s:%d/v1", self._name, f"[{host}]" if ":" in host else host, port
         )

@@ -9,8 +9,8 @@ import re
 import msgspec
 
 from nebulajax.server.backlog import Backlog, client_of
+from nebulajax.server.errors import error_body
 from nebulajax.server.gate import Gate
-from nebulajax.server.replies import error_body
 
 _HEAD = re.compile(rb"POST /v1/(?:chat/)?completions HTTP/1\.1\r\n(.*?)\r\n\r\n", re.DOTALL)
 
@@ -22,7 +22,11 @@ def shed(gate: Gate, backlog: Backlog, data: bytes, address: str) -> tuple[bytes
     lines = (line.partition(b":") for line in head[1].split(b"\r\n"))
     headers = {name.lower(): value.strip() for name, _, value in lines}
     is_whole = headers.get(b"content-length") == b"%d" % (len(data) - head.end())
-    if not is_whole or b"transfer-encoding" in headers or not gate.lets_in(headers):
+    if (
+        not is_whole
+        or headers.keys() & {b"transfer-encoding", b"origin"}
+        or not gate.lets_in(headers)
+    ):
         return None
     forwarded = headers.get(b"x-forwarded-for", b"").decode("latin-1")
     if not (refusal := backlog.refusal(client_of(address, forwarded), 1)):

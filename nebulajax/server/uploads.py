@@ -26,6 +26,7 @@ BODY_S = 300
 _THREADS = {64 << 10: 12, 1 << 20: 4, MAX_BODY_BYTES: 1}
 _GRAMMARS_A_CLIENT = 2  # At once.
 _CONSTRAINING = (*STRUCTURES, "response_format", "structured_outputs", "tool_choice")
+_CONSTRAINING += ("text", "output_config")  # In the other APIs.
 _Constraints = msgspec.defstruct("_Constraints", [(n, msgspec.Raw, None) for n in _CONSTRAINING])
 
 _ResultT = TypeVar("_ResultT")

@@ -177,7 +177,7 @@ def test_a_stream_is_data_lines_that_end_in_done(http):
         ("completions", {"prompt": "a", "model": "gpt-4"}, 404, "gpt-4"),
         ("chat/completions", {"messages": []}, 400, "one or more messages"),
         ("chat/completions", {"messages": [{"role": "user", "content": 1}]}, 400, "content"),
-        ("embeddings", {}, 404, "Not Found"),
+        ("embeddings", {}, 404, "use POST /v1/completions"),
     ],
     ids=lambda value: str(value)[:24],
 )
