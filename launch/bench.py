@@ -26,6 +26,7 @@ _WORKLOAD = scenario_flags.define_workload_flags(requests=None)
 _TRACE_FILES = scenario_flags.define_trace_flags()
 _COMPARE = flags.DEFINE_list("compare", [], "engines, each as mode[:policy][:option=value...]")
 _URLS = flags.DEFINE_multi_string("url", [], "a server to drive; repeat the flag for more")
+_API_KEY = flags.DEFINE_string("api_key", None, "for those servers; or NEBULAJAX_API_KEY")
 _EMULATE = flags.DEFINE_bool("emulate", False, "workers only sleep for the profile's times")
 _PROMPT_FILE = prompt_flags.define_prompt_flags()
 _CONCURRENCY = flags.DEFINE_multi_integer(
@@ -50,7 +51,9 @@ def _variant(name: str) -> dict[str, str]:
 def _open_subjects(workload: dict[str, Any], stack: contextlib.ExitStack) -> dict[str, Subject]:
     """All stay up for the whole benchmark, so that their repeats can take turns."""
     options = _ENGINE_OPTIONS()
-    subjects: dict[str, Subject] = {url: UrlSubject(url) for url in _URLS.value}
+    subjects: dict[str, Subject] = {
+        url: UrlSubject(url, common.key_of(_API_KEY)) for url in _URLS.value
+    }
     wants_engine = options or _EMULATE.value or not subjects
     for name in _COMPARE.value or (["nebulajax"] if wants_engine else []):
         chosen = options | (_variant(name) if _COMPARE.value else {})

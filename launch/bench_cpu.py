@@ -111,7 +111,7 @@ def _memory(llm: LLM, plan: Plan) -> dict[str, float]:
         setup, status = planned.start.setups[-1], Path(f"/proc/{worker['pid']}/status").read_text()
         kv_bytes = setup.limits.pages * PAGE_TOKENS * planned.token_bytes[setup.role]
         report[f"{setup.role}_peak_mb"] = int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
-        report[f"{setup.role}_weights_mb"] = setup.weights.stored_bytes(setup.quantization) / 1e6
+        report[f"{setup.role}_weights_mb"] = setup.weights.nbytes / 1e6
         report[f"{setup.role}_kv_mb"] = kv_bytes / 1e6
     return report
 
@@ -138,6 +138,7 @@ def main() -> None:
         plan = make_plan(config, machine)  # It downloads and imports, outside the timed starts.
         llm, cold_s = _start(options)
         plain = {"model": config.model, "platform": "cpu", "dtype": config.dtype}
+        plain |= {"quantization": config.quantization, "kv_cache_dtype": config.kv_cache_dtype}
         with llm, LLM(**plain, max_model_len=llm.max_model_len) as plain_llm:
             report = _compare(llm, plain_llm) | _memory(llm, plan)
             report |= asyncio.run(_long_prompt(llm))

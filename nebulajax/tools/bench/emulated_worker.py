@@ -86,7 +86,8 @@ class EmulatedRunner:
             lengths < np.minimum(longest, table[:, Field.CEILING]) * table[:, Field.IS_READY]
         )
         lengths, longest, draft_valid = lengths[seats], longest[seats], draft_valid[seats]
-        while CONFIDENCE ** (depth - 1) < table[-1, Field.FLOOR].view(np.float32):
+        to_draft, to_verify = table[-1, Field.FLOORS : Field.PAGES].view(np.float32)
+        while CONFIDENCE ** (depth - 1) < to_draft or (depth > 1 and CONFIDENCE**depth < to_verify):
             depth -= 1
         proposed = np.minimum(longest - 1 - lengths, depth) * (
             lengths - draft_valid <= DRAFT_CATCH_UP

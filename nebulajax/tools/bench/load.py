@@ -62,11 +62,15 @@ class EngineSubject:
 class UrlSubject:
     workers = 0
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._base = url.rstrip("/").removesuffix("/v1") + "/v1"
         self._tls = httpx.create_ssl_context()  # Slow to make, so all requests share it.
         try:
-            models = httpx.get(f"{self._base}/models").raise_for_status().json()
+            reply = httpx.get(f"{self._base}/models", headers=self._headers)
+            if reply.status_code == httpx.codes.UNAUTHORIZED:
+                raise EngineError(f"The server at {url} wants another key; pass --api_key.")
+            models = reply.raise_for_status().json()
             self._model = models["data"][0]["id"]
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError) as error:
             raise EngineError(f"No OpenAI-style server at {url} ({error}); check --url.") from None
@@ -102,7 +106,7 @@ class UrlSubject:
     async def _chunks(self, route: str, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
         try:
             async with (
-                httpx.AsyncClient(timeout=None, verify=self._tls) as client,
+                httpx.AsyncClient(timeout=None, verify=self._tls, headers=self._headers) as client,
                 client.stream("POST", f"{self._base}/{route}", json=body) as reply,
             ):
                 if reply.is_error:

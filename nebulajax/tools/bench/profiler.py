@@ -13,6 +13,7 @@ import timeit
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import msgspec
 import numpy as np
@@ -20,11 +21,14 @@ import numpy as np
 from nebulajax.hardware.cards import MIB
 from nebulajax.kernels.cpu import native
 from nebulajax.kernels.cpu.library import find_library
+from nebulajax.kv.device import Recurrent
 from nebulajax.kv.host import create_store
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
+from nebulajax.models.spec import EMBEDDING
 from nebulajax.protocol.messages import STAGES, Input, Job, Prepare, Role, RowInput, RowLayout
 from nebulajax.protocol.start import Setup
 from nebulajax.sched.profile import ModelProfile, Point, Slowdown
+from nebulajax.tools.check.job_times import state_bytes
 from nebulajax.worker.executor import Executor
 
 _REPEATS, _STEP_TURNS = 5, 61
@@ -44,7 +48,7 @@ class Profiler:
     def __init__(self, setup: Setup) -> None:
         self.limits, self.role = setup.limits, setup.role
         self.stage = STAGES[setup.role]
-        self.token_bytes = setup.weights.kv_token_bytes(setup.dtype)
+        self.token_bytes = setup.token_bytes
         self.pages = min(setup.host_pages, setup.limits.pages)
         self.executor = Executor(
             setup, create_store(setup.host_pages, self.token_bytes), lambda _: None
@@ -52,9 +56,16 @@ class Profiler:
 
     def job(self, job: Job, rows: list[RowInput], bank: int = 0) -> tuple[Prepare, Input]:
         """Each row has its own pages while they last, so that no cache flatters the result."""
-        supply = itertools.cycle(range(1, self.pages + 1))
-        tables = [list(itertools.islice(supply, pages_for(row.end(job)))) for row in rows]
-        layouts = [RowLayout(table, table, 0, 0, 0) for table in tables]
+        limits, layouts = self.limits, []
+        host = itertools.cycle(range(1, self.pages + 1))
+        leading = itertools.cycle(range(1, limits.lead_capacity + 1))
+        for row in rows:
+            pages = list(
+                itertools.islice(host, pages_for(row.end(job) + limits.block * (job is Job.DRAFT)))
+            )
+            first = list(itertools.islice(leading, min(limits.lead_pages, len(pages))))
+            others = [limits.lead_capacity + page for page in pages[len(first) :]]
+            layouts.append(RowLayout(pages, first + others, 0, 0, 0))
         return Prepare(0, bank, self.role, job, layouts), Input(0, rows)
 
     def decode_job(self, tokens: int, context: int, depth: int = 1) -> tuple[Prepare, Input]:
@@ -65,11 +76,27 @@ class Profiler:
         return self.job(self.stage, [RowInput(context, [1] * count, count) for count in counts])
 
     def job_ms(self, job: tuple[Prepare, Input], repeats: int = _REPEATS) -> float:
+        self._settle_states(*job)
         return median_ms(lambda: self.executor.compute(*job), repeats)
 
+    def _settle_states(self, prepare: Prepare, given: Input) -> None:
+        """As if each row's recurrent state had come as far as its start."""
+
+        def moved(layer: Any) -> Any:
+            if not isinstance(layer, Recurrent):
+                return layer
+            settled, lag = np.array(layer.settled), self.limits.depth + 1
+            for layout, row in zip(prepare.rows, given.rows, strict=True):
+                settled[layout.device_pages[0] :: self.limits.lead_capacity + 1] = max(
+                    row.start - lag, 0
+                )
+            return layer._replace(settled=jax.device_put(settled, layer.settled.sharding))
+
+        self.executor.cache.update(lambda layers: ([*map(moved, layers)], None))
+
     def restore(self, tokens: int) -> None:
-        pages = list(range(1, pages_for(tokens) + 1))
-        row = RowLayout(pages, pages, 0, tokens, 0)
+        (row,) = self.job(Job.PREFILL, [RowInput(tokens - 1, [1])])[0].rows
+        row = RowLayout(row.host_pages, row.device_pages, 0, tokens, 0)
         self.executor.restore(Prepare(0, 1, self.role, self.stage, [row]))
         self.executor.synchronize()
 
@@ -83,6 +110,7 @@ class Profiler:
 
     def slowdown_percent(self, job: tuple[Prepare, Input], copy: Callable[[], object]) -> float:
         """Eq. D.1."""
+        self._settle_states(*job)
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
 
             def beside_copy() -> float:
@@ -109,12 +137,14 @@ def measure(setup: Setup) -> ModelProfile:
 
     # A line through the shallowest and the deepest draft job gives its fixed part, in passes.
     extra = 0.0
-    if depth > 1:
+    is_one_pass = setup.limits.block > 0
+    if depth > 1 and not is_one_pass:
         one, deep = (profiler.job_ms(profiler.decode_job(1, short, each)) for each in (1, depth))
         extra = min(max(one * (depth - 1) / max(deep - one, 1e-6) - 1, 0), depth)
 
     def pass_ms(tokens: int, context: int) -> float:
-        return profiler.job_ms(profiler.decode_job(tokens, context, depth)) / (depth + extra)
+        passes = 1 if is_one_pass else depth + extra
+        return profiler.job_ms(profiler.decode_job(tokens, context, depth)) / passes
 
     rows = min(limits.batch_rows, 4)
     growth_ms = max(pass_ms(rows * width, long) - pass_ms(rows * width, short), 0)
@@ -140,8 +170,9 @@ def measure(setup: Setup) -> ModelProfile:
             prefill_point(tokens) for tokens in sorted({1, chunk // 8, chunk // 2, chunk} - {0})
         ),
         extra_draft_passes=extra,
+        drafts_in_one_pass=is_one_pass,
         context_token_ns=context_ms * 1e6,
-        weight_bytes=setup.weights.stored_bytes(setup.quantization),
+        weight_bytes=setup.weights.nbytes,
         kv_token_bytes=profiler.token_bytes,
         **_measure_link(
             profiler, profiler.decode_job(min(largest, 4 * width), short, depth), chunk
@@ -182,7 +213,12 @@ def time_step(setup: Setup) -> dict[str, float]:
     """A CPU target's, beside the memory floor. They take turns, so that noise slows both alike."""
     profiler, path = Profiler(setup), find_library()
     assert path is not None, "the floor is measured by the C++ kernels"
-    memory = native.allocate(-(-setup.weights.nbytes // MIB) * MIB)
+    weights, spec = setup.weights, setup.weights.spec
+    looked_up = weights.bytes_of(EMBEDDING, spec.tensor_shapes()[EMBEDDING]) * (
+        not spec.tied_embeddings
+    )
+    # Only what one token needs: its experts, and no table that it takes one row of.
+    memory = native.allocate(-(-int(weights.pass_cost([1])[0][0] - looked_up) // MIB) * MIB)
     memory[:] = 1
     read = functools.partial(native.load(path).NebulaRead, memory.ctypes, len(memory) // MIB)
     short, long = 200, min(2000, setup.limits.context - 5)
@@ -193,13 +229,17 @@ def time_step(setup: Setup) -> dict[str, float]:
     def turn() -> dict[str, float]:
         floor = min(median_ms(functools.partial(read, streams), 1) for streams in (4, 8))
         five, one, at_long = verify_ms(5, short), verify_ms(1, short), verify_ms(1, long)
-        added_kv = floor * (long - short) * profiler.token_bytes / len(memory)
+        four = verify_ms(4, short)
+        floor_with_kv = floor * (1 + state_bytes(setup, short) / len(memory))
+        added_kv = floor * (state_bytes(setup, long) - state_bytes(setup, short)) / len(memory)
         return {
             "memory_floor_ms": floor,
             "one_row_ms": one,
             "five_rows_ms": five,
             "long_context_ms": at_long,
             "one_row_over_floor": one / floor,
+            "one_row_over_floor_with_kv": one / floor_with_kv,
+            "four_rows_over_one": four / one,
             "five_rows_over_one": five / one,
             "growth_over_kv_read": (at_long - one) / added_kv,
         }
