@@ -13,11 +13,14 @@ from typing import Any, NoReturn
 
 from absl import app, flags
 
+from launch.arguments import normalize
 from nebulajax import ConfigError, NebulaError
 from nebulajax.config import NAMED_CONFIGS, OPTION_TYPES, describe_option, is_switch
 from nebulajax.text import transformers_import
 
 _OPEN_FILES = 1 << 16
+
+is_command = False  # Whether it runs as `nebulajax JOB`, and not as `python -m launch.JOB`.
 
 
 def define_engine_flags(
@@ -35,6 +38,25 @@ def define_engine_flags(
         if name in names
     ]
     return lambda: {holder.name: holder.value for holder in holders if holder.value is not None}
+
+
+def with_choices(options: dict[str, Any]) -> dict[str, Any]:
+    """The command chooses what was left open for a model. `python -m` keeps the plain defaults."""
+    if not is_command or "model" not in options or options.keys() & {"config", "ray_address"}:
+        return options
+    from nebulajax.engine.choosing import choose_options  # Some jobs never load the engine.
+
+    return choose_options(options)
+
+
+def key_of(flag: flags.FlagHolder[Any]) -> str | None:
+    """Or else that in the environment."""
+    key = os.environ.get(f"NEBULAJAX_{flag.name.upper()}") if flag.value is None else flag.value
+    if key is None and is_command:  # Or a server that vLLM kept closed would stand open.
+        key = os.environ.get(f"VLLM_{flag.name.upper()}") or None
+    if key is not None and not key.strip():  # Often a variable that was never set.
+        raise ConfigError(f"The {flag.name} is empty; give one, or leave it out.")
+    return key and key.strip()
 
 
 def print_table(columns: Mapping[str, Mapping[str, Any]]) -> None:
@@ -101,5 +123,10 @@ def run(main: Callable[[], None]) -> NoReturn:
         except KeyboardInterrupt:
             sys.exit(130)
 
-    app.run(guarded)
+    logging.basicConfig(format="%(message)s", level=logging.WARNING, force=True)
+    try:
+        arguments = normalize(sys.argv[1:], takes_model=is_command)
+    except NebulaError as error:
+        sys.exit(f"Error: {error}")
+    app.run(guarded, [sys.argv[0], *arguments])
     raise AssertionError("app.run exits")

@@ -19,7 +19,7 @@ from nebulajax import ConfigError, RequestError, SamplingParams, StructuredOutpu
 from nebulajax.batch import results
 from nebulajax.batch.answering import Outcome, answer_entries
 from nebulajax.batch.prompt_file import Entry, PromptFile
-from nebulajax.config import decode_text, read_config
+from nebulajax.config import OVERRIDES, decode_text, read_config
 from nebulajax.engine.llm import InternalLLM
 from nebulajax.text.progress import progress
 
@@ -69,7 +69,7 @@ def _report(stats: dict[str, Any], seconds: float, **more: Any) -> None:
 
 def _answer_prompts(prompts: list[str]) -> None:
     params, kwargs = _params(), _TEMPLATE()
-    with InternalLLM(**_ENGINE_OPTIONS()) as llm:
+    with InternalLLM(**common.with_choices(_ENGINE_OPTIONS())) as llm:
         began = time.perf_counter()
         if kwargs is None:
             answers = llm.generate(prompts, params)
@@ -89,7 +89,8 @@ def _settings(params: SamplingParams, kwargs: dict[str, Any] | None) -> str:
     options = _ENGINE_OPTIONS()
     options = (read_config(options["config"]) if "config" in options else {}) | options
     given = {flag.name: flag.value for flag in _SAMPLING if flag.value != flag.default}
-    given |= {name: options[name] for name in ("revision", "generation_config") if name in options}
+    deciding = ("revision", "generation_config", "quantization", "kv_cache_dtype", *OVERRIDES)
+    given |= {name: options[name] for name in deciding if name in options}
     schema = params.structured_outputs and params.structured_outputs.json
     return json.dumps([options.get("model"), given, schema, kwargs], sort_keys=True)
 
@@ -106,7 +107,7 @@ def _answer_file(prompts: PromptFile) -> None:
         if counts["resumed"] == entries:
             print(f"{path} already has all {entries} results.", file=sys.stderr)
             return common.print_json(counts) if _JSON.value else None
-        llm = stack.enter_context(InternalLLM(**_ENGINE_OPTIONS()))
+        llm = stack.enter_context(InternalLLM(**common.with_choices(_ENGINE_OPTIONS())))
         if params.structured_outputs:
             llm.stream([0], params)  # A schema that cannot be used is no entry's fault.
         bar = stack.enter_context(progress("Generating", total=entries, initial=counts["resumed"]))

@@ -5,10 +5,11 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import msgspec
 from absl import flags
 
 from launch import common
-from nebulajax.config import check_options, read_config
+from nebulajax.config import Config, check_options, read_config
 from nebulajax.errors import ConfigError
 from nebulajax.planning.profiles import read_profile
 from nebulajax.sim.figures import Trace
@@ -69,6 +70,9 @@ def make_scenario(engine_options: Mapping[str, Any], **workload: Any) -> Scenari
     options = read_config(given.pop("config")) if "config" in given else {}
     if options and "profile" not in options | given:
         raise ConfigError("This config has no profile; make one with launch.profile, and pass it.")
+    if options:  # What it leaves out is the engine's default, not the paper's.
+        defaults = msgspec.structs.asdict(Config(model="any"))
+        options = {name: value for name, value in defaults.items() if value is not None} | options
     options |= check_options(given)
     profile = read_profile(options.pop("profile", "paper"))
     known = {name: value for name, value in options.items() if name in _FIELDS}

@@ -1,10 +1,11 @@
-"""Serves the OpenAI completions and chat API.
+"""Serves a model over the OpenAI and Anthropic APIs. It takes vLLM's flags too.
 
+nebulajax serve HuggingFaceTB/SmolLM2-1.7B-Instruct
 python -m launch.serve --config=cpu
 """
 
 import contextlib
-import os
+import re
 from typing import Any
 
 from absl import flags
@@ -22,6 +23,7 @@ _HOST = flags.DEFINE_string("host", "127.0.0.1", "the address to listen on")
 _PORT = flags.DEFINE_integer("port", 8000, "the port; 0 takes a free one", 0, 65535)
 _NAMES = flags.DEFINE_list("served_model_name", [], "the names that clients call the model by")
 _API_KEY = flags.DEFINE_string("api_key", None, "what clients must send; or NEBULAJAX_API_KEY")
+_ORIGINS = flags.DEFINE_string("allowed_origins", "", "whose web pages may call it: URLs, or *")
 _DRAIN_S = flags.DEFINE_float("drain_s", 30, "seconds for open requests after SIGTERM", 0)
 _ADMIN_KEY = flags.DEFINE_string("admin_key", None, "allows resizing; or NEBULAJAX_ADMIN_KEY")
 _QUEUE = flags.DEFINE_integer("max_queued_requests", MAX_QUEUED, "more are refused with 429", 1)
@@ -30,22 +32,26 @@ _TIMEOUT_S = flags.DEFINE_float(
 )
 
 
-def _key(flag: flags.FlagHolder[Any]) -> str | None:
-    key = os.environ.get(f"NEBULAJAX_{flag.name.upper()}") if flag.value is None else flag.value
-    if key is not None and not key.strip():  # Often a variable that was never set.
-        raise ConfigError(f"The {flag.name} is empty; give one, or leave it out.")
-    return key and key.strip()
-
-
 def _engine_options() -> dict[str, Any]:
-    options = _ENGINE_OPTIONS()
+    options = common.with_choices(_ENGINE_OPTIONS())
     if "config" not in options or "worker_niceness" not in read_config(options["config"]):
         options.setdefault("worker_niceness", _WORKER_NICENESS)
     return options
 
 
+def _origins() -> list[str]:
+    """With commas between, or as vLLM's list in JSON."""
+    origins = [
+        each.rstrip("/") for each in re.findall(r"""[^\s,"']+""", _ORIGINS.value.strip("[] "))
+    ]
+    for each in origins:
+        if not re.fullmatch(r"\*|[\w+.-]+://[^/]+", each):
+            raise ConfigError(f"{each!r} is no origin; write it like https://example.com:3000.")
+    return origins
+
+
 def main() -> None:
-    api_key, admin_key = _key(_API_KEY), _key(_ADMIN_KEY)
+    api_key, admin_key, origins = common.key_of(_API_KEY), common.key_of(_ADMIN_KEY), _origins()
     with (
         contextlib.closing(bind(_HOST.value, _PORT.value)) as listener,
         InternalLLM(**_engine_options()) as llm,
@@ -55,6 +61,7 @@ def main() -> None:
             _NAMES.value or [llm.model],
             api_key=api_key,
             admin_key=admin_key,
+            origins=origins,
             drain_s=_DRAIN_S.value,
             max_queued=_QUEUE.value,
             timeout_s=_TIMEOUT_S.value,

@@ -17,9 +17,12 @@ from msgspec import Meta
 from nebulajax.errors import ConfigError
 
 FILE_VERSION = 1
-MAX_DEPTH = 8
+MAX_DEPTH = 15
+OWN_HEAD = "mtp"  # As `draft_model`, the head in the target's own checkpoint.
+STEPWISE_DEPTH = 8  # The most that `auto` takes where each proposal costs a pass.
 
 _Name = Annotated[str, Meta(min_length=1)]
+_Object = dict[str, Any]
 _Batch = Annotated[int, Meta(ge=1, le=1024)]
 _Tokens = Annotated[int, Meta(ge=16, le=2**30)]
 _Seconds = Annotated[float, Meta(ge=1, le=1e7)]
@@ -33,12 +36,23 @@ def _help(text: str) -> Meta:
 class Config(msgspec.Struct, frozen=True, kw_only=True):
     """None stands for a default that depends on the platform, the models or the memory."""
 
-    model: Annotated[_Name, _help("the target model: a Hugging Face id or a folder")]
-    draft_model: Annotated[_Name | None, _help("the draft model: an id or a folder")] = None
+    model: Annotated[_Name, _help("the target model: a Hugging Face id, a folder or a GGUF file")]
+    draft_model: Annotated[_Name | None, _help("a draft model or head, named likewise")] = None
     revision: Annotated[_Name | None, _help("the target's branch, tag or commit on the hub")] = None
     generation_config: Annotated[
         Literal["auto", "none"], _help("whether the model's sampling defaults hold: auto or none")
     ] = "auto"
+    override_generation_config: Annotated[
+        _Object | None, _help("sampling defaults in place of the model's, as a JSON object")
+    ] = None
+    hf_overrides: Annotated[
+        _Object | None, _help("changes to the target's config.json, as a JSON object")
+    ] = None
+    tokenizer: Annotated[_Name | None, _help("the id or folder of another tokenizer")] = None
+    chat_template: Annotated[_Name | None, _help("a Jinja chat template, or its file")] = None
+    default_chat_template_kwargs: Annotated[
+        _Object | None, _help("the chat template's usual variables, as a JSON object")
+    ] = None
     mode: Annotated[
         Literal["pooled", "paired", "colocated", "plain", "auto"],
         _help("how stages are placed: pooled, paired, colocated, plain or auto"),
@@ -74,13 +88,18 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     depth: Annotated[
         Annotated[int, Meta(ge=0, le=MAX_DEPTH)] | Literal["auto"],
-        _help("tokens proposed in a round: auto, or 0 to 8"),
+        _help("tokens proposed in a round: auto, or 0 to 15"),
     ] = "auto"
     lookup: Annotated[
         bool, _help("whether to draft from the request's own text too: true or false")
     ] = False
+    quantization: Annotated[
+        Literal["none", "int8", "fp8"],
+        _help("how the target's weights are rounded as they load: none, int8 or fp8"),
+    ] = "none"
     draft_quantization: Annotated[
-        Literal["none", "int8"], _help("how the draft's weights are rounded: none or int8")
+        Literal["none", "int8", "fp8", "int4"],
+        _help("how the draft's weights are rounded: none, int8, fp8 or int4"),
     ] = "none"
     enable_prefix_caching: Annotated[
         bool, _help("whether requests reuse the KV of a shared beginning: true or false")
@@ -88,6 +107,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     dtype: Annotated[
         Literal["auto", "bfloat16", "float32"],
         _help("the type of activations and KV: auto, bfloat16 or float32"),
+    ] = "auto"
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8"], _help("the type of the KV: auto, which follows dtype, or fp8")
     ] = "auto"
     kernels: Annotated[
         Literal["auto", "xla", "gpu", "tpu"], _help("whose kernels to use: auto, xla, gpu or tpu")
@@ -132,10 +154,13 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def max_depth(self) -> int:
-        return MAX_DEPTH if self.depth == "auto" else self.depth
+        return STEPWISE_DEPTH if self.depth == "auto" else self.depth
 
 
 _QWEN3 = {"model": "Qwen/Qwen3-8B", "draft_model": "Qwen/Qwen3-0.6B", "platform": "gpu"}
+_BATCHES_OF_256 = {"max_draft_batch": 256, "max_target_batch": 256}
+_ONE_H100 = {**_QWEN3, "mode": "colocated", "max_target_batch": 128}
+_DSPARK = "deepseek-ai/dspark_qwen3_8b_block7"
 
 NAMED_CONFIGS: dict[str, dict[str, Any]] = {
     "rtx4090x4": {
@@ -151,16 +176,22 @@ NAMED_CONFIGS: dict[str, dict[str, Any]] = {
         "slack_ms": 30,
     },
     "rtx4090": {**_QWEN3, "mode": "colocated", "max_target_batch": 16},
-    "h100": {**_QWEN3, "mode": "colocated", "max_target_batch": 64},
-    "h100x8": {**_QWEN3, "draft_workers": 3, "target_workers": 5, "max_target_batch": 64},
+    "h100": {**_QWEN3, "mode": "colocated", "max_target_batch": 256},
+    "h100x8": {**_QWEN3, **_BATCHES_OF_256, "draft_workers": 3, "target_workers": 5},
     "h100x8-32b": {
         **_QWEN3,
         "model": "Qwen/Qwen3-32B",
         "draft_workers": 2,
         "target_workers": 3,
         "target_devices": 2,
-        "max_target_batch": 64,
+        **_BATCHES_OF_256,
     },
+    "h100-dspark": {**_ONE_H100, "draft_model": _DSPARK},
+    "h100-dflash": {**_ONE_H100, "draft_model": "z-lab/Qwen3-8B-DFlash-b16"},
+    "h100-eagle3": {**_ONE_H100, "draft_model": "AngelSlim/Qwen3-8B_eagle3"},
+    "h100-mtp": {**_ONE_H100, **dict.fromkeys(("model", "draft_model"), "Qwen/Qwen3.5-27B")}
+    | {"max_target_batch": 32},
+    "h100x8-dspark": {**_QWEN3, **_BATCHES_OF_256, "draft_model": _DSPARK, "target_workers": 7},
     "v5e-8b": {**_QWEN3, "platform": "tpu", "draft_workers": 2, "target_devices": 2},
     "v5e": {
         **_QWEN3,
@@ -179,6 +210,16 @@ NAMED_CONFIGS: dict[str, dict[str, Any]] = {
 }
 
 OPTION_TYPES = {field.name: field.type for field in msgspec.structs.fields(Config)}
+
+
+# They stand in for a part of the target's files.
+OVERRIDES = (
+    "override_generation_config",
+    "hf_overrides",
+    "tokenizer",
+    "chat_template",
+    "default_chat_template_kwargs",
+)
 
 
 def describe_option(name: str) -> str:
@@ -205,8 +246,10 @@ def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
         if name == "worker_devices" and isinstance(value, str):
             plain = [_as_number(each.strip().lower()) for each in value.split(",")]
         try:
+            if isinstance(value, str) and OPTION_TYPES[name].__origin__ == _Object | None:
+                plain = msgspec.json.decode(value)
             checked[name] = msgspec.convert(plain, OPTION_TYPES[name], strict=False)
-        except msgspec.ValidationError:
+        except msgspec.DecodeError:
             raise ConfigError(
                 f"{name} cannot be {value!r}. It is {describe_option(name)}."
             ) from None

@@ -20,13 +20,17 @@ class RequestError(NebulaError, ValueError):
 class ContextError(RequestError):
     """Agents know it by the words "maximum context length", and then shorten their history."""
 
+    excess = ""
+
     @classmethod
     def of(cls, context: int, size: str) -> "ContextError":
-        return cls(
+        error = cls(
             f"This model's maximum context length is {context} tokens, output included, but the "
             f"prompt has {size}; shorten it, or raise max_model_len.",
             "prompt",
         )
+        error.excess = f"{size} > {context - 1} maximum"
+        return error
 
 
 class EngineError(NebulaError, RuntimeError):

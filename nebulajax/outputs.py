@@ -25,6 +25,7 @@ class CompletionOutput:
     finish_reason: str  # `stop`, `length`, `timeout` or `error`.
     logprobs: list[Logprobs] | None = None
     error: str | None = None  # Why this one could not go on.
+    stop_reason: str | int | None = None  # Which of `stop` or `stop_token_ids` ended it.
 
     @property
     def cumulative_logprob(self) -> float | None:
@@ -41,6 +42,10 @@ class RequestOutput:
     outputs: list[CompletionOutput]  # One for each of `SamplingParams.n`.
     num_cached_tokens: int = 0  # Of the prompt, which the prefix cache supplied.
     prompt_logprobs: list[Logprobs | None] | None = None  # The first token has none.
+    request_id: str = dataclasses.field(
+        default="", compare=False
+    )  # Counts an LLM's prompts from 0.
+    finished: bool = True
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,3 +63,4 @@ class Delta:
     logprobs: list[Logprobs] | None = None
     prompt_logprobs: list[Logprobs | None] | None = None  # On an output's first.
     error: str | None = None
+    stop_reason: str | int | None = None

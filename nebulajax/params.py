@@ -13,6 +13,7 @@ MAX_STOP_LENGTH = 256
 MAX_LOGPROBS = 20
 MAX_BIASES = 1024
 MAX_SALT_LENGTH = 1024
+MAX_BAD_WORDS = 256
 
 _RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (numbers.Integral, 1, 2**63 - 1),
@@ -68,9 +69,11 @@ class StructuredOutputsParams:
             )
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(kw_only=True, unsafe_hash=True)
 class SamplingParams:
     """How to sample one prompt. "The model's" is its `generation_config.json`.
+
+    A call takes a copy, and checks it then. So it may be assigned to at any time.
 
     Attributes:
       max_tokens: The most to generate. None, or more than fits, means the rest of the context.
@@ -84,6 +87,8 @@ class SamplingParams:
       repetition_penalty: Shrinks the logits of the prompt's and the output's tokens by this factor.
         None takes the model's, or else 1.
       logit_bias: Added to these token ids' logits.
+      bad_words: Never output with their usual tokens, whether or not a space comes before.
+      allowed_token_ids: The only tokens to choose from.
       seed: Fixes the output, whatever the draft, depth or batch. None or -1 draws a fresh one.
       stop: Strings that end the output, and are left out of its text. A chat's reasoning is exempt.
       stop_token_ids: Tokens that end the output, as EOS does.
@@ -120,14 +125,27 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
     timeout_s: float | None = None
     cache_salt: str | None = None
+    bad_words: Sequence[str] | None = None
+    allowed_token_ids: Sequence[int] | None = None
 
     def __new__(cls, *values: Any, **options: Any) -> Self:
-        known = cls.__dataclass_fields__
-        if unknown := sorted(options.keys() - known.keys()):
-            raise RequestError(
-                f"Unknown sampling option {unknown[0]!r}; use {', '.join(known)}.", unknown[0]
-            )
+        for name in sorted(options):
+            cls._check_name(name)
         return super().__new__(cls)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._check_name(name)
+        super().__setattr__(name, value)
+
+    @classmethod
+    def _check_name(cls, name: str) -> None:
+        if name not in (known := cls.__dataclass_fields__):
+            raise RequestError(f"Unknown sampling option {name!r}; use {', '.join(known)}.", name)
+
+    def clone(self) -> Self:
+        """A copy that later changes do not reach, even to a list. It is checked again."""
+        copies: Any = {n: e.copy() for n, e in vars(self).items() if isinstance(e, list | dict)}
+        return dataclasses.replace(self, **copies)
 
     def __post_init__(self) -> None:
         for name, (kind, low, high) in _RANGES.items():
@@ -156,6 +174,22 @@ class SamplingParams:
             raise RequestError(
                 f"logit_bias must map up to {MAX_BIASES} token ids to numbers from -100 to 100.",
                 "logit_bias",
+            )
+        words, allowed = self.bad_words or [], self.allowed_token_ids
+        is_list = isinstance(words, list | tuple) and len(words) <= MAX_BAD_WORDS
+        if not is_list or not all(
+            _is(e, str) and e.strip() and len(e) <= MAX_STOP_LENGTH for e in words
+        ):
+            raise RequestError(
+                f"bad_words must be up to {MAX_BAD_WORDS} strings of 1 to {MAX_STOP_LENGTH} "
+                "characters.",
+                "bad_words",
+            )
+        if allowed is not None and not (isinstance(allowed, Sequence) and allowed):
+            raise RequestError("allowed_token_ids must list some token ids.", "allowed_token_ids")
+        if allowed and self.structured_outputs:
+            raise RequestError(
+                "allowed_token_ids cannot go with a structured output.", "allowed_token_ids"
             )
         salt = self.cache_salt
         if not (salt is None or (isinstance(salt, str) and 0 < len(salt) <= MAX_SALT_LENGTH)):

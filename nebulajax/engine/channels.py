@@ -15,6 +15,7 @@ _READ_BYTES = 1 << 18
 class _Channel:
     def __init__(self, worker: int, connection: socket.socket) -> None:
         self.worker, self.socket, self.unsent = worker, connection, bytearray()
+        self.wanted = selectors.EVENT_READ
         self.unframer: Unframer[FromWorker] = Unframer(FromWorker)
 
 
@@ -22,6 +23,7 @@ class Channels:
     def __init__(self) -> None:
         self._channels: dict[int, _Channel] = {}
         self._selector = selectors.DefaultSelector()
+        self._received = memoryview(bytearray(_READ_BYTES))  # `recv` would allocate it each time.
         self._bell, self._ringer = socket.socketpair()
         self._ringer.setblocking(False)
         self._selector.register(self._bell, selectors.EVENT_READ)
@@ -52,7 +54,8 @@ class Channels:
                 with contextlib.suppress(OSError):
                     del channel.unsent[: channel.socket.send(channel.unsent)]
                 wanted = selectors.EVENT_READ | (selectors.EVENT_WRITE if channel.unsent else 0)
-                self._selector.modify(channel.socket, wanted, channel)
+                if wanted != channel.wanted:
+                    channel.wanted = self._selector.modify(channel.socket, wanted, channel).events
 
     def poll(self, timeout_s: float) -> list[tuple[int, FromWorker | None]]:
         """Waits for events, for `wake`, or until the timeout. None is a connection's end."""
@@ -60,14 +63,14 @@ class Channels:
         events: list[tuple[int, FromWorker | None]] = []
         for key, _ in self._selector.select(timeout_s):
             if (channel := key.data) is None:
-                self._bell.recv(_READ_BYTES)
+                self._bell.recv_into(self._received)
                 continue
             try:
-                data = channel.socket.recv(_READ_BYTES)
+                data = self._received[: channel.socket.recv_into(self._received)]
             except BlockingIOError:
                 continue
             except OSError:
-                data = b""
+                data = self._received[:0]
             events += [
                 (channel.worker, each) for each in (channel.unframer.feed(data) if data else [None])
             ]

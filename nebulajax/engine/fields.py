@@ -28,9 +28,9 @@ LACKING: dict[str, tuple[Any, ...]] = {
     "suffix": ("",),
     "verbosity": ("medium",),
     # vLLM's.
-    **dict.fromkeys(("allowed_token_ids", "chat_template", "prompt_embeds"), ()),
+    **dict.fromkeys(("chat_template", "prompt_embeds"), ()),
     **dict.fromkeys(("truncate_prompt_tokens", "truncation_side", "guided_whitespace_pattern"), ()),
-    **dict.fromkeys(("bad_words", "logprob_token_ids", "logits_processors"), ([],)),
+    **dict.fromkeys(("logprob_token_ids", "logits_processors"), ([],)),
     **dict.fromkeys(("kv_transfer_params", "ec_transfer_params", "vllm_xargs"), ({},)),
     **dict.fromkeys(("mm_processor_kwargs", "media_io_kwargs", "repetition_detection"), ({},)),
     **dict.fromkeys(("use_beam_search", "watermarking", "priority", "structural_tag"), (0,)),
@@ -87,6 +87,8 @@ class OutputFields(msgspec.Struct, kw_only=True):
     frequency_penalty: float = 0
     repetition_penalty: float | None = None
     logit_bias: dict[str, float] = {}
+    bad_words: list[str] | None = None
+    allowed_token_ids: list[int] | None = None
     seed: int | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
@@ -171,6 +173,8 @@ class Templated(msgspec.Struct, kw_only=True):
             raise _unread("documents", "put them in a message")
         if self.reasoning_effort:
             thinks = self.reasoning_effort != "none"
+            if not thinks and tokenizer.markup.ALWAYS_THINKS:
+                raise RequestError("This model always reasons; ask for low.", "reasoning_effort")
             if thinks and not any(map(tokenizer.template_reads, _REASONING_SWITCHES)):
                 raise _unread("reasoning_effort", "leave it out")
             variables["enable_thinking"] = self.chat_template_kwargs.get("enable_thinking", thinks)
@@ -183,7 +187,7 @@ class Templated(msgspec.Struct, kw_only=True):
         )
 
 
-_REASONING_SWITCHES = ("reasoning_effort", "enable_thinking")
+_REASONING_SWITCHES = ("reasoning_effort", "thinking")
 
 
 def _unread(name: str, remedy: str) -> RequestError:

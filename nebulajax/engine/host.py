@@ -49,8 +49,12 @@ class Host:
                 raise EngineError("The engine was closed.")
             for role, token_bytes in plan.token_bytes.items():
                 if role not in self._stores:
-                    self._stores[role] = create_store(plan.store.pages, token_bytes), token_bytes
-            descriptors = [connection.fileno(), *(self._stores[role][0] for role in plan.roles)]
+                    sizes = plan.store.pages, token_bytes, plan.snapshot_bytes.get(role, 0)
+                    self._stores[role] = create_store(*sizes), token_bytes
+            descriptors = [
+                connection.fileno(),
+                *(self._stores[role][0] for role in plan.token_bytes),
+            ]
             process = subprocess.Popen(
                 python_command(plan.module, os.getpid(), plan.niceness, *descriptors),
                 env=plan.environment,

@@ -1,16 +1,19 @@
 """The library's entry point."""
 
+import copy
 import functools
+import itertools
 import numbers
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, cast
 
+from nebulajax import vllm_names
 from nebulajax.engine.cluster import connection
 from nebulajax.engine.launcher import Launcher, LocalLauncher
 from nebulajax.engine.loop import Engine
-from nebulajax.engine.prompts import Checker, Prompt, check_ids
+from nebulajax.engine.prompts import Checker, Prompt, check_ids, text_of
 from nebulajax.engine.settling import settle_config
 from nebulajax.engine.stream import Stream
 from nebulajax.errors import ConfigError, RequestError
@@ -29,9 +32,9 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 class LLM:
     """Starts the worker processes, and returns once they have loaded and compiled everything.
 
-    `config` is a named config or a file, and the other keywords override it. With neither
-    `config` nor `model`, a config that fits the machine is picked. Any number of threads and
-    event loops may share one LLM, and their requests are batched together.
+    `config` is a named config or a file, and the other keywords, ours or vLLM's, override it. With
+    neither `config` nor `model`, a config that fits the machine is picked. Any number of threads
+    and event loops may share one LLM, and their requests are batched together.
     """
 
     def __init__(
@@ -41,7 +44,7 @@ class LLM:
         config: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
-        settled, machine = settle_config(config, {"model": model, **options})
+        settled, machine = settle_config(config, vllm_names.translate({"model": model, **options}))
         self._start(Planner(settled), machine)
 
     def _start(self, planner: Planner, machine: Machine) -> None:
@@ -55,6 +58,7 @@ class LLM:
         else:
             launcher = LocalLauncher(planner, machine)
         self._engine = Engine(launcher, planner.config)
+        self._request_ids = itertools.count()
         self._close = weakref.finalize(self, self._engine.close)
 
     @property
@@ -77,34 +81,45 @@ class LLM:
     ) -> list[RequestOutput]:
         """Completes each prompt, and returns the results in order.
 
-        A prompt is a string or a list of token ids. `sampling_params`, or `params` for short, is
-        one value, or one for each prompt. If any prompt is invalid, `RequestError` is raised
-        before any work starts.
+        A prompt is a string, a list of token ids, or a dict with `prompt` or `prompt_token_ids`.
+        `sampling_params`, or `params` for short, is one value, or one for each prompt. If any
+        prompt is invalid, `RequestError` is raised before any work starts.
         """
         prompts = _as_batch(prompts, numbers.Integral)
         results = self._open(prompts, _either(sampling_params, params)).wait(use_tqdm)
         for prompt, result in zip(prompts, results, strict=True):
-            result.prompt = prompt if isinstance(prompt, str) else None
+            result.prompt = text_of(prompt)
         return results
 
     def chat(
         self,
-        conversations: Conversation | Iterable[Conversation],
+        conversations: Conversation | Iterable[Conversation] | None = None,
         sampling_params: Params = None,
         *,
+        messages: Conversation | Iterable[Conversation] | None = None,
         use_tqdm: bool = True,
         params: Params = None,
         tools: Tools = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
     ) -> list[RequestOutput]:
-        """As `generate`, for lists of `{"role", "content"}` put through the chat template."""
-        stream = self.stream_chat(
-            conversations,
-            _either(sampling_params, params),
-            tools=tools,
-            chat_template_kwargs=chat_template_kwargs,
+        """As `generate`, for lists of `{"role", "content"}` put through the chat template.
+
+        `messages` is vLLM's name for `conversations`.
+        """
+        given = messages if conversations is None else conversations
+        if given is None or not (conversations is None or messages is None):
+            raise RequestError("Pass conversations or messages, and not both.", "messages")
+        variables = {
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            **(chat_template_kwargs or {}),
+        }
+        own = _either(sampling_params, params)
+        return self.stream_chat(given, own, tools=tools, chat_template_kwargs=variables).wait(
+            use_tqdm
         )
-        return stream.wait(use_tqdm)
 
     def stream(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> Stream:
         """As `generate`, but checks now and yields each `Delta` under `async for`."""
@@ -122,7 +137,7 @@ class LLM:
         render = functools.partial(
             self.tokenize, tools=tools, chat_template_kwargs=chat_template_kwargs or {}
         )
-        return self._open(_as_batch(conversations, Mapping), params, render)
+        return self._open(_as_batch(conversations, Mapping), params, render, is_chat=True)
 
     def tokenize(
         self,
@@ -143,6 +158,14 @@ class LLM:
         """Special tokens included."""
         check_ids(token_ids, self._engine.plan.target, "tokens")
         return self._engine.plan.target.tokenizer.decode(token_ids, skip_special_tokens=False)
+
+    def get_tokenizer(self) -> Any:
+        """Transformers' own. It is a copy, since padding or truncating would change it."""
+        return copy.deepcopy(self._engine.plan.target.tokenizer.loaded)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """With the model's own settings filled in."""
+        return SamplingParams(**self._engine.plan.target.sampling_defaults)
 
     def stats(self) -> dict[str, Any]:
         """Counters since the start, and each worker's state."""
@@ -171,20 +194,23 @@ class LLM:
         self.close()
 
     def _open(
-        self, items: list[Any], params: Params, render: Callable[[Any], Prompt] | None = None
+        self,
+        items: list[Any],
+        params: Params,
+        render: Callable[[Any], Prompt] | None = None,
+        *,
+        is_chat: bool = False,
     ) -> Stream:
         self._engine.check_running()
         plan, prompts = self._engine.plan, []
-        checker = Checker(
-            plan.target, plan.context, self._engine.grammars, is_chat=render is not None
-        )
+        checker = Checker(plan.target, plan.context, self._engine.grammars, is_chat=is_chat)
         for index, (item, own) in enumerate(zip(items, _one_each(params, len(items)), strict=True)):
             try:
                 prompts.append(checker.check(render(item) if render else item, own))
             except RequestError as error:
-                where = f"Prompt {index}: " if len(items) > 1 else ""
-                raise type(error)(f"{where}{error}", error.param) from None
-        return Stream(self, self._engine, prompts)
+                error.args = (f"Prompt {index}: " * (len(items) > 1) + str(error),)
+                raise
+        return Stream(self, self._engine, prompts, [str(next(self._request_ids)) for _ in prompts])
 
 
 class InternalLLM(LLM):
@@ -196,7 +222,7 @@ class InternalLLM(LLM):
 
     def open_chat(self, token_ids: list[int], params: SamplingParams) -> Stream:
         """As `stream_chat`, for a conversation that is tokenized already."""
-        return self._open([token_ids], params, lambda same: same)
+        return self._open([token_ids], params, is_chat=True)
 
 
 def _either(sampling_params: Params, params: Params) -> Params:

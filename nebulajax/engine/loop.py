@@ -191,7 +191,7 @@ class Engine:
                 sample.deliver(EngineError(f"{message} The log says why."))
 
     def _step(self, events: list[Event]) -> None:
-        self._scheduler.runs.records_all = self.jobs is not None
+        self._scheduler.runs.records_all = self._scheduler.records_batches = self.jobs is not None
         while True:
             actions = self._scheduler.step(time.monotonic_ns(), events)
             emits = []

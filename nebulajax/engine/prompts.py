@@ -1,19 +1,19 @@
 """Checks a prompt with its params against the model, before any work starts."""
 
 import dataclasses
-import json
 import numbers
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from nebulajax.engine.grammars import Grammars
 from nebulajax.errors import ContextError, RequestError
 from nebulajax.models.checkpoint import Checkpoint
 from nebulajax.params import SamplingParams
-from nebulajax.text.chat import END_THINK, END_TOOL_CALL, THINK, TOOL_CALL
-from nebulajax.text.grammar import Form
+from nebulajax.text.grammar import Form, as_lark
 
-Prompt = str | Sequence[int]
+Prompt = str | Sequence[int] | Mapping[str, Any]
 
 
 class Checked(NamedTuple):
@@ -21,36 +21,76 @@ class Checked(NamedTuple):
     params: SamplingParams
     grammar: str
     is_chat: bool
+    bad_words: Sequence[list[int]] = ()  # These two are as in `Extras`.
+    allowed: bytes = b""
+
+
+def text_of(prompt: Prompt) -> str | None:
+    own = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
+    return own if isinstance(own, str) else None
 
 
 class Checker:
-    """For one call, in which the same grammar is compiled once."""
+    """For one call, in which the same params are checked once, and the same grammar compiled."""
 
     def __init__(self, model: Checkpoint, context: int, maker: Grammars, *, is_chat: bool) -> None:
         self._model, self._context, self._maker, self._is_chat = model, context, maker, is_chat
         self._grammars: dict[tuple[int, str], str] = {}
+        self._params: dict[int, Checked] = {}
 
     def check(self, prompt: Prompt, params: SamplingParams) -> Checked:
-        token_ids = self._token_ids(prompt)
-        check_ids(params.logit_bias or (), self._model, "logit_bias")
-        check_ids(params.stop_token_ids or (), self._model, "stop_token_ids")
-        if params.logprobs is not None or params.prompt_logprobs is not None:
-            self._model.token_bytes(0)  # The first takes a second, and must not stall the engine.
+        if id(params) not in self._params:
+            self._params[id(params)] = self._check_params(params.clone())
+        checked = self._params[id(params)]
+        if isinstance(prompt, Mapping):
+            if unknown := prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt", "type"}:
+                raise RequestError(
+                    f"A prompt's {min(map(str, unknown))} is not implemented.", "prompt"
+                )
+            if salt := prompt.get("cache_salt"):
+                checked = checked._replace(
+                    params=dataclasses.replace(checked.params, cache_salt=salt)
+                )
+            prompt = prompt.get("prompt_token_ids", prompt.get("prompt", ""))
+        checked = checked._replace(token_ids=(token_ids := self._token_ids(prompt)))
         if params.structured_outputs is None:
-            return Checked(token_ids, params, "", self._is_chat)
+            return checked
         key = (id(params.structured_outputs), self._reasoning_rule(token_ids))
         if key not in self._grammars:
-            tags = self._tag_rule(TOOL_CALL), self._tag_rule(END_TOOL_CALL)
-            form = Form(**vars(params.structured_outputs))
-            form = dataclasses.replace(form, before=key[1], call_tags=tags)
+            tokenizer = self._model.tokenizer
+            form = dataclasses.replace(
+                Form(**vars(params.structured_outputs)),
+                before=key[1],
+                call_form=tokenizer.markup.CALL_FORM,
+                calls_form=tokenizer.markup.CALLS_FORM,
+                before_answer=tokenizer.markup.BEFORE_ANSWER * self._is_chat,
+                tag_ids=tokenizer.tag_ids,
+            )
             self._grammars[key] = self._maker.make(form)
-        return Checked(token_ids, params, self._grammars[key], self._is_chat)
+        return checked._replace(grammar=self._grammars[key])
 
-    def _tag_rule(self, tag: str) -> str:
-        token = self._model.tokenizer.tag_id(tag)
-        return json.dumps(tag) if token is None else f"<[{token}]>"
+    def _check_params(self, params: SamplingParams) -> Checked:
+        model, allowed = self._model, b""
+        for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
+            check_ids(getattr(params, name) or (), model, name)
+        if params.logprobs is not None or params.prompt_logprobs is not None:
+            model.token_bytes(0)  # The first takes a second, and must not stall the engine.
+        if params.allowed_token_ids:
+            bits = np.zeros(-(-model.weights.spec.vocab_size // 32) * 32, bool)
+            bits[list(params.allowed_token_ids)] = True
+            allowed = np.packbits(bits, bitorder="little").tobytes()
+        words = [each for word in params.bad_words or () for each in self._spellings(word)]
+        return Checked([], params, "", self._is_chat, words, allowed)
 
-    def _token_ids(self, prompt: Prompt) -> list[int]:
+    def _spellings(self, word: str) -> list[list[int]]:
+        """With a space before it too, unless that is a token of its own."""
+        bare, spaced = (
+            self._model.tokenizer.encode(each + word.lstrip(), 2**20, add_special_tokens=False)
+            for each in ("", " ")
+        )
+        return [each for each in [bare] + [spaced] * (spaced[-len(bare) :] != bare) if each]
+
+    def _token_ids(self, prompt: Any) -> list[int]:
         """They leave room for at least one more."""
         if isinstance(prompt, str):
             encode = self._model.tokenizer.encode
@@ -58,7 +98,9 @@ class Checker:
         elif isinstance(prompt, Iterable) and not isinstance(prompt, bytes | dict):
             token_ids = prompt if isinstance(prompt, list) else list(prompt)
         else:
-            raise RequestError("A prompt must be a string or a list of token ids.", "prompt")
+            raise RequestError(
+                "A prompt must be a string, token ids, or a dict of either.", "prompt"
+            )
         if not token_ids:
             raise RequestError("The prompt is empty; send at least one token.", "prompt")
         if len(token_ids) >= self._context:
@@ -68,12 +110,13 @@ class Checker:
 
     def _reasoning_rule(self, token_ids: list[int]) -> str:
         """In a chat, a model that has tokens for it may reason before its structured answer."""
-        start, end = map(self._model.tokenizer.tag_id, (THINK, END_THINK))
-        tail = self._model.tokenizer.tail(token_ids)
-        if start is None or end is None or not self._is_chat or tail.endswith(END_THINK):
+        tokenizer = self._model.tokenizer
+        markup, tags, tail = tokenizer.markup, tokenizer.tag_ids, tokenizer.tail(token_ids)
+        if markup.END_THINK not in tags or not self._is_chat or tail.endswith(markup.END_THINK):
             return ""
-        rest = rf"/(.|\n)*/ <[{end}]> /\n{{1,2}}/?"
-        return rest if tail.endswith(THINK) else f"(<[{start}]> {rest})?"
+        pause = as_lark(markup.AFTER_THINK, tags) or r"/\n{1,2}/?"
+        rest = rf"/(.|\n)*/ <[{tags[markup.END_THINK]}]> {pause}"
+        return rest if tail.endswith(markup.THINK) else f"({as_lark(markup.THINK, tags)} {rest})?"
 
 
 def check_ids(token_ids: Iterable[Any], model: Checkpoint, name: str) -> None:

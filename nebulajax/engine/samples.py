@@ -56,6 +56,7 @@ class Sample:
     stop_watch: Detokenizer | None  # The engine's thread's, if there are stop strings.
     deliver: Deliver
     timeout_s: float | None
+    stop_token_ids: Sequence[int] = ()  # The caller's own.
     submitted_s: float = dataclasses.field(default_factory=time.monotonic)
     prompt_scores: PromptScores | None = None
 
@@ -84,6 +85,7 @@ class Sample:
                 break
         if reason:
             text += self.text.finish()
+        stop_token = tokens[-1] if reason == "stop" and tokens[-1] in self.stop_token_ids else None
         extras, logprobs = self.submit.sampling.extras, None
         if extras and extras.logprobs is not None:
             pairs = zip(tokens, emit.scored, strict=False)
@@ -99,6 +101,7 @@ class Sample:
             queued_s=emit.queued_ns / 1e9,
             logprobs=logprobs,
             error=emit.error,
+            stop_reason=self.text.stopped or stop_token,
         )
 
 
@@ -148,6 +151,7 @@ def make_samples(
                     prompt_scores=scores,
                     deliver=deliver,
                     timeout_s=params.timeout_s,
+                    stop_token_ids=params.stop_token_ids or (),
                 )
             )
     return samples
@@ -188,6 +192,8 @@ def _extras(
         min_tokens=int(params.min_tokens) if bans else 0,
         stop_token_ids=sorted(stops) if bans else [],
         grammar=checked.grammar,
+        bad_words=list(checked.bad_words),
+        allowed=checked.allowed,
         logprobs=None if params.logprobs is None else int(params.logprobs),
         prompt_logprobs=None if scores is None else int(scores),
     )

@@ -18,13 +18,15 @@ _DELTAS_A_TURN = 32  # A call with many outputs must not keep its event loop fro
 class Stream:
     """Checked requests. Iterating starts them, and leaving the iteration cancels what is left."""
 
-    def __init__(self, owner: object, engine: Engine, prompts: list[Checked]) -> None:
+    def __init__(
+        self, owner: object, engine: Engine, prompts: list[Checked], ids: list[str]
+    ) -> None:
         self.prompt_token_ids = [each.token_ids for each in prompts]
         self.has_started = False
         self.client = ""  # The engine is shared fairly between clients.
         self.rest_s = 0.0  # As in `LoopInbox`.
         self._owner = owner  # Dropping the LLM would close the engine.
-        self._engine, self._prompts = engine, prompts
+        self._engine, self._prompts, self._ids = engine, prompts, ids
 
     async def __aiter__(self) -> AsyncGenerator[Delta, None]:
         inbox = LoopInbox(self.rest_s)
@@ -66,6 +68,7 @@ class Stream:
     def _empty_results(self) -> list[RequestOutput]:
         return [
             RequestOutput(
+                request_id=request_id,
                 prompt=None,
                 prompt_token_ids=each.token_ids,
                 outputs=[
@@ -73,7 +76,7 @@ class Stream:
                     for index in range(each.params.n)
                 ],
             )
-            for each in self._prompts
+            for request_id, each in zip(self._ids, self._prompts, strict=True)
         ]
 
     @contextlib.contextmanager
@@ -115,6 +118,7 @@ def _add(results: list[RequestOutput], delta: Delta) -> None:
     output.text += delta.text
     output.token_ids += delta.token_ids
     output.finish_reason, output.error = delta.finish_reason or "", delta.error
+    output.stop_reason = delta.stop_reason
     if delta.logprobs is not None:
         output.logprobs = output.logprobs or []
         output.logprobs += delta.logprobs

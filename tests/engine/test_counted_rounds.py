@@ -7,12 +7,12 @@ import jax
 import pytest
 
 from nebulajax.engine.settling import settle_config
-from nebulajax.kv.host import create_store
+from nebulajax.kv.host import HostStore, create_store
 from nebulajax.planning.plan import make_plan
 from nebulajax.protocol.messages import Sampling
 from nebulajax.sched.interface import Emit, Send, Submit
 from nebulajax.sched.scheduler import Scheduler
-from nebulajax.worker import control
+from nebulajax.worker import control, rounds
 from nebulajax.worker.runner import DeviceRunner
 from tests.support import engines, hf
 from tests.support.engines import random_prompt
@@ -85,6 +85,45 @@ def test_no_more_is_written_back_than_was_committed(rig):
     rig.run()
     committed = sum(220 + number for number in range(1, 5)) * sum(rig.worker.token_bytes.values())
     assert 0.8 * committed < rig.scheduler.counters.d2h_bytes - before <= committed
+
+
+def test_a_write_back_waits_for_the_rounds_once_and_not_for_each_piece(rig, monkeypatch):
+    def call(self, *arguments, original=jax.stages.Compiled.__call__):
+        rig.log.append("dispatch")
+        return original(self, *arguments)
+
+    def write(self, *arguments, original=HostStore.write):
+        rig.log.append("write")
+        return original(self, *arguments)
+
+    monkeypatch.setattr(jax.stages.Compiled, "__call__", call)
+    monkeypatch.setattr(HostStore, "write", write)
+    rig.log.clear()
+    rig.submit(20, random_prompt(100), 2)
+    rig.run()
+    assert "dispatch write" in (log := " ".join(rig.log)) and "write dispatch" not in log
+    assert "Flush dispatch dispatch" in log
+
+
+def test_a_slow_write_back_holds_no_seat_for_long(rig, qwen, monkeypatch):
+    """One flush of 16 tokens ends for each ten rounds, which make over 60."""
+    monkeypatch.setattr(rig.control.rounds, "limits", rounds.FlushLimits(tokens=16, rounds=5))
+    rig.submit(21, prompt := random_prompt(4), 312)
+    rig.submit(22, random_prompt(5), 80)
+    late, reads, held = [], 0, 0
+    while rig.tasks or late:
+        task = rig.tasks.popleft() if rig.tasks and (reads < 10 or not late) else late.pop()
+        if isinstance(task, rounds.Flush) and rig.tasks and reads < 10:
+            late.append(task)
+            continue
+        reads = 0 if isinstance(task, rounds.Flush) else reads + isinstance(task, rounds.Read)
+        if (outcome := rig.runner(task)) is not None:
+            rig.work(outcome)
+        is_held = len(rig.outputs[22]) == 80 and len(rig.scheduler.seating.seats) == 2
+        held += is_held and isinstance(task, rounds.Read)
+    assert rig.outputs[21] == hf.greedy(qwen, prompt, 312, ignore_eos=True)
+    # Two rounds in flight, five of patience, the flush under way, and its own.
+    assert 0 < held <= 2 + 5 + 10 + 10 and not rig.scheduler.seating.seats
 
 
 def test_a_stream_is_in_every_round_of_a_long_prompts_prefill(rig, qwen):

@@ -177,12 +177,12 @@ def test_lookup_with_no_draft_model(qwen, assert_exact):
 def test_any_worker_reuses_a_prefix_that_another_computed(self_draft, plain):
     common = random_prompt(100, seed=7)
     prompts = [[*common, *random_prompt(length, seed=8)] for length in range(1, 13)]
-    before = self_draft.stats()
+    before, plain_before = self_draft.stats(), plain.stats()
     results = self_draft.generate(prompts, greedy(20), use_tqdm=False)
     assert [result.num_cached_tokens for result in results] == [0, *[96] * 11]
     assert [r.outputs[0].token_ids for r in results] == token_ids(plain, prompts, greedy(20))
     seen = changes(self_draft, before)
-    assert seen["cached_tokens"] == 96 * 11 and plain.stats()["cached_tokens"] == 0
+    assert seen["cached_tokens"] == 96 * 11 and changes(plain, plain_before)["cached_tokens"] == 0
     assert seen["accepted_tokens"] >= 0.97 * seen["proposed_tokens"] > 0
 
 

@@ -36,7 +36,7 @@ def test_generate_on_the_tiny_config_prints_one_json_object_and_no_bar():
     [
         (["--config=tiny"], "pass --prompt="),
         (["--prompt=Hi", "--model=/no/such/model"], "no such folder"),
-        (["--prompt=Hi", "--config=tiny", "--depth=deep"], "0 to 8"),
+        (["--prompt=Hi", "--config=tiny", "--depth=deep"], "0 to 15"),
         (["--prompt=Hi", "--dept=2"], "Did you mean: depth"),
     ],
 )

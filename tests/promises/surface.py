@@ -172,7 +172,9 @@ def broken(promised, found, path=""):
     if not (isinstance(promised, dict) and isinstance(found, dict)):
         is_kept = found == promised or promised is None
         return [] if is_kept else [f"{path} was {promised!r}, and is {found!r}"]
-    faults = [f"{path}/{key} is gone" for key in promised if key not in found]
+    is_optional_now = "members" in path and "default" in found
+    gone = promised.keys() - found.keys() - ({"required"} if is_optional_now else set())
+    faults = [f"{path}/{key} is gone" for key in promised if key in gone]
     if "members" in path and found.get("required") is True and "required" not in promised:
         faults.append(f"{path} is now required")
     for key, each in found.items():

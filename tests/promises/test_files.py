@@ -48,10 +48,11 @@ def test_a_selftest_report_is_written_as_it_was(release):
     surface.run("selftest", [*surface.SELFTEST, "--output=new.json"], release)
     old, new = read(release / "selftest.json"), read(release / "new.json")
     assert broken(shape(old), shape(new)) == [] and new["version"] == old["version"]
-    attention, jobs, exactness, whole = new["parts"].values()
-    assert new["ok"] and exactness["same_tokens"] == 6
+    kernels, whole, exactness, rounded, attention, jobs = new["parts"].values()
+    assert new["ok"] and exactness["same_tokens"] == 6 and rounded["ok"]
     assert all(0 < case["largest_error"] < 1e-4 for case in attention.values())
     assert min(jobs["verify"]["ms"], jobs["restore"]["gb_per_s"], whole["tokens_per_s"]) > 0
+    assert min(kernels["memory"]["gb_per_s"], jobs["step of 1"]["over_roofline"]) > 0
 
 
 def test_batch_results_resume_and_end_with_the_same_answers(release):

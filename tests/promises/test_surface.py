@@ -15,6 +15,10 @@ def test_the_librarys_names_and_arguments(promised):
 
 def test_the_named_configs_and_every_options_default(promised):
     found = json.loads(json.dumps(surface.configs()))
+    for name, released in promised["configs"].items():
+        for limit in ("max_draft_batch", "max_target_batch"):  # They may rise.
+            if (found[name][limit] or 0) > (released[limit] or 0):
+                found[name][limit] = released[limit]
     assert broken(promised["configs"], found) == []
 
 

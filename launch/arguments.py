@@ -1,0 +1,71 @@
+"""Reads a command line as vLLM's users write it too, and gives it to absl in its own form."""
+
+import contextlib
+import functools
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from absl import flags
+
+from nebulajax import ConfigError, vllm_names
+
+
+def normalize(arguments: Sequence[str], *, takes_model: bool) -> list[str]:
+    """With `takes_model`, a bare word is the model."""
+    known, rest, own, foreign = flags.FLAGS, list(arguments), [], dict[str, Any]()
+    while rest:
+        if not (found := re.fullmatch(r"--?([A-Za-z][\w.-]*)(=(.*))?", word := rest.pop(0), re.S)):
+            if takes_model and "model" in known and "model" not in foreign:
+                foreign["model"] = word
+            else:
+                own.append(word)  # Absl's caller refuses it.
+            continue
+        name, _, key = found[1].replace("-", "_").partition(".")
+        name, value = name if name in known else vllm_names.SHORT_FLAGS.get(name, name), found[3]
+        if (negated := re.sub("^no_?", "", name)) != name and _is_switch(negated):
+            name, value = negated, "false"
+        elif value is None and _is_switch(name):
+            value = "true"
+        elif value is None and rest and (name in known or name in vllm_names.NAMES):
+            value = rest.pop(0)
+            while _is_list(name) and rest and not rest[0].startswith("-"):
+                value += f",{rest.pop(0)}"
+        is_foreign = name in vllm_names.NAMES and (
+            name not in known or vllm_names.NAMES[name].convert
+        )
+        if value is None or not (key or is_foreign or (name == "model" and name in known)):
+            own.append(word if value is None else f"--{name}={value}")
+        elif key:
+            _set_within(foreign, [name, *key.split(".")], value)
+        elif name == "model" and takes_model and foreign.get(name, value) != value:
+            raise ConfigError(f"Both {foreign[name]} and {value} are named as the model; give one.")
+        else:
+            foreign[name] = {"true": True, "false": False}.get(value, value)
+    translated = vllm_names.translate(foreign).items()
+    for name, value in translated:
+        if any(each.startswith(f"--{name}=") and each != f"--{name}={value}" for each in own):
+            raise ConfigError(f"{name} is set twice, in two ways; give one of them.")
+    return [*(f"--{n}={json.dumps(e) if isinstance(e, dict) else e}" for n, e in translated), *own]
+
+
+def _set_within(options: dict[str, Any], path: list[str], text: str) -> None:
+    """For `--name.key value`, whose value is JSON if it can be."""
+    value: Any = text
+    with contextlib.suppress(ValueError):
+        value = json.loads(text)
+    try:
+        functools.reduce(lambda own, e: own.setdefault(e, {}), path[:-1], options)[path[-1]] = value
+    except (AttributeError, TypeError):
+        raise ConfigError(f"--{path[0]} is given both whole and by its keys.") from None
+
+
+def _is_switch(name: str) -> bool:
+    if name in flags.FLAGS:
+        return flags.FLAGS[name].boolean
+    return name in vllm_names.NAMES and bool(vllm_names.SWITCH.fullmatch(name))
+
+
+def _is_list(name: str) -> bool:
+    return name in flags.FLAGS and isinstance(flags.FLAGS[name].parser, flags.ListParser)

@@ -1,0 +1,121 @@
+"""vLLM's options in the library, and what the command chooses for a model that is named alone."""
+
+import shutil
+
+import pytest
+
+from nebulajax import ConfigError, RequestError, SamplingParams, vllm_names
+from nebulajax.config import Config
+from nebulajax.engine.choosing import choose_options
+from nebulajax.hardware.cards import CARDS, GIB, Device
+from nebulajax.hardware.discovery import Machine
+from nebulajax.planning.models import open_models
+from tests.support import hf
+from tests.support.engines import greedy, outputs, random_prompt, token_ids
+from tests.test_layout import ROOT
+
+PROMPT = random_prompt(20)
+
+
+def test_prompts_as_dicts_and_ids_of_requests(plain):
+    ids = plain.get_tokenizer()("Hello")["input_ids"]
+    results = plain.generate(["Hello", {"prompt": "Hello"}, {"prompt_token_ids": ids}], greedy(5))
+    assert len({tuple(each.outputs[0].token_ids) for each in results}) == 1
+    assert [each.prompt for each in results] == ["Hello", "Hello", None]
+    assert [int(each.request_id) - int(results[0].request_id) for each in results] == [0, 1, 2]
+    with pytest.raises(RequestError, match="multi_modal_data"):
+        plain.generate({"prompt": "Hi", "multi_modal_data": {}})
+
+
+def test_params_can_be_assigned_to_and_a_call_keeps_its_own(plain):
+    params = greedy(9)
+    stream = plain.stream([PROMPT], params)
+    params.max_tokens = 3
+    assert len(stream.wait(False)[0].outputs[0].token_ids) == 9
+    (free,) = token_ids(plain, [PROMPT], params)
+    params.stop_token_ids = free[-1:]
+    assert outputs(plain, [PROMPT], params)[0].stop_reason == free[-1] and len(free) == 3
+    params.temperature = -1
+    with pytest.raises(RequestError, match="temperature"):
+        plain.generate([PROMPT], params)
+    with pytest.raises(RequestError, match="max_token'"):
+        params.max_token = 3
+
+
+def test_allowed_tokens_and_bad_words_under_speculation(self_draft, qwen):
+    a, b, c = allowed = self_draft.tokenize("abc")
+    words = {"aa": [a, a], "bcb": [b, c, b], "cc": [c, c], "bb": [b, b]}
+    params = greedy(60, allowed_token_ids=allowed, bad_words=list(words))
+    (output,) = token_ids(self_draft, [PROMPT], params)
+    for at, logits in enumerate(hf.logits(qwen, PROMPT + output)[len(PROMPT) - 1 : -1]):
+        free = [
+            e for e in allowed if all([*output[:at], e][-len(w) :] != w for w in words.values())
+        ]
+        assert output[at] == max(free, key=logits.__getitem__)
+    assert len(output) == 60
+    with pytest.raises(RequestError, match="allowed_token_ids"):
+        self_draft.generate([PROMPT], SamplingParams(allowed_token_ids=[10**6]))
+
+
+def test_mtp_is_the_targets_own_head_or_is_refused():
+    def models(name):
+        given = {"model": name, "load_format": "dummy", "speculative_config": {"method": "mtp"}}
+        return open_models(Config(**vllm_names.translate(given)))
+
+    assert models("Qwen/Qwen3.5-27B")["draft"].weights.spec.head.kind == "mtp"
+    with pytest.raises(ConfigError, match="no MTP head"):
+        models("Qwen/Qwen3-8B")
+
+
+def test_devices_that_cannot_share_a_model_are_refused_from_its_config_alone(qwen, tmp_path):
+    shutil.copy(qwen / "config.json", tmp_path)
+    with pytest.raises(ConfigError, match="target_devices"):
+        choose_options({"model": tmp_path, "target_devices": 4})
+
+
+def test_the_docs_have_the_table():
+    assert vllm_names.as_table() in (ROOT / "docs/vllm.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("given", "named"),
+    [
+        ({"enable_lora": True}, "enable_lora is not implemented"),
+        ({"speculative_config": {"method": "medusa", "model": "x"}}, "medusa"),
+        ({"tensor_parallel_size": 2, "target_devices": 4}, "set twice"),
+    ],
+)
+def test_what_would_change_the_result_is_refused(given, named):
+    with pytest.raises(ConfigError, match=named):
+        vllm_names.translate(given)
+
+
+@pytest.mark.parametrize(
+    ("model", "card", "count", "given", "expected"),
+    [
+        ("Qwen/Qwen3-8B", "h100", 2, {}, {"draft_model": "Qwen/Qwen3-0.6B", "target_workers": 2}),
+        ("Qwen/Qwen3.5-27B", "h100", 1, {}, {"draft_model": "Qwen/Qwen3.5-27B"}),
+        ("Qwen/Qwen3-32B", "rtx4090", 8, {}, {"target_workers": 2, "draft_model": None}),
+        (
+            "Qwen/Qwen3-32B",
+            "rtx4090",
+            5,
+            {},
+            {"target_workers": 1, "draft_model": "Qwen/Qwen3-0.6B"},
+        ),
+        ("Qwen/Qwen3-8B", "h100", 2, {"lookup": True, "draft_workers": 0}, {"target_workers": 2}),
+        ("Qwen/Qwen3-32B", "rtx4090", 4, {}, {"target_devices": 4, "mode": "plain"}),
+        (
+            "Qwen/Qwen3-8B",
+            "h100",
+            8,
+            {"target_devices": 2},
+            {"target_workers": None, "mode": "plain"},
+        ),
+    ],
+)
+def test_the_choice_for_cards(model, card, count, given, expected):
+    devices = (Device(CARDS[card], CARDS[card].memory_bytes),) * count
+    machine = Machine(free_host_bytes=256 * GIB, devices=devices)
+    chosen = choose_options({"model": model, "load_format": "dummy"} | given, machine)
+    assert {name: chosen.get(name) for name in expected} == expected
