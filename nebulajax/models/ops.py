@@ -43,7 +43,10 @@ class Ops(Protocol):
     def routed(
         self, x: Operand, stack: Matrix, chosen: Int[Array, "tokens k"]
     ) -> Float[Array, "tokens*k out"]:
-        """As `matmul`, by each chosen matrix. `x` has a row for each token, or for each choice."""
+        """As `matmul`, by each chosen matrix. `x` has a row for each token, or for each choice.
+
+        No token may choose a matrix twice.
+        """
 
     def norm(self, x: Normed) -> Float[Array, "... size"]:
         """Where no matmul takes it as it is."""

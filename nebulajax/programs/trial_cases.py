@@ -20,7 +20,7 @@ from nebulajax.models.parts import Attention
 from nebulajax.models.rotary import Projected, rotation_of
 from nebulajax.protocol.start import Setup
 
-_MOST_OUTPUTS, _EXPERTS = 8192, 8
+_MOST_OUTPUTS, _EXPERTS, _FEW_TOKENS = 8192, 8, 16
 # So much work that a GPU's cores go round their buffers, where a missing barrier would show.
 _KEYS_A_CORE, _LONG_CONTEXT, _MOST_ROWS = 2048, 4000, 256
 
@@ -51,7 +51,7 @@ def cases_for(setup: Setup, *, is_small: bool) -> Iterator[Case]:
                     setup, folded_attention(own, spec.block), [1] * len(counts), context
                 )
         yield _add_then_norm(setup, tokens)
-        yield from _products(setup, tokens)
+    yield from _products(setup, [sum(counts) for counts, _ in batches])
     for own in dict.fromkeys(spec.attentions) if setup.card.cores and not is_small else ():
         context = min(own.window or _LONG_CONTEXT, _LONG_CONTEXT)
         rows = min(setup.card.cores * _KEYS_A_CORE // (own.kv_heads * context) + 1, _MOST_ROWS)
@@ -118,7 +118,7 @@ def _add_then_norm(setup: Setup, tokens: int) -> Case:
     return Case("add_then_norm", lambda _: given, run)
 
 
-def _products(setup: Setup, tokens: int) -> Iterator[Case]:
+def _products(setup: Setup, sizes: list[int]) -> Iterator[Case]:
     """The last matrix of each scheme, and the last of the experts."""
     weights, shapes = setup.weights, setup.weights.spec.shard(setup.shards).tensor_shapes()
     matrices = [name for name, shape in shapes.items() if len(shape) == 2]
@@ -133,19 +133,22 @@ def _products(setup: Setup, tokens: int) -> Iterator[Case]:
             else functools.partial(random_tensor, dtype=np.dtype(weights.dtype))
         )
         made = [make(f"{nth}", shape) for nth in range(_EXPERTS if is_expert else 1)]
-        inputs = functools.partial(
-            _product_inputs, _normal(tokens, shape[1], dtype=setup.dtype), made
-        )
-        yield Case(
-            "routed" if is_expert else "matmul", inputs, functools.partial(_product, shape[0])
-        )
+        kernel, run = "routed" if is_expert else "matmul", functools.partial(_product, shape[0])
+        # A few tokens are routed in another way, with a row for each token or for each choice.
+        few = min(sizes[0], _FEW_TOKENS)
+        routed = dict.fromkeys([(few, few), (few, 2 * few), (sizes[-1], sizes[-1])])
+        for tokens, rows in routed if is_expert else zip(sizes, sizes, strict=True):
+            x = _normal(rows, shape[1], dtype=setup.dtype)
+            yield Case(kernel, functools.partial(_product_inputs, x, tokens, made), run)
 
 
-def _product_inputs(x: np.ndarray, matrices: list[Any], kernels: Kernels) -> tuple[Any, ...]:
+def _product_inputs(
+    x: np.ndarray, tokens: int, matrices: list[Any], kernels: Kernels
+) -> tuple[Any, ...]:
     if len(matrices) == 1:
-        return x, kernels.place_matrix(matrices[0]), np.int32(len(x))
-    chosen = np.random.default_rng(0).integers(len(matrices), size=(len(x), 2), dtype=np.int32)
-    return x, kernels.place_stack(matrices), chosen, np.int32(len(x))
+        return x, kernels.place_matrix(matrices[0]), np.int32(tokens)
+    chosen = np.random.default_rng(0).random((tokens, len(matrices))).argsort()[:, :2]
+    return x, kernels.place_stack(matrices), chosen.astype(np.int32), np.int32(tokens)
 
 
 def _product(outputs: int, kernels: Kernels, *given: Any) -> Any:

@@ -18,6 +18,8 @@ from nebulajax.models.ops import Sight
 from nebulajax.models.parts import Attention
 from nebulajax.models.rope import Rope
 from nebulajax.models.rotary import Projected, rotation_of
+from nebulajax.programs.trial_cases import cases_for
+from nebulajax.tools.check.run import plan_absent
 from tests.kernels.test_attention import attend, oracle, random_case
 from tests.kernels.test_matmul import SCHEMES, random_matrix
 
@@ -133,18 +135,40 @@ def test_matmul(unit, scheme):
 
 
 @interpreted
-@pytest.mark.parametrize("scheme", ["5", None])
-def test_routed(scheme):
+@pytest.mark.parametrize(
+    ("scheme", "tokens", "rows"), [("5", 20, 20), (None, 17, 34), (None, 5, 5), ("5", 15, 30)]
+)
+def test_routed(scheme, tokens, rows):
     rng, kernels = np.random.default_rng(0), kernels_with("wgmma")
     matrices, weights = zip(
         *(random_matrix(SCHEMES["5"], rng, (40, 96)) for _ in range(9)), strict=True
     )
     weights = np.stack(weights).astype(BF16)
     stack = kernels.place_stack(matrices if scheme else list(weights))
-    chosen, x = rng.choice(np.int32([1, 1, 1, 8]), (15, 2)), rng.normal(size=(15, 96)).astype(BF16)
-    out = jax.jit(kernels.routed)(x, stack, chosen, np.int32(14))[:28, :40]
-    expected = np.einsum("ti,tkoi->tko", np.float64(x[:14]), np.float64(weights[chosen[:14]]))
-    np.testing.assert_allclose(out, expected.reshape(28, 40), atol=1e-4 * abs(expected).max())
+    # Every token chooses expert 1. The last is padding, and alone chooses 4.
+    chosen = rng.choice(np.int32([[1, 8], [0, 1], [8, 1]]), tokens)
+    chosen[-1], x = (1, 4), rng.normal(size=(rows, 96)).astype(BF16)
+    out = jax.jit(kernels.routed)(x, stack, chosen, np.int32(tokens - 1))[:, :40]
+    by_choice = np.float64(x).repeat(2 * tokens // rows, axis=0)
+    expected = np.einsum("ci,coi->co", by_choice, np.float64(weights[chosen.ravel()]))[:-2]
+    np.testing.assert_allclose(out[:-2], expected, atol=1e-4 * abs(expected).max())
+    assert np.isfinite(out).all()
+
+
+@interpreted
+def test_a_start_tries_each_way_of_routing():
+    sizes = {"num_hidden_layers": 1, "hidden_size": 128, "moe_intermediate_size": 64}
+    options = {"model": "Qwen/Qwen3-30B-A3B", "mode": "plain", "hf_overrides": sizes}
+    (setup,) = plan_absent(None, options, ["h100"]).workers[0].start.setups
+    shapes = []
+    for case in [each for each in cases_for(setup, is_small=False) if each.kernel == "routed"]:
+        ours, theirs = (
+            jax.jit(functools.partial(case.run, kernels))(*(inputs := case.inputs(kernels)))
+            for kernels in (kernels_with("wgmma"), Kernels(platform="gpu"))
+        )
+        np.testing.assert_allclose(ours, theirs, atol=1e-5 * abs(theirs).max())
+        shapes.append((len(inputs[0]), len(inputs[2])))
+    assert shapes == [(8, 8), (16, 8), (151, 151)]
 
 
 @pytest.mark.parametrize("cores", [108, 132])

@@ -5,6 +5,7 @@ never stand at full size in any memory. A program takes 64 outputs for one tile 
 """
 
 import functools
+import operator
 from typing import Any
 
 import jax
@@ -24,18 +25,44 @@ from nebulajax.models.quantized import GROUP, Quantized
 
 _STAGES = 2
 _PROGRAMS_A_CORE = 3
+_LEAST_TILE = 16
+_ZEROS, _UNREAD = -1, -2  # In place of a tile's expert: its products are zeros, or anything.
 
 
 def matmul(
     gpu: Gpu, x: Float[Array, "tokens in"], matrix: Quantized, live_tokens: Int[Array, ""]
 ) -> Array:
     size = _tile_size(gpu, len(x))
-    experts = jnp.where(jnp.arange(0, len(x), size) < live_tokens, 0, -1)
+    experts = jnp.where(jnp.arange(0, len(x), size) < live_tokens, 0, _ZEROS)
     stack = jax.tree.map(lambda array: array[None], matrix._replace(order=None))
-    return _multiply(gpu, x, stack, experts, size)[: len(x)]
+    return _as_rows(_multiply(gpu, x, stack, experts, size))[: len(x)]
 
 
 def routed(
+    gpu: Gpu, x: Array, stack: Matrix, chosen: Int[Array, "tokens k"], live_tokens: Int[Array, ""]
+) -> Float[Array, "tokens*k out"]:
+    route = _route_few if len(chosen) <= _LEAST_TILE else _route_many
+    return route(gpu, x, stack, chosen, live_tokens)
+
+
+def _route_few(
+    gpu: Gpu, x: Array, stack: Matrix, chosen: Int[Array, "tokens k"], live_tokens: Int[Array, ""]
+) -> Float[Array, "tokens*k out"]:
+    """Each expert's tile has a place for every token. That needs no sort, and so few launches."""
+    (tokens, each), experts = chosen.shape, jnp.arange(len(jax.tree.leaves(stack)[0]))
+    token = jnp.arange(chosen.size) // each
+    is_live = token < live_tokens
+    is_used = ((chosen.ravel() == experts[:, None]) & is_live).any(axis=1)
+    if len(x) > tokens:
+        places = sum(at * (chosen[:, at] == experts[:, None]) for at in range(each))
+        x = x[jnp.arange(tokens) * each + places]
+        x = jnp.pad(x, ((0, 0), (0, _LEAST_TILE - tokens), (0, 0))).reshape(-1, x.shape[2])
+    products = _multiply(gpu, x, stack, jnp.where(is_used, experts, _UNREAD), _LEAST_TILE)
+    own = functools.reduce(operator.add, [cut[chosen.ravel(), :, token] for cut in products])
+    return jnp.where(is_live[:, None], own, 0)
+
+
+def _route_many(
     gpu: Gpu, x: Array, stack: Matrix, chosen: Int[Array, "tokens k"], live_tokens: Int[Array, ""]
 ) -> Float[Array, "tokens*k out"]:
     """The choices are sorted by expert, and each expert's are padded to whole tiles."""
@@ -45,23 +72,31 @@ def routed(
     tiles, firsts = tile(counts, chosen.size, size), jnp.cumsum(counts) - counts
     places = (firsts[tiles.row] + tiles.within * size)[:, None] + jnp.arange(size)
     gathered = x[order.at[places.ravel()].get(mode="clip") * len(x) // chosen.size]
-    products = _multiply(gpu, gathered, stack, jnp.where(tiles.live, tiles.row, -1), size)
+    products = _multiply(gpu, gathered, stack, jnp.where(tiles.live, tiles.row, _ZEROS), size)
     padded, ranked = -(-counts // size) * size, spread(counts, chosen.size)
     sources = (
         jnp.zeros_like(order)
         .at[order]
         .set((jnp.cumsum(padded) - padded)[ranked.row] + ranked.within)
     )
-    return products[sources]
+    return _as_rows(products)[sources]
 
 
 def _tile_size(gpu: Gpu, tokens: int) -> int:
-    return min(max(pl.next_power_of_2(max(tokens, 1)), 16), 64 if gpu.has_wgmma else 32)
+    return min(max(pl.next_power_of_2(max(tokens, 1)), _LEAST_TILE), 64 if gpu.has_wgmma else 32)
 
 
-def _multiply(gpu: Gpu, x: Array, stack: Any, experts: Int[Array, " tiles"], size: int) -> Array:
-    """Each tile of `x` by its expert's matrix, or by none for -1. A small matrix is cut along its
-    inputs too, so that every core has work."""
+def _as_rows(products: Float[Array, "cuts tiles out size"]) -> Float[Array, "tiles*size out"]:
+    return products.sum(axis=0).swapaxes(1, 2).reshape(-1, products.shape[2])
+
+
+def _multiply(
+    gpu: Gpu, x: Array, stack: Any, experts: Int[Array, " tiles"], size: int
+) -> Float[Array, "cuts tiles out size"]:
+    """Each tile of `x` by its expert's matrix. If `x` is a single tile, it serves them all.
+
+    A small matrix is cut along its inputs too, so that every core has work.
+    """
     is_packed = isinstance(stack, Quantized)
     outputs, blocks = (
         stack.codes[0].shape[1:3]
@@ -72,8 +107,8 @@ def _multiply(gpu: Gpu, x: Array, stack: Any, experts: Int[Array, " tiles"], siz
     cuts = max(
         each for each in range(1, max(min(wanted, blocks // 2), 1) + 1) if blocks % each == 0
     )
-    x = jnp.pad(x, ((0, len(experts) * size - len(x)), (0, blocks * BLOCK - x.shape[1])))
-    products = gpu.kernel(
+    x = jnp.pad(x, ((0, -len(x) % size), (0, blocks * BLOCK - x.shape[1])))
+    return gpu.kernel(
         functools.partial(_multiply_tile, gpu, blocks // cuts),
         "packed_matmul",
         {"outputs": outputs, "cut": cuts, "tile": len(experts)},
@@ -83,7 +118,6 @@ def _multiply(gpu: Gpu, x: Array, stack: Any, experts: Int[Array, " tiles"], siz
             gpu.barriers(1, _STAGES),
         ],
     )(experts, x, stack)
-    return products.sum(axis=0).swapaxes(1, 2).reshape(len(x), -1)
 
 
 def _multiply_tile(
@@ -106,7 +140,7 @@ def _multiply_tile(
         return cut * steps + jnp.minimum(step, steps - 1)
 
     def copies(step: Any, slot: Any) -> list[tuple[Ref, Ref]]:
-        tokens = pl.ds(pl.multiple_of(index * size, size), size)
+        tokens = pl.ds(pl.multiple_of(index * size, size) if x.shape[0] > size else 0, size)
         return [
             (
                 x.at[tokens, pl.ds(pl.multiple_of(block_of(step) * BLOCK, BLOCK), BLOCK)],
@@ -159,6 +193,6 @@ def _multiply_tile(
             jnp.int32(steps), _STAGES, barriers, copies, add_block, empty
         )[0]
 
-    @pl.when(expert < 0)
+    @pl.when(expert == _ZEROS)
     def skip() -> None:
         out[cut, index, rows] = gpu.zeros(size, dtype)
