@@ -12,7 +12,7 @@ from nebulajax.config import MAX_DEPTH, OWN_HEAD, Config
 from nebulajax.errors import ConfigError
 from nebulajax.models.built_in import TINY_CONFIGS
 from nebulajax.models.checkpoint import Checkpoint, open_checkpoint
-from nebulajax.models.head_checkpoint import open_head
+from nebulajax.models.head_checkpoint import Paired, open_head
 from nebulajax.models.quantized import FLOAT8, GROUP
 from nebulajax.models.spec import split_axis
 from nebulajax.models.weights import Weights
@@ -49,22 +49,17 @@ class Model:
 
 
 def open_models(config: Config) -> dict[Role, Model]:
-    dummy = config.load_format == "dummy"
-    if config.target_devices > 1:  # Before a download of what may be hundreds of gigabytes.
-        outline = open_target(msgspec.structs.replace(config, load_format="dummy"))
-        _check_shards(outline.weights, config.target_devices)
-    models, target = {}, open_target(config)
+    if config.ray_address or config.target_devices > 1:
+        _check_spreading(config)
+    models, target, dummy = {}, open_target(config), config.load_format == "dummy"
     name, depth = config.draft_model, config.max_depth
-    is_own_head = name == OWN_HEAD and not Path(OWN_HEAD).is_dir()
-    is_target = is_own_head or name in (config.model, config.pinned_model)
-    head = config.pinned_model if is_target else name
-    if head and (paired := open_head(head, target, is_target=is_target, dummy=dummy)):
+    if paired := _open_head(config, target):
         draft, target = (dataclasses.replace(target, weights=each) for each in paired)
         models[Role.DRAFT] = _model(config, Role.DRAFT, draft, depth := _head_depth(config, draft))
-    elif is_own_head:
+    elif _is_own_head(config):
         raise ConfigError(f"{config.model} has no MTP head that can be used; name another draft.")
     elif name is not None:
-        draft = target if is_target else open_checkpoint(name, dummy=dummy)
+        draft = target if _is_in_target(config) else open_checkpoint(name, dummy=dummy)
         if difference := target.tokenizer.first_difference(draft.tokenizer):
             raise ConfigError(
                 f"{config.model} and {config.draft_model} have different tokenizers "
@@ -76,12 +71,32 @@ def open_models(config: Config) -> dict[Role, Model]:
     return models
 
 
-def _head_depth(config: Config, draft: Checkpoint) -> int:
-    if config.ray_address or config.target_devices > 1:
+def _check_spreading(config: Config) -> None:
+    """From the configs alone, before a download of what may be hundreds of gigabytes."""
+    outline = open_target(config := msgspec.structs.replace(config, load_format="dummy"))
+    _check_shards(outline.weights, config.target_devices)
+    if _open_head(config, outline):
         raise ConfigError(
             f"{config.draft_model} is a head, which needs one machine and a target on one device; "
             "leave ray_address and target_devices out, or use a draft model."
         )
+
+
+def _is_own_head(config: Config) -> bool:
+    return config.draft_model == OWN_HEAD and not Path(OWN_HEAD).is_dir()
+
+
+def _is_in_target(config: Config) -> bool:
+    return _is_own_head(config) or config.draft_model in (config.model, config.pinned_model)
+
+
+def _open_head(config: Config, target: Checkpoint) -> Paired | None:
+    is_target, dummy = _is_in_target(config), config.load_format == "dummy"
+    name = config.pinned_model if is_target else config.draft_model
+    return open_head(name, target, is_target=is_target, dummy=dummy) if name else None
+
+
+def _head_depth(config: Config, draft: Checkpoint) -> int:
     if not ((head := draft.weights.spec.head) and head.block):
         return config.max_depth
     slots = min(head.block - head.first_slot, MAX_DEPTH)

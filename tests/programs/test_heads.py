@@ -122,11 +122,19 @@ def test_features_keep_16_bits_in_any_cache(stored):
         ({"mask_token_id": None}, {}, "mask_token_id"),
         ({"architectures": [], "speculators_model_type": "peagle"}, {}, "peagle heads"),
         ({}, {"depth": 7}, "up to 6 tokens"),
-        ({}, {"target_devices": 2}, "target on one device"),
     ],
 )
 def test_a_head_that_does_not_fit_is_refused(changes, options, named, tmp_path):
     pair = heads.Pair("dspark", tmp_path)
     hf.edit_json(tmp_path / "head" / "config.json", **changes)
     with pytest.raises(ConfigError, match=named):
+        models_of(pair, **options)
+
+
+@pytest.mark.parametrize("options", [{"target_devices": 2}, {"ray_address": "auto"}])
+def test_a_head_on_several_devices_or_hosts_is_refused_with_no_weights_read(options, tmp_path):
+    pair = heads.Pair("dspark", tmp_path)
+    head_weights, target_weights = tmp_path.rglob("*.safetensors")
+    head_weights.unlink(), target_weights.unlink()
+    with pytest.raises(ConfigError, match="one machine and a target on one device"):
         models_of(pair, **options)
