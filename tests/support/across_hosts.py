@@ -1,6 +1,7 @@
 """Runs engines on two hosts through each scenario, and prints what came of each as JSON."""
 
 import asyncio
+import contextlib
 import json
 import os
 import sys
@@ -38,6 +39,11 @@ def remote_target(llm):
     return places.get(("target", two_hosts.THERE))
 
 
+def is_our_actor(process):
+    with contextlib.suppress(psutil.Error):
+        return "".join(process.cmdline()).startswith(("ray::Claim", "ray::Agent"))
+
+
 def main(model):
     def start(**options):
         cluster = {"ray_address": two_hosts.ADDRESS, "worker_timeout_s": 4, "depth": 5}
@@ -60,8 +66,9 @@ def main(model):
             processes = [psutil.Process(), *workers]
             scores = [Path(f"/proc/{each.pid}/oom_score_adj").read_text() for each in processes]
             tokens = [each.environ().get("HF_TOKEN") for each in workers]
+            actors = [each for each in psutil.process_iter() if is_our_actor(each)]
             inherited = {
-                "nice": [each.nice() for each in processes],
+                "nice": [each.nice() for each in processes + actors],
                 "oom": scores,
                 "token": tokens,
             }

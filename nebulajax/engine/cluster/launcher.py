@@ -30,6 +30,9 @@ _SHUNNED_S = 60
 _CHUNK_BYTES = 64 << 20
 _COPIES_AT_ONCE = 4  # From one host.
 _AGENT_THREADS = 64
+# Ray makes an actor nicer by 15, which only root could undo. On a busy host it would hardly start,
+# and an agent's workers would inherit that.
+_USUAL_PRIORITY = {"env_vars": {"RAY_worker_niceness": "0"}}
 
 Roles = tuple[Role, ...]
 
@@ -162,7 +165,10 @@ class RayLauncher:
             needs = self._resources(workers[worker])
             options = {"num_cpus": needs.pop("CPU"), "num_gpus": needs.pop("GPU", 0)}
             actor = ray.remote(Claim).options(
-                resources=needs, scheduling_strategy=strategy, **options
+                resources=needs,
+                scheduling_strategy=strategy,
+                runtime_env=_USUAL_PRIORITY,
+                **options,
             )
             claim: Any = actor.remote()
             stack.callback(ray.kill, claim)
@@ -241,8 +247,7 @@ class RayLauncher:
     def _open(self, claimed: Claimed) -> _Node:
         there = NodeAffinitySchedulingStrategy(claimed.node, soft=False)
         options = {"num_cpus": 0, "max_concurrency": _AGENT_THREADS, "scheduling_strategy": there}
-        # Ray would make it, and so its workers, nicer by 15, which only root could undo.
-        options["runtime_env"] = {"env_vars": {"RAY_worker_niceness": "0"}}
+        options["runtime_env"] = _USUAL_PRIORITY
         # As an argument, since Ray shows a runtime environment to all who may see the cluster.
         agent = ray.remote(Agent).options(**options).remote(huggingface_hub.get_token())
         copies = threading.Semaphore(_COPIES_AT_ONCE)

@@ -51,6 +51,7 @@ def test_kv_is_copied_from_a_drained_host_and_recomputed_for_a_lost_one(outcomes
 
 def test_workers_get_our_token_and_not_rays_niceness_or_oom_score(outcomes):
     nice, oom, token = outcomes["inherited"].values()
+    assert len(nice) == 7  # The engine, and on each host a worker, its claim and the agent.
     assert len(set(nice)) == len(set(oom)) == 1 and token == ["ours"] * 2
 
 
