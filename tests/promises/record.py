@@ -28,6 +28,8 @@ def write_inputs(folder):
     (folder / "config.toml").write_text("".join(lines))
     rows = ["id,prompt", "a,Hello", 'b,"猫, or dog?"', "c,too,many", "d,Goodbye", "e,Again"]
     (folder / "prompts.csv").write_text("\n".join(rows) + "\n", encoding="utf-8")
+    requests = [json.dumps(request) + "\n" for request in surface.OPENAI_REQUESTS]
+    (folder / "requests.jsonl").write_text("".join(requests))
     (folder / "distill.txt").write_text("".join(f"Count to {n}\n" for n in range(20)))
 
 
@@ -37,7 +39,11 @@ def store_files(folder):
     surface.run("selftest", [*surface.SELFTEST, "--output=selftest.json"], folder)
     batch = [sys.executable, "-m", "launch.generate", *surface.BATCH, "--output=results.jsonl"]
     assert subprocess.run(batch, cwd=folder).returncode == 1, "it has a bad row"
+    batch = [sys.executable, "-m", "launch.run_batch", *surface.OPENAI_BATCH]
+    assert subprocess.run(batch, cwd=folder).returncode == 1, "it has a bad request"
 
+    surface.run("distill", [*surface.HEAD, "--output=head"], folder)
+    shutil.rmtree(folder / "head/checkpoints")
     surface.run("distill", [*surface.DISTILL, "--output=distilled"], folder)
     shutil.rmtree(folder / "distilled/checkpoints")
     command = [sys.executable, "-m", "launch.distill", *surface.DISTILL, "--output=interrupted"]

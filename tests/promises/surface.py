@@ -1,4 +1,4 @@
-"""Describes what a program can rely on. It uses only what every release has, so it runs in any."""
+"""Describes what a program can rely on. It uses only public names, so it runs in a release too."""
 
 import dataclasses
 import inspect
@@ -24,6 +24,9 @@ TINY_FLAGS = [f"--{name}={value}" for name, value in TINY.items()]
 BATCH = [*TINY_FLAGS, "--prompts=prompts.csv", "--seed=3", "--max_tokens=12", "--logprobs=1"]
 DISTILL = [*TINY_FLAGS, "--prompts=distill.txt", "--layers=1", "--samples=1", "--max_tokens=8"]
 DISTILL += ["--epochs=3", "--batch_tokens=64", "--max_model_len=64", "--json"]
+HEAD = ["--model=random:tiny", "--head=dspark", "--prompts=distill.txt", "--samples=1", "--json"]
+HEAD += ["--max_tokens=12", "--epochs=3", "--max_model_len=64", "--max_target_batch=1", "--nochat"]
+OPENAI_BATCH = [*TINY_FLAGS, "--input_file=requests.jsonl", "--output_file=responses.jsonl"]
 SELFTEST = [*TINY_FLAGS[:4], "--mode=plain"]
 SIMULATE = ["--profile=profile.json", "--requests=2", "--max_tokens=8", "--transfers=profiled"]
 SIMULATE += ["--window=whole"]
@@ -37,6 +40,7 @@ REPORTS = {
 
 _CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 12, "seed": 1}
 _COMPLETION = {"prompt": "Hi", "max_tokens": 12, "seed": 1}
+_RESPONSE = {"input": "Hi", "max_output_tokens": 12, "seed": 1}
 _STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 _TOOL = {"type": "function", "function": {"name": "now"}}
 _FORCED = {"tools": [_TOOL], "tool_choice": _TOOL, "max_tokens": 99}
@@ -46,6 +50,11 @@ _REQUESTS = {
     "chat": ("POST", "/v1/chat/completions", _CHAT | {"logprobs": True, "top_logprobs": 1}),
     "streamed chat": ("POST", "/v1/chat/completions", _CHAT | _STREAM),
     "tool call": ("POST", "/v1/chat/completions", _CHAT | _FORCED),
+    "response": ("POST", "/v1/responses", _RESPONSE),
+    "streamed response": ("POST", "/v1/responses", _RESPONSE | {"stream": True}),
+    "message": ("POST", "/v1/messages", _CHAT),
+    "streamed message": ("POST", "/v1/messages", _CHAT | {"stream": True}),
+    "count tokens": ("POST", "/v1/messages/count_tokens", _CHAT),
     "tokenize": ("POST", "/tokenize", _CHAT | {"return_token_strs": True}),
     "detokenize": ("POST", "/detokenize", {"tokens": [39, 72]}),
     "bad request": ("POST", "/v1/completions", _COMPLETION | {"n": 0}),
@@ -57,6 +66,10 @@ _REQUESTS = {
     "add a worker": ("POST", "/workers", {"role": "draft"}),
     "remove a worker": ("DELETE", "/workers/2", None),
 }
+OPENAI_REQUESTS = [
+    {"custom_id": name, "method": "POST", "url": _REQUESTS[name][1], "body": _REQUESTS[name][2]}
+    for name in ("completion", "chat", "response", "bad request")
+]
 
 
 def run(command, flags, folder):
@@ -147,7 +160,7 @@ def routes(http):
     described = {}
     for name, (method, path, body) in _REQUESTS.items():
         reply = http.request(method, path, json=body, timeout=200)
-        events = [line[6:] for line in reply.text.split("\n\n") if line.startswith("data: {")]
+        events = [line[6:] for line in reply.text.split("\n") if line.startswith("data: {")]
         content = list(map(json.loads, events)) or reply.json()
         described[name] = {"status": reply.status_code, "shape": shape(content)}
         if name in ("completion", "chat", "tokenize"):

@@ -14,6 +14,7 @@ from nebulajax import LLM
 from nebulajax.config import read_config
 from nebulajax.planning.profiles import read_profile
 from tests.promises import surface
+from tests.promises.conftest import RELEASES
 from tests.promises.surface import broken, shape
 from tests.support.engines import eventually, greedy, token_ids
 
@@ -42,11 +43,17 @@ def test_a_timeline_is_written_as_it_was(release):
     assert {e["name"] for e in old["traceEvents"]} <= {e["name"] for e in new["traceEvents"]}
 
 
+@pytest.fixture(scope="module")
+def selftest_report(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("selftest")
+    surface.run("selftest", [*surface.SELFTEST, "--output=new.json"], folder)
+    return read(folder / "new.json")
+
+
 @pytest.mark.slow
-def test_a_selftest_report_is_written_as_it_was(release):
+def test_a_selftest_report_is_written_as_it_was(release, selftest_report):
     """Only other programs read it."""
-    surface.run("selftest", [*surface.SELFTEST, "--output=new.json"], release)
-    old, new = read(release / "selftest.json"), read(release / "new.json")
+    old, new = read(release / "selftest.json"), selftest_report
     assert broken(shape(old), shape(new)) == [] and new["version"] == old["version"]
     kernels, whole, exactness, rounded, attention, jobs = new["parts"].values()
     assert new["ok"] and exactness["same_tokens"] == 6 and rounded["ok"]
@@ -117,3 +124,42 @@ def test_an_interrupted_distill_run_goes_on_from_its_checkpoint(release):
     )
     for name, tensor in theirs.items():
         np.testing.assert_allclose(np.float32(ours[name]), np.float32(tensor), 0.02, 2e-3)
+
+
+def releases_with(name):
+    having = [path for path in RELEASES if (path / name).exists()]
+    return pytest.mark.parametrize("release", having, indirect=True, ids=lambda path: path.name)
+
+
+@releases_with("responses.jsonl")
+def test_openai_batch_results_resume_and_end_with_the_same_answers(release):
+    path = release / "responses.jsonl"
+    old = {line["custom_id"]: line for line in map(json.loads, path.read_text().splitlines())}
+    kept = next(line for line in path.read_text().splitlines() if '"custom_id":"chat"' in line)
+    path.write_text(kept + "\n")
+    command = [sys.executable, "-m", "launch.run_batch", *surface.OPENAI_BATCH]
+    assert subprocess.run(command, cwd=release).returncode == 1, "one request is bad"
+    first, *rest = path.read_text().splitlines()
+    new = {line["custom_id"]: line for line in map(json.loads, rest)}
+    assert first == kept and new.keys() == old.keys() - {"chat"}
+    for name, line in new.items():
+        assert broken(shape(old[name]), shape(line)) == [] and line["id"] == old[name]["id"]
+    answers = [lines["completion"]["response"]["body"]["choices"][0] for lines in (old, new)]
+    assert answers[0]["text"] == answers[1]["text"]
+
+
+@releases_with("head")
+def test_a_heads_folder_gives_its_report_and_is_left_alone(release):
+    before = {path: path.read_bytes() for path in (release / "head").iterdir()}
+    report = json.loads(surface.run("distill", [*surface.HEAD, "--output=head"], release))
+    assert report == read(release / "head/report.json")
+    assert {path: path.read_bytes() for path in (release / "head").iterdir()} == before
+
+
+@pytest.mark.slow
+@releases_with("head")
+def test_a_trained_head_still_drafts(release):
+    options = surface.TINY | {"lookup": False, "draft_model": release / "head", "depth": 2}
+    with LLM(**options) as llm:
+        token_ids(llm, [f"Count to {n}" for n in range(20)], greedy(12))
+        assert llm.stats()["accepted_tokens"] > 0

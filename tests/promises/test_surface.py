@@ -1,10 +1,12 @@
 """A program written against a release keeps working."""
 
+import functools
 import json
 
 import pytest
 
 from tests.promises import surface
+from tests.promises.conftest import RELEASES
 from tests.promises.surface import broken
 from tests.support.serving import serving
 
@@ -22,26 +24,39 @@ def test_the_named_configs_and_every_options_default(promised):
     assert broken(promised["configs"], found) == []
 
 
+flags_of = functools.cache(surface.flags)
+
+
 @pytest.mark.slow
 def test_the_commands_and_their_flags(promised):
-    found = {command: surface.flags(command) for command in promised["flags"]}
+    found = {command: flags_of(command) for command in promised["flags"]}
     assert broken(promised["flags"], found) == []
 
 
+@functools.cache
+def report_of(command):
+    """It only reads its folder, so one run serves for every release."""
+    flags = [*surface.REPORTS[command], "--json"]
+    return surface.shape(json.loads(surface.run(command, flags, RELEASES[0])))
+
+
 @pytest.mark.parametrize("command", surface.REPORTS)
-def test_what_a_command_prints_as_json(promised, release, command):
+def test_what_a_command_prints_as_json(promised, command):
     promised["reports"]["faults"]["met"] = {}  # Its keys depend on the schedule.
-    printed = surface.run(command, [*surface.REPORTS[command], "--json"], release)
-    assert broken(promised["reports"][command], surface.shape(json.loads(printed))) == []
+    assert broken(promised["reports"][command], report_of(command)) == []
 
 
-@pytest.mark.slow
-def test_the_routes_stats_metrics_and_seeded_answers(promised):
+@pytest.fixture(scope="module")
+def served():
     options = surface.TINY | {"draft_model": "random:tiny-draft", "admin_key": "key"}
     with serving("random:tiny", **options) as (http, _):
         http.headers["Authorization"] = "Bearer key"
-        assert broken(promised["routes"], surface.routes(http)) == []
-        assert broken(promised["metrics"], surface.metrics(http)) == []
+        return {"routes": surface.routes(http), "metrics": surface.metrics(http)}
+
+
+@pytest.mark.slow
+def test_the_routes_stats_metrics_and_seeded_answers(promised, served):
+    assert broken({part: promised[part] for part in served}, served) == []
 
 
 @pytest.mark.parametrize(
