@@ -43,6 +43,12 @@ class Detokenizer:
     def reasoning_tokens(self) -> int:
         return self._reasoning.tokens if self._reasoning else 0
 
+    @property
+    def unfinished_characters(self) -> int:
+        """Those that it holds back, because the last of them lacks some bytes."""
+        text = self._backend.decode(self._unfinished, self._skips)
+        return len(text.rstrip("\ufffd")) + 1 if text else 0
+
     def push(self, token: int) -> str:
         """The text that is now certain."""
         self._tokens_until_stops -= 1

@@ -8,7 +8,7 @@ import json
 import random
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
@@ -65,6 +65,15 @@ class Form(StructuredOutputsParams):
         pass
 
 
+class Grammar(NamedTuple):
+    """In llguidance's form. Each is empty if there is none."""
+
+    whole: str = ""
+    # Where the model may call or answer. A mask alone would decide for it: with its prose ruled
+    # out, a call's tag beats the answer's brace, and it would call for ever.
+    answer_only: str = ""
+
+
 def new_matcher(tokens: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:
     return llguidance.LLMatcher(tokens, grammar, log_level=0, limits=_LIMITS)
 
@@ -76,7 +85,7 @@ def error_of(matcher: llguidance.LLMatcher) -> str:
     return reason
 
 
-def make_grammar(form: Form, tokens: llguidance.LLTokenizer | None) -> str:
+def make_grammar(form: Form, tokens: llguidance.LLTokenizer | None) -> Grammar:
     if tokens is None:
         raise RequestError("Structured output does not work with this model's tokenizer.")
     try:
@@ -89,14 +98,15 @@ def make_grammar(form: Form, tokens: llguidance.LLTokenizer | None) -> str:
     if sum(len(part["lark_grammar"]) for part in parts) > MAX_GRAMMAR_BYTES:
         raise _unusable(f"it is above {MAX_GRAMMAR_BYTES >> 10} KiB.")
 
-    def after(before: str) -> str:
+    def either(choices: list[dict[str, str]], before: str) -> str:
         headers = {"answer": as_lark(form.before_answer, form.tag_ids), "calls": ""}
-        either = " | ".join(f"{headers[each['name']]} @{each['name']}" for each in parts)
-        outer = f"{_NO_FORCING}\nstart: {before} ({either})"
-        return json.dumps({"grammars": [{"lark_grammar": outer}, *parts]})
+        rules = " | ".join(f"{headers[part['name']]} @{part['name']}" for part in choices)
+        outer = f"{_NO_FORCING}\nstart: {before} ({rules})"
+        return json.dumps({"grammars": [{"lark_grammar": outer}, *choices]})
 
-    _try_out(new_matcher(tokens, after("")))
-    return after(form.before)
+    _try_out(new_matcher(tokens, either(parts, "")))
+    answer_only = either(parts[:1], form.before) if len(parts) > 1 else ""
+    return Grammar(either(parts, form.before), answer_only)
 
 
 def _try_out(matcher: llguidance.LLMatcher) -> None:

@@ -2,6 +2,7 @@
 
 import collections
 import re
+import urllib.parse
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ Schema = dict[str, Any]
 _FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6"}
 _FORMATS |= {"uuid", "uri"}  # Any other is only a note, as the standard has it.
 _NOTES = {"title", "description", "examples", "default", "$comment", "x-guidance"}
+_NOTES |= {"discriminator"}
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _CHOICES = ("anyOf", "oneOf")
 _PARTS = ("allOf", *_CHOICES)
@@ -29,7 +31,11 @@ class _Restater:
         self._root = root
         # These are only parts of some object, which is closed as a whole, where they meet.
         self._parts: set[int] = set()
+        self._tagged_unions: set[int] = set()
+        self._tags = collections.defaultdict[int, list[str]](list)  # Each choice must have its own.
         for node in _walk(root):
+            if "oneOf" in node and "anyOf" not in node:
+                self._find_tag(node)
             if id(node) not in self._parts and (parts := self._parts_of(node)):
                 self._parts |= set(map(id, parts))
                 self._leave_open_where_they_overlap([node, *parts])
@@ -59,6 +65,10 @@ class _Restater:
                 own[name] = {key: self.visit(each) for key, each in own[name].items()}
         for name in own.keys() & {*_PARTS, *_VALUES}:
             own[name] = self.visit(own[name])
+        if id(node) in self._tagged_unions:
+            own["anyOf"] = own.pop("oneOf")
+        if tags := self._tags.get(id(node)):
+            own["required"] = list(dict.fromkeys([*own.get("required", ()), *tags]))
         if isinstance(own.get("anyOf"), list):  # As pydantic's Decimal has, beside a number.
             own["anyOf"] = [each for each in own["anyOf"] if not _looks_around(each)] or own[
                 "anyOf"
@@ -117,15 +127,62 @@ class _Restater:
         return list(found.values())[1:]
 
     def _target(self, node: Any) -> Any:
-        """Of its `$ref`, if it has one into this schema."""
-        reference = node.get("$ref") if isinstance(node, dict) else None
-        if not (isinstance(reference, str) and reference.startswith("#")):
-            return None
-        target: Any = self._root
-        for step in reference.split("/")[1:]:
-            key = step.replace("~1", "/").replace("~0", "~")
-            target = target.get(key) if isinstance(target, dict) else None
-        return target
+        return follow_reference(node, self._root)
+
+    def _find_tag(self, union: Schema) -> None:
+        """Notes a `oneOf` whose choices a key with fixed values tells apart.
+
+        pydantic does not require a tag that has a default, and llguidance then sees an overlap.
+        """
+        objects = self._choices_of(union)
+        tables = [self._fixed_values(choice) for choice in objects]
+        for key in tables[0] if tables else ():
+            values = [repr(value) for table in tables for value in table.get(key, ())]
+            if all(key in table for table in tables) and len(set(values)) == len(values):
+                self._tagged_unions.add(id(union))
+                for choice in objects:
+                    self._tags[id(choice)].append(key)
+                return
+
+    def _choices_of(self, union: Schema) -> list[Any]:
+        """With those of any union among them in its place."""
+        seen, choices = set(), []
+        pending = [union]
+        for node in pending:
+            target = self._target(node) or node
+            if id(target) not in seen:
+                seen.add(id(target))
+                inner = target.get("oneOf") if isinstance(target, dict) else None
+                if isinstance(inner, list):
+                    pending += inner
+                else:
+                    choices.append(target)
+        return choices
+
+    def _fixed_values(self, node: Any) -> dict[str, list[Any]]:
+        """Of each key of an object that has only a few."""
+        if not isinstance(node, dict) or node.get("type") != "object":
+            return {}
+        values = {}
+        for key, rules in (node.get("properties") or {}).items():
+            rules = self._target(rules) or rules
+            if isinstance(rules, dict):
+                values[key] = [rules["const"]] if "const" in rules else rules.get("enum")
+        return {key: listed for key, listed in values.items() if listed}
+
+
+def follow_reference(node: Any, root: Any) -> Any:
+    """What its `$ref` points at, if it has one into `root`."""
+    reference = node.get("$ref") if isinstance(node, dict) else None
+    if not (isinstance(reference, str) and reference.startswith("#")):
+        return None
+    target = root
+    for step in reference.split("/")[1:]:
+        key = urllib.parse.unquote(step).replace("~1", "/").replace("~0", "~")
+        if isinstance(target, list):
+            target = {str(place): item for place, item in enumerate(target)}
+        target = target.get(key) if isinstance(target, dict) else None
+    return target
 
 
 def _walk(node: Any) -> Iterator[Schema]:

@@ -3,7 +3,7 @@
 So a parser is written as if it had the whole text, and its result cannot depend on the cuts.
 """
 
-import json
+import functools
 import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
@@ -12,69 +12,78 @@ ResultT = TypeVar("ResultT")
 Waiting = Generator[None, None, ResultT]
 Emit = Callable[[str], object]
 
-_SPACE, _IN_STRING, _OUTSIDE = (
-    re.compile(r"\s*"),
-    re.compile(r'["\\\x00-\x1f]'),
-    re.compile(r'["{}\[\]]'),
-)
-
-_ESCAPE = re.compile(r'["\\/bfnrt]|u[0-9a-fA-F]{4}')
-_UNFINISHED_ESCAPE = re.compile(r"u[0-9a-fA-F]{0,3}\Z")
+_NOT_SPACE = re.compile(r"\S|\Z")
 
 
 class Scanner:
-    def __init__(self) -> None:
-        self.text, self.at, self.is_whole = "", 0, False
+    def __init__(self, text: str = "", *, is_whole: bool = False) -> None:
+        self.text = text
+        self.at = 0
+        self.is_whole = is_whole  # No more text will come.
+        self.is_cut_off = False  # A limit ended it, where the model would have gone on.
+        self.trimmed = ""  # The white space that `until` last dropped.
+
+    @property
+    def has_run_out(self) -> bool:
+        """Whether it stands where a limit cut the text off."""
+        return self.is_cut_off and self.at == len(self.text)
 
     def has_more(self) -> Waiting[bool]:
         while self.at == len(self.text) and not self.is_whole:
             yield
         return self.at < len(self.text)
 
-    def sees(self, *tags: str) -> Waiting[str]:
-        """The one that comes next, or the empty string."""
-        while True:
-            rest = self.text[self.at : self.at + max(map(len, tags), default=0)]
-            if found := next((tag for tag in tags if rest.startswith(tag)), ""):
-                return found
-            if self.is_whole or not any(tag.startswith(rest) for tag in tags):
-                return ""
+    def peek(self, count: int) -> Waiting[str]:
+        """The next `count` characters, or as many as the text has left."""
+        while len(self.text) < self.at + count and not self.is_whole:
             yield
+        return self.text[self.at : self.at + count]
+
+    def sees(self, *tags: str) -> Waiting[str]:
+        """The longest of `tags` that comes next, or the empty string."""
+        longest = max(map(len, tags), default=0)
+        while not self.is_whole and _may_become(self.text[self.at : self.at + longest], tags):
+            yield
+        found = [tag for tag in tags if self.text.startswith(tag, self.at)]
+        return max(found, key=len, default="")
 
     def skip_space(self) -> Waiting[None]:
         while (yield from self.has_more()) and self.text[self.at].isspace():
-            self.at = _SPACE.match(self.text, self.at).end()  # type: ignore[union-attr]
+            self.at = _NOT_SPACE.search(self.text, self.at).start()  # type: ignore[union-attr]
 
     def take(self, *tags: str) -> Waiting[str]:
-        """As `sees`, after any white space. With none of them, nothing is taken."""
+        """Moves past white space and one of `tags`, and returns that. Otherwise it stays."""
         start = self.at
         yield from self.skip_space()
         found = yield from self.sees(*tags)
         self.at = self.at + len(found) if found else start
         return found
 
+    def is_before(self, *tags: str) -> Waiting[bool]:
+        """Whether only white space lies before one of `tags`, or before the end. It stays."""
+        start = self.at
+        yield from self.skip_space()
+        is_there = not (yield from self.has_more()) or bool((yield from self.sees(*tags)))
+        self.at = start
+        return is_there
+
     def until(self, tags: tuple[str, ...], emit: Emit, *, trims: bool = False) -> Waiting[str]:
         """Passes on all before the first of `tags`, which it takes and returns.
 
-        If it `trims`, the white space that leads up to the tag is dropped.
+        If it `trims`, the white space that leads up to the tag is kept in `trimmed` instead.
         """
         while True:
-            text, start = self.text, self.at
-            found = [(at, tag) for tag in tags if (at := text.find(tag, start)) >= 0]
-            first = max(len(text) - max(map(len, tags), default=0), start)
-            unsure = (at for at in range(first, len(text)) if _begins(text[at:], tags))
-            end = len(text) if self.is_whole else next(unsure, len(text))
-            end, tag = min(found) if found and min(found)[0] < end else (end, "")
-            is_done = tag or self.is_whole
-            own = (
-                text[start:end].rstrip()
-                if trims and tags and (tag or not is_done)
-                else text[start:end]
-            )
-            emit(own)
-            self.at = end + len(tag) if is_done else start + len(own)
+            end, tag = self._first_of(tags)
+            is_done = bool(tag) or self.is_whole
+            passed = self.text[self.at : end]
+            if trims and tags and (tag or not is_done):
+                passed = passed.rstrip()
+            emit(passed)
             if is_done:
+                self.trimmed = self.text[self.at + len(passed) : end]
+                self.at = end + len(tag)
                 return tag
+            self.at += len(passed)
             yield
 
     def word(self, *ends: str) -> Waiting[tuple[str, str]]:
@@ -83,46 +92,33 @@ class Scanner:
         tag = yield from self.until(ends, pieces.append)
         return "".join(pieces), tag
 
-    def json_string(self, emit: Emit) -> Waiting[bool]:
-        """After its opening quote, and with its closing one.
-
-        Models put raw line breaks in them, and lone backslashes, which it escapes.
-        """
-        while mark := (yield from self._up_to(_IN_STRING, emit)):
-            emit(mark if mark in '"\\' else json.dumps(mark)[1:-1])
-            if mark == '"':
-                return True
-            if mark == "\\" and (yield from self.has_more()):
-                is_escape = yield from self._sees_an_escape()
-                emit(self.text[self.at] if is_escape else "\\")
-                self.at += is_escape
-        return False
-
-    def _sees_an_escape(self) -> Waiting[bool]:
-        while _UNFINISHED_ESCAPE.match(self.text, self.at) and not self.is_whole:
-            yield
-        return bool(_ESCAPE.match(self.text, self.at))
-
-    def json_inside(self, emit: Emit) -> Waiting[bool]:
-        """After an opening bracket. It takes the one that closes it, and does not pass that on."""
-        depth = 1
-        while mark := (yield from self._up_to(_OUTSIDE, emit)):
-            if not (depth := depth + (mark in "{[") - (mark in "}]")):
-                return True
-            emit(mark)
-            if mark == '"':
-                yield from self.json_string(emit)
-        return False
-
-    def _up_to(self, marks: re.Pattern[str], emit: Emit) -> Waiting[str]:
-        while (yield from self.has_more()):
-            found = marks.search(self.text, self.at)
-            emit(self.text[self.at : found.start() if found else None])
-            self.at = found.end() if found else len(self.text)
-            if found:
-                return found[0]
-        return ""
+    def _first_of(self, tags: tuple[str, ...]) -> tuple[int, str]:
+        """Where the first certain tag is. With none, where the text may be beginning one."""
+        if not tags:
+            return len(self.text), ""
+        found = _any_of(tags).search(self.text, self.at)
+        last = found.start() if found else len(self.text) - 1
+        if not self.is_whole:
+            near_the_end = max(len(self.text) - max(map(len, tags)), self.at)
+            for place in range(near_the_end, last + 1):
+                if _may_become(self.text[place:], tags):
+                    return place, ""
+        return (found.start(), found[0]) if found else (len(self.text), "")
 
 
-def _begins(rest: str, tags: tuple[str, ...]) -> bool:
+def read_at_once(reading: Waiting[ResultT]) -> ResultT:
+    """The result of reading from a scanner that has its whole text."""
+    try:
+        next(reading)
+    except StopIteration as done:
+        return done.value
+    raise AssertionError("it waits for more text")
+
+
+@functools.lru_cache(maxsize=256)
+def _any_of(tags: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tags, key=len, reverse=True))))
+
+
+def _may_become(rest: str, tags: tuple[str, ...]) -> bool:
     return any(tag.startswith(rest) and tag != rest for tag in tags)

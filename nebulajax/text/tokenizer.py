@@ -8,7 +8,8 @@ from typing import Any
 import tokenizers
 
 from nebulajax.errors import ConfigError, ContextError, RequestError, one_line
-from nebulajax.text.chat import Turn, apply_template
+from nebulajax.text.chat.messages import Turn
+from nebulajax.text.chat.prompt import render_chat
 from nebulajax.text.markups import markup_of
 from nebulajax.text.transformers_import import load_transformers
 
@@ -16,8 +17,12 @@ from nebulajax.text.transformers_import import load_transformers
 TOKENIZER_FILES = (
     *("tokenizer*.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"),
     *("special_tokens_map.json", "chat_template.jinja", "additional_chat_templates/*"),
+    *("chat_template.json", "tekken.json"),
 )
 
+UNBOUNDED = 2**30  # As a context, for a text that need not fit.
+
+_TEKKEN = "tekken.json"
 _TAIL_TOKENS = 32  # Enough for a template's opening of a turn, even byte by byte.
 _LONG_TEXT = 1 << 18  # Characters. Tokenizing takes a hundred bytes for each.
 
@@ -29,6 +34,7 @@ class Tokenizer:
         self.backend: tokenizers.Tokenizer = loaded.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
+        self.longest_context = UNBOUNDED  # Its model's, so that an error gives a remedy that works.
         self.markup = markup_of(loaded.chat_template)
         added = {each.content: n for n, each in loaded.added_tokens_decoder.items()}
         # The markup's tags that are one token each.
@@ -39,14 +45,21 @@ class Tokenizer:
         return max(map(len, self.backend.get_vocab()))
 
     def encode(
-        self, text: str, context: int, *, add_special_tokens: bool = True, must_fit: bool = False
+        self,
+        text: str,
+        context: int,
+        *,
+        add_special_tokens: bool = True,
+        must_fit: bool = False,
+        is_truncated: bool = False,
     ) -> list[int]:
         """Refuses at once a text that could not fit in `context` tokens, however it were split.
 
-        With `must_fit`, it also gives up on a long one as soon as a part of it is too much.
+        With `must_fit`, it also gives up on a long one as soon as a part of it is too much. If it
+        `is_truncated` later, nothing is refused, and only enough of its end is tokenized.
         """
-        if len(text) > context * self._longest_token:
-            raise ContextError.of(context, f"{len(text)} characters")
+        if len(text) > context * self._longest_token and not is_truncated:
+            raise self.too_long(context, f"{len(text)} characters")
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -55,11 +68,17 @@ class Tokenizer:
                 "prompt",
             ) from None
         size = max(_LONG_TEXT, 8 * context)
-        while must_fit and size < len(text):
-            if len(self._encode(text[:size])) > context + self._longest_token:
-                raise ContextError.of(context, f"{len(text)} characters")
+        while (must_fit or is_truncated) and size < len(text):
+            token_ids = self._encode(text[-size:] if is_truncated else text[:size])
+            if len(token_ids) > context + self._longest_token:
+                if is_truncated:
+                    return token_ids
+                raise self.too_long(context, f"{len(text)} characters")
             size *= 2
         return self._encode(text, add_special_tokens=add_special_tokens)
+
+    def too_long(self, context: int, size: str) -> ContextError:
+        return ContextError.of(context, size, can_grow=context < self.longest_context)
 
     def _encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         """Unlike `encode`, the batch form releases the GIL, so a long prompt stalls no stream."""
@@ -90,11 +109,9 @@ class Tokenizer:
     ) -> list[int]:
         """The prompt for the assistant's next turn. `options` are `encode`'s."""
         variables = _with_granites_name(self._variables) | _with_granites_name(variables)
-        text = apply_template(self.loaded, messages, variables)
-        token_ids = self.encode(text, context, **{"add_special_tokens": False} | options)
-        if getattr(self.loaded, "sanitize_control_tokens", False):  # The text cannot show it.
-            return apply_template(self.loaded, messages, variables, tokenize=True)
-        return token_ids
+        prompt = render_chat(self.loaded, messages, variables)
+        token_ids = self.encode(prompt.text, context, **{"add_special_tokens": False} | options)
+        return prompt.token_ids or token_ids
 
     def first_difference(self, other: "Tokenizer") -> str | None:
         """Describes a token that the two map differently. Either may have extra ids at the end."""
@@ -113,15 +130,31 @@ def _with_granites_name(variables: Mapping[str, Any]) -> dict[str, Any]:
     return {**other, **variables}
 
 
-def read_tokenizer(folder: Path, config: Any) -> Tokenizer:
+def read_tokenizer(folder: Path, config: Any, spare_template: str | None = None) -> Tokenizer:
     """`config` is transformers' own. No code from the folder is run."""
     auto, remedy = load_transformers().AutoTokenizer, "save its tokenizer.json beside the weights"
     try:
         # Where mistral-common is installed, transformers would take it, and it has no template.
         options = {"trust_remote_code": False, "mistral_format": False}
-        tokenizer = Tokenizer(auto.from_pretrained(folder, config=config, **options))
+        loaded = auto.from_pretrained(folder, config=config, **options)
+        loaded.chat_template = loaded.chat_template or spare_template
+        if (folder / _TEKKEN).exists() and not (folder / "tokenizer.json").exists():
+            loaded = _from_tekken(folder / _TEKKEN, loaded.chat_template)
+        tokenizer = Tokenizer(loaded)
     except Exception as error:  # Each reader has its own.
         raise ConfigError(f"cannot read its tokenizer ({one_line(error)}); {remedy}") from None
     if tokenizer.backend.get_vocab_size() <= len(tokenizer.loaded.added_tokens_decoder):
         raise ConfigError(f"it has no tokenizer; {remedy}")
     return tokenizer
+
+
+def _from_tekken(path: Path, template: str | None) -> Any:
+    """Read as any other, Mistral's own file would lack its BOS and EOS.
+
+    It holds no chat template. If the folder has none either, mistral-common can supply one.
+    """
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
+    loaded: Any = convert_tekken_tokenizer(str(path), template)
+    loaded.add_bos_token = True
+    return loaded

@@ -27,7 +27,7 @@ RECORD = {"type": "object", "additionalProperties": INTEGER}
 
 
 def allows(schema, value):
-    matcher = new_matcher(TOKENS, make_grammar(Form(json=schema), TOKENS))
+    matcher = new_matcher(TOKENS, make_grammar(Form(json=schema), TOKENS).whole)
     return matcher.consume_tokens(TOKENS.tokenize_str(json.dumps(value))) and matcher.is_accepting()
 
 
@@ -109,3 +109,35 @@ def test_restating_lets_nothing_more_through(schema):
     old, new = map(jsonschema.Draft202012Validator, (schema, restated(schema)))
     for each in (value(pick.randrange(3)) for _ in range(20)):
         assert old.is_valid(each) or not new.is_valid(each)
+
+
+class Cat(pydantic.BaseModel):
+    kind: typing.Literal["cat"] = "cat"
+    lives: int = 9
+
+
+class Dog(pydantic.BaseModel):
+    kind: typing.Literal["dog", "puppy"] = "dog"
+    friend: "Pet | None" = None
+
+
+Pet = typing.Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"kind": "cat", "lives": 3},
+        {"kind": "puppy", "friend": {"kind": "dog", "friend": {"kind": "cat"}}},
+        {"lives": 3},
+        {},
+        {"kind": "cow"},
+        {"kind": "dog", "friend": {"lives": 1}},
+    ],
+)
+def test_a_union_whose_tags_have_defaults_allows_what_pydantic_reads(value):
+    try:
+        is_valid = bool(pydantic.TypeAdapter(Pet).validate_python(value))
+    except pydantic.ValidationError:
+        is_valid = False
+    assert allows(of(Pet), value) == is_valid

@@ -1,5 +1,6 @@
 """However a checkpoint keeps its tokenizer and template, the ids are those of transformers."""
 
+import base64
 import io
 import json
 import shutil
@@ -49,11 +50,11 @@ def test_smollm2s_template_gives_the_ids_of_transformers():
     assert tokenizer.encode_chat(in_parts, {}, 999) == expected
 
 
-@pytest.mark.parametrize("place", ["file", "config", "named"])
+@pytest.mark.parametrize("place", ["file", "config", "named", "processor"])
 def test_a_template_renders_as_in_transformers_wherever_it_is_kept(folder, place):
     config = {"bos_token": "<|turn|>", "tokenizer_class": "PreTrainedTokenizerFast"}
     (folder / "chat_template.jinja").write_text(TEMPLATE)
-    if place != "file":
+    if place in ("config", "named"):
         (folder / "chat_template.jinja").unlink()
         named = [{"name": "rag", "template": "no"}, {"name": "default", "template": TEMPLATE}]
         config["chat_template"] = TEMPLATE if place == "config" else named
@@ -61,6 +62,9 @@ def test_a_template_renders_as_in_transformers_wherever_it_is_kept(folder, place
     expected = transformers.PreTrainedTokenizerFast.from_pretrained(folder).apply_chat_template(
         MESSAGES, add_generation_prompt=True, enable_thinking=False
     )["input_ids"]
+    if place == "processor":
+        (folder / "chat_template.jinja").unlink()
+        (folder / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
     tokenizer = open_checkpoint(str(folder)).tokenizer
     assert tokenizer.encode_chat(MESSAGES, {"enable_thinking": False}, 999) == expected
     with pytest.raises(RequestError, match="No bards here"):
@@ -120,7 +124,7 @@ def with_tokens_only_in_its_config(folder):
     ],
 )
 def test_every_way_of_storing_a_tokenizer(folder, store):
-    hf.edit_json(folder / "config.json", model_type="llama", architectures=["LlamaForCausalLM"])
+    hf.random_model("llama").save_pretrained(folder)
     (folder / "tokenizer_config.json").write_text(json.dumps(store(folder)))
     (folder / "chat_template.jinja").write_text(SIMPLE)
     ours, oracle = (
@@ -163,3 +167,21 @@ def test_a_tokenizers_own_code_is_never_run(folder):
     hf.edit_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["mine.Mine", None]})
     assert open_checkpoint(str(folder)).tokenizer.encode("a", 9) == [64]
     assert not (folder / "ran").exists()
+
+
+def test_mistrals_own_file_alone_gives_its_ids_with_a_bos(tmp_path):
+    hf.random_model("mistral", vocab_size=300).save_pretrained(tmp_path)
+    pieces = [bytes([byte]) for byte in range(256)] + [b"ll", b"he", b"hell"]
+    names = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "<pad>"]
+    config = {"pattern": r"\w+|\W", "default_vocab_size": 279, "default_num_special_tokens": 20}
+    tekken = {
+        "config": config | {"version": "v7"},
+        "vocab": [{"token_bytes": base64.b64encode(piece).decode()} for piece in pieces],
+        "special_tokens": [{"rank": at, "token_str": name} for at, name in enumerate(names)],
+    }
+    (tmp_path / "tekken.json").write_text(json.dumps(tekken))
+    (tmp_path / "chat_template.jinja").write_text("{{ bos_token }}[INST]{{ messages[0].content }}")
+    model, hello = open_checkpoint(str(tmp_path)), [20 + 258, 20 + ord("o")]
+    assert model.tokenizer.encode("hello", 99) == [1, *hello] and 2 in model.eos_token_ids
+    question = [{"role": "user", "content": "hello"}]
+    assert model.tokenizer.encode_chat(question, {}, 99) == [1, 3, *hello]

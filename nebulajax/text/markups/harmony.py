@@ -2,39 +2,63 @@
 
 import re
 
-from nebulajax.text.markups.base import Listener, Markup, read_json_arguments
-from nebulajax.text.scanner import Scanner, Waiting
+from nebulajax.text.markups.base import Markup
+from nebulajax.text.markups.calls import Tags, read_arguments
+from nebulajax.text.markups.listener import Listener
+from nebulajax.text.scanner import Emit, Scanner, Waiting
 
+_STARTS = ("<|start|>", "<|channel|>")
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")
-
-_UNMARKED = re.compile(r"\|>(analysis|final)\s+(?=[^<\s])")  # A header that lacks its end.
+_IN_HEADERS = ("<|constrain|>", "<|message|>")
+_RECIPIENT = re.compile(r"to=(?!assistant\b|user\b)(?:functions\.)?([^\s<{]+)")
+_UNMARKED = re.compile(r"\|>(analysis|final)\s+(?=[^<\s])(?!to=)")  # A header that lacks its end.
 
 
 class Harmony(Markup):
     SIGN = "<|channel|>"
     THINK, END_THINK = "<|channel|>analysis<|message|>", "<|end|>"
     HEADER_END, ALWAYS_THINKS = "<|message|>", True
-    OTHER_TAGS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
+    OTHER_TAGS = (*_STARTS, *_IN_HEADERS)
     CALL_FORM = ("<|channel|>commentary to=functions.", " <|constrain|>json<|message|>", "")
     AFTER_THINK, BEFORE_ANSWER = "<|start|>assistant", "<|channel|>final<|message|>"
+    CALLS_START = "<|start|>assistant"
+    TEXT_BEFORE_CALLS = "<|start|>assistant<|channel|>commentary<|message|>{}<|end|>"
+
+    @property
+    def end_tags(self) -> Tags:
+        return (*_ENDS, *_STARTS)
 
     def read(self, text: Scanner, out: Listener, *, is_thinking: bool) -> Waiting[None]:
-        header, begun = self.THINK * is_thinking, set[bool]()
+        if is_thinking:
+            yield from self._read_message(text, out.reasoning)
         while (yield from text.has_more()):
-            if not header and (yield from text.take("<|start|>", "<|channel|>", "to=")):
-                start = text.at - len("to=")
-                _, end = yield from text.word(self.HEADER_END)
-                if not end and (unmarked := _UNMARKED.search(text.text, start)):
-                    text.at = unmarked.end()
-                header = text.text[start : text.at]
-            if (tool := re.search(r"to=(?:functions\.)?([^\s<]+)", header)) and out.wants_calls:
-                start = text.at
-                if not out.settle(is_complete=(yield from read_json_arguments(tool[1], text, out))):
-                    text.at = start
-            is_reasoning = "|>analysis" in header
-            emit = out.reasoning if is_reasoning else out.content
-            if (yield from text.has_more()) and not (yield from text.sees(*_ENDS)):
-                emit("\n\n" * (is_reasoning in begun))
-                begun.add(is_reasoning)
-            yield from text.until(_ENDS, emit)
-            header = ""
+            header = yield from self._read_header(text)
+            recipient = _RECIPIENT.search(header)
+            out.new_paragraph()
+            if recipient and out.tools and not text.has_run_out:
+                yield from read_arguments(recipient[1], text, out, self.end_tags)
+                while (yield from text.take("}")):
+                    pass
+                yield from text.skip_space()
+            # With no tools to run it, a message to one is still no answer.
+            is_reasoning = "|>analysis" in header or (recipient and not out.tools)
+            yield from self._read_message(text, out.reasoning if is_reasoning else out.content)
+
+    def _read_header(self, text: Scanner) -> Waiting[str]:
+        """It is empty if the message has none."""
+        start = text.at
+        if not (yield from text.take(*_STARTS, "to=")):
+            return ""
+        _, end = yield from text.word(self.HEADER_END, "{", *_ENDS)
+        if end != self.HEADER_END:
+            text.at -= len(end)
+            if unmarked := _UNMARKED.search(text.text, start, text.at):
+                text.at = unmarked.end()
+        return text.text[start : text.at]
+
+    def _read_message(self, text: Scanner, emit: Emit) -> Waiting[None]:
+        """With its end, or up to the next header if the model forgot that."""
+        while (tag := (yield from text.until((*self.end_tags, *_IN_HEADERS), emit))) in _IN_HEADERS:
+            pass
+        if tag in _STARTS:
+            text.at -= len(tag)

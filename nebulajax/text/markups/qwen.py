@@ -1,75 +1,94 @@
 """`<tool_call>` around JSON, as in Qwen3, or around tags for each argument, as in Qwen3.5."""
 
-import contextlib
-import itertools
-import json
-from typing import Any
+from nebulajax.text.argument_types import ArgumentType
+from nebulajax.text.arguments import ArgumentReader, ObjectWriter, escaped, json_of_text
+from nebulajax.text.markups.base import Markup
+from nebulajax.text.markups.calls import read_name
+from nebulajax.text.markups.listener import Listener
+from nebulajax.text.scanner import Emit, Scanner, Waiting
 
-from nebulajax.text.markups.base import PYTHONS, Listener, Markup, quoted
-from nebulajax.text.scanner import Scanner, Waiting
-
-_ENDS = ("\n</parameter>", "</parameter>")
-_MOST_KEYS = 32
+_CALL, _END_CALL = "<tool_call>", "</tool_call>"
+_FUNCTION, _END_FUNCTION = "<function=", "</function>"
+_PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
+_AFTER_A_VALUE = (_PARAMETER, _END_FUNCTION, _END_CALL, _FUNCTION, _CALL)
+_MOST_KEYS = 32  # That can end the value before them.
 
 
 class Qwen(Markup):
-    SIGN = "<tool_call>"
-    OPENERS, CLOSER = ("<tool_call>",), "</tool_call>"
-    CALLS_FORM = ("<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")
+    SIGN = _CALL
+    OPENERS, CLOSERS = (_CALL,), (_END_CALL,)
+    HINTS = (_FUNCTION,)
+    CALLS_FORM = (f"{_CALL}\n", f"\n{_END_CALL}\n{_CALL}\n", f"\n{_END_CALL}")
+    CALLS_START = _CALL
+    TEXT_BEFORE_CALLS = "{}\n"
 
-    def read_calls(self, text: Scanner, out: Listener) -> Waiting[bool]:
-        if not (yield from text.take("<function=")):
-            return (yield from super().read_calls(text, out))
-        name, end = yield from text.word(">", "\n")
-        if not (name and end == ">"):
+    def read_calls(self, tag: str, text: Scanner, out: Listener) -> Waiting[bool]:
+        if tag == _CALL and not (yield from text.take(_FUNCTION)):
+            return (yield from super().read_calls(tag, text, out))
+        name, _ = yield from read_name(text, out, ">")
+        if not name or not (tag == _CALL or name in out.tools):
             return False
-        out.call(name)
-        schemas, separator = out.schema_of(name).get("properties"), "{"
-        schemas = dict(schemas) if isinstance(schemas, dict) else {}
-        while (yield from text.take("<parameter=")):
-            key, _ = yield from text.word(">")
-            out.arguments(f'{separator}"{quoted(key)}": ')
-            text.at += len((yield from text.sees("\n")))
-            types = _types(schemas.pop(key, None))
-            # Where the model forgets the closing tag, what must follow it ends the value too.
-            others = [f"\n<parameter={each}>" for each in itertools.islice(schemas, _MOST_KEYS)]
-            ends = (*_ENDS, "\n</function>\n</tool_call>", *others)
-            if not (end := (yield from _read_value(text, out, types, ends))):
-                return False
-            text.at -= len(end) * (end not in _ENDS)
-            separator = ", "
-        is_closed = bool((yield from text.take("</function>")))
-        out.arguments(("{}" if separator == "{" else "}") * is_closed)
-        return is_closed
+        wanted = out.begin_call(name)
+        writer = ObjectWriter(out.arguments)
+        if (yield from text.take("{")):  # Some write JSON in place of the tags.
+            reader = ArgumentReader(text, (_END_FUNCTION, *self.end_tags))
+            if not (yield from reader.read_members(writer, wanted)):
+                return True
+        while (yield from text.take(_PARAMETER)):
+            yield from _read_parameter(text, writer, wanted)
+        while (yield from text.take(_END_PARAMETER)):
+            pass
+        is_closed = yield from text.take(_END_FUNCTION)
+        # Until the reply ends, a limit may yet cut it off in the middle of a tag.
+        if not is_closed and not (yield from text.sees(f"\n{_END_CALL}", _END_CALL)):
+            before = text.at
+            yield from text.word(_CALL, _FUNCTION)
+            if text.has_run_out:
+                return True
+            text.at = before
+        writer.close()
+        return True
 
 
-def _read_value(
-    text: Scanner, out: Listener, types: set[str], ends: tuple[str, ...]
-) -> Waiting[str]:
-    """Nothing marks a string, so the tool's schema must say what a value is. Gives its end."""
-    if types == {"string"}:
-        out.arguments('"')
-        end = yield from text.until(ends, lambda piece: out.arguments(quoted(piece)))
-        out.arguments('"' * bool(end))
-        return end
-    raw, end = yield from text.word(*ends)
-    value, spelled = f'"{quoted(raw)}"', PYTHONS.get(raw.strip(), raw.strip())
-    with contextlib.suppress(ValueError, RecursionError):
-        parsed = json.loads(spelled, parse_constant=int)  # Which refuses NaN.
-        if types - {"null"} != {"string"} or parsed is None:
-            value = spelled
-    out.arguments(value)
-    return end
+def _read_parameter(text: Scanner, writer: ObjectWriter, wanted: ArgumentType) -> Waiting[None]:
+    """After its opening tag. Nothing marks a string, so the schema must say what the value is."""
+    key, _ = yield from text.word(">", "\n")
+    key = key.strip().strip("\"'")
+    unwritten = [name for name in wanted.keys if name != key and name not in writer.keys]
+    next_keys = [f"\n{_PARAMETER}{name}>" for name in unwritten[:_MOST_KEYS]]
+    value_type = wanted.of_key(key)
+    emit = writer.member(key)
+    if value_type.is_only_text:
+        emit('"')
+        if (yield from _read_value(text, lambda piece: emit(escaped(piece)), next_keys)):
+            emit('"')
+    else:
+        pieces: list[str] = []
+        yield from _read_value(text, pieces.append, next_keys)
+        emit(json_of_text("".join(pieces), value_type))
 
 
-def _types(schema: Any) -> set[str]:
-    if not isinstance(schema, dict):
-        return set()
-    named = schema.get("type", [])
-    types = {
-        each for each in (named if isinstance(named, list) else [named]) if isinstance(each, str)
-    }
-    if isinstance(values := schema.get("enum"), list) and all(isinstance(e, str) for e in values):
-        types.add("string")
-    others = schema.get("anyOf") or schema.get("oneOf")
-    return types.union(*map(_types, others if isinstance(others, list) else []))
+def _read_value(text: Scanner, emit: Emit, next_keys: list[str]) -> Waiting[bool]:
+    """With its closing tag. Returns False if a limit cut it off.
+
+    A value may hold any tag, so one ends it only if what follows fits. Where the model forgot the
+    closing tag, the next argument or the end of the call ends the value too.
+    """
+    has_own_lines = bool((yield from text.sees("\n")))
+    if has_own_lines and not (yield from text.sees(*next_keys)):
+        text.at += 1
+    closings = (f"\n{_END_PARAMETER}", _END_PARAMETER)
+    call_ends = (f"\n{_END_FUNCTION}", _END_FUNCTION, f"\n{_END_CALL}")
+    while tag := (yield from text.until((*closings, *call_ends, *next_keys), emit)):
+        is_inside_a_line = has_own_lines and not tag.startswith("\n")
+        is_inside_a_line = is_inside_a_line and (yield from text.peek(1)) not in ("\n", "")
+        if tag in closings:
+            if not is_inside_a_line and (yield from text.is_before(*_AFTER_A_VALUE)):
+                return True
+        elif tag in next_keys or (
+            not is_inside_a_line and (yield from text.is_before(_END_CALL, _CALL, _FUNCTION))
+        ):
+            text.at -= len(tag)
+            return True
+        emit(tag)
+    return not text.has_run_out
