@@ -11,18 +11,22 @@ import llguidance
 from nebulajax.errors import ConfigError
 from nebulajax.models.built_in import EOS_TOKEN_ID, KNOWN_CONFIGS, TINY_CONFIGS, byte_tokenizer
 from nebulajax.models.configs import overridden, read_config
+from nebulajax.models.fingerprints import digest_of
 from nebulajax.models.folder import Folder
 from nebulajax.models.formats.gguf import config as gguf_config
 from nebulajax.models.formats.gguf import tensors as gguf_tensors
 from nebulajax.models.formats.gguf import tokenizer as gguf_tokenizer
 from nebulajax.models.gguf_files import HubFiles, LocalFiles, find_gguf
 from nebulajax.models.inventory import declared_schemes, describe_weights, find_weights
+from nebulajax.models.methods.declaration import quantization_of
 from nebulajax.models.spec import ModelSpec, is_delicate
 from nebulajax.models.weights import Weights
 from nebulajax.text.grammar import Vocabulary
-from nebulajax.text.tokenizer import TOKENIZER_FILES, Tokenizer, read_tokenizer
+from nebulajax.text.tokenizer import TOKENIZER_FILES, UNBOUNDED, Tokenizer, read_tokenizer
 
 SAMPLING_NAMES = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+_SAMPLE_TEXT = "It's 12345 o'clock,\n\n  CamelCase \u732b"  # It shows how a tokenizer splits.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +45,19 @@ class Checkpoint:
             tokenizer_json=backend.to_str(),
             size=max(self.weights.spec.vocab_size, backend.get_vocab_size()),
             eos_token_ids=tuple(sorted(self.eos_token_ids)),
+        )
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """It differs if its weights, its arithmetic, its tokenizer or its stop tokens do."""
+        return digest_of(self.weights.fingerprint, self.text_fingerprint)
+
+    @property
+    def text_fingerprint(self) -> str:
+        """Of its tokens, and not of their JSON, which another version of a library may respell."""
+        tokens = sorted(self.tokenizer.backend.get_vocab().items(), key=lambda item: item[1])
+        return digest_of(
+            tokens, self.tokenizer.encode(_SAMPLE_TEXT, UNBOUNDED), sorted(self.eos_token_ids)
         )
 
     @functools.cached_property
@@ -75,7 +92,7 @@ def open_checkpoint(
         given = KNOWN_CONFIGS.get(name) or Folder(name).read_json("config.json")
         given = overridden(given, changes)
         dtype, (_, spec) = given.get("dtype") or given.get("torch_dtype"), read_config(given)
-        schemes = declared_schemes(spec, given.get("quantization_config"))
+        schemes = declared_schemes(spec, quantization_of(given))
         weights = Weights(
             spec=spec,
             dtype=dtype if dtype in ("float16", "float32") else "bfloat16",
@@ -103,10 +120,10 @@ def _read_folder(
 ) -> Checkpoint:
     """The weights come last, so that a model which cannot be used is refused before they do."""
     config, spec = read_config(given := overridden(folder.read_json("config.json"), changes))
-    declared_schemes(spec, settings := given.get("quantization_config"))
+    declared_schemes(spec, settings := quantization_of(given, folder))
     config.name_or_path = folder.id  # By which transformers mends some tokenizers.
     text, endings = _borrowed_text(tokenizer, spec) if tokenizer else _text(folder, spec, config)
-    folder.fetch("generation_config.json", enough="config.json")
+    folder.fetch("generation_config.json")
     generation = folder.read_json("generation_config.json", optional=True)
     endings |= _endings(spec, given, given.get("text_config") or {}, generation)
     defaults = {e: generation[e] for e in SAMPLING_NAMES if generation.get(e) is not None}
@@ -116,8 +133,10 @@ def _read_folder(
 
 def _text(folder: Folder, spec: ModelSpec, config: Any = None) -> tuple[Tokenizer, frozenset[int]]:
     """Chat fine-tunes of a base model often name their end of turn only in the tokenizer."""
-    folder.fetch("generation_config.json", *TOKENIZER_FILES, enough="tokenizer.json")
-    tokenizer = read_tokenizer(folder.path, config)
+    folder.fetch("generation_config.json", *TOKENIZER_FILES)
+    # Models that also see have had their template in a file of the processor's.
+    template = folder.read_json("chat_template.json", optional=True).get("chat_template")
+    tokenizer = read_tokenizer(folder.path, config, template)
     generation = folder.read_json("generation_config.json", optional=True)
     return tokenizer, _endings(spec, {"eos_token_id": tokenizer.loaded.eos_token_id}, generation)
 
@@ -125,7 +144,7 @@ def _text(folder: Folder, spec: ModelSpec, config: Any = None) -> tuple[Tokenize
 def _borrowed_text(name: str, spec: ModelSpec) -> tuple[Tokenizer, frozenset[int]]:
     try:
         folder = Folder(name, "tokenizer_config.json")
-        folder.fetch("config.json", enough="tokenizer.json")
+        folder.fetch("config.json")
         tokenizer, endings = _text(folder, spec)
     except ConfigError as error:
         raise ConfigError(f"for the tokenizer {name!r}, {error}") from None

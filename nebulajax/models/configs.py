@@ -81,7 +81,7 @@ def overridden(given: dict[str, Any], changes: Mapping[str, Any] | None) -> dict
 
 def _family(kind: str, architecture: str | None) -> Any:
     family = FAMILIES.get(kind)
-    if not family or architecture not in (None, family.ARCHITECTURES[kind]):
+    if not family or architecture not in (None, *family.ARCHITECTURES.values()):
         names = dict.fromkeys(each.__name__.rpartition(".")[2] for each in FAMILIES.values())
         raise ConfigError(
             f"architecture {architecture or kind} is not implemented; use a language model of one "
@@ -92,6 +92,11 @@ def _family(kind: str, architecture: str | None) -> Any:
 
 def _as_transformers_has_it(given: dict[str, Any]) -> Any:
     _family(kind := given.get("model_type", ""), (given.get("architectures") or [None])[0])
+    # A model that sees, saved with or without its other parts, may have either of its two types.
+    whole = kind.removesuffix("_text")
+    if {whole, f"{whole}_text"} <= FAMILIES.keys():
+        kind = whole if given.get("text_config") else f"{whole}_text"
+        given = given | {"model_type": kind}
     text = json.dumps({key: given[key] for key in given if key != "quantization_config"})
     # Transformers writes infinity as such an object.
     given = json.loads(text, object_hook=lambda e: float(e["__float__"]) if "__float__" in e else e)

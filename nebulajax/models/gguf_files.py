@@ -1,5 +1,6 @@
 """Finds the GGUF files that a model's name stands for: a file, a folder, or `repo:Q4_K_M`."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ import huggingface_hub
 from nebulajax.errors import ConfigError
 from nebulajax.models.formats.gguf.container import Header, read_container
 from nebulajax.models.formats.gguf.tensors import SHARD, open_header
-from nebulajax.models.hub import asking_hub
+from nebulajax.models.hub import ask_hub
 
 _HEADER_BLOCK_BYTES = 4 << 20
 _BESIDE = re.compile(r"mmproj|(^|/)(mtp|dflash|dspark|eagle3)-[^/]*$")  # A model, but none itself.
@@ -48,18 +49,23 @@ class HubFiles:
         return [self._read(name) for name in self._names]
 
     def fetch(self) -> list[Path]:
-        with asking_hub():
-            download = functools.partial(huggingface_hub.hf_hub_download, revision=self._revision)
-            self._fetched = self._fetched or [Path(download(self._repo, e)) for e in self._names]
+        self._fetched = self._fetched or list(map(self._download, self._names))
         return self._fetched
+
+    def _download(self, name: str) -> Path:
+        download = functools.partial(huggingface_hub.hf_hub_download, revision=self._revision)
+        return Path(ask_hub(lambda: download(self._repo, name)))
 
     def _read(self, name: str) -> Header:
         path, options = f"{self._repo}/{name}", {"block_size": _HEADER_BLOCK_BYTES}
-        with (
-            asking_hub(),
-            huggingface_hub.HfFileSystem().open(path, revision=self._revision, **options) as file,
-        ):
-            return read_container(file)
+
+        def read() -> Header:
+            with huggingface_hub.HfFileSystem().open(
+                path, revision=self._revision, **options
+            ) as file:
+                return read_container(file)
+
+        return ask_hub(read)
 
 
 def find_gguf(name: str) -> LocalFiles | HubFiles | None:
@@ -91,17 +97,17 @@ def _in_folder(folder: Path, tag: str) -> LocalFiles:
 
 @functools.cache  # A process keeps to one revision, as with any model.
 def _on_hub(repo: str, tag: str, revision: str | None) -> LocalFiles | HubFiles:
+    """A file that is cached serves at once if the hub fails. For any other, it is asked again."""
+    list_files = functools.partial(huggingface_hub.list_repo_files, repo, revision=revision)
     try:
-        with asking_hub():
-            names = huggingface_hub.list_repo_files(repo, revision=revision)
-    except ConfigError as unreached:
-        try:
+        names = ask_hub(list_files, retries=False)
+    except ConfigError:
+        with contextlib.suppress(OSError, ValueError):
             cached = huggingface_hub.snapshot_download(
                 repo, revision=revision, local_files_only=True
             )
             return _in_folder(Path(cached), tag)
-        except (OSError, ValueError):
-            raise unreached from None
+        names = ask_hub(list_files)
     return HubFiles(repo, revision, _choose(names, tag))
 
 

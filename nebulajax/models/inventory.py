@@ -3,21 +3,27 @@
 import dataclasses
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from nebulajax.errors import ConfigError, one_line
+from nebulajax.models.fingerprints import digest_files
 from nebulajax.models.formats import FORMATS
 from nebulajax.models.methods import METHODS
 from nebulajax.models.naming import View, find_views, other_names
 from nebulajax.models.quantized import FLOAT8, GROUP, Scheme
 from nebulajax.models.spec import EMBEDDING, HEAD, TARGET_OFFSETS, ModelSpec
+from nebulajax.models.unused_tensors import explain_unused
 from nebulajax.models.weights import Weights
 
 _FLOATS = ("bfloat16", "float16", "float32")
+_KV_SCALE = re.compile(
+    r"layers\.(?P<layer>\d+)\.self_attn\."
+    r"((\w+\.)?(?P<part>k|v|kv)_(cache_)?scale|(?P<projection>k|v)_proj\.output_scale)"
+)
 
 Headers = Mapping[str, tuple[tuple[int, ...], str | Scheme]]
 Settings = dict[str, Any] | None
@@ -51,6 +57,11 @@ def declared_schemes(
 def find_weights(spec: ModelSpec, form: str, paths: Sequence[Path], settings: Settings) -> Weights:
     reader, headers = FORMATS[form], dict[str, tuple[tuple[int, ...], str | Scheme]]()
     files: dict[str, tuple[str, str]] = {}
+    try:  # Before anything is read from them, so that a worker notices any later change.
+        digests = digest_files(map(str, paths))
+    except OSError as error:
+        name = Path(error.filename or "its weights").name
+        raise ConfigError(f"cannot read {name} ({error.strerror}); download it again") from None
     for path in paths:
         try:
             headers |= (header := reader.read_header(str(path)))
@@ -59,29 +70,68 @@ def find_weights(spec: ModelSpec, form: str, paths: Sequence[Path], settings: Se
         files |= {name: (str(path), name) for name in header}
     for name, other in other_names(headers).items():
         headers[other], files[other] = headers[name], files[name]
+
+    def read(name: str) -> np.ndarray:
+        return reader.read_tensor(*files[name])
+
     views = find_views(spec.replace(tied_embeddings=False), headers)
     embedding, head = (views[name].name if name in views else name for name in (EMBEDDING, HEAD))
     if spec.tied_embeddings and head in files:
         # It may be stored in place of the embedding. If it differs, it is the true head.
-        both = (files.setdefault(embedding, files[head]), files[head])
+        files.setdefault(embedding, files[head])
         headers.setdefault(embedding, headers[head])
-        is_tied = np.array_equal(*(reader.read_tensor(*each).view(np.uint8) for each in both))
+        is_tied = np.array_equal(read(embedding).view(np.uint8), read(head).view(np.uint8))
         spec = spec.replace(tied_embeddings=is_tied)
+    weights = describe_weights(spec, headers, settings, views)
     prefix = embedding.removesuffix("embed_tokens.weight")
+    kv_scale_names = _kv_scale_names(files, prefix)
+    if not spec.head and form != "gguf":  # These two refuse a spare tensor by their own rules.
+        used = {*_stored_names(weights), *kv_scale_names.values(), head}
+        unused = {stored for _, stored in files.values()} - {
+            files[n][1] for n in used & files.keys()
+        }
+        explain_unused(spec, unused, prefix, read)
+    return dataclasses.replace(
+        weights,
+        format=form,
+        files=files,
+        digests=digests,
+        kv_scales=_kv_scales(spec, {place: read(name) for place, name in kv_scale_names.items()}),
+    )
 
-    def kv_scale(layer: int, part: str) -> float:
-        place = files.get(f"{prefix}layers.{layer}.self_attn.{part}_scale")
-        return (place and float(reader.read_tensor(*place).astype(np.float32).max())) or 1.0
+
+def _stored_names(weights: Weights) -> Iterator[str]:
+    """Of all the tensors that loading may read."""
+    for name, shape in weights.spec.tensor_shapes().items():
+        view = weights.views.get(name) or View(name, shape)
+        yield view.name
+        if weights.settings and name in weights.schemes:
+            method = METHODS[weights.settings["quant_method"]]
+            yield from map(view.part, method.parts(weights.settings, view.module, view.shape))
+
+
+def _kv_scale_names(names: Iterable[str], prefix: str) -> dict[tuple[int, str], str]:
+    """By layer, and by `k`, `v`, or `kv` for both. Each quantizer has its own name for them."""
+    found = {}
+    for name in names:
+        if name.startswith(prefix) and (match := _KV_SCALE.fullmatch(name, len(prefix))):
+            found[int(match["layer"]), match["part"] or match["projection"]] = name
+    return found
+
+
+def _kv_scales(
+    spec: ModelSpec, stored: Mapping[tuple[int, str], np.ndarray]
+) -> tuple[tuple[float, float], ...]:
+    """For each layer's keys and values, or none if all are 1. Of several, the largest serves."""
+
+    def scale(layer: int, part: str) -> float:
+        tensor = stored.get((layer, part), stored.get((layer, "kv"), np.ones(1)))
+        return float(tensor.astype(np.float32).max()) or 1.0
 
     shared = [layer.attention.shares if layer.attention else None for layer in spec.layers]
     owners = [at if owner is None else owner for at, owner in enumerate(shared)]
-    scales = tuple((kv_scale(layer, "k"), kv_scale(layer, "v")) for layer in owners)
-    return dataclasses.replace(
-        describe_weights(spec, headers, settings, views),
-        format=form,
-        files=files,
-        kv_scales=scales if set(scales) != {(1.0, 1.0)} else (),
-    )
+    scales = tuple((scale(layer, "k"), scale(layer, "v")) for layer in owners)
+    return scales if set(scales) != {(1.0, 1.0)} else ()
 
 
 def describe_weights(
@@ -136,6 +186,8 @@ def _from_parts(headers: Headers, view: View, settings: Any, scheme: Scheme | No
     _, scales, *_ = parts
     if view.part(scales) not in headers and view.name in headers:
         return _kind_of(headers, view.name, plain_shape, _FLOATS)
+    if not scheme.is_reordered and view.part("g_idx") not in headers:
+        parts.pop("g_idx", None)  # It would only say that the inputs are in order.
     plain = (FLOAT8,) if scheme.is_float else ("I8",)
     kinds = {"weight": plain, "_blocks": ("U8",), scales: (*_FLOATS, "U8")}
     found = {

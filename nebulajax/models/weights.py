@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from nebulajax.errors import ConfigError
+from nebulajax.models.fingerprints import digest_file, digest_of
 from nebulajax.models.formats import FORMATS
 from nebulajax.models.formats.random import random_quantized, random_tensor
 from nebulajax.models.methods import METHODS
@@ -36,6 +37,34 @@ class Weights:
     kv_scales: tuple[tuple[float, float], ...] = ()  # Each layer's, for keys and values in FP8.
     lender: "Weights | None" = None  # A head and its target each load some of the other's.
     borrowed: dict[str, str] = dataclasses.field(default_factory=dict)  # With their names there.
+    digests: dict[str, str] = dataclasses.field(default_factory=dict)  # Of each file, when opened.
+    factors: dict[str, float] = dataclasses.field(default_factory=dict)  # They multiply tensors.
+
+    @property
+    def files_digest(self) -> str:
+        """The same wherever its files lie, and in every version of nebulajax."""
+        return digest_of(*sorted(self.digests.values()))
+
+    @property
+    def fingerprint(self) -> str:
+        """Of its files and of how we compute with them."""
+        lender = self.lender and self.lender.fingerprint
+        return digest_of(self.files_digest, self.spec, self.dtype, self.schemes, lender)
+
+    def require_unchanged(self) -> None:
+        """New weights must never meet the KV of the old, or share a pool with them."""
+        for path, digest in self.digests.items():
+            try:
+                is_same = digest_file(path) == digest
+            except OSError:
+                is_same = False
+            if not is_same:
+                raise ConfigError(
+                    f"{path} has changed or gone since the engine started; put it back, or start "
+                    "the engine again to serve the new weights"
+                )
+        if self.lender:
+            self.lender.require_unchanged()
 
     @property
     def nbytes(self) -> int:
@@ -121,13 +150,17 @@ class Weights:
             tensor = (tensor.T if view.is_transposed else tensor)[rows]
             if self.spec.norm_offset and "norm" in name and "linear_attn" not in name:
                 tensor = tensor.astype(np.float32) + np.float32(self.spec.norm_offset)
+        if name in self.factors:
+            widened = tensor.astype(np.float32) * np.float32(self.factors[name])
+            tensor = widened if tensor.ndim == 1 else widened.astype(tensor.dtype)
         return round_matrix(tensor, scheme) if scheme else tensor
 
     def _assembled(self, view: View, scheme: Scheme) -> Quantized:
         assert self.settings is not None
         method = METHODS[self.settings["quant_method"]]
         parts = method.parts(self.settings, view.module, view.shape)
-        tensors = {part: self._stored(view.part(part), view.index) for part in parts}
+        stored = [part for part in parts if view.part(part) in (self.files or ())]
+        tensors = {part: self._stored(view.part(part), view.index) for part in stored}
         try:
             return method.assemble(self.settings, view.module, scheme, tensors)
         except ConfigError as error:

@@ -40,6 +40,7 @@ class WorkerPlan:
     module: str = "nebulajax.worker.process"
     devices: tuple[int, ...] = ()  # As in `Placement`.
     budget: Budget | None = None  # An emulated worker has none.
+    fingerprints: Mapping[Role, str] | None = None  # Of all the engine's models, on its host.
 
     @property
     def roles(self) -> tuple[Role, ...]:
@@ -81,14 +82,23 @@ class Planner:
     """Plans workers on the host that will run them, to which it can be sent."""
 
     config: Config  # From `settle_config`.
+    # Of the models that the engine started with.
+    fingerprints: Mapping[Role, str] | None = dataclasses.field(default=None, kw_only=True)
 
-    def check(self) -> None:
-        """Refuses what no host could run."""
-        open_models(self.config)
+    def pinned(self) -> "Planner":
+        """One that takes the models only as they are now. It refuses what no host could run."""
+        return dataclasses.replace(self, fingerprints=_fingerprints_of(open_models(self.config)))
 
     def plan_workers(self, host: HostState, placements: Sequence[Placement]) -> list[WorkerPlan]:
         config, machine = self.config, host.machine
         models = open_models(config)
+        fingerprints = _fingerprints_of(models)
+        for role, expected in (self.fingerprints or {}).items():
+            if fingerprints[role] != expected:
+                raise ConfigError(
+                    f"The {role} model's files differ from those that the engine started with; put "
+                    "those back, or start the engine again to serve the new ones."
+                )
         sizes = self._sizes(host, models, placements)
         store = host.store or StoreSpec(
             host=host.number,
@@ -132,6 +142,7 @@ class Planner:
                     niceness=config.worker_niceness,
                     devices=placement.devices,
                     budget=sizes.budgets[placement],
+                    fingerprints=fingerprints,
                 )
             )
         return workers
@@ -180,6 +191,10 @@ def make_plan(config: Config, machine: Machine) -> Plan:
     planner = Planner(config)
     host = HostState(machine=machine)
     return planner.assemble(planner.plan_workers(host, place_workers(config, machine)))
+
+
+def _fingerprints_of(models: Mapping[Role, Model]) -> dict[Role, str]:
+    return {role: model.checkpoint.fingerprint for role, model in models.items()}
 
 
 def _cached_pages(config: Config, sizes: Sizes) -> int:

@@ -22,6 +22,7 @@ import filelock
 import jax
 from jax.experimental import serialize_executable
 
+from nebulajax.hardware.folders import cache_folder
 from nebulajax.protocol.version import source_digest
 
 _log = logging.getLogger(__name__)
@@ -59,7 +60,7 @@ def _folder() -> Path:
     chosen = os.environ.get("JAX_COMPILATION_CACHE_DIR", "")
     if chosen and "://" not in chosen:  # JAX's may be a bucket.
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nebulajax" / "xla"
+    return cache_folder() / "xla"
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from nebulajax.hardware.allowance import usable_threads
 from nebulajax.kernels.reference import Kernels
 from nebulajax.models.decoder import Decoder
 from nebulajax.models.heads import build_model
+from nebulajax.models.kv_range import within_float16
 from nebulajax.models.layers.linear import FUSED
 from nebulajax.models.weights import Weights
 from nebulajax.programs.shards import Shards
@@ -27,6 +28,24 @@ def load_model(
     dtype: str,
     on_progress: Callable[[float], None],
     shards: Shards | None = None,
+    *,
+    has_float16_kv: bool = False,
+) -> Decoder:
+    """It fails if the files are not, or do not stay, as they were when the model was opened."""
+    weights.require_unchanged()
+    try:
+        weights = within_float16(weights) if has_float16_kv else weights
+        return _load(weights, kernels, dtype, on_progress, shards)
+    finally:
+        weights.require_unchanged()
+
+
+def _load(
+    weights: Weights,
+    kernels: Kernels,
+    dtype: str,
+    on_progress: Callable[[float], None],
+    shards: Shards | None,
 ) -> Decoder:
     devices = shards or Shards(jax.devices()[:1])
     shapes, sources = weights.spec.tensor_shapes(), _sources(weights)

@@ -83,7 +83,11 @@ class Executor:
             self._report(Progress("loading", _COMPILING_SHARE + done * (1 - _COMPILING_SHARE)))
 
         setup, kernels, shards = self._setup, self._programs.kernels, self._programs.shards
-        return arrays_of(load_model(setup.weights, kernels, setup.dtype, report, shards))
+        is_narrow = setup.kv_dtype == "float16"
+        model = load_model(
+            setup.weights, kernels, setup.dtype, report, shards, has_float16_kv=is_narrow
+        )
+        return arrays_of(model)
 
     def _open_store(self, descriptor: int) -> None:
         setup, dtype = self._setup, self._programs.stored_dtype

@@ -20,6 +20,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from nebulajax.errors import NebulaError
 from nebulajax.hardware.processes import exit_with_parent, trim_heap
 from nebulajax.kv.banks import BANKS
 from nebulajax.protocol.framing import Unframer, frame
@@ -111,7 +112,8 @@ class Process:
 
     def _fail(self, error: BaseException) -> NoReturn:
         try:
-            traceback.print_exception(error)
+            if not isinstance(error, NebulaError):  # Its message says it all.
+                traceback.print_exception(error)
         finally:  # With a full disk it cannot log, but it must not go on looking healthy.
             self.send(Failed(f"{type(error).__name__}: {error}"[:400]))
             os._exit(1)

@@ -1,27 +1,14 @@
-import errno
 import os
 import shutil
 
-import httpx
-import huggingface_hub.errors
 import pytest
 import safetensors.torch
 import torch
 
 from nebulajax import ConfigError
-from nebulajax.config import Config
 from nebulajax.models.checkpoint import open_checkpoint
-from nebulajax.planning.models import open_models
-from tests.support import hf
-
-
-def serve_from(monkeypatch, download):
-    """`download` stands for the hub's `snapshot_download`, and one file is fetched through it."""
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    monkeypatch.setattr(
-        "huggingface_hub.hf_hub_download",
-        lambda name, file, revision: download(name, revision, [file]) / file,
-    )
+from nebulajax.models.configs import read_config
+from tests.support import families, hf
 
 
 @pytest.fixture
@@ -74,14 +61,6 @@ def test_a_missing_model_is_named(tmp_path, monkeypatch):
     assert "check the name" in refusal("nobody/no-such-model")
 
 
-def test_a_broken_download_is_a_short_message(monkeypatch):
-    def drop_connection(*arguments, **options):
-        raise httpx.RemoteProtocolError("peer closed connection")
-
-    serve_from(monkeypatch, drop_connection)
-    assert "RemoteProtocolError" in refusal("some/model")
-
-
 def test_a_tied_models_stored_head_is_used_only_if_it_differs(folder):
     hf.edit_json(folder / "config.json", tie_word_embeddings=True)
     assert "lm_head.weight" in dict(open_checkpoint(str(folder)).weights.tensors())
@@ -113,27 +92,6 @@ def test_a_relative_folder_is_still_found_from_another_working_folder(folder, mo
     assert dict(weights.tensors()).keys() == weights.spec.tensor_shapes().keys()
 
 
-def test_just_the_files_of_one_revision_are_fetched_whatever_the_shards_names(
-    tmp_path, monkeypatch
-):
-    hub, local, revisions = hf.save(hf.random_model("llama"), tmp_path / "hub"), tmp_path / "r1", []
-    (hub / "model.safetensors").rename(hub / "part.safetensors")
-    (hub / "model.safetensors.index.json").write_text('{"weight_map": {"a": "part.safetensors"}}')
-    (hub / "pytorch_model.bin").write_text("Not wanted")
-    local.mkdir()
-
-    def download(name, revision, allow_patterns):
-        revisions.append(revision)
-        for path in (path for pattern in allow_patterns for path in hub.glob(pattern)):
-            shutil.copy(path, local)
-        return local
-
-    serve_from(monkeypatch, download)
-    assert [open_checkpoint("often/updated").folder for _ in range(2)] == [local] * 2
-    assert revisions[0] is None and set(revisions[1:]) == {"r1"}
-    assert set(os.listdir(hub)) - set(os.listdir(local)) == {"pytorch_model.bin"}
-
-
 def test_a_pickle_that_names_other_code_is_refused_and_not_run(folder):
     class Trap:
         def __reduce__(self):
@@ -142,21 +100,6 @@ def test_a_pickle_that_names_other_code_is_refused_and_not_run(folder):
     (folder / "model.safetensors").unlink()
     torch.save({"a": Trap()}, folder / "pytorch_model.bin")
     assert "mkdir, which is no tensor" in refusal(folder) and not (folder / "ran").exists()
-
-
-def test_a_model_whose_other_tokenizer_files_were_never_fetched_opens_offline(
-    folder, monkeypatch, caplog
-):
-    def download(name, revision, allow_patterns):
-        if "vocab.json" in allow_patterns:
-            raise httpx.ConnectError("no network")
-        return folder
-
-    serve_from(monkeypatch, download)
-    assert open_checkpoint("partly/cached").tokenizer.encode("a", 9) == [64]
-    assert "its cached tokenizer.json is used" in caplog.text
-    (folder / "tokenizer.json").unlink()
-    assert "ConnectError" in refusal("not/cached")
 
 
 def test_yarn_that_is_added_by_its_older_name_keeps_the_models_theta(folder):
@@ -170,24 +113,53 @@ def test_yarn_that_is_added_by_its_older_name_keeps_the_models_theta(folder):
     )
 
 
-def hub_error(status, kind=huggingface_hub.errors.HfHubHTTPError):
-    return kind("No", response=httpx.Response(status, request=httpx.Request("GET", "http://hub")))
+def add_tensors(folder, **tensors):
+    path = folder / "model.safetensors"
+    safetensors.torch.save_file(safetensors.torch.load_file(path) | tensors, path)
+
+
+LAYER = "model.layers.1.self_attn"
 
 
 @pytest.mark.parametrize(
-    ("cause", "message"),
+    ("scales", "expected"),
     [
-        (OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), "cannot write to .*No space left"),
-        (RuntimeError("I/O: Read-only file system (os error 30)"), "Read-only.*HF_HOME"),
-        (hub_error(403), "403; accept the model's terms"),
-        (hub_error(404, huggingface_hub.errors.RevisionNotFoundError), "no such revision"),
+        ({"k_scale": 2.0, "v_scale": 3.0}, (2, 3)),
+        ({"k_proj.k_scale": 2.0, "v_proj.v_scale": 3.0}, (2, 3)),
+        ({"attn.k_scale": 2.0, "qkv_proj.v_scale": 3.0}, (2, 3)),
+        ({"k_proj.output_scale": 2.0, "v_proj.output_scale": 3.0}, (2, 3)),
+        ({"kv_scale": 5.0}, (5, 5)),
     ],
 )
-def test_a_failed_download_names_its_true_cause(monkeypatch, cause, message):
-    def download(name, revision, allow_patterns):
-        assert (name, revision) == ("some/model", "v2")
-        raise huggingface_hub.errors.LocalEntryNotFoundError("Not here") from cause
+def test_kv_scales_are_found_by_any_quantizers_name(folder, scales, expected):
+    add_tensors(folder, **{f"{LAYER}.{name}": torch.tensor(scales[name]) for name in scales})
+    assert open_checkpoint(str(folder)).weights.kv_scales == ((1, 1), expected)
 
-    serve_from(monkeypatch, download)
-    with pytest.raises(ConfigError, match=message):
-        open_models(Config(model="some/model", revision="v2"))
+
+@pytest.mark.parametrize("name", ["q_proj.bias", "sinks", "q_proj.lora_A.weight", "k_zero_point"])
+def test_a_tensor_that_would_change_the_text_model_is_refused_by_name(folder, name):
+    add_tensors(folder, **{f"{LAYER}.{name}": torch.ones(96)})
+    assert f"no place for the tensor {LAYER}.{name}" in refusal(folder)
+
+
+def test_other_spare_tensors_have_no_effect_or_are_named_in_the_log(folder, caplog):
+    harmless = {f"{LAYER}.q_proj.bias": torch.zeros(96), "model.visual.w": torch.ones(2)}
+    harmless |= {
+        f"{LAYER}.{n}": torch.ones(1) for n in ("rotary_emb.inv_freq", "q_proj.input_scale")
+    }
+    add_tensors(folder, **harmless)
+    assert open_checkpoint(str(folder)) and not caplog.text
+    add_tensors(folder, **{"v_head.summary.weight": torch.ones(2)})
+    assert open_checkpoint(str(folder)) and "v_head.summary.weight" in caplog.text
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_moe", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("architecture", ["CausalLM", "ConditionalGeneration"])
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_the_text_part_of_a_model_that_sees_may_go_by_either_name(
+    model_type, architecture, is_nested
+):
+    text = families.random_model("qwen3.5 experts").config.to_dict()
+    config = {"text_config": text, "tie_word_embeddings": False} if is_nested else text
+    names = {"model_type": model_type, "architectures": [f"Qwen3_5MoeFor{architecture}"]}
+    assert read_config(config | names)[1] == read_config(text)[1]

@@ -14,6 +14,7 @@ import torch
 import transformers
 
 from nebulajax import ConfigError
+from nebulajax.models.built_in import byte_tokenizer
 from nebulajax.models.checkpoint import open_checkpoint
 from nebulajax.models.formats.gguf.tokenizer import read_tokenizer
 from tests.support import gguf_files, hf
@@ -91,7 +92,7 @@ def test_smollm2s_tokenizer_and_template_are_rebuilt():
     metadata = gguf_files.vocabulary_of(theirs.backend_tokenizer, len(theirs) + 9, "smollm")
     metadata |= {"tokenizer.chat_template": theirs.chat_template, "tokenizer.ggml.eos_token_id": 2}
     ours, endings = read_tokenizer(metadata)
-    assert endings == {0, 2} and ours.backend.get_vocab() == theirs.get_vocab()
+    assert endings == {0, 2, 4} and ours.backend.get_vocab() == theirs.get_vocab()
     for text in [*TEXTS, Path(__file__).read_text(), "<|im_start|>a<|im_end|>"]:
         assert (ids := ours.encode(text, 10**5)) == theirs.encode(text)
         assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
@@ -114,7 +115,7 @@ def test_a_sentencepiece_vocabulary_splits_as_sentencepiece_does():
         "token_type": [2, 3, 3] + [6] * 256 + [1] * 441,
     }
     ours, _ = read_tokenizer({f"tokenizer.ggml.{key}": own[key] for key in own})
-    for text in [*TEXTS, *lines]:
+    for text in [*TEXTS, *(line for line in lines if "s>" not in line)]:  # That is its EOS.
         assert (found := ours.encode(text, 999)) == [1, *theirs.encode(text)]
         assert ours.decode(found) == text
 
@@ -207,6 +208,63 @@ def test_a_hubs_file_is_judged_by_its_header_and_only_then_downloaded(model, tmp
     assert downloads == [("some/repo", "m-q4_0.gguf", "v2")]
 
     monkeypatch.setattr("huggingface_hub.list_repo_files", unreachable)
+    monkeypatch.setattr("nebulajax.models.hub.RETRY_WAITS_S", (0, 0))
     assert "ConnectError" in refusal("never/cached:Q4_0")
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda repo, **_: str(tmp_path))
     assert open_checkpoint("once/cached:Q4_0").weights == weights
+
+
+def test_tensors_must_tile_the_file(file, tmp_path):
+    whole, damaged = file.read_bytes(), tmp_path / "damaged.gguf"
+    reader = gguf.GGUFReader(file)
+    variants = [whole[: len(whole) // 2] + whole, whole + whole, whole + bytes(64)]
+    for tensor in (reader.tensors[0], reader.tensors[3], reader.tensors[-1]):
+        offset_at = tensor.field.offset + sum(part.nbytes for part in tensor.field.parts[:-1])
+        for bit in (0, 5, 12):
+            flipped = bytearray(whole)
+            flipped[offset_at + bit // 8] ^= 1 << bit % 8
+            variants.append(flipped)
+    for number, content in enumerate(variants):
+        damaged.with_stem(str(number)).write_bytes(content)
+        assert "download it again" in refusal(damaged.with_stem(str(number)))
+
+
+@pytest.mark.parametrize(
+    ("added", "stops"),
+    [
+        (["<|end|>", "<|user|>"], ["<|end|>"]),
+        (["<|im_start|>", "<|im_end|>"], ["<|im_end|>"]),
+        (["<end_of_turn>", "<|file_sep|>", "<|fim_prefix|>"], ["<end_of_turn>", "<|file_sep|>"]),
+        (["<|end|>", "<|return|>", "<|call|>"], ["<|return|>", "<|call|>"]),
+        (["</s>", "<|tool_response>"], ["<|tool_response>"]),
+    ],
+)
+@pytest.mark.parametrize("kind", [gguf.TokenType.NORMAL, gguf.TokenType.USER_DEFINED])
+def test_an_answer_stops_where_llama_cpp_would_whatever_the_tokens_kind(added, stops, kind):
+    metadata = gguf_files.vocabulary_of(byte_tokenizer().backend, 256, "gpt-2")
+    metadata["tokenizer.ggml.tokens"] += added
+    metadata["tokenizer.ggml.token_type"] += [kind] * len(added)
+    tokenizer, endings = read_tokenizer(metadata)
+    assert [added[token - 256] for token in sorted(endings)] == stops
+    assert tokenizer.encode("".join(stops), 99) == sorted(endings)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "setting"),
+    [
+        ("yarn_attn_factor", 0.875, {"attn_factor": 0.875}),
+        ("yarn_attn_factor", 1.25, {"attention_factor": 1.25}),
+        ("yarn_attn_factor", 1.0, {}),
+        ("attn_factor", 0.5, {"attn_factor": 0.5}),
+    ],
+)
+def test_yarns_factor_is_that_of_the_config_that_was_converted(
+    model, tmp_path, key, value, setting
+):
+    scaling = {"type": "yarn", "factor": 4.0, "original_context_length": 128, key: value}
+    metadata = {f"qwen3.rope.scaling.{name}": scaling[name] for name in scaling}
+    spec = open_checkpoint(str(write(model, tmp_path / "m.gguf", metadata=metadata))).weights.spec
+    usual = (1 + 0.1 * np.log(4)) * setting.get("attn_factor", 1)
+    assert spec.attentions[0].rope.amplitude == pytest.approx(
+        setting.get("attention_factor", usual)
+    )

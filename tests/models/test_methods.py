@@ -232,3 +232,47 @@ def test_a_config_that_is_not_the_weights_own_is_refused(packed, tmp_path, name,
     )
     with pytest.raises(ConfigError, match=named):
         dict(open_checkpoint(str(path.parent)).weights.tensors())
+
+
+def stored_weights(folder):
+    return {name: widened(each) for name, each in open_checkpoint(str(folder)).weights.tensors()}
+
+
+def without_method(settings):
+    return {name: value for name, value in settings.items() if name != "quant_method"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "file", "declaration"),
+    [
+        (GPTQ, "quantize_config.json", without_method(GPTQ)),
+        (PACKED["awq"], "quant_config.json", {"w_bit": 4, "q_group_size": 64, "version": "GEMM"}),
+        ({"quant_method": "fp8"}, "hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}),
+    ],
+)
+def test_quantization_may_be_declared_in_a_file_of_its_own(tmp_path, settings, file, declaration):
+    def quantized(weights):
+        if settings["quant_method"] != "fp8":
+            return random_words(settings, weights)
+        return {"weight": (weights * 64).to(torch.float8_e4m3fn), "weight_scale": torch.tensor(0.5)}
+
+    folder = rewrite(hf.save(hf.random_model("qwen3", **SHAPE), tmp_path), settings, quantized)
+    expected = stored_weights(folder)
+    hf.edit_json(folder / "config.json", drop=["quantization_config"])
+    (folder / file).write_text(json.dumps(declaration))
+    np.testing.assert_equal(stored_weights(folder), expected)
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    with pytest.raises(ConfigError, match="NVFP4 quantization is not implemented"):
+        stored_weights(folder)
+
+
+def test_gptq_needs_no_g_idx_unless_it_reorders(tmp_path):
+    folder = hf.save(hf.random_model("qwen3", **SHAPE), tmp_path)
+    expected = stored_weights(rewrite(folder, GPTQ, lambda weights: random_words(GPTQ, weights)))
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    kept = {name: tensors[name].clone() for name in tensors if not name.endswith("g_idx")}
+    safetensors.torch.save_file(kept, folder / "model.safetensors")
+    np.testing.assert_equal(stored_weights(folder), expected)
+    hf.edit_json(folder / "config.json", quantization_config=GPTQ | {"desc_act": True})
+    with pytest.raises(ConfigError, match=r"lack .*g_idx"):
+        stored_weights(folder)

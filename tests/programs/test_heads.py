@@ -15,6 +15,9 @@ from nebulajax.kernels.ragged import Ragged
 from nebulajax.kernels.reference import Kernels
 from nebulajax.kv.device import zeros_like
 from nebulajax.kv.features import read_features, write_features
+from nebulajax.models.built_in import KNOWN_CONFIGS
+from nebulajax.models.configs import read_config
+from nebulajax.models.head_checkpoint import read_head
 from nebulajax.models.inventory import find_weights
 from nebulajax.planning.models import open_models
 from nebulajax.programs.drafters import Asked, propose
@@ -138,3 +141,18 @@ def test_a_head_on_several_devices_or_hosts_is_refused_with_no_weights_read(opti
     head_weights.unlink(), target_weights.unlink()
     with pytest.raises(ConfigError, match="one machine and a target on one device"):
         models_of(pair, **options)
+
+
+@pytest.mark.parametrize(
+    ("settings", "inputs"),
+    [
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 17, 33]}}, (2, 18, 34)),
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [2, 18, 33]}}, (2, 18, 33)),
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [24, 30, 36]}}, (24, 30, 36)),
+        ({"eagle_aux_hidden_state_layer_ids": [1, 17, 33]}, (1, 17, 33)),
+    ],
+)
+def test_eagle3_taps_what_its_trainer_captured(settings, inputs):
+    target = read_config(KNOWN_CONFIGS["Qwen/Qwen3-8B"])[1]
+    config = KNOWN_CONFIGS["AngelSlim/Qwen3-8B_eagle3"] | settings
+    assert read_head(config, target, is_target=False).head.taps.layers == inputs

@@ -162,7 +162,7 @@ class Pair:
             return torch.full([267], -torch.inf).index_put([ids], own.lm_head(own.norm(state)))
 
         settings = {"draft_vocab_size": 200, "norm_before_residual": True}
-        settings["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": TAPS}
+        settings["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [n - 1 for n in TAPS]}
         tensors = own.state_dict() | {"d2t": ids - torch.arange(200), "t2d": torch.ones(267) > 0}
         saved = _save(folder, config.to_dict() | settings, tensors, form="pytorch")
         return saved, self._chain(lambda tokens: own.fc(self._taps(tokens)), step, output)

@@ -50,7 +50,9 @@ def assemble(settings: Settings, module: str, scheme: Scheme, tensors: Tensors) 
         offsets = spread_scales(scales.astype(np.float32) * zeros, scheme.span, inputs)
     elif (zeros != 2 ** (scheme.bits - 1)).any():
         raise ConfigError("its zero points are not symmetric; check sym and checkpoint_format")
-    by_group = common.order_by_group(tensors["g_idx"], scheme.span)
+    by_group = np.arange(inputs, dtype=np.int32)
+    if "g_idx" in tensors:
+        by_group = common.order_by_group(tensors["g_idx"], scheme.span)
     if scheme.is_reordered:
         codes = codes.take(order := by_group, axis=1)
     elif (by_group != np.arange(inputs)).any():

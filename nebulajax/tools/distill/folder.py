@@ -30,6 +30,7 @@ class Asking(msgspec.Struct, frozen=True, kw_only=True):
     max_tokens: int
     temperature: float
     seed: int
+    weights: str | None = None  # A digest of the target's files. Earlier releases stored none.
 
 
 class Training(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -41,6 +42,7 @@ class Training(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     epochs: float
     batch_tokens: int
     learning_rate: float | None
+    weights: str | None = None  # The same, of the model that it starts from.
 
 
 class Run(msgspec.Struct, frozen=True, kw_only=True):
@@ -86,8 +88,9 @@ def read_report(folder: Path) -> dict[str, Any]:
 
 def require_alike(folder: Path, found: msgspec.Struct, wanted: msgspec.Struct) -> None:
     for name in wanted.__struct_fields__:
-        if (old := getattr(found, name)) != (new := getattr(wanted, name)):
-            what = "other prompts" if name == "prompts" else f"{name}={old}, not {new}"
+        old, new = getattr(found, name), getattr(wanted, name)
+        if old != new and not (name == "weights" and old is None):
+            what = f"other {name}" if name in ("prompts", "weights") else f"{name}={old}, not {new}"
             raise ConfigError(
                 f"{folder} holds a run with {what}. It is unchanged; name another folder."
             )

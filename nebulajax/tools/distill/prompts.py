@@ -12,6 +12,7 @@ from nebulajax.batch.prompt_file import Entry, PromptFile
 from nebulajax.engine.prompts import check_ids
 from nebulajax.errors import ConfigError, RequestError
 from nebulajax.models.checkpoint import Checkpoint
+from nebulajax.text.tokenizer import UNBOUNDED
 
 _log = logging.getLogger(__name__)
 
@@ -66,4 +67,4 @@ def _token_ids(entry: Entry, model: Checkpoint, template: Mapping[str, Any] | No
     if entry.prompt and template is None:
         return model.tokenizer.encode(entry.prompt, 2**30)
     messages = entry.messages or [{"role": "user", "content": entry.prompt}]
-    return model.tokenizer.encode_chat(messages, template or {}, 2**30)
+    return model.tokenizer.encode_chat(messages, template or {}, UNBOUNDED)

@@ -141,6 +141,7 @@ def _settle(config: Config, prompts: PromptFile, options: Options) -> tuple[file
         max_tokens=options.max_tokens,
         temperature=options.temperature,
         seed=options.seed,
+        weights=models[Role.TARGET].checkpoint.weights.files_digest,
     )
     if options.answers:
         files.require_alike(options.answers, files.read_run(options.answers).asking, asking)
@@ -151,6 +152,7 @@ def _settle(config: Config, prompts: PromptFile, options: Options) -> tuple[file
         epochs=options.epochs,
         batch_tokens=options.batch_tokens or (512 if config.platform == "cpu" else 2048),
         learning_rate=options.learning_rate,
+        weights=models[role].checkpoint.weights.files_digest,
     )
     version = files.VERSION_WITH_HEAD if options.head else files.FILE_VERSION
     return files.Run(version=version, asking=asking, training=training), split

@@ -25,6 +25,7 @@ _ROPE = {
 }
 _OTHERWISE_KNOWN = ["vocab_size", "rope.scaling.finetuned", "attention.key_length"]
 _OTHERWISE_KNOWN += ["attention.head_count", "attention.head_count_kv"]
+_OTHERWISE_KNOWN += ["rope.scaling.yarn_attn_factor", "rope.scaling.attn_factor"]
 _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 _SAMPLING |= {name: name for name in ("top_k", "top_p", "min_p")}
 
@@ -54,6 +55,7 @@ def read_config(metadata: Metadata, shapes: Mapping[str, tuple[int, ...]]) -> di
     heads, kv_heads = head_counts(metadata)
     head_dim = own.get("attention.key_length") or own["embedding_length"] // heads
     usual = {"rope.dimension_count": head_dim, "attention.value_length": head_dim}
+    usual |= {"rope.scaling.yarn_ext_factor": 1.0}
     usual |= {"expert_count": 0, "expert_used_count": 0, "attention.causal": True}
     for key in sorted(own.keys() - {*_SIZES, *_ROPE, *_OTHERWISE_KNOWN}):
         if own[key] != usual.get(key):
@@ -61,6 +63,7 @@ def read_config(metadata: Metadata, shapes: Mapping[str, tuple[int, ...]]) -> di
     rope = {"rope_theta": 1e4} | {_ROPE[key]: own[key] for key in _ROPE.keys() & own.keys()}
     if rope.setdefault("rope_type", "linear" if rope.get("factor") else "none") == "none":
         rope = {"rope_type": "default", "rope_theta": rope["rope_theta"]}
+    rope |= _attention_factors(own, is_yarn=rope["rope_type"] == "yarn")
     return {
         "model_type": kind,
         "architectures": [family.ARCHITECTURES[kind]],
@@ -74,6 +77,18 @@ def read_config(metadata: Metadata, shapes: Mapping[str, tuple[int, ...]]) -> di
         "mlp_bias": "model.layers.0.mlp.up_proj.bias" in shapes,
         "rope_parameters": rope,
     }
+
+
+def _attention_factors(own: Metadata, *, is_yarn: bool) -> dict[str, float]:
+    """The converter writes either of two settings under one key.
+
+    `attention_factor` replaces YaRN's own, which is above 1, and `attn_factor` scales it down.
+    """
+    multiplier = own.get("rope.scaling.attn_factor", 1.0)
+    either = own.get("rope.scaling.yarn_attn_factor", 1.0) if is_yarn else 1.0
+    if either > 1:
+        return {"attention_factor": either * multiplier}
+    return {} if either * multiplier == 1 else {"attn_factor": either * multiplier}
 
 
 def sampling_defaults(metadata: Metadata) -> dict[str, Any]:

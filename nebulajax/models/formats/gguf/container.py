@@ -22,6 +22,8 @@ class Header:
     metadata: dict[str, Any]
     entries: dict[str, Placed]
     file_bytes: int
+    header_bytes: int
+    alignment: int  # Of each tensor's start.
 
 
 class _Reader:
@@ -67,6 +69,9 @@ def read_container(file: IO[bytes]) -> Header:
     for _ in range(tensors):
         name, shape = reader.text(), reader.numbers("Q", *reader.numbers("I"))
         entries[name] = Placed(shape[::-1], *reader.numbers("I"), *reader.numbers("Q"))
-    first = reader.place + -reader.place % (metadata.get("general.alignment") or 32)
+    if len(entries) != tensors:
+        raise ConfigError("its header names a tensor twice; download it again")
+    alignment = metadata.get("general.alignment") or 32
+    first = reader.place + -reader.place % alignment
     entries = {name: each._replace(start=first + each.start) for name, each in entries.items()}
-    return Header(metadata, entries, reader.size)
+    return Header(metadata, entries, reader.size, reader.place, alignment)

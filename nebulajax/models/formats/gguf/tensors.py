@@ -43,13 +43,29 @@ def _read_once(path: str, *version: int) -> Header:
 
 def describe(header: Header) -> dict[str, tuple[tuple[int, ...], str | Scheme]]:
     """Each tensor's shape and type."""
-    entries = _renamed(header)
-    ends = [each.start + type_of(each.type).nbytes(each.shape) for each in entries.values()]
-    if (needed := max(ends, default=0)) > header.file_bytes:
+    _require_tiling(header)
+    return {name: (each.shape, type_of(each.type).kind) for name, each in _renamed(header).items()}
+
+
+def _require_tiling(header: Header) -> None:
+    """The format has no checksum, but its tensors must fill the file, with only padding between."""
+    end = header.header_bytes
+    for name, entry in sorted(header.entries.items(), key=lambda item: item[1].start):
+        if entry.start != end + -end % header.alignment:
+            raise ConfigError(
+                f"it is damaged: {name} does not begin where the tensor before it ends; download "
+                "it again"
+            )
+        end = entry.start + type_of(entry.type).nbytes(entry.shape)
+    if end > header.file_bytes:
         raise ConfigError(
-            f"it is cut short, at {header.file_bytes:,} bytes of {needed:,}; download it again"
+            f"it is cut short, at {header.file_bytes:,} bytes of {end:,}; download it again"
         )
-    return {name: (each.shape, type_of(each.type).kind) for name, each in entries.items()}
+    if header.file_bytes > end + -end % header.alignment:
+        raise ConfigError(
+            f"it is damaged: it has {header.file_bytes:,} bytes, but its tensors end at {end:,}; "
+            "download it again"
+        )
 
 
 def read_header(path: str) -> dict[str, tuple[tuple[int, ...], str | Scheme]]:

@@ -7,12 +7,11 @@ import tokenizers
 from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers
 
 from nebulajax.errors import ConfigError
+from nebulajax.models.formats.gguf.stop_tokens import find_stop_tokens
 from nebulajax.text.tokenizer import Tokenizer
 from nebulajax.text.transformers_import import load_transformers
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)
-# A file keeps one id for each purpose, where `generation_config.json` lists several.
-_ENDINGS = {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>"}
 
 _LEAD, _UPPER, _LOWER = (
     r"[^\r\n\p{L}\p{N}]?",
@@ -44,13 +43,21 @@ def read_tokenizer(metadata: Mapping[str, Any]) -> tuple[Tokenizer, set[int]]:
     tokens, kinds = list(own["tokens"]), own.get("token_type") or [_NORMAL] * len(own["tokens"])
     while kinds[len(tokens) - 1] == _UNUSED:  # They only pad the embedding.
         tokens.pop()
-    backend, adds_bos = build(own, {token: place for place, token in enumerate(tokens)})
+    vocab = {token: place for place, token in enumerate(tokens)}
+    backend, adds_bos = build(own, vocab)
+    stop_tokens = find_stop_tokens(own, vocab)
+    # Converters forget to mark them. But Qwen's `</s>` is ordinary text, which a prompt may hold.
+    templates = str(_templates(metadata))
+    kinds = [
+        _CONTROL if place in stop_tokens and (token != "</s>" or token in templates) else kind
+        for place, (token, kind) in enumerate(zip(tokens, kinds, strict=False))
+    ]
     backend.add_tokens([
         AddedToken(token, special=kind != _USER_DEFINED, normalized=False)
         for token, kind in zip(tokens, kinds, strict=False)
         if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
     ])  # fmt: skip
-    ids = {name: own.get(f"{name}_token_id", -1) for name in ("bos", "eos", "eot", "eom")}
+    ids = {name: own.get(f"{name}_token_id", -1) for name in ("bos", "eos")}
     ids = {name: place for name, place in ids.items() if place in range(len(tokens))}
     adds = {"bos": own.get("add_bos_token", adds_bos), "eos": own.get("add_eos_token")}
     before, after = ([name] * bool(adds[name] and name in ids) for name in adds)
@@ -63,8 +70,7 @@ def read_tokenizer(metadata: Mapping[str, Any]) -> tuple[Tokenizer, set[int]]:
         chat_template=_templates(metadata),
         **{f"{name}_token": tokens[ids[name]] for name in adds if name in ids},
     )
-    endings = {n for n, token in enumerate(tokens) if token in _ENDINGS and kinds[n] == _CONTROL}
-    return Tokenizer(loaded), endings | {place for name, place in ids.items() if name != "bos"}
+    return Tokenizer(loaded), stop_tokens
 
 
 def _templates(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:
