@@ -15,12 +15,21 @@ from typing import Any
 from absl import flags
 
 from launch import common, prompt_flags
-from nebulajax import ConfigError, RequestError, SamplingParams, StructuredOutputsParams
+from nebulajax import (
+    ConfigError,
+    RequestError,
+    RequestOutput,
+    SamplingParams,
+    StructuredOutputsParams,
+)
 from nebulajax.batch import results
 from nebulajax.batch.answering import Outcome, answer_entries
+from nebulajax.batch.doubts import announce_settings
 from nebulajax.batch.prompt_file import Entry, PromptFile
-from nebulajax.config import OVERRIDES, decode_text, read_config
+from nebulajax.batch.run_settings import RunSettings
+from nebulajax.config import OVERRIDES, Config, decode_text, read_config
 from nebulajax.engine.llm import InternalLLM
+from nebulajax.models.fingerprints import digest_of
 from nebulajax.text.progress import progress
 
 _ENGINE_OPTIONS = common.define_engine_flags()
@@ -67,6 +76,17 @@ def _report(stats: dict[str, Any], seconds: float, **more: Any) -> None:
     return print(f"{rate:.1f} tokens/s, {accepted}", file=sys.stderr)
 
 
+def _count_cut(answer: RequestOutput) -> int:
+    return sum(output.finish_reason == "length" for output in answer.outputs)
+
+
+def _tell_of_cut_answers(count: int) -> None:
+    if count and not flags.FLAGS.ignore_eos:
+        answers = "An answer was" if count == 1 else f"{count} answers were"
+        limit = f"--max_tokens={flags.FLAGS.max_tokens}"
+        print(f"{answers} cut off by {limit}, or by the end of the context.", file=sys.stderr)
+
+
 def _answer_prompts(prompts: list[str]) -> None:
     params, kwargs = _params(), _TEMPLATE()
     with InternalLLM(**common.with_choices(_ENGINE_OPTIONS())) as llm:
@@ -81,11 +101,12 @@ def _answer_prompts(prompts: list[str]) -> None:
     for prompt, answer in () if _JSON.value else pairs:
         for output in answer.outputs:
             print(f"> {prompt}\n{output.text}\n" if len(pairs) * params.n > 1 else output.text)
+    _tell_of_cut_answers(sum(map(_count_cut, answers)))
     _report(stats, seconds, results=[dataclasses.asdict(a) | {"prompt": p} for p, a in pairs])
 
 
 def _settings(params: SamplingParams, kwargs: dict[str, Any] | None) -> str:
-    """All that decides the text. A draft, a mode or a machine may change between runs."""
+    """What goes into each result's key. It must stay as it is, for stored files to resume."""
     options = _ENGINE_OPTIONS()
     options = (read_config(options["config"]) if "config" in options else {}) | options
     given = {flag.name: flag.value for flag in _SAMPLING if flag.value != flag.default}
@@ -95,28 +116,47 @@ def _settings(params: SamplingParams, kwargs: dict[str, Any] | None) -> str:
     return json.dumps([options.get("model"), given, schema, kwargs], sort_keys=True)
 
 
+def _run_settings(
+    config: Config, params: SamplingParams, kwargs: dict[str, Any] | None
+) -> RunSettings:
+    given = {flag.name: flag.value for flag in _SAMPLING if flag.value != flag.default}
+    schema = params.structured_outputs and digest_of(params.structured_outputs.json)
+    chat = {"chat": kwargs is not None, "chat_template_kwargs": kwargs or None}
+    return RunSettings(config, **given, **chat, json_schema=schema)
+
+
 def _answer_file(prompts: PromptFile) -> None:
     params, kwargs, entries = _params(), _TEMPLATE(), prompts.count()
     settings, path = _settings(params, kwargs), common.output_path(_OUTPUT.value)
+    announce_settings(prompts, are_confirmed=bool(flags.FLAGS["row_settings"].present))
+    options, config = common.settled_options(_ENGINE_OPTIONS())
+    run, cut = _run_settings(config, params, kwargs), 0
     counts, kept = {"rows": entries, "resumed": 0, "answered": 0, "failed": 0}, []
     with contextlib.ExitStack() as stack:
         file, done = sys.stdout.buffer, None
         if path:
-            file, done = stack.enter_context(results.resume(path, prompts, entries, settings))
+            file, done = stack.enter_context(results.resume(path, prompts, entries, settings, run))
             counts["resumed"] = int(done.sum())
         if counts["resumed"] == entries:
             print(f"{path} already has all {entries} results.", file=sys.stderr)
             return common.print_json(counts) if _JSON.value else None
-        llm = stack.enter_context(InternalLLM(**common.with_choices(_ENGINE_OPTIONS())))
+        llm = stack.enter_context(InternalLLM(**options))
         if params.structured_outputs:
             llm.stream([0], params)  # A schema that cannot be used is no entry's fault.
         bar = stack.enter_context(progress("Generating", total=entries, initial=counts["resumed"]))
 
         def on_done(index: int, entry: Entry, outcome: Outcome) -> None:
+            nonlocal cut
+            length = 0
             if isinstance(outcome, str):
                 bar.write(f"{prompts.path}, line {entry.line}: {outcome}", sys.stderr)
+            else:
+                cut += _count_cut(outcome)
+                longest = max(len(output.token_ids) for output in outcome.outputs)
+                length = len(outcome.prompt_token_ids) + longest
             counts["failed" if isinstance(outcome, str) else "answered"] += 1
-            record = results.record_of(index, entry, settings, outcome)
+            stored_run = run.to_record(filled_the_context=length >= llm.max_model_len)
+            record = results.record_of(index, entry, settings, stored_run, outcome)
             if _JSON.value and not path:
                 kept.append((index, json.loads(record)))
             else:
@@ -130,6 +170,7 @@ def _answer_file(prompts: PromptFile) -> None:
         except OSError as error:
             raise results.cannot_write(path, error) from None
         seconds, stats = time.perf_counter() - began, llm.stats()
+    _tell_of_cut_answers(cut)
     _report(stats, seconds, **counts, **({} if path else {"results": [r for _, r in sorted(kept)]}))
     if counts["failed"]:
         raise RequestError(

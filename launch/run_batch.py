@@ -11,12 +11,13 @@ from absl import flags
 from launch import common
 from nebulajax import ConfigError, RequestError
 from nebulajax.batch import openai_files
+from nebulajax.batch.run_settings import RunSettings
 from nebulajax.engine.llm import InternalLLM
 from nebulajax.server.app import create_app
 from nebulajax.server.backlog import Backlog
 from nebulajax.server.monitor import Monitor
 
-_ENGINE_OPTIONS = common.define_engine_flags()
+_ENGINE_OPTIONS = common.define_engine_flags(common.ALL_OPTIONS)
 _INPUT = flags.DEFINE_string("input_file", None, "JSON Lines of requests", short_name="i")
 _OUTPUT = flags.DEFINE_string("output_file", None, "for the results", short_name="o")
 _NAMES = flags.DEFINE_list("served_model_name", [], "the names that requests call the model by")
@@ -26,13 +27,16 @@ def main() -> None:
     if not (_INPUT.value and (path := common.output_path(_OUTPUT.value))):
         raise ConfigError("Name the files: -i requests.jsonl -o results.jsonl.")
     source = Path(_INPUT.value).expanduser()
-    with openai_files.resume(source, path) as (file, left):
+    ids = openai_files.request_ids(source)
+    options, config = common.settled_options(_ENGINE_OPTIONS())
+    run = RunSettings(config)
+    with openai_files.resume(path, ids, run) as (file, left):
         if not left:
             return print(f"{path} already has all the results.", file=sys.stderr)
-        with InternalLLM(**common.with_choices(_ENGINE_OPTIONS())) as llm:
+        with InternalLLM(**options) as llm:
             names, backlog = _NAMES.value or [llm.model], Backlog(2**31, lambda: llm.engine.backlog)
             app = create_app(llm, names, Monitor(names[0], llm.stats, backlog), None)
-            failed = openai_files.answer(llm, app, source, left, file)
+            failed = openai_files.answer(llm, app, source, left, file, run)
     if failed:
         raise RequestError(f"{failed} requests failed, and {path} says why; the rest are answered.")
     return None

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
 from nebulajax.batch.prompt_file import Entry, PromptFile
-from nebulajax.batch.row_settings import apply_settings
+from nebulajax.batch.row_settings import apply_settings, system_prompt_of
 from nebulajax.engine.fields import Templated
 from nebulajax.engine.llm import InternalLLM
 from nebulajax.engine.stream import Stream
@@ -34,10 +34,12 @@ def answer_entries(
     on_done: Callable[[int, Entry, Outcome], None],
 ) -> None:
     """Text is a user's turn, or with no `chat_template_kwargs` the start of the text to go on."""
+    ignored: set[str] = set()
 
     def open_stream(entry: Entry) -> Stream:
         try:
             own, chat = apply_settings(entry.settings, params) if entry.settings else (params, None)
+            system = system_prompt_of(entry.settings)
         except RequestError as error:
             raise RequestError(
                 f"{error} If that column is no setting, pass --norow_settings."
@@ -46,16 +48,20 @@ def answer_entries(
         if isinstance(entry.prompt, str) and chat_template_kwargs is not None:
             messages = [{"role": "user", "content": entry.prompt}]
         if not messages:
-            if chat and chat != Templated(add_special_tokens=chat.add_special_tokens):
+            if system or (chat and chat != Templated(add_special_tokens=chat.add_special_tokens)):
                 raise RequestError("The entry has settings for a chat, but is to be continued.")
             prompt = entry.prompt or ""
             if chat and isinstance(prompt, str) and "add_special_tokens" in entry.settings:
                 prompt = llm.tokenize(prompt, add_special_tokens=chat.add_special_tokens)
             return llm.stream([prompt], own)
         chat = chat or Templated()
-        chat.messages = messages
+        chat.messages = [{"role": "system", "content": system}, *messages] if system else messages
+        unused = set(chat.unused_fields(llm.engine.plan.target.tokenizer)) - ignored
+        for name in unused:
+            _log.warning("This model has no use for %s, so it is ignored.", name)
+        ignored.update(unused)
         chat.chat_template_kwargs = {**(chat_template_kwargs or {}), **chat.chat_template_kwargs}
-        return llm.open_chat(chat.token_ids(llm), own)
+        return llm.open_chat(chat.prompt_for(llm, own), own)
 
     async def answer(entry: Entry) -> Outcome:
         if entry.error:

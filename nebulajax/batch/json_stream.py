@@ -1,9 +1,13 @@
 """Reads the entries of a JSON file without holding it all."""
 
+import functools
 import itertools
 import json
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
+
+_log = logging.getLogger(__name__)
 
 MAX_ENTRY_CHARACTERS = 16 << 20
 
@@ -51,6 +55,8 @@ class JsonStream:
                 f"line {line} has {rivals[0]!r} beside the list {lists[0]!r}, so it may be one "
                 "entry or many; put each entry, with its settings, in a plain list or a .jsonl file"
             )
+        elif fields:
+            _warn_once(f"Only the list {lists[0]!r} is read, and not {', '.join(fields):.200}.")
 
     def _items(self) -> Iterator[tuple[int, Any]]:
         self._skip("[")
@@ -79,7 +85,12 @@ class JsonStream:
                 value, end = self._decode(self._text, self._at)
             except json.JSONDecodeError as error:
                 line = self._line + self._text.count("\n", self._at, error.pos)
-                if len(self._text) - self._at > MAX_ENTRY_CHARACTERS or not self._read_more():
+                if len(self._text) - self._at > MAX_ENTRY_CHARACTERS:
+                    raise ValueError(
+                        f"the entry on line {self._line} has over {MAX_ENTRY_CHARACTERS:,} "
+                        f"characters, or is not JSON ({error.msg} on line {line})"
+                    ) from None
+                if not self._read_more():
                     raise ValueError(f"line {line} is not JSON ({error.msg})") from None
                 continue
             if end + 2 < len(self._text) or not self._read_more():  # A number may go on.
@@ -96,3 +107,8 @@ def is_message(value: Any) -> bool:
     return (
         isinstance(value, dict) and "role" in value and bool({"content", "tool_calls"} & {*value})
     )
+
+
+@functools.cache  # A file is read several times.
+def _warn_once(message: str) -> None:
+    _log.warning("%s", message)

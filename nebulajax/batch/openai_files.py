@@ -12,8 +12,10 @@ import msgspec
 
 from nebulajax.batch import results
 from nebulajax.batch.answering import keep_busy
+from nebulajax.batch.run_settings import RunSettings
 from nebulajax.engine.llm import InternalLLM
 from nebulajax.errors import ConfigError, EngineError
+from nebulajax.models.fingerprints import digest_of
 from nebulajax.text.progress import progress
 
 FILE_VERSION = 1
@@ -36,6 +38,7 @@ class _Answered(msgspec.Struct):
     version: Literal[1]
     id: str
     error: Any
+    run: dict[str, Any] | None = None  # As in `RunSettings`. Earlier releases wrote none.
 
 
 def _requests(path: Path) -> Iterator[_Asked]:
@@ -53,9 +56,10 @@ def _requests(path: Path) -> Iterator[_Asked]:
         raise ConfigError(f"Cannot read requests from {path}{where}: {reason}.") from None
 
 
-@contextlib.contextmanager
-def resume(source: Path, path: Path) -> Iterator[tuple[BinaryIO, set[str]]]:
-    """Gives the file to add to, and the ids that it lacks. Failures go, to be tried again."""
+def request_ids(source: Path) -> set[str]:
+    """Reads the whole file, so that a bad one is refused before the model loads."""
+    if source.exists() and not source.is_file():
+        raise ConfigError(f"{source} is not a file, and so cannot be read twice; save it as one.")
     ids: dict[str, str] = {}
     for asked in _requests(source):
         if asked.custom_id in ids:
@@ -67,14 +71,24 @@ def resume(source: Path, path: Path) -> Iterator[tuple[BinaryIO, set[str]]]:
         ids[asked.custom_id] = asked.id
     if not ids:
         raise ConfigError(f"{source} has no requests.")
-    left = set(ids.values())
+    return set(ids.values())
 
+
+@contextlib.contextmanager
+def resume(path: Path, ids: Set[str], run: RunSettings) -> Iterator[tuple[BinaryIO, set[str]]]:
+    """Gives the file to add to, and the ids that it lacks. Failures go, to be tried again."""
+    left = set(ids)
     with contextlib.ExitStack() as stack:
+        if results.is_a_stream(path):
+            yield stack.enter_context(results.opened(path, "ab")), left
+            return
         file, is_tidy = stack.enter_context(results.locked(path)), True
         file.seek(0)
         for line in file:
             stored = _parse(line)
             if stored and stored.id in left and not stored.error:
+                if difference := run.difference_from(stored.run):
+                    raise results.foreign(path, difference)
                 left.remove(stored.id)
             elif stored.error if stored else results.is_leftover(line):
                 is_tidy = False
@@ -96,15 +110,16 @@ def _is_answer(line: bytes) -> bool:
     return (stored := _parse(line)) is not None and not stored.error
 
 
-def answer(llm: InternalLLM, app: Any, source: Path, ids: Set[str], file: BinaryIO) -> int:
+def answer(
+    llm: InternalLLM, app: Any, source: Path, ids: Set[str], file: BinaryIO, run: RunSettings
+) -> int:
     """Returns how many failed."""
     client, failed = httpx.AsyncClient(transport=httpx.ASGITransport(app), trust_env=False), 0
 
     async def one(asked: _Asked) -> None:
         nonlocal failed
-        reply = await client.post(
-            f"http://batch{asked.url}", content=msgspec.json.encode(asked.body)
-        )
+        content = msgspec.json.encode(_with_a_seed(asked, run.seed))
+        reply = await client.post(f"http://batch{asked.url}", content=content)
         body, error = reply.json(), None
         if reply.status_code == httpx.codes.SERVICE_UNAVAILABLE:
             raise EngineError(f"{body['error']['message']} The same command resumes.")
@@ -112,9 +127,9 @@ def answer(llm: InternalLLM, app: Any, source: Path, ids: Set[str], file: Binary
             error = {"code": str(body["error"]["code"]), "message": body["error"]["message"]}
         response = {"status_code": reply.status_code, "request_id": asked.id, "body": body}
         record = {"version": FILE_VERSION, "id": asked.id, "custom_id": asked.custom_id}
-        results.append(
-            file, msgspec.json.encode(record | {"response": response, "error": error}) + b"\n"
-        )
+        record |= {"response": response, "error": error}
+        record["run"] = run.to_record(filled_the_context=_may_have_filled(body, llm.max_model_len))
+        results.append(file, msgspec.json.encode(record) + b"\n")
         failed += reply.is_error
         bar.update()
 
@@ -124,3 +139,14 @@ def answer(llm: InternalLLM, app: Any, source: Path, ids: Set[str], file: Binary
         except OSError as error:
             raise results.cannot_write(Path(file.name), error) from None
     return failed
+
+
+def _with_a_seed(asked: _Asked, run_seed: int | None) -> dict[str, Any]:
+    """By its id, since a file's requests reach the engine in no fixed order."""
+    if run_seed is None or asked.body.get("seed") not in (None, -1):
+        return asked.body
+    return asked.body | {"seed": int(digest_of(run_seed, asked.custom_id), 16)}
+
+
+def _may_have_filled(body: dict[str, Any], context: int) -> bool:
+    return (body.get("usage") or {}).get("total_tokens", 0) >= context

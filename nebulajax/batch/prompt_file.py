@@ -9,13 +9,23 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from nebulajax.batch.json_stream import JsonStream, is_message
-from nebulajax.batch.row_settings import SETTING_NAMES, split_columns
+from nebulajax.batch.row_settings import SETTING_NAMES, setting_name, split_columns
 from nebulajax.batch.table import find_header, plain, records
 from nebulajax.errors import ConfigError
 
 FORMATS = ("text", "json", "jsonl", "csv")
 
 _SUFFIXES = {".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "csv"}
+# Beside a list of prompts, these would be meant for each of them.
+_SHARED_TEXTS = (
+    "instruction",
+    "instructions",
+    "context",
+    "prefix",
+    "suffix",
+    "template",
+    "settings",
+)
 _ARCHIVES = (b"PK\x03\x04", b"\x1f\x8b", b"PAR1", b"%PDF", b"\xd0\xcf\x11\xe0")
 
 
@@ -29,6 +39,7 @@ class Entry:
     messages: list[dict[str, Any]] | None = None
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     columns: dict[str, Any] = dataclasses.field(default_factory=dict)  # All its others.
+    first_column: str = dataclasses.field(default="", compare=False)
     error: str | None = None
 
 
@@ -73,10 +84,11 @@ class PromptFile:
     def _values(self, file: TextIO) -> Iterator[tuple[int, Any]]:
         kind = self.format or _SUFFIXES.get(self.path.suffix.lower(), "text")
         if kind == "csv":
-            yield from records(file, self._names)
+            yield from records(file, self._names, trusts_quotes=self.format == "csv")
         elif kind == "json":
+            meaningful = {*self._names, *SETTING_NAMES, *_SHARED_TEXTS}
             yield from JsonStream(file).entries(
-                lambda k: plain(k) in {*self._names, *SETTING_NAMES}
+                lambda key: setting_name(key) in meaningful or plain(key) in meaningful
             )
         else:
             stripped = (line.removeprefix("\ufeff").strip(" \t\n\x1a") for line in file)
@@ -112,7 +124,13 @@ class PromptFile:
                 key: each for key, each in value.items() if key not in (*found, named or None)
             }
             settings, others = split_columns(others) if self.has_settings else ({}, others)
-            entry = Entry(line=line, id=own, settings=settings, columns=others)
+            entry = Entry(
+                line=line,
+                id=own,
+                settings=settings,
+                columns=others,
+                first_column=next(iter(value), ""),
+            )
             if len(found) != 1:
                 problem = f"both {' and '.join(found)}" if found else f"no {self._names[0]}"
                 return dataclasses.replace(entry, error=f"has {problem}; --prompt_field names it")

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import enum
 import fcntl
 import hashlib
 import json
@@ -9,12 +10,14 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO
+from typing import Annotated, Any, BinaryIO, cast
 
 import msgspec
 import numpy as np
 
 from nebulajax.batch.prompt_file import Entry, PromptFile
+from nebulajax.batch.row_settings import SYSTEM_NAMES
+from nebulajax.batch.run_settings import RunSettings
 from nebulajax.errors import ConfigError
 from nebulajax.outputs import RequestOutput
 
@@ -23,6 +26,15 @@ _log = logging.getLogger(__name__)
 FILE_VERSION = 1
 
 _OPENING = b'{"version":'
+_STANDARD_STREAMS = (("dev", "stdout"), ("dev", "stderr"), ("dev", "fd"))
+
+
+class _Writer(enum.IntEnum):
+    """The release that wrote a result. 0 stands for no result."""
+
+    FIRST = 1
+    SECOND = 2
+    CURRENT = 3
 
 
 class _Record(msgspec.Struct):
@@ -30,7 +42,14 @@ class _Record(msgspec.Struct):
     index: int
     key: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{14}$")]
     error: str | None = None
-    settings: dict[str, Any] | None = None  # The first release wrote none.
+    settings: dict[str, Any] | None = None
+    run: dict[str, Any] | None = None  # As in `RunSettings`. Earlier releases wrote none.
+
+    @property
+    def writer(self) -> _Writer:
+        if self.run is not None:
+            return _Writer.CURRENT
+        return _Writer.FIRST if self.settings is None else _Writer.SECOND
 
 
 def key_of(entry: Entry, settings: str) -> str:
@@ -40,14 +59,20 @@ def key_of(entry: Entry, settings: str) -> str:
     return hashlib.blake2b(asked, digest_size=7).hexdigest()
 
 
-def _first_key(entry: Entry, settings: str) -> str:
-    """The first release stripped a table's cells, and ignored a row's settings."""
-    prompt = entry.prompt.strip() if isinstance(entry.prompt, str) else entry.prompt
-    return key_of(dataclasses.replace(entry, prompt=prompt, settings={}), settings)
+def _earlier_keys(entry: Entry, settings: str, *, is_from_the_first: bool) -> list[str]:
+    """As earlier releases made them, which ignored some settings or stripped cells."""
+    known = {name: value for name, value in entry.settings.items() if name not in SYSTEM_NAMES}
+    stripped = entry.prompt.strip() if isinstance(entry.prompt, str) else entry.prompt
+    changes: list[dict[str, Any]] = [{"settings": known}]
+    if is_from_the_first:
+        changes += [{"settings": {}}, {"settings": {}, "prompt": stripped}]
+    return [key_of(dataclasses.replace(entry, **change), settings) for change in changes]
 
 
-def record_of(index: int, entry: Entry, settings: str, outcome: RequestOutput | str) -> bytes:
-    """A string is why the entry failed."""
+def record_of(
+    index: int, entry: Entry, settings: str, run: dict[str, Any], outcome: RequestOutput | str
+) -> bytes:
+    """`settings` go into its key, and `run` is stored whole. A string is why the entry failed."""
     given = {"id": entry.id, "prompt": entry.prompt, "messages": entry.messages}
     record: dict[str, Any] = {"version": FILE_VERSION, "index": index, "line": entry.line}
     record |= {name: value for name, value in given.items() if value is not None}
@@ -61,7 +86,7 @@ def record_of(index: int, entry: Entry, settings: str, outcome: RequestOutput | 
         ]
         record["prompt_tokens"] = len(outcome.prompt_token_ids)
         record |= {"prompt_logprobs": outcome.prompt_logprobs} if outcome.prompt_logprobs else {}
-    return msgspec.json.encode(record | {"key": key_of(entry, settings)}) + b"\n"
+    return msgspec.json.encode(record | {"run": run, "key": key_of(entry, settings)}) + b"\n"
 
 
 def append(file: BinaryIO, record: bytes) -> None:
@@ -73,14 +98,17 @@ def append(file: BinaryIO, record: bytes) -> None:
 
 @contextlib.contextmanager
 def resume(
-    path: Path, prompts: PromptFile, entries: int, settings: str
+    path: Path, prompts: PromptFile, entries: int, settings: str, run: RunSettings
 ) -> Iterator[tuple[BinaryIO, np.ndarray]]:
     """Gives the file to add to, and which entries it has. Failed entries go, to be tried again."""
-    if path.exists() and (not path.is_file() or path.samefile(prompts.path)):
+    if path.exists() and path.samefile(prompts.path):
         raise ConfigError(f"Cannot write results to {path}; choose another --output.")
     with contextlib.ExitStack() as stack:
+        if is_a_stream(path):
+            yield stack.enter_context(opened(path, "ab")), np.zeros(entries, bool)
+            return
         file = stack.enter_context(locked(path))
-        keys, has_failures, whole_bytes = _stored_keys(file, path, entries)
+        keys, has_failures, whole_bytes = _stored_keys(file, path, entries, run)
         _check_keys(keys, prompts, settings, path)
         try:
             file.truncate(whole_bytes)
@@ -88,7 +116,7 @@ def resume(
             raise cannot_write(path, error) from None
         if has_failures:
             file = stack.enter_context(tidied(path, file, _is_answer))
-        yield file, keys != 0
+        yield file, keys[:, 1] != 0
 
 
 @contextlib.contextmanager
@@ -122,12 +150,12 @@ def cannot_write(path: Path | None, error: OSError) -> ConfigError:
     )
 
 
-def _check_keys(keys: np.ndarray, prompts: PromptFile, settings: str, path: Path) -> None:
+def _check_keys(stored: np.ndarray, prompts: PromptFile, settings: str, path: Path) -> None:
     outdated = 0
-    for stored, entry in zip(keys, prompts, strict=False):
-        if stored and abs(stored) != 1 + int(key_of(entry, settings), 16):
-            bare = key_of(dataclasses.replace(entry, settings={}), settings)
-            if -stored not in (1 + int(key, 16) for key in (bare, _first_key(entry, settings))):
+    for (key, writer), entry in zip(stored, prompts, strict=False):
+        if writer and key != int(key_of(entry, settings), 16):
+            earlier = _earlier_keys(entry, settings, is_from_the_first=writer == _Writer.FIRST)
+            if writer == _Writer.CURRENT or f"{key:014x}" not in earlier:
                 raise foreign(path, f"another prompt or settings than line {entry.line}'s")
             outdated += 1
     if outdated:
@@ -139,11 +167,20 @@ def _check_keys(keys: np.ndarray, prompts: PromptFile, settings: str, path: Path
         )
 
 
-def locked(path: Path) -> BinaryIO:
+def is_a_stream(path: Path) -> bool:
+    """As a pipe or standard output is. It cannot be read back, so nothing is resumed."""
+    return path.exists() and (not path.is_file() or path.parts[1:3] in _STANDARD_STREAMS)
+
+
+def opened(path: Path, mode: str) -> BinaryIO:
     try:
-        file = path.open("a+b")
+        return cast(BinaryIO, path.open(mode))
     except OSError as error:
         raise ConfigError(f"Cannot write {path} ({error.strerror}).") from None
+
+
+def locked(path: Path) -> BinaryIO:
+    file = opened(path, "a+b")
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -152,12 +189,11 @@ def locked(path: Path) -> BinaryIO:
     return file
 
 
-def _stored_keys(file: BinaryIO, path: Path, entries: int) -> tuple[np.ndarray, bool, int]:
-    """The keys, whether any entry failed, and the bytes of the lines that are whole.
-
-    A key is 0 for an entry with no result, and negative for a result of the first release.
-    """
-    keys, has_failures, whole_bytes = np.zeros(entries, np.int64), False, 0
+def _stored_keys(
+    file: BinaryIO, path: Path, entries: int, run: RunSettings
+) -> tuple[np.ndarray, bool, int]:
+    """Each entry's key and `_Writer`, whether any failed, and the bytes of the whole lines."""
+    keys, has_failures, whole_bytes = np.zeros((entries, 2), np.int64), False, 0
     file.seek(0)
     for line in file:
         record = _parse(line)
@@ -168,10 +204,12 @@ def _stored_keys(file: BinaryIO, path: Path, entries: int) -> tuple[np.ndarray, 
             has_failures |= record is not None
         elif record.version != FILE_VERSION:
             raise foreign(path, f"version {record.version}, which needs a newer nebulajax")
+        elif difference := run.difference_from(record.run):
+            raise foreign(path, difference)
         elif not 0 <= record.index < entries:
             raise foreign(path, "results for more prompts than there are")
         else:
-            keys[record.index] = (1 + int(record.key, 16)) * (-1 if record.settings is None else 1)
+            keys[record.index] = int(record.key, 16), record.writer
     return keys, has_failures, whole_bytes
 
 

@@ -4,19 +4,25 @@ import csv
 import itertools
 import re
 from collections.abc import Iterator
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from nebulajax.batch.json_stream import MAX_ENTRY_CHARACTERS
 
 _HEADER_LINES = 30  # How far down it may be.
 
 
+class TableHeader(NamedTuple):
+    line: int  # From 0.
+    separator: str
+    names: list[str]
+
+
 def plain(name: str) -> str:
     return name.removeprefix("\ufeff").strip().casefold()
 
 
-def find_header(lines: list[str], wanted: tuple[str, ...]) -> tuple[int, str, list[str]] | None:
-    """The first line that has the column: its place, its separator and its names."""
+def find_header(lines: list[str], wanted: tuple[str, ...]) -> TableHeader | None:
+    """The first line that has the column, unless that is a title."""
     found, filled = [], [(at, line) for at, line in enumerate(lines) if line.strip()]
     for (place, (at, line)), separator in itertools.product(enumerate(filled), ",;\t|"):
         cells = _cells(line, separator)
@@ -26,8 +32,31 @@ def find_header(lines: list[str], wanted: tuple[str, ...]) -> tuple[int, str, li
             below = [len(_cells(each, separator)) for _, each in filled[place + 1 : place + 2]]
             if not is_prose or (below == [len(cells)] and not re.search(", (and|or) ", line)):
                 found.append(((is_prose, names == {"prompts"}, at), separator, cells))
-    best = min(found, key=lambda each: each[0], default=None)
-    return best and (best[0][-1], *best[1:])
+    by_line: dict[int, TableHeader] = {}  # The likeliest first.
+    for (*_, at), separator, cells in sorted(found, key=lambda each: each[0]):
+        by_line.setdefault(at, TableHeader(at, separator, cells))
+    ranked = list(by_line.values())
+    while ranked[1:] and _is_a_title(ranked[0], ranked[1], lines):
+        ranked.pop(0)
+    return ranked[0] if ranked else None
+
+
+def _is_a_title(first: TableHeader, second: TableHeader, lines: list[str]) -> bool:
+    """Whether `first` only repeats the name of a column that the true header, below it, has."""
+    filled, filled_below = (sum(map(bool, header.names)) for header in (first, second))
+    between = [_cells(line, second.separator) for line in lines[first.line + 1 : second.line]]
+    if second.line <= first.line or any(sum(map(bool, cells)) >= filled_below for cells in between):
+        return False
+    if filled >= filled_below or any(re.search(r"^\d+$|[?!.]$", name) for name in second.names):
+        return False
+    if filled == 1 and not re.search(r"[,;] ", lines[second.line]):
+        return True
+    if filled == 1 and len(first.names) == 1 and second.line > first.line + 1:
+        return False  # A prompt, in a file with one column.
+    raise ValueError(
+        f"lines {first.line + 1} and {second.line + 1} both look like its header; delete the one "
+        "that is a title, or quote the cell that is a prompt"
+    )
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -35,7 +64,10 @@ def _cells(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def records(file: TextIO, wanted: tuple[str, ...]) -> Iterator[tuple[int, dict | ValueError]]:
+def records(
+    file: TextIO, wanted: tuple[str, ...], *, trusts_quotes: bool = False
+) -> Iterator[tuple[int, dict | ValueError]]:
+    """Unless it `trusts_quotes`, it refuses a quoted cell that seems to hold whole records."""
     head = list(itertools.islice(file, _HEADER_LINES))
     if not (header := find_header(head, wanted)):
         raise ValueError(
@@ -56,15 +88,42 @@ def records(file: TextIO, wanted: tuple[str, ...]) -> Iterator[tuple[int, dict |
         line, before = line + 1, reader.line_num
         try:
             cells = next(reader)
-        except csv.Error:
+        except csv.Error as error:
+            is_too_long = "field limit" in str(error)
+            if is_too_long and reader.line_num == before + 1 and first.count('"') % 2 == 0:
+                yield line, ValueError(f"has a cell of over {MAX_ENTRY_CHARACTERS:,} characters")
+                continue
+            if is_too_long:
+                raise ValueError(
+                    f"the quoted cell on line {line} has over {MAX_ENTRY_CHARACTERS:,} characters, "
+                    "or is never closed"
+                ) from None
             if reader.line_num > before + 1:  # It may have swallowed other entries.
                 raise ValueError(f"the quote on line {line} is never closed") from None
             yield line, ValueError("has a stray quote; double each quote inside quotes")
             continue
         raw = first + "".join(itertools.islice(copies, reader.line_num - before - 1))
+        if not trusts_quotes and _holds_whole_records(raw, separator, len(names)):
+            raise ValueError(
+                f"the quote on line {line} joins {reader.line_num - before} lines that each look "
+                "like a record; quote that cell properly, or pass --prompt_format=csv if they are "
+                "one"
+            )
         cells = [c if '"' + c.replace('"', '""') + '"' in raw else c.strip() for c in cells]
         if any(cells[len(names) :]):
             yield line, ValueError(f"has too many cells; quote those with {separator!r}")
         elif "".join(cells).strip() and list(map(plain, cells)) != keys:  # Joined files repeat it.
             yield line, {name: cell for name, cell in zip(names, cells, strict=False) if cell}
         line += reader.line_num - before - 1
+
+
+def _holds_whole_records(raw: str, separator: str, width: int) -> bool:
+    """Programs that write tabs often quote nothing, so a cell's own quotes can span records."""
+    rows = [line.split(separator) for line in raw.split("\n") if line.strip()]
+    if len(rows) < 2 or width < 2 or not all(len(row) > 1 and row[0].strip() for row in rows):
+        return False
+    if separator == "\t":
+        return True
+    # Prose has commas too, so there the lines must be alike, and be numbered.
+    is_numbered = all(re.fullmatch(r"\w*\d", row[0]) for row in rows)
+    return is_numbered and all(len(row) == width for row in rows)

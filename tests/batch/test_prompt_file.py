@@ -6,9 +6,11 @@ import hypothesis
 import hypothesis.strategies as st
 import pytest
 
-from nebulajax import ConfigError
+from nebulajax import ConfigError, RequestError, SamplingParams
 from nebulajax.batch import json_stream
+from nebulajax.batch.doubts import announce_settings
 from nebulajax.batch.prompt_file import PromptFile
+from nebulajax.batch.row_settings import apply_settings
 
 PROMPTS = ['猫, "or" dog?', "b; c"]
 QUOTED = '"猫, ""or"" dog?"'
@@ -165,7 +167,9 @@ def test_what_the_standard_library_writes_is_read_back(tmp_path_factory, rows, s
     records = [{"prompt": prompt} | ({"Note": note} if note else {}) for prompt, note in rows]
     for name, text in [("p.csv", table.getvalue()), ("p.json", json.dumps(records, indent=indent))]:
         (folder / name).write_bytes(text.encode())
-        assert [{"prompt": e.prompt} | e.columns for e in PromptFile(folder / name)] == records
+        assert [
+            {"prompt": e.prompt} | e.columns for e in PromptFile(folder / name, name[2:])
+        ] == records
 
 
 SCRAPS = [*'[]{}",:\n\r\t\0 1', "prompt", '"prompt"', '"data"', "id", "\xff", '{"role":"content"}']
@@ -185,3 +189,64 @@ def test_any_bytes_give_entries_or_a_refusal(tmp_path_factory, scraps, suffix):
         assert str(path) in str(error)
     else:
         assert all(bool(each.prompt or each.messages) != bool(each.error) for each in entries)
+
+
+@pytest.mark.parametrize("title", ["Prompt,,", "prompt", ",Prompt,\n,,", "PROMPT,,\nMade today,,"])
+def test_a_title_that_is_named_like_the_column_is_skipped(tmp_path, title):
+    assert read(tmp_path, "p.csv", f"{title}\nid,prompt,label\n1,Hi,a\n2,Bye,b") == ["Hi", "Bye"]
+
+
+def test_a_cell_that_says_prompt_is_no_header(tmp_path):
+    assert read(tmp_path, "p.csv", "prompt,kind\nHi,prompt\nBye,b") == ["Hi", "Bye"]
+    assert read(tmp_path, "p.csv", "prompt\nHi\nprompt, or not?") == ["Hi", "prompt, or not?"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "doubt"),
+    [
+        ("p.csv", "Prompt,v2,\nid,prompt,label\n1,Hi,a", "lines 1 and 2 both look like its header"),
+        ("p.json", '{"system": "Be brief", "prompts": ["Hi"]}', "'system' beside the list"),
+        ("p.json", '{"prompts": ["Hi"], "Instructions": "Be brief"}', "'Instructions' beside"),
+        ("p.tsv", 'id\tprompt\na\t"Hi\nb\tSo\nc\tIt is 12"\nd\tBye', "line 2 joins 3 lines"),
+        ("p.csv", 'id,prompt\n1,"Hi\n2,So\n3,It is 12"\n4,Bye', "line 2 joins 3 lines"),
+    ],
+)
+def test_a_file_that_reads_two_ways_is_refused_with_the_doubt(tmp_path, name, text, doubt):
+    with pytest.raises(ConfigError, match=doubt):
+        read(tmp_path, name, text)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_in_doubt"),
+    [
+        ("n,prompt\n1,a\n2,b", True),
+        ("N,prompt\n7,a\n3,b\n5,c", True),
+        ("prompt,n\na,0\nb,1\nc,2", True),
+        ("prompt,n\na,2\nb,2\nc,3", False),
+        ("n,prompt\n2,a\n,b\n3,c", False),
+    ],
+)
+def test_row_numbers_headed_n_are_not_taken_for_samples(tmp_path, caplog, text, is_in_doubt):
+    (tmp_path / "p.csv").write_text(text)
+    file = PromptFile(tmp_path / "p.csv")
+    if is_in_doubt:
+        with pytest.raises(ConfigError, match="looks like row numbers"):
+            announce_settings(file, are_confirmed=False)
+    announce_settings(file, are_confirmed=is_in_doubt)
+    assert "Taken as each row's settings: n." in caplog.text
+
+
+def test_numbers_are_read_as_spreadsheets_write_them(tmp_path):
+    (tmp_path / "p.csv").write_text("prompt;temperature;top_p;max_tokens\na;0,7;.5;8,0\nb;;;1.000")
+    first, second = PromptFile(tmp_path / "p.csv")
+    params, _ = apply_settings(first.settings, SamplingParams())
+    assert (params.temperature, params.top_p, params.max_tokens) == (0.7, 0.5, 8)
+    with pytest.raises(RequestError, match="may be thousands or not"):
+        apply_settings(second.settings, SamplingParams())
+
+
+def test_an_overlong_cell_is_called_that(tmp_path, monkeypatch):
+    monkeypatch.setattr("nebulajax.batch.table.MAX_ENTRY_CHARACTERS", 70_000)
+    found = read(tmp_path, "p.csv", f'id,prompt\n1,{"a" * 80_000}\n2,"{"b" * 80_000}"\n3,Hi')
+    csv.field_size_limit(json_stream.MAX_ENTRY_CHARACTERS)
+    assert found == [*((line, "has a cell of over 70,000 characters") for line in (2, 3)), "Hi"]

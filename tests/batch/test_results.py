@@ -2,6 +2,7 @@
 
 import json
 import resource
+import shutil
 import subprocess
 import sys
 
@@ -10,6 +11,8 @@ import pytest
 from nebulajax import ConfigError
 from nebulajax.batch import results
 from nebulajax.batch.prompt_file import Entry, PromptFile
+from nebulajax.batch.run_settings import RunSettings
+from nebulajax.config import Config
 from nebulajax.models.built_in import byte_tokenizer
 from tests.support import engines, hf
 from tests.support.launching import launch
@@ -38,7 +41,7 @@ def test_an_interrupted_run_resumes_and_bad_entries_lose_no_other(qwen, tmp_path
     assert len(kept) < 1400
 
     before, refused = out.read_bytes(), launch("generate", *flags(qwen, tmp_path, "--seed=1"))
-    assert "another prompt or settings" in refused.stderr and out.read_bytes() == before
+    assert "with seed=None, not 1" in refused.stderr and out.read_bytes() == before
 
     done = launch("generate", *flags(qwen, tmp_path, "--json"))
     report = json.loads(done.stdout)
@@ -71,7 +74,7 @@ def test_rows_bring_their_settings_and_a_full_disk_loses_nothing(qwen, tmp_path)
     script = (
         "import resource, runpy; from nebulajax.batch import answering\n"
         "busy = answering.keep_busy\n"
-        f"limit = lambda: resource.setrlimit({resource.RLIMIT_FSIZE}, (3000, 3000))\n"
+        f"limit = lambda: resource.setrlimit({resource.RLIMIT_FSIZE}, (6000, 6000))\n"
         "answering.keep_busy = lambda *given: (limit(), busy(*given))\n"
         "runpy.run_module('launch.generate', run_name='__main__')"
     )
@@ -79,12 +82,17 @@ def test_rows_bring_their_settings_and_a_full_disk_loses_nothing(qwen, tmp_path)
     full = subprocess.run(command, capture_output=True, text=True)
     assert full.returncode == 1 and "Traceback" not in full.stderr
     assert "out (File too large). The results so far are kept" in full.stderr
+    assert "settings: max_tokens, temperature, response_format, best_of." in full.stderr
     kept = [
         line for line in (tmp_path / "out").read_bytes().split(b"\n")[:-1] if b"outputs" in line
     ]
     report = json.loads(launch("generate", *flags(qwen, tmp_path, "--json")).stdout)
     assert 5 < report["resumed"] == len(kept) == 32 - report["answered"]
-    lines = (tmp_path / "out").read_bytes().splitlines()
+    finished = (tmp_path / "out").read_bytes()
+    refused = launch("generate", *flags(qwen, tmp_path, "--load_format=dummy"))
+    assert refused.returncode == 1 and "load_format=auto, not dummy" in refused.stderr
+    assert (tmp_path / "out").read_bytes() == finished
+    lines = finished.splitlines()
     short, shaped, bad, lacking, usual, *_ = sorted(
         map(json.loads, lines), key=lambda r: r["index"]
     )
@@ -98,11 +106,61 @@ def test_a_changed_row_is_refused_but_the_first_releases_result_is_kept(tmp_path
     (tmp_path / "p.csv").write_text('prompt,seed\n" a",5')
     stored = {"version": 1, "index": 0, "key": results.key_of(Entry(line=2, prompt="a"), "")}
 
+    run = RunSettings(Config(model="random:tiny"))
+
     def resumed(record):
         (tmp_path / "out").write_text(json.dumps(record) + "\n")
-        with results.resume(tmp_path / "out", PromptFile(tmp_path / "p.csv"), 1, "") as (_, done):
+        with results.resume(tmp_path / "out", PromptFile(tmp_path / "p.csv"), 1, "", run) as (
+            _,
+            done,
+        ):
             return list(done)
 
     assert resumed(stored) == [True] and "ignored their rows' settings" in caplog.text
     with pytest.raises(ConfigError, match="another prompt or settings"):
         resumed(stored | {"settings": {}})
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [
+        ("load_format", "dummy"),
+        ("dtype", "float32"),
+        ("quantization", "int8"),
+        ("kv_cache_dtype", "fp8"),
+        ("hf_overrides", {"rms_norm_eps": 0.1}),
+        ("chat_template", "{{ messages[0].content }}"),
+        ("default_chat_template_kwargs", {"a": 1}),
+        ("override_generation_config", {"top_k": 3}),
+        ("seed", 1),
+        ("model", "random:tiny"),
+    ],
+)
+def test_whatever_changes_an_answer_is_named(qwen, option, value):
+    stored = RunSettings(Config(model=str(qwen))).to_record(filled_the_context=False)
+    changed = RunSettings(Config(**{"model": str(qwen), option: value}))
+    assert option.removeprefix("override_") in changed.difference_from(
+        json.loads(json.dumps(stored))
+    )
+
+
+def test_new_weights_under_the_old_name_count_and_what_changes_no_answer_does_not(qwen, tmp_path):
+    folder = str(shutil.copytree(qwen, tmp_path / "model"))
+    run = RunSettings(Config(model=folder, max_model_len=64))
+    short, full = (run.to_record(filled_the_context=filled) for filled in (False, True))
+    faster = RunSettings(Config(model=str(qwen), draft_model=folder, depth=2, max_model_len=99))
+    assert faster.difference_from(short) is None
+    assert "max_model_len=64, not 99" in faster.difference_from(full)
+    hf.save(hf.random_model("qwen3", seed=1), folder)
+    assert "other weights" in RunSettings(Config(model=folder)).difference_from(short)
+
+
+def test_a_system_column_is_each_rows_system_prompt_and_cut_answers_are_counted(qwen, tmp_path):
+    (tmp_path / "p.csv").write_text("System Prompt;prompt\nBe brief;Hi")
+    options = [f"--{name}={value}" for name, value in engines.SMALL.items()]
+    files = [f"--model={qwen}", f"--prompts={tmp_path / 'p.csv'}", "--output=/dev/stdout"]
+    done = launch("generate", *options, *files, "--max_tokens=4", "--temperature=0")
+    turns = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi"}]
+    expected = hf.greedy(qwen, byte_tokenizer().encode_chat(turns, {}, 99), 4)
+    assert json.loads(done.stdout)["outputs"][0]["token_ids"] == expected
+    assert "An answer was cut off by --max_tokens=4" in done.stderr

@@ -1,0 +1,42 @@
+"""Tells the user how a file's columns are taken, and refuses one whose meaning is in doubt."""
+
+import itertools
+import logging
+
+from nebulajax.batch.prompt_file import PromptFile
+from nebulajax.errors import ConfigError
+from nebulajax.params import MAX_SAMPLES
+
+_log = logging.getLogger(__name__)
+
+_MOST_NAMED = 20
+
+
+def announce_settings(file: PromptFile, *, are_confirmed: bool) -> None:
+    """`are_confirmed` if the user has said that the columns named like settings are settings."""
+    if not are_confirmed and _n_numbers_the_rows(file):
+        raise ConfigError(
+            f"The column n of {file.path} looks like row numbers, but it would set the number of "
+            "samples. Rename it, or pass --norow_settings. If it is that, pass --row_settings."
+        )
+    settings, others = dict[str, None](), dict[str, None]()
+    for entry in file:
+        settings |= dict.fromkeys(entry.settings)
+        others |= dict.fromkeys(entry.columns) if len(others) < _MOST_NAMED else {}
+    if settings:
+        _log.warning("Taken as each row's settings: %s.", ", ".join(settings))
+    if others:
+        _log.warning(
+            "Copied to the results, and not shown to the model: %.400s.", ", ".join(others)
+        )
+
+
+def _n_numbers_the_rows(file: PromptFile) -> bool:
+    """Whether no two rows share an `n`, and it either counts on or stands first."""
+    entries = [entry for entry in itertools.islice(file, MAX_SAMPLES + 1) if not entry.error]
+    values = [entry.settings.get("n") for entry in entries]
+    numbers = [value for value in values if isinstance(value, int)]
+    if len(values) < 2 or len(set(numbers)) < len(values):
+        return False
+    counts_on = len(numbers) > 2 and numbers in (sorted(numbers), sorted(numbers, reverse=True))
+    return counts_on or entries[0].first_column.strip().casefold() == "n"
