@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -11,10 +12,13 @@ from absl import flags
 
 from nebulajax import ConfigError, vllm_names
 
+_KEY_FLAG = re.compile(r"--?(api|admin)[-_]key(?:=(.*))?", re.DOTALL)
+
 
 def normalize(arguments: Sequence[str], *, takes_model: bool) -> list[str]:
     """With `takes_model`, a bare word is the model."""
-    known, rest, own, foreign = flags.FLAGS, list(arguments), [], dict[str, Any]()
+    rest, keys = _take_keys(arguments, takes_model=takes_model)
+    known, own, foreign = flags.FLAGS, keys, dict[str, Any]()
     while rest:
         if not (found := re.fullmatch(r"--?([A-Za-z][\w.-]*)(=(.*))?", word := rest.pop(0), re.S)):
             if takes_model and "model" in known and "model" not in foreign:
@@ -48,6 +52,46 @@ def normalize(arguments: Sequence[str], *, takes_model: bool) -> list[str]:
         if any(each.startswith(f"--{name}=") and each != f"--{name}={value}" for each in own):
             raise ConfigError(f"{name} is set twice, in two ways; give one of them.")
     return [*(f"--{n}={json.dumps(e) if isinstance(e, dict) else e}" for n, e in translated), *own]
+
+
+def _take_keys(arguments: Sequence[str], *, takes_model: bool) -> tuple[list[str], list[str]]:
+    """The other arguments, and a flag for each kind of key, which has a line for each key.
+
+    They go first, so that no error can quote one.
+    """
+    others: list[str] = []
+    keys: dict[str, list[str]] = {}
+    taking, is_first = None, False
+    for word in arguments:
+        if found := _KEY_FLAG.fullmatch(word):
+            taking = keys.setdefault(f"{found[1]}_key", [])
+            is_first = found[2] is None
+            taking += [] if is_first else [found[2]]
+        elif taking is not None and (is_first or not _is_a_flag(word)):
+            if takes_model and not is_first and _may_be_the_model(word, arguments):
+                raise ConfigError(
+                    "A word after a key may be the model or another key. Name the model first, or "
+                    "repeat the flag for each key."
+                )
+            taking.append(word)
+            is_first = False
+        else:
+            others.append(word)
+            taking = None
+    return others, [f"--{name}=" + "\n".join(given) for name, given in keys.items()]
+
+
+def _is_a_flag(word: str) -> bool:
+    """A random key may begin with a dash too."""
+    name = word.lstrip("-").partition("=")[0].replace("-", "_")
+    is_known = name in flags.FLAGS or name in vllm_names.NAMES or name in vllm_names.SHORT_FLAGS
+    return word.startswith("--") or (word.startswith("-") and is_known)
+
+
+def _may_be_the_model(word: str, arguments: Sequence[str]) -> bool:
+    is_named = not arguments[0].startswith("-")
+    is_named |= any(re.fullmatch("--?model(=.*)?", other) for other in arguments)
+    return not is_named and (os.path.exists(word) or bool(re.search(r"/|^random:|\.gguf$", word)))
 
 
 def _set_within(options: dict[str, Any], path: list[str], text: str) -> None:

@@ -52,7 +52,7 @@ def _open_subjects(workload: dict[str, Any], stack: contextlib.ExitStack) -> dic
     """All stay up for the whole benchmark, so that their repeats can take turns."""
     options = _ENGINE_OPTIONS()
     subjects: dict[str, Subject] = {
-        url: UrlSubject(url, common.key_of(_API_KEY)) for url in _URLS.value
+        url: UrlSubject(url, next(iter(common.keys_of(_API_KEY)), None)) for url in _URLS.value
     }
     wants_engine = options or _EMULATE.value or not subjects
     for name in _COMPARE.value or (["nebulajax"] if wants_engine else []):

@@ -15,18 +15,24 @@ from absl import app, flags
 
 from launch.arguments import normalize
 from nebulajax import ConfigError, NebulaError
-from nebulajax.config import NAMED_CONFIGS, OPTION_TYPES, describe_option, is_switch
+from nebulajax.config import NAMED_CONFIGS, OPTION_TYPES, Config, describe_option, is_switch
 from nebulajax.text import transformers_import
 
+ALL_OPTIONS = ("config", *OPTION_TYPES)
+
+_WITHOUT_SEED = tuple(name for name in ALL_OPTIONS if name != "seed")
 _OPEN_FILES = 1 << 16
 
 is_command = False  # Whether it runs as `nebulajax JOB`, and not as `python -m launch.JOB`.
 
 
 def define_engine_flags(
-    names: Collection[str] = ("config", *OPTION_TYPES),
+    names: Collection[str] = _WITHOUT_SEED,
 ) -> Callable[[], dict[str, Any]]:
-    """Defines a flag for each of `LLM`'s keywords, and returns a function that reads them."""
+    """Defines a flag for each of `LLM`'s keywords, and returns a function that reads them.
+
+    Most jobs have a `seed` of their own.
+    """
     helps = {"config": f"{', '.join(NAMED_CONFIGS)}, or a JSON or TOML file"}
     helps |= {name: describe_option(name) for name in OPTION_TYPES}
     # Filed under the entry point, so that --help lists them.
@@ -49,14 +55,28 @@ def with_choices(options: dict[str, Any]) -> dict[str, Any]:
     return choose_options(options)
 
 
-def key_of(flag: flags.FlagHolder[Any]) -> str | None:
-    """Or else that in the environment."""
-    key = os.environ.get(f"NEBULAJAX_{flag.name.upper()}") if flag.value is None else flag.value
-    if key is None and is_command:  # Or a server that vLLM kept closed would stand open.
-        key = os.environ.get(f"VLLM_{flag.name.upper()}") or None
-    if key is not None and not key.strip():  # Often a variable that was never set.
+def settled_options(given: dict[str, Any]) -> tuple[dict[str, Any], Config]:
+    """The engine's options, and the config that they come to, for a look before it starts."""
+    from nebulajax.engine.settling import settle_quietly
+
+    options = with_choices(given)
+    overrides = {name: value for name, value in options.items() if name != "config"}
+    return options, settle_quietly(options.get("config"), overrides)
+
+
+def keys_of(flag: flags.FlagHolder[Any]) -> list[str]:
+    """Or else those in the environment, where each has a line."""
+    given = flag.value
+    if given is None:
+        given = os.environ.get(f"NEBULAJAX_{flag.name.upper()}")
+    if given is None:  # Or a server that vLLM kept closed would stand open.
+        given = os.environ.get(f"VLLM_{flag.name.upper()}", "").strip() or None
+    if given is None:
+        return []
+    keys = [key.strip() for key in given.strip("\r\n").split("\n")]
+    if not all(keys):  # Often a variable that was never set.
         raise ConfigError(f"The {flag.name} is empty; give one, or leave it out.")
-    return key and key.strip()
+    return list(dict.fromkeys(keys))
 
 
 def print_table(columns: Mapping[str, Mapping[str, Any]]) -> None:
@@ -87,7 +107,7 @@ def print_table(columns: Mapping[str, Mapping[str, Any]]) -> None:
 def output_path(name: str | None) -> Path | None:
     """Checked before the work, so that a result is never lost for want of a folder."""
     path = Path(name).expanduser() if name else None
-    if path and (path.is_dir() or not os.access(path.parent, os.W_OK)):
+    if path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
         raise ConfigError(f"Cannot write {name}; name a file in a folder that exists.")
     return path
 

@@ -16,7 +16,7 @@ from nebulajax.sim.figures import Trace
 from nebulajax.sim.scenario import Scenario
 
 _FIELDS = {field.name for field in dataclasses.fields(Scenario)}
-ENGINE_FLAGS = {"config", *_FIELDS}
+ENGINE_FLAGS = {"config", *_FIELDS} - {"seed"}  # The workload has that.
 
 
 def define_workload_flags(requests: int | None) -> Callable[[], dict[str, Any]]:

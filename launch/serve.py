@@ -5,6 +5,8 @@ python -m launch.serve --config=cpu
 """
 
 import contextlib
+import ipaddress
+import os
 import re
 from typing import Any
 
@@ -14,16 +16,21 @@ from launch import common
 from nebulajax import ConfigError
 from nebulajax.config import read_config
 from nebulajax.engine.llm import InternalLLM
+from nebulajax.server.access import Access, Network, host_name, is_loopback
 from nebulajax.server.running import MAX_QUEUED, Server, bind
 
 _WORKER_NICENESS = 7  # With too few cores, a starved front end could neither schedule nor refuse.
 
-_ENGINE_OPTIONS = common.define_engine_flags()
+_ENGINE_OPTIONS = common.define_engine_flags(common.ALL_OPTIONS)
 _HOST = flags.DEFINE_string("host", "127.0.0.1", "the address to listen on")
 _PORT = flags.DEFINE_integer("port", 8000, "the port; 0 takes a free one", 0, 65535)
 _NAMES = flags.DEFINE_list("served_model_name", [], "the names that clients call the model by")
-_API_KEY = flags.DEFINE_string("api_key", None, "what clients must send; or NEBULAJAX_API_KEY")
+_API_KEY = flags.DEFINE_string("api_key", None, "one or more, a tenant each; or NEBULAJAX_API_KEY")
 _ORIGINS = flags.DEFINE_string("allowed_origins", "", "whose web pages may call it: URLs, or *")
+_HOSTS = flags.DEFINE_list("allowed_hosts", [], "names that it answers to beside localhost, or *")
+_PROXIES = flags.DEFINE_list(
+    "forwarded_allow_ips", [], "proxies whose X-Forwarded-For is believed: addresses, networks or *"
+)
 _DRAIN_S = flags.DEFINE_float("drain_s", 30, "seconds for open requests after SIGTERM", 0)
 _ADMIN_KEY = flags.DEFINE_string("admin_key", None, "allows resizing; or NEBULAJAX_ADMIN_KEY")
 _QUEUE = flags.DEFINE_integer("max_queued_requests", MAX_QUEUED, "more are refused with 429", 1)
@@ -50,18 +57,36 @@ def _origins() -> list[str]:
     return origins
 
 
+def _proxies() -> list[Network]:
+    given = _PROXIES.value or os.environ.get("FORWARDED_ALLOW_IPS", "").replace(",", " ").split()
+    networks = ["0.0.0.0/0", "::/0"] if "*" in given else given
+    try:
+        return [ipaddress.ip_network(network, strict=False) for network in networks]
+    except ValueError as error:
+        raise ConfigError(f"In forwarded_allow_ips, {error}.") from None
+
+
+def _access(address: str) -> Access:
+    """Bound to another `address` than loopback, it cannot know all of its names."""
+    hosts = [_HOST.value, *_HOSTS.value] if is_loopback(address) or _HOSTS.value else ["*"]
+    return Access(
+        api_keys=common.keys_of(_API_KEY),
+        admin_keys=common.keys_of(_ADMIN_KEY),
+        origins=_origins(),
+        hosts=[host_name(host.rpartition("://")[2]) for host in hosts],
+        proxies=_proxies(),
+    )
+
+
 def main() -> None:
-    api_key, admin_key, origins = common.key_of(_API_KEY), common.key_of(_ADMIN_KEY), _origins()
-    with (
-        contextlib.closing(bind(_HOST.value, _PORT.value)) as listener,
-        InternalLLM(**_engine_options()) as llm,
-    ):
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(bind(_HOST.value, _PORT.value))
+        access = _access(listener.getsockname()[0])
+        llm = stack.enter_context(InternalLLM(**_engine_options()))
         Server(
             llm,
             _NAMES.value or [llm.model],
-            api_key=api_key,
-            admin_key=admin_key,
-            origins=origins,
+            access=access,
             drain_s=_DRAIN_S.value,
             max_queued=_QUEUE.value,
             timeout_s=_TIMEOUT_S.value,

@@ -4,6 +4,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from nebulajax.errors import ConfigError, EngineError, NebulaError, RequestError
+from nebulajax.inputs import TextPrompt, TokensPrompt
 from nebulajax.outputs import CompletionOutput, Delta, Logprob, RequestOutput
 from nebulajax.params import SamplingParams, StructuredOutputsParams
 
@@ -25,6 +26,8 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
 ]
 
 

@@ -53,6 +53,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     default_chat_template_kwargs: Annotated[
         _Object | None, _help("the chat template's usual variables, as a JSON object")
     ] = None
+    seed: Annotated[
+        int | None, _help("makes requests with no seed repeat from run to run: a whole number")
+    ] = None
     mode: Annotated[
         Literal["pooled", "paired", "colocated", "plain", "auto"],
         _help("how stages are placed: pooled, paired, colocated, plain or auto"),
@@ -253,6 +256,9 @@ def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
             raise ConfigError(
                 f"{name} cannot be {value!r}. It is {describe_option(name)}."
             ) from None
+    if "max_model_len" in (overrides := checked.get("hf_overrides", {})):  # vLLM reads it there.
+        checked["hf_overrides"] = overrides = dict(overrides)
+        checked = check_options({"max_model_len": overrides.pop("max_model_len")}) | checked
     return checked
 
 

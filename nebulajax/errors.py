@@ -23,10 +23,11 @@ class ContextError(RequestError):
     excess = ""
 
     @classmethod
-    def of(cls, context: int, size: str) -> "ContextError":
+    def of(cls, context: int, size: str, *, can_grow: bool) -> "ContextError":
+        remedy = "shorten it, or raise max_model_len" if can_grow else "shorten it"
         error = cls(
             f"This model's maximum context length is {context} tokens, output included, but the "
-            f"prompt has {size}; shorten it, or raise max_model_len.",
+            f"prompt has {size}; {remedy}.",
             "prompt",
         )
         error.excess = f"{size} > {context - 1} maximum"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -30,6 +31,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "logprobs": (numbers.Integral, 0, MAX_LOGPROBS),
     "prompt_logprobs": (numbers.Integral, 0, MAX_LOGPROBS),
     "timeout_s": (numbers.Real, 0.001, 10_000_000),
+    "truncate_prompt_tokens": (numbers.Integral, -1, 2**63 - 1),
 }
 
 
@@ -92,7 +94,7 @@ class SamplingParams:
       seed: Fixes the output, whatever the draft, depth or batch. None or -1 draws a fresh one.
       stop: Strings that end the output, and are left out of its text. A chat's reasoning is exempt.
       stop_token_ids: Tokens that end the output, as EOS does.
-      include_stop_str_in_output: Keeps the stop string in the text.
+      include_stop_str_in_output: Keeps the stop string, or the stop token's text, in the text.
       ignore_eos: Goes on after EOS.
       skip_special_tokens: Leaves special tokens out of the text.
       n: How many independent samples to return.
@@ -101,6 +103,8 @@ class SamplingParams:
       structured_outputs: A form that the output must take.
       timeout_s: The most seconds to spend, waiting included. It then ends with what it has.
       cache_salt: Only requests with the same one share the prefix cache.
+      truncate_prompt_tokens: Keeps just so many of the prompt's last tokens; -1 as many as fit.
+      detokenize: With False, an output has only its token ids, and no text.
     """
 
     max_tokens: int | None = 16
@@ -127,6 +131,8 @@ class SamplingParams:
     cache_salt: str | None = None
     bad_words: Sequence[str] | None = None
     allowed_token_ids: Sequence[int] | None = None
+    truncate_prompt_tokens: int | None = None
+    detokenize: bool = True
 
     def __new__(cls, *values: Any, **options: Any) -> Self:
         for name in sorted(options):
@@ -148,6 +154,14 @@ class SamplingParams:
         return dataclasses.replace(self, **copies)
 
     def __post_init__(self) -> None:
+        self.seed = _seed_of(self.seed)
+        for name in (*_RANGES, "stop_token_ids", "allowed_token_ids"):
+            setattr(self, name, without_arrays(getattr(self, name)))
+        if self.truncate_prompt_tokens == 0:
+            message = "truncate_prompt_tokens must be 1 or more, or -1."
+            raise RequestError(message, "truncate_prompt_tokens")
+        if self.stop and not self.detokenize:
+            raise RequestError("Stop strings need text; leave detokenize on.", "stop")
         for name, (kind, low, high) in _RANGES.items():
             value = getattr(self, name)
             if kind is numbers.Integral and isinstance(value, float) and value.is_integer():
@@ -205,6 +219,23 @@ class SamplingParams:
     def stop_strings(self) -> Sequence[str]:
         """`stop` as a list."""
         return [self.stop] if self.stop and isinstance(self.stop, str) else self.stop or ()
+
+
+def without_arrays(value: Any) -> Any:
+    """Arrays of JAX, NumPy or PyTorch become Python's numbers and lists, in a list too."""
+    if isinstance(value, list | tuple) and value and hasattr(value[0], "tolist"):
+        return [without_arrays(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _seed_of(seed: Any) -> Any:
+    """One of JAX's random keys becomes the number that it holds."""
+    if str(getattr(seed, "dtype", "")).startswith("key<"):
+        seed = sys.modules["jax"].random.key_data(seed)  # The caller has loaded it.
+    if getattr(seed, "shape", None) == (2,) and str(seed.dtype) == "uint32":
+        high, low = seed.tolist()
+        return high << 32 | low
+    return seed
 
 
 def _is(value: Any, kind: type) -> bool:

@@ -103,7 +103,6 @@ NAMES = {
         "Tools and reasoning are always read, by the markup that the chat template shows.",
     ),
     **_each("trust_remote_code", "No checkpoint's own code is ever run."),
-    **_each("seed", "Each request has its own seed."),
     **_each("download_dir", "Set `HF_HUB_CACHE` to move downloads."),
     **_each(
         "enable_chunked_prefill max_num_batched_tokens block_size async_scheduling swap_space "

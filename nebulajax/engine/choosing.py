@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from nebulajax.config import check_options
-from nebulajax.engine.settling import settle_config
+from nebulajax.engine.settling import settle_quietly
 from nebulajax.errors import ConfigError
 from nebulajax.hardware.cards import GIB
 from nebulajax.hardware.discovery import Machine, inspect_machine
@@ -32,7 +32,7 @@ def choose_options(given: Mapping[str, Any], machine: Machine | None = None) -> 
     machine = machine or inspect_machine(given.get("platform", "auto"))
     alone = {name: each for name, each in given.items() if name not in _SPECULATING | _PLACING}
     alone |= {"mode": "plain", "target_devices": given.get("target_devices", 1)}
-    target = open_models(_settled(alone, machine))[Role.TARGET]
+    target = open_models(settle_quietly(None, alone, machine))[Role.TARGET]
     chosen, passed_over = dict[str, Any](), dict[str, None]()
     for chosen in _candidates(given, target, machine):
         try:
@@ -92,17 +92,8 @@ def _layouts(given: Options, target: Model, machine: Machine, draft: Any) -> Ite
         yield layout | {"max_target_batch": rows}
 
 
-def _settled(options: Options, machine: Machine) -> Any:
-    """Without the log lines about unused options, which the start will give."""
-    logging.disable(logging.WARNING)
-    try:
-        return settle_config(None, options, machine)[0]
-    finally:
-        logging.disable(logging.NOTSET)
-
-
 def _require_room(options: Options, target: Model, machine: Machine) -> None:
-    config = _settled(options, machine)
+    config = settle_quietly(None, options, machine)
     workers = Planner(config).plan_workers(
         HostState(machine=machine), place_workers(config, machine)
     )

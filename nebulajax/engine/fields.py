@@ -11,6 +11,7 @@ import msgspec
 from nebulajax.engine.llm import InternalLLM
 from nebulajax.errors import RequestError
 from nebulajax.params import MAX_BIASES, SamplingParams, StructuredOutputsParams
+from nebulajax.text.tokenizer import Tokenizer
 
 MAX_MESSAGES = 4096
 
@@ -28,8 +29,8 @@ LACKING: dict[str, tuple[Any, ...]] = {
     "suffix": ("",),
     "verbosity": ("medium",),
     # vLLM's.
-    **dict.fromkeys(("chat_template", "prompt_embeds"), ()),
-    **dict.fromkeys(("truncate_prompt_tokens", "truncation_side", "guided_whitespace_pattern"), ()),
+    **dict.fromkeys(("chat_template", "prompt_embeds", "guided_whitespace_pattern"), ()),
+    "truncation_side": ("left",),
     **dict.fromkeys(("logprob_token_ids", "logits_processors"), ([],)),
     **dict.fromkeys(("kv_transfer_params", "ec_transfer_params", "vllm_xargs"), ({},)),
     **dict.fromkeys(("mm_processor_kwargs", "media_io_kwargs", "repetition_detection"), ({},)),
@@ -99,6 +100,7 @@ class OutputFields(msgspec.Struct, kw_only=True):
     prompt_logprobs: int | None = None
     timeout_s: float | None = None
     cache_salt: str | None = None
+    truncate_prompt_tokens: int | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: Json = {}
     guided_json: Json | str | None = None
@@ -111,7 +113,7 @@ class OutputFields(msgspec.Struct, kw_only=True):
     ebnf: str | None = None
 
     def sampling_params(self, **changes: Any) -> SamplingParams:
-        names = SamplingParams.__dataclass_fields__.keys() - {"logprobs"}
+        names = SamplingParams.__dataclass_fields__.keys() - {"logprobs", "detokenize"}
         given = {name: getattr(self, name) for name in names}
         if len(self.logit_bias) > MAX_BIASES or not all(
             re.fullmatch("[0-9]{1,9}", token) for token in self.logit_bias
@@ -164,34 +166,47 @@ class Templated(msgspec.Struct, kw_only=True):
         if len(self.messages or ()) > MAX_MESSAGES:
             raise ValueError(f"There are more than {MAX_MESSAGES} messages; drop the oldest")
 
-    def token_ids(self, llm: InternalLLM, *, must_fit: bool = True) -> list[int]:
+    def prompt_for(self, llm: InternalLLM, params: SamplingParams) -> list[int]:
+        """Refuses a long one early, unless `params` will truncate it."""
+        return self._encode(llm, must_fit=True, is_truncated=bool(params.truncate_prompt_tokens))
+
+    def token_ids(self, llm: InternalLLM) -> list[int]:
+        """For counting, so they may be more than the context holds."""
+        return self._encode(llm)
+
+    def unused_fields(self, tokenizer: Tokenizer) -> list[str]:
+        """Agents send an effort in every turn, whatever the model, so it is not refused."""
+        if self.reasoning_effort in (None, "none"):
+            is_heeded = not (self.reasoning_effort and tokenizer.markup.ALWAYS_THINKS)
+        else:
+            is_heeded = any(map(tokenizer.template_reads, ("reasoning_effort", "thinking")))
+        return [] if is_heeded else ["reasoning_effort"]
+
+    def _encode(self, llm: InternalLLM, **options: bool) -> list[int]:
         tokenizer = llm.engine.plan.target.tokenizer
-        names = ("add_generation_prompt", "continue_final_message", "reasoning_effort")
-        variables = {name: own for name in names if (own := getattr(self, name)) is not None}
-        variables |= {name: own for name in ("tools", "documents") if (own := getattr(self, name))}
         if self.documents and not tokenizer.template_reads("documents"):
-            raise _unread("documents", "put them in a message")
-        if self.reasoning_effort:
-            thinks = self.reasoning_effort != "none"
-            if not thinks and tokenizer.markup.ALWAYS_THINKS:
-                raise RequestError("This model always reasons; ask for low.", "reasoning_effort")
-            if thinks and not any(map(tokenizer.template_reads, _REASONING_SWITCHES)):
-                raise _unread("reasoning_effort", "leave it out")
-            variables["enable_thinking"] = self.chat_template_kwargs.get("enable_thinking", thinks)
+            message = "This model's chat template takes no documents; put them in a message."
+            raise RequestError(message, "documents")
+        given = {
+            "add_generation_prompt": self.add_generation_prompt,
+            "continue_final_message": self.continue_final_message,
+            "tools": self.tools or None,
+            "documents": self.documents or None,
+        }
+        variables: Json = {name: value for name, value in given.items() if value is not None}
+        if effort := self.reasoning_effort:
+            if tokenizer.markup.ALWAYS_THINKS and effort in ("none", "minimal"):
+                effort = "low"
+            variables["reasoning_effort"] = effort
+            thinks = self.chat_template_kwargs.get("enable_thinking", effort != "none")
+            variables["enable_thinking"] = thinks
         return tokenizer.encode_chat(
             self.messages or [],
             self.chat_template_kwargs | variables,
             llm.max_model_len,
             add_special_tokens=self.add_special_tokens,
-            must_fit=must_fit,
+            **options,
         )
-
-
-_REASONING_SWITCHES = ("reasoning_effort", "thinking")
-
-
-def _unread(name: str, remedy: str) -> RequestError:
-    return RequestError(f"This model's chat template takes no {name}; {remedy}.", name)
 
 
 def settle_fields(given: Json) -> Json:

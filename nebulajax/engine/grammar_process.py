@@ -30,7 +30,8 @@ _NICENESS = 7  # As the server's workers.
 
 
 class Verdict(NamedTuple):
-    grammar: str = ""
+    whole: str = ""  # These two are as in `Grammar`.
+    answer_only: str = ""
     error: str = ""
 
 
@@ -48,7 +49,7 @@ def _confine() -> None:
 
 def _answer(connection: socket.socket, tokens: llguidance.LLTokenizer | None) -> None:
     try:
-        verdict = Verdict(make_grammar(Form(**json.load(connection.makefile("rb"))), tokens))
+        verdict = Verdict(*make_grammar(Form(**json.load(connection.makefile("rb"))), tokens))
     except RequestError as error:
         verdict = Verdict(error=str(error))
     connection.sendall(json.dumps(verdict).encode())

@@ -17,7 +17,7 @@ from nebulajax.engine.grammar_process import MAX_COMPILE_BYTES, MAX_COMPILE_S, V
 from nebulajax.errors import EngineError, RequestError
 from nebulajax.hardware.processes import child_environment, python_command
 from nebulajax.models.checkpoint import Checkpoint
-from nebulajax.text.grammar import Form
+from nebulajax.text.grammar import Form, Grammar
 
 _AT_ONCE = 8
 _REMEMBERED = 128
@@ -32,7 +32,7 @@ class Grammars:
         self._process: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._verdicts = collections.OrderedDict[bytes, Verdict]()  # Least recently used first.
 
-    def make(self, form: Form) -> str:
+    def make(self, form: Form) -> Grammar:
         try:
             asked = json.dumps(vars(form), default=dict).encode()
         except (TypeError, ValueError, RecursionError) as error:
@@ -46,7 +46,7 @@ class Grammars:
                 self._verdicts.popitem(last=False)
         if verdict.error:
             raise RequestError(verdict.error, "schema")
-        return verdict.grammar
+        return Grammar(verdict.whole, verdict.answer_only)
 
     def close(self) -> None:
         with self._lock:

@@ -44,12 +44,13 @@ class Launcher(Protocol):
 
 class LocalLauncher:
     def __init__(self, planner: Planner, machine: Machine) -> None:
-        self._planner, self._machine = planner, machine
+        self._machine = machine
         self._host, self._planning = Host(), threading.Lock()
         placements = dict(enumerate(place_workers(planner.config, machine)))
         self.plan = planner.assemble(
             self._host.plan(planner, HostState(machine=machine), placements)
         )
+        self._planner = dataclasses.replace(planner, fingerprints=self.plan.workers[0].fingerprints)
 
     def add(self, worker: int, role: Role) -> None:
         with self._planning:

@@ -1,10 +1,10 @@
 """The library's entry point."""
 
 import copy
-import functools
 import itertools
 import numbers
 import os
+import random
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, cast
@@ -13,16 +13,16 @@ from nebulajax import vllm_names
 from nebulajax.engine.cluster import connection
 from nebulajax.engine.launcher import Launcher, LocalLauncher
 from nebulajax.engine.loop import Engine
-from nebulajax.engine.prompts import Checker, Prompt, check_ids, text_of
+from nebulajax.engine.prompts import Checked, Checker, Prompt, check_ids, text_of
 from nebulajax.engine.settling import settle_config
 from nebulajax.engine.stream import Stream
 from nebulajax.errors import ConfigError, RequestError
 from nebulajax.hardware.discovery import Machine
 from nebulajax.outputs import RequestOutput
-from nebulajax.params import SamplingParams
+from nebulajax.params import SamplingParams, without_arrays
 from nebulajax.planning.plan import Planner
 from nebulajax.protocol.messages import Role
-from nebulajax.text.chat import Turn
+from nebulajax.text.chat.messages import Turn
 
 Tools = Sequence[Mapping[str, Any]] | None
 Conversation = Sequence[Turn]
@@ -50,7 +50,7 @@ class LLM:
     def _start(self, planner: Planner, machine: Machine) -> None:
         launcher: Launcher
         if address := planner.config.ray_address:
-            planner.check()
+            planner = planner.pinned()
             connection.connect(address)
             from nebulajax.engine.cluster.launcher import RayLauncher  # Ray is optional.
 
@@ -59,6 +59,7 @@ class LLM:
             launcher = LocalLauncher(planner, machine)
         self._engine = Engine(launcher, planner.config)
         self._request_ids = itertools.count()
+        self._seeds = random.Random(planner.config.seed)  # For the requests that bring none.
         self._close = weakref.finalize(self, self._engine.close)
 
     @property
@@ -78,6 +79,7 @@ class LLM:
         *,
         use_tqdm: bool = True,
         params: Params = None,
+        lora_request: None = None,
     ) -> list[RequestOutput]:
         """Completes each prompt, and returns the results in order.
 
@@ -85,6 +87,7 @@ class LLM:
         `sampling_params`, or `params` for short, is one value, or one for each prompt. If any
         prompt is invalid, `RequestError` is raised before any work starts.
         """
+        _refuse_adapter(lora_request)
         prompts = _as_batch(prompts, numbers.Integral)
         results = self._open(prompts, _either(sampling_params, params)).wait(use_tqdm)
         for prompt, result in zip(prompts, results, strict=True):
@@ -99,6 +102,7 @@ class LLM:
         messages: Conversation | Iterable[Conversation] | None = None,
         use_tqdm: bool = True,
         params: Params = None,
+        lora_request: None = None,
         tools: Tools = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
@@ -108,6 +112,7 @@ class LLM:
 
         `messages` is vLLM's name for `conversations`.
         """
+        _refuse_adapter(lora_request)
         given = messages if conversations is None else conversations
         if given is None or not (conversations is None or messages is None):
             raise RequestError("Pass conversations or messages, and not both.", "messages")
@@ -134,9 +139,13 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Stream:
         """As `chat`, but checks now and yields each `Delta` under `async for`."""
-        render = functools.partial(
-            self.tokenize, tools=tools, chat_template_kwargs=chat_template_kwargs or {}
-        )
+        variables = _variables(tools, chat_template_kwargs)
+
+        def render(conversation: Conversation, params: SamplingParams) -> list[int]:
+            plan, is_truncated = self._engine.plan, bool(params.truncate_prompt_tokens)
+            encode = plan.target.tokenizer.encode_chat
+            return encode(conversation, variables, plan.context, is_truncated=is_truncated)
+
         return self._open(_as_batch(conversations, Mapping), params, render, is_chat=True)
 
     def tokenize(
@@ -151,11 +160,12 @@ class LLM:
         tokenizer, context = self._engine.plan.target.tokenizer, self._engine.plan.context
         if isinstance(prompt, str) and chat_template_kwargs is None:
             return tokenizer.encode(prompt, context, add_special_tokens=add_special_tokens)
-        variables = {**(chat_template_kwargs or {}), **({"tools": tools} if tools else {})}
+        variables = _variables(tools, chat_template_kwargs)
         return tokenizer.encode_chat(cast(Conversation, prompt), variables, context)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         """Special tokens included."""
+        token_ids = without_arrays(token_ids)
         check_ids(token_ids, self._engine.plan.target, "tokens")
         return self._engine.plan.target.tokenizer.decode(token_ids, skip_special_tokens=False)
 
@@ -197,7 +207,7 @@ class LLM:
         self,
         items: list[Any],
         params: Params,
-        render: Callable[[Any], Prompt] | None = None,
+        render: Callable[[Any, SamplingParams], Prompt] | None = None,
         *,
         is_chat: bool = False,
     ) -> Stream:
@@ -206,11 +216,16 @@ class LLM:
         checker = Checker(plan.target, plan.context, self._engine.grammars, is_chat=is_chat)
         for index, (item, own) in enumerate(zip(items, _one_each(params, len(items)), strict=True)):
             try:
-                prompts.append(checker.check(render(item) if render else item, own))
+                prompts.append(checker.check(render(item, own) if render else item, own))
             except RequestError as error:
                 error.args = (f"Prompt {index}: " * (len(items) > 1) + str(error),)
                 raise
-        return Stream(self, self._engine, prompts, [str(next(self._request_ids)) for _ in prompts])
+        seeded = list(map(self._with_a_seed, prompts))
+        return Stream(self, self._engine, seeded, [str(next(self._request_ids)) for _ in prompts])
+
+    def _with_a_seed(self, checked: Checked) -> Checked:
+        seed = checked.params.seed
+        return checked._replace(seed=self._seeds.getrandbits(64) if seed in (None, -1) else seed)
 
 
 class InternalLLM(LLM):
@@ -225,6 +240,15 @@ class InternalLLM(LLM):
         return self._open([token_ids], params, is_chat=True)
 
 
+def _refuse_adapter(lora_request: object) -> None:
+    if lora_request is not None:
+        raise RequestError("LoRA is not implemented; merge the adapter first.", "lora_request")
+
+
+def _variables(tools: Tools, chat_template_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {**(chat_template_kwargs or {}), **({"tools": tools} if tools else {})}
+
+
 def _either(sampling_params: Params, params: Params) -> Params:
     if sampling_params is not None and params is not None:
         raise RequestError("Pass sampling_params or params, not both.")
@@ -233,6 +257,7 @@ def _either(sampling_params: Params, params: Params) -> Params:
 
 def _as_batch(items: Any, part: type) -> list[Any]:
     """Tells a batch from a single prompt or conversation, which is a list of `part`."""
+    items = without_arrays(items)
     if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
         return [items]
     items = list(items)

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nebulajax.engine.grammars import Grammars
-from nebulajax.errors import ContextError, RequestError
+from nebulajax.errors import RequestError
 from nebulajax.models.checkpoint import Checkpoint
-from nebulajax.params import SamplingParams
-from nebulajax.text.grammar import Form, as_lark
+from nebulajax.params import SamplingParams, without_arrays
+from nebulajax.text.grammar import Form, Grammar, as_lark
+from nebulajax.text.tokenizer import UNBOUNDED
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 
@@ -19,10 +20,11 @@ Prompt = str | Sequence[int] | Mapping[str, Any]
 class Checked(NamedTuple):
     token_ids: list[int]
     params: SamplingParams
-    grammar: str
+    grammar: Grammar
     is_chat: bool
     bad_words: Sequence[list[int]] = ()  # These two are as in `Extras`.
     allowed: bytes = b""
+    seed: int = 0  # Its own, or one that was drawn for it.
 
 
 def text_of(prompt: Prompt) -> str | None:
@@ -35,7 +37,7 @@ class Checker:
 
     def __init__(self, model: Checkpoint, context: int, maker: Grammars, *, is_chat: bool) -> None:
         self._model, self._context, self._maker, self._is_chat = model, context, maker, is_chat
-        self._grammars: dict[tuple[int, str], str] = {}
+        self._grammars: dict[tuple[int, str], Grammar] = {}
         self._params: dict[int, Checked] = {}
 
     def check(self, prompt: Prompt, params: SamplingParams) -> Checked:
@@ -52,7 +54,8 @@ class Checker:
                     params=dataclasses.replace(checked.params, cache_salt=salt)
                 )
             prompt = prompt.get("prompt_token_ids", prompt.get("prompt", ""))
-        checked = checked._replace(token_ids=(token_ids := self._token_ids(prompt)))
+        token_ids = self._token_ids(prompt, checked.params)
+        checked = checked._replace(token_ids=token_ids)
         if params.structured_outputs is None:
             return checked
         key = (id(params.structured_outputs), self._reasoning_rule(token_ids))
@@ -71,6 +74,9 @@ class Checker:
 
     def _check_params(self, params: SamplingParams) -> Checked:
         model, allowed = self._model, b""
+        if params.min_tokens > (most := model.sampling_defaults.get("max_tokens", UNBOUNDED)):
+            message = f"min_tokens is above this engine's max_new_tokens, {most}; lower it."
+            raise RequestError(message, "min_tokens")
         for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
             check_ids(getattr(params, name) or (), model, name)
         if params.logprobs is not None or params.prompt_logprobs is not None:
@@ -80,7 +86,7 @@ class Checker:
             bits[list(params.allowed_token_ids)] = True
             allowed = np.packbits(bits, bitorder="little").tobytes()
         words = [each for word in params.bad_words or () for each in self._spellings(word)]
-        return Checked([], params, "", self._is_chat, words, allowed)
+        return Checked([], params, Grammar(), self._is_chat, words, allowed)
 
     def _spellings(self, word: str) -> list[list[int]]:
         """With a space before it too, unless that is a token of its own."""
@@ -90,21 +96,33 @@ class Checker:
         )
         return [each for each in [bare] + [spaced] * (spaced[-len(bare) :] != bare) if each]
 
-    def _token_ids(self, prompt: Any) -> list[int]:
-        """They leave room for at least one more."""
+    def _token_ids(self, prompt: Any, params: SamplingParams) -> list[int]:
+        """They leave room for `min_tokens`, and for at least one."""
+        tokenizer, kept = self._model.tokenizer, params.truncate_prompt_tokens
+        prompt = without_arrays(prompt)
         if isinstance(prompt, str):
-            encode = self._model.tokenizer.encode
-            token_ids = encode(prompt, self._context, must_fit=True) if prompt else []
+            options = {"must_fit": True, "is_truncated": bool(kept)}
+            token_ids = tokenizer.encode(prompt, self._context, **options) if prompt else []
         elif isinstance(prompt, Iterable) and not isinstance(prompt, bytes | dict):
             token_ids = prompt if isinstance(prompt, list) else list(prompt)
+            if set(map(type, token_ids)) != {int}:
+                token_ids = list(map(without_arrays, token_ids))
         else:
             raise RequestError(
                 "A prompt must be a string, token ids, or a dict of either.", "prompt"
             )
         if not token_ids:
             raise RequestError("The prompt is empty; send at least one token.", "prompt")
+        if kept == -1:
+            wanted = params.max_tokens if (params.max_tokens or UNBOUNDED) < self._context else 1
+            kept = max(self._context - max(wanted or 1, params.min_tokens), 1)
+        if kept:
+            token_ids = token_ids[-kept:]
         if len(token_ids) >= self._context:
-            raise ContextError.of(self._context, f"{len(token_ids)} tokens")
+            raise tokenizer.too_long(self._context, f"{len(token_ids)} tokens")
+        if len(token_ids) + params.min_tokens > self._context:
+            size = f"{len(token_ids)} tokens, and min_tokens asks for {params.min_tokens} more"
+            raise tokenizer.too_long(self._context, size)
         check_ids(token_ids, self._model, "prompt")
         return list(map(int, token_ids))
 

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import hashlib
 import itertools
-import secrets
 import time
 from collections.abc import Callable, Sequence
 
@@ -52,11 +51,12 @@ class Sample:
     prompt_index: int
     index: int
     model: Checkpoint
-    text: Detokenizer  # The caller's.
+    text: Detokenizer | None  # The caller's, unless it wants no text.
     stop_watch: Detokenizer | None  # The engine's thread's, if there are stop strings.
     deliver: Deliver
     timeout_s: float | None
     stop_token_ids: Sequence[int] = ()  # The caller's own.
+    keeps_stop_token: bool = False  # In the text.
     submitted_s: float = dataclasses.field(default_factory=time.monotonic)
     prompt_scores: PromptScores | None = None
 
@@ -76,15 +76,9 @@ class Sample:
                 scores.scored = emit.prompt_scored
             elif not emit.error:
                 emit = Emit(emit.request, [], "error", error=_NO_SCORES)
-        tokens, reason, text = emit.tokens, emit.finish_reason, ""
-        spoken = tokens[:-1] if reason == "stop" else tokens
-        for count, token in enumerate(spoken, 1):
-            text += self.text.push(token)
-            if self.text.stopped:
-                tokens = tokens[:count]
-                break
-        if reason:
-            text += self.text.finish()
+        reason = emit.finish_reason
+        tokens, text = self._spell(emit)
+        stop_string = self.text.stopped if self.text else ""
         stop_token = tokens[-1] if reason == "stop" and tokens[-1] in self.stop_token_ids else None
         extras, logprobs = self.submit.sampling.extras, None
         if extras and extras.logprobs is not None:
@@ -95,14 +89,26 @@ class Sample:
             index=self.index,
             text=text,
             token_ids=tokens,
-            finish_reason="stop" if self.text.stopped else reason,
+            finish_reason="stop" if stop_string else reason,
             num_cached_tokens=emit.cached_tokens,
-            num_reasoning_tokens=self.text.reasoning_tokens,
+            num_reasoning_tokens=self.text.reasoning_tokens if self.text else 0,
             queued_s=emit.queued_ns / 1e9,
             logprobs=logprobs,
             error=emit.error,
-            stop_reason=self.text.stopped or stop_token,
+            stop_reason=stop_string or stop_token,
         )
+
+    def _spell(self, emit: Emit) -> tuple[list[int], str]:
+        """Its tokens up to the end of any stop string, and their text."""
+        tokens, text = emit.tokens, ""
+        if not self.text:
+            return tokens, text
+        ends_silently = emit.finish_reason == "stop" and not self.keeps_stop_token
+        for count, token in enumerate(tokens[:-1] if ends_silently else tokens, 1):
+            text += self.text.push(token)
+            if self.text.stopped:
+                return tokens[:count], text
+        return tokens, text + self.text.finish() if emit.finish_reason else text
 
 
 def _logprobs(token: int, scored: Scored, model: Checkpoint) -> Logprobs:
@@ -116,26 +122,28 @@ def _logprobs(token: int, scored: Scored, model: Checkpoint) -> Logprobs:
 
 
 def make_samples(
-    prompts: Sequence[Checked], plan: Plan, deliver: Deliver, client: str
+    prompts: Sequence[Checked], plan: Plan, deliver: Deliver, client: str, tenant: str
 ) -> list[Sample]:
     model, context, samples, call = plan.target, plan.context, [], next(_request_ids)
     for prompt_index, checked in enumerate(prompts):
         prompt, params = checked.token_ids, checked.params
-        seed = secrets.randbits(64) if params.seed in (None, -1) else int(params.seed or 0)
-        max_tokens = min(int(params.max_tokens or context), context - len(prompt))
+        most_tokens = min(model.sampling_defaults.get("max_tokens", context), context - len(prompt))
+        max_tokens = int(min(params.max_tokens or context, most_tokens))
         # Nothing may follow the end of a grammar.
-        eos = frozenset() if params.ignore_eos and not checked.grammar else model.eos_token_ids
+        eos = (
+            frozenset() if params.ignore_eos and not checked.grammar.whole else model.eos_token_ids
+        )
         stops = eos.union(map(int, params.stop_token_ids or ()))
         requests = [next(_request_ids) for _ in range(params.n)]
         scores = None if params.prompt_logprobs is None else PromptScores()
         is_led = params.n > 1 and (scores or len(prompt) > PAGE_TOKENS)
-        salt = (params.cache_salt or "").encode(errors="surrogatepass")
+        salt = f"{tenant}\0{params.cache_salt or ''}".encode(errors="surrogatepass")
         origin = Origin(client, call, salt, requests[0] if is_led else None)
         detokenizer = functools.partial(
             Detokenizer, model.tokenizer, prompt, params, is_chat=checked.is_chat
         )
         for index, request in enumerate(requests):
-            digest = hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest()
+            digest = hashlib.blake2b(f"{checked.seed} {index}".encode(), digest_size=8).digest()
             sampling = msgspec.structs.replace(
                 _sampling(checked, model, int.from_bytes(digest, "little")),
                 extras=_extras(checked, model, request, stops, is_first=index == 0),
@@ -146,12 +154,13 @@ def make_samples(
                     prompt_index=prompt_index,
                     index=index,
                     model=model,
-                    text=detokenizer(),
+                    text=detokenizer() if params.detokenize else None,
                     stop_watch=detokenizer() if params.stop_strings else None,
                     prompt_scores=scores,
                     deliver=deliver,
                     timeout_s=params.timeout_s,
                     stop_token_ids=params.stop_token_ids or (),
+                    keeps_stop_token=params.include_stop_str_in_output,
                 )
             )
     return samples
@@ -191,7 +200,8 @@ def _extras(
         logit_bias={int(token): float(bias) for token, bias in (params.logit_bias or {}).items()},
         min_tokens=int(params.min_tokens) if bans else 0,
         stop_token_ids=sorted(stops) if bans else [],
-        grammar=checked.grammar,
+        grammar=checked.grammar.whole,
+        answer_grammar=checked.grammar.answer_only,
         bad_words=list(checked.bad_words),
         allowed=checked.allowed,
         logprobs=None if params.logprobs is None else int(params.logprobs),

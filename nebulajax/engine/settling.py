@@ -57,6 +57,17 @@ def settle_config(
     return apply_mode(config, given), machine
 
 
+def settle_quietly(
+    source: str | None, overrides: Mapping[str, Any], machine: Machine | None = None
+) -> Config:
+    """Without the log lines about what was chosen or unused, which the start will give."""
+    logging.disable(logging.WARNING)
+    try:
+        return settle_config(source, overrides, machine)[0]
+    finally:
+        logging.disable(logging.NOTSET)
+
+
 def _cluster_options(options: Mapping[str, Any]) -> dict[str, Any]:
     if "model" not in options:
         raise ConfigError("With ray_address, name a config or a model.")

@@ -24,6 +24,7 @@ class Stream:
         self.prompt_token_ids = [each.token_ids for each in prompts]
         self.has_started = False
         self.client = ""  # The engine is shared fairly between clients.
+        self.tenant = ""  # Each has a prefix cache of its own.
         self.rest_s = 0.0  # As in `LoopInbox`.
         self._owner = owner  # Dropping the LLM would close the engine.
         self._engine, self._prompts, self._ids = engine, prompts, ids
@@ -81,7 +82,7 @@ class Stream:
 
     @contextlib.contextmanager
     def _running(self, deliver: Deliver) -> Iterator[dict[int, Sample]]:
-        samples = make_samples(self._prompts, self._engine.plan, deliver, self.client)
+        samples = make_samples(self._prompts, self._engine.plan, deliver, self.client, self.tenant)
         try:
             self._engine.submit(samples)
             self.has_started = True

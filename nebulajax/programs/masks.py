@@ -8,6 +8,7 @@ import concurrent.futures
 import functools
 import threading
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import llguidance
@@ -19,6 +20,7 @@ _PATIENCE_S = 0.05  # For all of a job's masks. The other rows wait meanwhile.
 _COMPILE_WAIT_S = 0.02
 _COMPILES_AT_ONCE = 4
 
+_Key = tuple[int, str]
 _Compiling = concurrent.futures.Future[llguidance.LLMatcher]
 
 
@@ -27,14 +29,15 @@ class RowMasks(NamedTuple):
 
     bits: list[bytes]
     error: str = ""  # Or where the grammar proved too hard to follow.
+    answer_bits: Sequence[bytes] = ()  # The same with no calls, until the model has begun one.
 
 
 class Masks:
     def __init__(self, vocabulary: Vocabulary | None, most_matchers: int) -> None:
         self._tokens = vocabulary.load() if vocabulary else None
         self._most_matchers, self._late_s = most_matchers, 0.0
-        # By request, with how many output tokens each has taken. The least recently used is first.
-        self._matchers = collections.OrderedDict[int, tuple[llguidance.LLMatcher, int]]()
+        # By request and grammar, with how many output tokens each has taken. The oldest is first.
+        self._matchers = collections.OrderedDict[_Key, tuple[llguidance.LLMatcher, int]]()
         threading.stack_size(8 * TRIAL_STACK_BYTES)  # What passed its trial cannot overflow it.
         self._threads = concurrent.futures.ThreadPoolExecutor(_COMPILES_AT_ONCE)
         self._compile = functools.lru_cache(most_matchers)(self._begin)
@@ -46,26 +49,39 @@ class Masks:
         assert self._tokens is not None
         return self._threads.submit(new_matcher, self._tokens, grammar)
 
-    def _matcher(self, extras: Extras) -> tuple[llguidance.LLMatcher | None, int]:
-        if extras.request in self._matchers:
-            return self._matchers.pop(extras.request)
+    def _matcher(self, key: _Key) -> tuple[llguidance.LLMatcher | None, int]:
+        if key in self._matchers:
+            return self._matchers.pop(key)
         wait_s = min(self._late_s - time.monotonic(), _COMPILE_WAIT_S)
         try:
-            return self._compile(extras.grammar).result(wait_s).deep_copy(), 0
+            return self._compile(key[1]).result(wait_s).deep_copy(), 0
         except TimeoutError:
             return None, 0
 
     def of(self, row: RowInput) -> RowMasks:
         """None at all while its grammar compiles. The scheduler then sends the row again."""
         extras = row.sampling.extras
-        assert extras is not None and self._tokens is not None
-        matcher, taken = self._matcher(extras)
+        assert extras is not None
+        whole = self._follow(row, extras, extras.grammar)
+        if not extras.answer_grammar:
+            return whole
+        answer = self._follow(row, extras, extras.answer_grammar)
+        if answer.error and not answer.bits:  # The output is a call.
+            return whole
+        count = min(len(whole.bits), len(answer.bits))
+        error = whole.error if count == len(whole.bits) else ""
+        return RowMasks(whole.bits[:count], error, answer.bits[:count])
+
+    def _follow(self, row: RowInput, extras: Extras, grammar: str) -> RowMasks:
+        assert self._tokens is not None
+        key = extras.request, grammar
+        matcher, taken = self._matcher(key)
         if matcher is None:
             return RowMasks([])
         committed = len(row.tokens) - row.samples + 1
         output = (row.history + row.tokens[:committed])[extras.prompt_length :]
         matcher.consume_tokens(output[taken:])
-        self._matchers[extras.request] = matcher, len(output)
+        self._matchers[key] = matcher, len(output)
         if len(self._matchers) > self._most_matchers:
             self._matchers.popitem(last=False)
 
@@ -81,12 +97,12 @@ class Masks:
                 proposal is None
                 or time.monotonic() > self._late_s
                 or proposal in self._tokens.eos_tokens
-                or not _allows(mask, proposal)
+                or not allows(mask, proposal)
             ):
                 break
             matcher.consume_token(proposal)
         return RowMasks(bits)
 
 
-def _allows(mask: bytes, token: int) -> bool:
+def allows(mask: bytes, token: int) -> bool:
     return token // 8 < len(mask) and bool(mask[token // 8] >> token % 8 & 1)

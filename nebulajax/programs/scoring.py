@@ -18,7 +18,7 @@ from nebulajax.models.decoder import Decoder
 from nebulajax.models.sampling import Edits, SamplingRows, best, largest, score
 from nebulajax.params import MAX_BAD_WORDS, MAX_BIASES, MAX_LOGPROBS, MAX_STOPS
 from nebulajax.programs.edits import NO_CHANGES, LogitChanges, changes_for, pack_edits
-from nebulajax.programs.masks import Masks
+from nebulajax.programs.masks import Masks, RowMasks, allows
 from nebulajax.programs.packing import Chosen, pack_sampling, padded
 from nebulajax.protocol.messages import NOT_FINITE, RowInput, Sampling, Scored
 from nebulajax.protocol.start import Setup
@@ -79,6 +79,9 @@ class _Position(NamedTuple):
     sampling: Sampling = Sampling()
     changes: LogitChanges = NO_CHANGES
     mask: bytes = b""
+    # If there are any, this is the model's unmasked choice, which stands only if it is one of them.
+    # Otherwise the next position, which is the same one with the answer's mask, decides.
+    call_tokens: bytes = b""
 
 
 def edit_capacity(setup: Setup, size: int) -> int:
@@ -130,9 +133,16 @@ class Scorer:
             size = min(size for size in programs if self._fits(part, size))
             outputs.append(programs[size](pack_slice(self._setup, size, part, np.asarray(hidden))))
         scored = collections.defaultdict(list)
+        has_called = False
         for part, output in zip(parts, jax.device_get(outputs), strict=True):
             results = zip(part, *(column.tolist() for column in output), strict=False)
             for each, token, logprob, rank, top_ids, top_logprobs in results:
+                if has_called:
+                    has_called = False
+                    continue
+                has_called = token >= 0 and allows(each.call_tokens, token)
+                if each.call_tokens and not has_called:
+                    continue
                 if each.given < 0:
                     chosen.tokens[each.row].append(token)
                 if (top := each.top) is not None:
@@ -159,15 +169,22 @@ class Scorer:
                 )
             if not row.samples:
                 continue
-            masks, error = (
-                self._masks.of(row) if extras.grammar else ([extras.allowed] * row.samples, "")
+            masks = (
+                self._masks.of(row) if extras.grammar else RowMasks([extras.allowed] * row.samples)
             )
-            if error:
-                errors[index] = error
-            pairs = zip(changes_for(row, row.samples), masks, strict=False)
-            for at, (changes, mask) in enumerate(pairs, len(row.tokens) - row.samples):
+            if masks.error:
+                errors[index] = masks.error
+            first_sampled = len(row.tokens) - row.samples
+            pairs = zip(changes_for(row, row.samples), masks.bits, strict=False)
+            for number, (changes, mask) in enumerate(pairs):
+                at = first_sampled + number
                 place = (index, first + at, row.start + at + 1)
-                yield _Position(*place, -1, extras.logprobs, row.sampling, changes, mask)
+                unmasked = _Position(*place, -1, extras.logprobs, row.sampling, changes)
+                if masks.answer_bits and masks.answer_bits[number] != mask:
+                    call_tokens = _without(mask, masks.answer_bits[number])
+                    mask = masks.answer_bits[number]
+                    yield unmasked._replace(call_tokens=call_tokens)
+                yield unmasked._replace(mask=mask)
 
     def _slices(self, positions: list[_Position], size: int) -> Iterator[list[_Position]]:
         part: list[_Position] = []
@@ -188,3 +205,7 @@ class Scorer:
 
 def _all_accepted(row: RowInput, chosen: list[int]) -> bool:
     return row.tokens[len(row.tokens) - row.samples + 1 :][: len(chosen)] == chosen
+
+
+def _without(mask: bytes, others: bytes) -> bytes:
+    return (np.frombuffer(mask, np.uint8) & ~np.frombuffer(others, np.uint8)).tobytes()

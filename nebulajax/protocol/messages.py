@@ -49,6 +49,7 @@ class Extras(Record, frozen=True, kw_only=True):
     min_tokens: int = 0
     stop_token_ids: list[int] = []  # Banned until then.
     grammar: str = ""  # In llguidance's form.
+    answer_grammar: str = ""  # Its part with no calls, if the model may call or answer.
     logprobs: int | None = None  # How many of the likeliest tokens to report.
     prompt_logprobs: int | None = None
     bad_words: list[list[int]] = []  # Each one's last token is banned after its others.

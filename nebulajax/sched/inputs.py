@@ -85,7 +85,7 @@ def _with_extras(given: RowInput, request: Request, role: Role) -> RowInput:
     )
     scores_prompt = is_target and request.scores_prompt
     if not is_target:  # A draft runs unmasked.
-        extras = msgspec.structs.replace(extras, grammar="", allowed=b"")
+        extras = msgspec.structs.replace(extras, grammar="", answer_grammar="", allowed=b"")
     return msgspec.structs.replace(
         given,
         sampling=msgspec.structs.replace(given.sampling, extras=extras),

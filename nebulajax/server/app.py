@@ -5,7 +5,7 @@ import contextlib
 import functools
 import re
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -23,11 +23,12 @@ from nebulajax.errors import NebulaError, RequestError
 from nebulajax.protocol.messages import Role
 from nebulajax.server import schema
 from nebulajax.server.dialects import messages, responses
+from nebulajax.server.gate import client_for
 from nebulajax.server.monitor import Monitor
 from nebulajax.server.replies import ChatReply, CompletionReply, Reply
 from nebulajax.server.responses import EventStream, error_response, json_response, whole_response
-from nebulajax.server.tool_choice import offer_tools
-from nebulajax.server.uploads import Uploads, client_for
+from nebulajax.server.tool_choice import offer_tools, with_instruction
+from nebulajax.server.uploads import Uploads
 
 _Endpoint = Callable[[Request], Awaitable[Response]]
 
@@ -103,9 +104,10 @@ class _Routes:
                 body, stream, reply, ignored = await self._uploads.prepare(
                     request,
                     lambda raw: open_request(self._fields(raw)),
-                    on_arrival=lambda: preparing.enter_context(backlog.preparing(client)),
+                    on_arrival=lambda: preparing.enter_context(backlog.preparing(client.name)),
                 )
-            stream.client, stream.rest_s = client, _REST_S
+            stream.client, stream.tenant = client
+            stream.rest_s = _REST_S
             with contextlib.ExitStack() as held:
                 held.enter_context(backlog.holding(stream, body.n * len(stream.prompt_token_ids)))
                 deltas = self._monitor.watch(stream, body.n, arrival_s)
@@ -137,10 +139,14 @@ class _Routes:
             changes["max_tokens"] = 1
         params, prompts = body.sampling_params(**changes), body.prompts
         if not body.add_special_tokens:
-            encode = self._target.tokenizer.encode
-            bare = functools.partial(encode, add_special_tokens=False, must_fit=True)
-            context = self._llm.max_model_len
-            prompts = [bare(each, context) if isinstance(each, str) else each for each in prompts]
+            encode = functools.partial(
+                self._target.tokenizer.encode,
+                context=self._llm.max_model_len,
+                add_special_tokens=False,
+                must_fit=True,
+                is_truncated=bool(params.truncate_prompt_tokens),
+            )
+            prompts = [encode(each) if isinstance(each, str) else each for each in prompts]
         stream = self._llm.stream(prompts, params)
         reply = CompletionReply(*self._reply_arguments(body, stream))
         return _Opened(body, stream, reply, _ignored(fields, body))
@@ -155,26 +161,29 @@ class _Routes:
 
     def count_tokens(self, fields: Json) -> Json:
         chat = convert(messages.as_chat(fields), Templated)
-        return {"input_tokens": len(chat.token_ids(self._llm, must_fit=False))}
+        return {"input_tokens": len(chat.token_ids(self._llm))}
 
     def chat(self, fields: Json, make_reply: Callable[..., Reply] = ChatReply) -> _Opened:
         body, chat = convert(fields, schema.ChatBody), convert(fields, Templated)
-        chat.tools, structure = offer_tools(body, chat.tools)
+        chat.tools, structure, instruction = offer_tools(body, chat.tools)
+        if instruction and chat.messages:
+            chat.messages = with_instruction(chat.messages, instruction)
         params = body.sampling_params(
             logprobs=body.top_logprobs if body.logprobs else None,
             timeout_s=self._deadline(body),
             structured_outputs=structure,
         )
-        stream = self._llm.open_chat(chat.token_ids(self._llm), params)
+        stream = self._llm.open_chat(chat.prompt_for(self._llm, params), params)
         reply = make_reply(*self._reply_arguments(body, stream), tools=chat.tools)
-        return _Opened(body, stream, reply, _ignored(fields, body, chat))
+        unused = chat.unused_fields(self._target.tokenizer)
+        return _Opened(body, stream, reply, _ignored(fields, body, chat, unused=unused))
 
     def tokenize(self, fields: Json) -> Json:
         body, chat = convert(fields, schema.TokenizeBody), convert(fields, Templated)
         if (body.prompt is None) == (chat.messages is None):
             raise RequestError("Send a prompt or messages.", "prompt")
         if body.prompt is None:
-            tokens = chat.token_ids(self._llm, must_fit=False)
+            tokens = chat.token_ids(self._llm)
         else:
             tokens = self._llm.tokenize(body.prompt, add_special_tokens=body.add_special_tokens)
         spell = self._target.tokenizer.backend.id_to_token
@@ -252,7 +261,8 @@ class _Routes:
         return body, self._names[0], self._target, stream.prompt_token_ids
 
 
-def _ignored(fields: Json, *used: msgspec.Struct) -> str:
+def _ignored(fields: Json, *used: msgspec.Struct, unused: Sequence[str] = ()) -> str:
+    """The header that names what had no effect."""
     known = {name for each in used for name in each.__struct_fields__}
-    names = [name for name in fields if name not in known][:_MOST_NAMED]
+    names = [name for name in fields if name not in known or name in unused][:_MOST_NAMED]
     return ", ".join(re.sub(r"[^\w.-]", "?", name[:64], flags=re.ASCII) or "?" for name in names)

@@ -21,11 +21,6 @@ class Refusal(NamedTuple):
         return f"The queue is full; try again in {self.retry_s} s."
 
 
-def client_of(address: str, forwarded_for: str) -> str:
-    """A proxy's word is taken, since a false one gains no more than a share of the engine."""
-    return forwarded_for.rpartition(",")[2].strip() or address
-
-
 class Backlog:
     """It counts outputs. For one event loop."""
 

@@ -1,51 +1,69 @@
-"""What every request passes first: the keys, and the refusal of new work during a drain."""
+"""What every request passes first: the rules of access, and the refusal of work during a drain."""
 
-import hmac
-from collections.abc import Mapping
-
+from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from nebulajax.server.access import Access, Client, Headers, merge_headers
 from nebulajax.server.errors import error_body
+
+_CLIENT = "nebulajax.client"  # Its key in a request's scope.
+_OPEN_PATHS = ("/health", "/metrics")  # They need no key, and say nothing of any one tenant.
+_REFUSAL_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, api_key: str | None, admin_key: str | None) -> None:
-        self._app, self._api_key, self._admin_key = app, api_key, admin_key
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app = app
+        self._access = access
         self.is_draining = False
         self.open_requests = 0
 
-    def lets_in(self, headers: Mapping[bytes, bytes]) -> bool:
-        """For a request to generate."""
-        return not self.is_draining and _has_key(headers, self._api_key)
+    def admitted_client(self, path: str, headers: Headers, address: str) -> Client | None:
+        """Who sent a POST, unless it would be refused."""
+        client = self._access.identify(headers, address)
+        return None if self._refusal("POST", path, headers, client) else client
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_health, is_admin = (path := scope["path"]) == "/health", path.startswith("/workers")
-        if is_admin and not self._admin_key:
-            message = "Resizing is off; start the server with --admin_key."
-            return await JSONResponse(error_body(message, 403), 403)(scope, receive, send)
-        key = self._admin_key if is_admin else self._api_key
-        if not is_health and not _has_key(dict(scope["headers"]), key):
-            name = "admin" if is_admin else "API"
-            message = f"The {name} key is missing or wrong; send it as Authorization: Bearer KEY."
-            refusal = JSONResponse(
-                error_body(message, 401, path=path), 401, {"WWW-Authenticate": "Bearer"}
-            )
-            return await refusal(scope, receive, send)
-        if self.is_draining and (is_health or scope["method"] == "POST"):
-            message = "The server is shutting down; try again."
-            refusal = JSONResponse(error_body(message, 503, path=path), 503, {"Retry-After": "1"})
-            return await refusal(scope, receive, send)
+        headers = merge_headers(scope["headers"])
+        address = scope["client"][0] if scope.get("client") else ""
+        client = scope[_CLIENT] = self._access.identify(headers, address)
+        if refusal := self._refusal(scope["method"], scope["path"], headers, client):
+            status, message = refusal
+            body = error_body(message, status, path=scope["path"])
+            response = JSONResponse(body, status, _REFUSAL_HEADERS.get(status))
+            return await response(scope, receive, send)
         self.open_requests += 1
         try:
             return await self._app(scope, receive, send)
         finally:
             self.open_requests -= 1
 
+    def _refusal(
+        self, method: str, path: str, headers: Headers, client: Client | None
+    ) -> tuple[int, str] | None:
+        """Its status and message."""
+        access = self._access
+        if not access.allows_host(headers):
+            return 403, "This server does not answer to that host name; add it to --allowed_hosts."
+        if not access.allows_origin(headers):
+            return 403, "That web page may not call this server; add it to --allowed_origins."
+        if path.startswith("/workers"):
+            if not access.admin_keys:
+                return 403, "Resizing is off; start the server with --admin_key."
+            if not access.is_admin(headers):
+                return 401, _lacks_key("admin")
+        elif client is None and path not in _OPEN_PATHS:
+            return 401, _lacks_key("API")
+        if self.is_draining and (path == "/health" or method == "POST"):
+            return 503, "The server is shutting down; try again."
+        return None
 
-def _has_key(headers: Mapping[bytes, bytes], wanted: str | None) -> bool:
-    if not wanted:
-        return True
-    scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
-    keys = [key * (scheme.lower() == b"bearer"), headers.get(b"x-api-key", b"")]  # Anthropic's way.
-    return any(hmac.compare_digest(each.strip(), wanted.encode()) for each in keys)
+
+def client_for(request: Request) -> Client:
+    """A batch file's requests pass no gate, and are all one client's."""
+    return request.scope.get(_CLIENT) or Client()
+
+
+def _lacks_key(kind: str) -> str:
+    return f"The {kind} key is missing or wrong; send it as Authorization: Bearer KEY."

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -15,6 +15,7 @@ from nebulajax.errors import RequestError
 from nebulajax.models.checkpoint import Checkpoint
 from nebulajax.outputs import Delta, Logprobs
 from nebulajax.server.schema import ChatBody, CompletionBody, GenerationBody
+from nebulajax.server.text_offsets import OutputOffsets, PlacedToken, prompt_offsets
 from nebulajax.text.reply_parser import CallPiece, ReplyParser
 
 _PACKED_ITEMS = 256  # At a time, so that other threads get the GIL in between.
@@ -139,50 +140,63 @@ class CompletionReply(Reply):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._offsets: dict[int, int] = collections.defaultdict(int)
-        self._echoes: dict[int, tuple[Json, int]] = {}  # By prompt, with the offset at its end.
+        self._offsets: dict[int, OutputOffsets] = {}  # By choice.
+        self._echoes: dict[int, Json] = {}  # By prompt.
 
     def _choice(self, index: int, delta: Delta, *, is_first: bool) -> Json | None:
         pieces = []
         if is_first and self._body.echo:
-            if delta.prompt_index not in self._echoes:
-                self._echoes[delta.prompt_index] = self._echo(index, delta), self._offsets[index]
-            echo, self._offsets[index] = self._echoes[delta.prompt_index]
-            pieces.append(echo)
+            pieces.append(self._echo(delta))
         if is_first and self._body.return_token_ids:
             pieces.append({"prompt_token_ids": self._prompts[delta.prompt_index]})
-        own = self._piece(index, delta.text, delta.token_ids, delta.logprobs or [])
+        output: Json = {"text": delta.text}
+        if self._body.logprobs is not None:
+            output["logprobs"] = self._logprobs(self._offsets_of(index, delta).advance(delta))
         if pieces:
-            return _join([*pieces, own])
-        return own if delta.text or self._has_news(delta) else None
+            return _join([*pieces, output])
+        return output if delta.text or self._has_news(delta) else None
 
-    def _echo(self, index: int, delta: Delta) -> Json:
-        given, prompt = self._body.prompts[delta.prompt_index], self._prompts[delta.prompt_index]
-        if not isinstance(given, str):
-            given = self._model.tokenizer.decode(prompt, skip_special_tokens=False)
-        return self._piece(index, given, prompt, delta.prompt_logprobs or [])
+    def _echo(self, delta: Delta) -> Json:
+        """Made once for all of a prompt's samples."""
+        number, tokenizer = delta.prompt_index, self._model.tokenizer
+        if number not in self._echoes:
+            given, prompt = self._body.prompts[number], self._prompts[number]
+            if not isinstance(given, str) or self._body.truncate_prompt_tokens:
+                given = prompt
+            is_text = isinstance(given, str)
+            echo: Json = {
+                "text": given if is_text else tokenizer.decode(prompt, skip_special_tokens=False)
+            }
+            if self._body.logprobs is not None:
+                columns = (
+                    prompt,
+                    delta.prompt_logprobs or [],
+                    prompt_offsets(tokenizer, given, prompt),
+                )
+                echo["logprobs"] = self._logprobs(
+                    [PlacedToken(*row) for row in zip(*columns, strict=True)]
+                )
+            self._echoes[number] = echo
+        return self._echoes[number]
 
-    def _piece(
-        self, index: int, text: str, tokens: list[int], scores: Sequence[Logprobs | None]
-    ) -> Json:
-        if self._body.logprobs is None:
-            return {"text": text}
-        columns = self._logprobs(index, tokens, scores)
-        return {"text": text, "logprobs": {name: _packed(each) for name, each in columns.items()}}
+    def _offsets_of(self, index: int, delta: Delta) -> OutputOffsets:
+        if index not in self._offsets:
+            self._offsets[index] = OutputOffsets(
+                self._model.tokenizer,
+                self._prompts[delta.prompt_index],
+                start=len(self._echo(delta)["text"]) if self._body.echo else 0,
+                skip_special_tokens=self._body.skip_special_tokens,
+            )
+        return self._offsets[index]
 
-    def _logprobs(self, index: int, tokens: list[int], scores: Sequence[Logprobs | None]) -> Json:
-        offsets = []
-        for token in tokens:
-            offsets.append(self._offsets[index])
-            # Characters, by their first bytes, since one may be split across tokens.
-            self._offsets[index] += sum(byte >> 6 != 2 for byte in self._model.token_bytes(token))
-        pairs = list(zip(tokens, scores, strict=True))
-        return {
-            "tokens": list(map(self._spelling, tokens)),
-            "token_logprobs": [own and own[token].logprob for token, own in pairs],
-            "top_logprobs": [own and self._by_spelling(own) for own in scores],
-            "text_offset": offsets,
+    def _logprobs(self, placed: list[PlacedToken]) -> Json:
+        columns: Json = {
+            "tokens": [self._spelling(token) for token, _, _ in placed],
+            "token_logprobs": [scores and scores[token].logprob for token, scores, _ in placed],
+            "top_logprobs": [scores and self._by_spelling(scores) for _, scores, _ in placed],
+            "text_offset": [offset for _, _, offset in placed],
         }
+        return {name: _packed(column) for name, column in columns.items()}
 
     def _by_spelling(self, scores: Logprobs) -> dict[str, float]:
         """Parts of characters all look alike. The likeliest stands for them."""
@@ -206,7 +220,6 @@ class ChatReply(Reply):
                 {each["name"]: each.get("parameters") for each in functions},
                 is_thinking=tokenizer.is_thinking(self._prompts[0]),
                 is_parallel=body.parallel_tool_calls,
-                streams_calls=body.stream,
             )
             for _ in range(body.n)
         ]
@@ -215,7 +228,9 @@ class ChatReply(Reply):
         return {"prompt_token_ids": self._prompts[0]} if self._body.return_token_ids else {}
 
     def _choice(self, index: int, delta: Delta, *, is_first: bool) -> Json | None:
-        parts = self._parsers[index].push(delta.text, is_last=bool(delta.finish_reason))
+        parser = self._parsers[index]
+        is_cut_off = delta.finish_reason == "length" or isinstance(delta.stop_reason, str)
+        parts = parser.push(delta.text, is_last=bool(delta.finish_reason), is_cut_off=is_cut_off)
         said: Json = {"content": parts.content} if parts.content else {}
         if parts.reasoning and self._body.include_reasoning:  # Clients know it by either name.
             said["reasoning_content"] = said["reasoning"] = parts.reasoning
@@ -230,7 +245,7 @@ class ChatReply(Reply):
             choice["logprobs"] = {
                 "content": _packed(list(map(self._logprobs, delta.token_ids, delta.logprobs)))
             }
-        if delta.finish_reason == "stop" and self._parsers[index].calls:
+        if delta.finish_reason == "stop" and parser.calls and parser.are_calls_whole:
             choice["finish_reason"] = "tool_calls"
         return choice
 
@@ -244,8 +259,8 @@ class ChatReply(Reply):
     def _whole_choice(self, pieces: list[Json]) -> Json:
         choice = super()._whole_choice(pieces)
         message = choice.pop("delta")
-        for call in message.get("tool_calls", ()):
-            del call["index"]
+        if "tool_calls" in message:
+            message["tool_calls"] = _whole_calls(message["tool_calls"])
         has_more = "tool_calls" in message or "reasoning" in message
         message["content"] = message.get("content") or (None if has_more else "")
         return choice | {"message": message}
@@ -257,6 +272,13 @@ class ChatReply(Reply):
 
         likeliest = sorted(scores, key=lambda token: scores[token].rank)[: self._body.top_logprobs]
         return entry(token) | {"top_logprobs": list(map(entry, likeliest))}
+
+
+def _whole_calls(pieces: list[Json]) -> list[Json]:
+    by_index = collections.defaultdict(list)
+    for piece in pieces:
+        by_index[piece.pop("index")].append(piece)
+    return list(map(_join, by_index.values()))
 
 
 def _packed(items: list[Any]) -> list[msgspec.Raw]:

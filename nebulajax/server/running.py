@@ -7,7 +7,6 @@ import logging
 import signal
 import socket
 import time
-from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
@@ -16,6 +15,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from nebulajax.engine.llm import InternalLLM
 from nebulajax.errors import ConfigError, EngineError
+from nebulajax.server.access import Access
 from nebulajax.server.app import create_app
 from nebulajax.server.backlog import Backlog
 from nebulajax.server.connection import Connection
@@ -27,6 +27,7 @@ _log = logging.getLogger(__name__)
 
 MAX_QUEUED = 2048
 
+_NO_KEYS = Access()
 _LOG_EVERY_S = 5
 _CLOSE_S = 2  # For clients to take their last words.
 _KEEP_ALIVE_S = 65  # Longer than clients' and proxies', or they may reuse a closing connection.
@@ -42,10 +43,14 @@ def bind(host: str, port: int) -> socket.socket:
         # That let us take over from a server that just ended. Now nobody may share the port.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
     except OSError as error:
-        raise ConfigError(
-            f"Cannot listen on {host}:{port} ({error.strerror}); choose another --host or --port."
-        ) from None
+        raise _cannot_listen(host, port, error) from None
     return listener
+
+
+def _cannot_listen(host: str, port: int, error: OSError) -> ConfigError:
+    return ConfigError(
+        f"Cannot listen on {host}:{port} ({error.strerror}); choose another --host or --port."
+    )
 
 
 class Server(uvicorn.Server):
@@ -54,9 +59,7 @@ class Server(uvicorn.Server):
         llm: InternalLLM,
         names: list[str],
         *,
-        api_key: str | None = None,
-        admin_key: str | None = None,
-        origins: Sequence[str] = (),
+        access: Access = _NO_KEYS,
         drain_s: float = 0,
         max_queued: int = MAX_QUEUED,
         timeout_s: float | None = None,
@@ -65,7 +68,7 @@ class Server(uvicorn.Server):
         self._llm, self._name, self._drain_s = llm, names[0], drain_s
         backlog = Backlog(max_queued, lambda: llm.engine.backlog)
         self._monitor = Monitor(names[0], llm.stats, backlog)
-        self._gate = Gate(create_app(llm, names, self._monitor, timeout_s), api_key, admin_key)
+        self._gate = Gate(create_app(llm, names, self._monitor, timeout_s), access)
         self._drain_ends_s: float | None = None
         self._failure: str | None = None
         self._next_log_s = time.monotonic() + _LOG_EVERY_S
@@ -73,9 +76,9 @@ class Server(uvicorn.Server):
             Connection, functools.partial(shed, self._gate, backlog)
         )
         # Outside the gate, since a browser's preflight has no key.
-        shared = CORSMiddleware(self._gate, origins, ["*"], ["*"], expose_headers=["*"])
+        shared = CORSMiddleware(self._gate, access.origins, ["*"], ["*"], expose_headers=["*"])
         config = uvicorn.Config(
-            shared if origins else self._gate,
+            shared if access.origins else self._gate,
             # uvloop accepts one connection a turn, so a busy server could not even refuse them.
             loop="asyncio",
             http=connection,
@@ -100,9 +103,13 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         assert sockets, "it takes one from `bind`"
         listener = sockets[0]
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        await super().startup(sockets)
         host, port = listener.getsockname()[:2]
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            listener.listen()
+        except OSError as error:  # Another program took the port while the models loaded.
+            raise _cannot_listen(host, port, error) from None
+        await super().startup(sockets)
         _log.info("The context is %d tokens.", self._llm.max_model_len)
         _log.info(
             "Serving %s at http://%s:%d/v1", self._name, f"[{host}]" if ":" in host else host, port

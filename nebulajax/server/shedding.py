@@ -8,28 +8,25 @@ import re
 
 import msgspec
 
-from nebulajax.server.backlog import Backlog, client_of
+from nebulajax.server.access import merge_headers
+from nebulajax.server.backlog import Backlog
 from nebulajax.server.errors import error_body
 from nebulajax.server.gate import Gate
 
-_HEAD = re.compile(rb"POST /v1/(?:chat/)?completions HTTP/1\.1\r\n(.*?)\r\n\r\n", re.DOTALL)
+_HEAD = re.compile(rb"POST (/v1/(?:chat/)?completions) HTTP/1\.1\r\n(.*?)\r\n\r\n", re.DOTALL)
 
 
 def shed(gate: Gate, backlog: Backlog, data: bytes, address: str) -> tuple[bytes, bool] | None:
     """The reply, and whether to close. None unless `data` is one whole, plain request to refuse."""
     if not (backlog.is_filling and (head := _HEAD.match(data))):
         return None
-    lines = (line.partition(b":") for line in head[1].split(b"\r\n"))
-    headers = {name.lower(): value.strip() for name, _, value in lines}
+    lines = (line.partition(b":") for line in head[2].split(b"\r\n"))
+    headers = merge_headers((name, value) for name, _, value in lines)
     is_whole = headers.get(b"content-length") == b"%d" % (len(data) - head.end())
-    if (
-        not is_whole
-        or headers.keys() & {b"transfer-encoding", b"origin"}
-        or not gate.lets_in(headers)
-    ):
+    if not is_whole or headers.keys() & {b"transfer-encoding", b"origin"}:
         return None
-    forwarded = headers.get(b"x-forwarded-for", b"").decode("latin-1")
-    if not (refusal := backlog.refusal(client_of(address, forwarded), 1)):
+    client = gate.admitted_client(head[1].decode(), headers, address)
+    if client is None or not (refusal := backlog.refusal(client.name, 1)):
         return None
     body = msgspec.json.encode(error_body(refusal.message, 429))
     closes = b"close" in headers.get(b"connection", b"").lower()

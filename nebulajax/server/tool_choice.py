@@ -1,5 +1,6 @@
 """Checks a chat's tools, and works out which of them the model may or must call."""
 
+import json
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -10,7 +11,7 @@ from nebulajax.params import StructuredOutputsParams
 from nebulajax.server.schema import ChatBody
 from nebulajax.text.grammar import Form
 
-MAX_TOOLS = 128
+MAX_TOOLS = 2048
 
 
 class _Function(msgspec.Struct):
@@ -42,6 +43,7 @@ class _Asked(msgspec.Struct):
 class Offer(NamedTuple):
     tools: list[Json]  # Those to show the model.
     structure: StructuredOutputsParams | None
+    instruction: str = ""  # What the model must be told, to choose between a call and an answer.
 
 
 def offer_tools(body: ChatBody, tools: list[Json]) -> Offer:
@@ -67,9 +69,26 @@ def offer_tools(body: ChatBody, tools: list[Json]) -> Offer:
     if mode == "required":
         return Offer(tools, Form(**calls, may_repeat=may_repeat))
     is_json = structure and (structure.json is not None or structure.json_object)
-    if mode == "auto" and functions and is_json:
-        return Offer(tools, Form(**vars(structure), **calls, may_repeat=may_repeat))
+    if mode == "auto" and functions and structure and is_json:
+        either = Form(**vars(structure), **calls, may_repeat=may_repeat)
+        return Offer(tools, either, _answer_instruction(structure))
     return Offer(tools, structure)
+
+
+def with_instruction(messages: list[Json], instruction: str) -> list[Json]:
+    """At the end of the system prompt, or as one."""
+    first = messages[0]
+    if first.get("role") in ("system", "developer") and isinstance(first.get("content"), str):
+        return [first | {"content": f"{first['content']}\n\n{instruction}"}, *messages[1:]]
+    return [{"role": "system", "content": instruction}, *messages]
+
+
+def _answer_instruction(structure: StructuredOutputsParams) -> str:
+    if structure.json is None:
+        return "Give your final answer as a JSON object."
+    schema = structure.json
+    text = schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False)
+    return f"Give your final answer as JSON that follows this schema: {text}"
 
 
 def _not_in_tools() -> RequestError:

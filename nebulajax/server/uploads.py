@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from nebulajax.engine.fields import STRUCTURES
 from nebulajax.errors import NebulaError
-from nebulajax.server.backlog import client_of
+from nebulajax.server.gate import client_for
 
 MAX_BODY_BYTES = 16 << 20
 MAX_HELD_BYTES = 96 << 20
@@ -107,7 +107,7 @@ class Uploads:
         """A client first waits behind its own grammars, so another's has few to wait for."""
         if not _is_constrained(raw):
             return [self._turns[size, False]]
-        key, fresh = (client_for(request), size), asyncio.Semaphore(_GRAMMARS_A_CLIENT)
+        key, fresh = (client_for(request).name, size), asyncio.Semaphore(_GRAMMARS_A_CLIENT)
         return [self._clients_turns.setdefault(key, fresh), self._turns[size, True]]
 
     def _add(self, upload: _Upload, chunk: bytes) -> None:
@@ -128,11 +128,6 @@ class Uploads:
     def _forget(self, upload: _Upload) -> None:
         self.held_bytes -= upload.size
         upload.chunks, upload.size = [], 0
-
-
-def client_for(request: Request) -> str:
-    address = request.client.host if request.client else ""
-    return client_of(address, request.headers.get("x-forwarded-for", ""))
 
 
 def _leaving_nothing(work: Callable[[bytes], _ResultT], raw: bytes) -> _ResultT:

@@ -2,16 +2,19 @@
 
 import shutil
 
+import jax
+import jax.numpy as jnp
 import pytest
 
-from nebulajax import ConfigError, RequestError, SamplingParams, vllm_names
+from nebulajax import ConfigError, RequestError, SamplingParams, TokensPrompt, vllm_names
 from nebulajax.config import Config
 from nebulajax.engine.choosing import choose_options
 from nebulajax.hardware.cards import CARDS, GIB, Device
 from nebulajax.hardware.discovery import Machine
 from nebulajax.planning.models import open_models
+from nebulajax.planning.target import open_for_requests
 from tests.support import hf
-from tests.support.engines import greedy, outputs, random_prompt, token_ids
+from tests.support.engines import greedy, outputs, random_prompt, start, token_ids
 from tests.test_layout import ROOT
 
 PROMPT = random_prompt(20)
@@ -119,3 +122,63 @@ def test_the_choice_for_cards(model, card, count, given, expected):
     machine = Machine(free_host_bytes=256 * GIB, devices=devices)
     chosen = choose_options({"model": model, "load_format": "dummy"} | given, machine)
     assert {name: chosen.get(name) for name in expected} == expected
+
+
+def test_vllms_other_ways_to_call(plain):
+    (expected,) = outputs(plain, [PROMPT], greedy(5))
+    prompt = TokensPrompt(prompt_token_ids=PROMPT)
+    (result,) = plain.generate(prompt, greedy(5, detokenize=False), lora_request=None)
+    assert (result.outputs[0].token_ids, result.outputs[0].text) == (expected.token_ids, "")
+    with pytest.raises(RequestError, match="LoRA"):
+        plain.generate(prompt, lora_request=object())
+    with pytest.raises(RequestError, match="detokenize"):
+        SamplingParams(stop="a", detokenize=False)
+
+
+def test_a_prompt_is_truncated_only_if_asked(plain):
+    long = random_prompt(400) + PROMPT
+    (result,) = plain.generate([long], greedy(5, truncate_prompt_tokens=20))
+    assert result.prompt_token_ids == PROMPT
+    (result,) = plain.generate("ab" * 300_000 + "c", greedy(5, truncate_prompt_tokens=-1))
+    assert plain.detokenize(result.prompt_token_ids) == "ab" * 157 + "c"
+    question = [{"role": "user", "content": "a" * 9000}]
+    (result,) = plain.chat(question, greedy(5, truncate_prompt_tokens=30))
+    assert result.prompt_token_ids == plain.tokenize([question[0] | {"content": "a" * 40}])[-30:]
+    with pytest.raises(RequestError, match="shorten it, or raise max_model_len"):
+        plain.generate([long])
+
+
+def test_an_error_suggests_a_longer_context_only_if_the_model_has_one(qwen):
+    tokenizer = open_for_requests(Config(model=str(qwen))).tokenizer
+    assert str(tokenizer.too_long(512, "600 tokens")).endswith("shorten it.")
+
+
+def test_jaxs_arrays_serve_as_token_ids_and_seeds(plain):
+    def sampled(prompts, seed):
+        return token_ids(plain, prompts, SamplingParams(seed=seed, ignore_eos=True))
+
+    expected, array = sampled([PROMPT], 7), jnp.array(PROMPT)
+    for prompts in (array, array[None], [array], list(array), {"prompt_token_ids": array}):
+        assert sampled(prompts, 7) == expected
+    for seed in (jnp.array(7), jax.random.PRNGKey(7), jax.random.key(7)):
+        assert sampled([PROMPT], seed) == expected
+
+
+def test_a_stop_tokens_text_is_kept_if_asked(plain):
+    (semicolon,) = plain.tokenize(";")
+    forced = {"stop_token_ids": [semicolon], "allowed_token_ids": [semicolon]}
+    params = [greedy(5, include_stop_str_in_output=keeps, **forced) for keeps in (True, False)]
+    assert [output.text for output in outputs(plain, [PROMPT] * 2, params)] == [";", ""]
+
+
+def test_the_engines_seed_repeats_a_run_and_its_limits_are_vllms(qwen):
+    options = {"seed": 0, "override_generation_config": {"max_new_tokens": 9}}
+    options |= {"hf_overrides": {"max_model_len": 320}, "max_model_len": None}
+    runs = []
+    for _ in range(2):
+        with start(qwen, **options) as llm:
+            params = SamplingParams(max_tokens=None, ignore_eos=True, n=2)
+            runs.append(token_ids(llm, [PROMPT] * 2, params) + token_ids(llm, [PROMPT], params))
+            assert llm.max_model_len == 320
+    assert runs[0] == runs[1] and len(set(map(tuple, runs[0]))) == 6
+    assert set(map(len, runs[0])) == {9}

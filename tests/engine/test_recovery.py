@@ -12,7 +12,7 @@ import safetensors.torch
 
 from nebulajax import ConfigError, EngineError, SamplingParams
 from nebulajax.engine import host, supervisor
-from tests.support import engines
+from tests.support import engines, hf
 from tests.support.engines import eventually, greedy, outputs, random_prompt, token_ids
 
 PARAMS = SamplingParams(max_tokens=60, seed=3, ignore_eos=True)
@@ -172,3 +172,17 @@ def test_a_start_that_makes_no_progress_fails(qwen, monkeypatch):
     monkeypatch.setattr(supervisor, "_START_STEP_JOBS", 0.01)
     with pytest.raises(EngineError, match="no progress in its start for 3 s"):
         engines.start(qwen)
+
+
+def test_a_worker_never_serves_other_weights_than_the_engine_started_with(qwen, tmp_path, caplog):
+    folder = shutil.copytree(qwen, tmp_path / "model")
+    with engines.start(folder) as llm:
+        expected = token_ids(llm, [random_prompt(50)], PARAMS)
+        hf.save(hf.random_model("qwen3", seed=1), folder)
+        with pytest.raises(ConfigError, match="differ from those that the engine started with"):
+            llm.add_worker("target")
+        os.kill(llm.stats()["workers"][0]["pid"], signal.SIGKILL)
+        eventually(lambda: "model.safetensors has changed" in caplog.text)
+        assert "ready" not in states(llm)
+        shutil.copy(qwen / "model.safetensors", folder)
+        assert token_ids(llm, [random_prompt(50)], PARAMS) == expected

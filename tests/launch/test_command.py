@@ -150,9 +150,9 @@ def test_a_batch_file_is_answered_and_resumed(qwen, tmp_path):
             {"custom_id": name, "method": "POST", "url": "/v1/completions", "body": body}
         )
 
-    def answer(*lines):
+    def answer(*lines, model=qwen, output="out.jsonl"):
         source.write_text("\n\n".join(lines), encoding="utf-16", newline="\r\n")
-        line = f"run-batch --model {qwen} -i in.jsonl -o out.jsonl --served-model-name m"
+        line = f"run-batch --model {model} -i in.jsonl -o {output} --served-model-name m"
         done = run(f"{line} --max-num-seqs 4", tmp_path)
         return done, {e["custom_id"]: e for e in map(json.loads, out.read_text().splitlines())}
 
@@ -168,3 +168,21 @@ def test_a_batch_file_is_answered_and_resumed(qwen, tmp_path):
     done, third = answer(request("good", max_tokens=2))
     assert "It is unchanged" in done.stderr and third == second
     assert "line 3" in answer(request("good"), "{")[0].stderr
+    done, fourth = answer(request("good"), request("bad"), model="random:tiny")
+    assert done.returncode and "not random:tiny" in done.stderr and fourth == second
+    printed = json.loads(answer(request("good"), output="/dev/stdout")[0].stdout)
+    assert printed["response"]["body"]["choices"] == first["good"]["response"]["body"]["choices"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "serve m --api-key first second-secret --port x",
+        "serve --api-key=first -second-secret --no-such-flag",
+        "serve --config tiny --api-key first second/secret",
+        "serve m n --admin_key first second-secret",
+    ],
+)
+def test_no_error_prints_a_key(tmp_path, line):
+    done = run(line, tmp_path)
+    assert done.returncode and "secret" not in done.stderr + done.stdout

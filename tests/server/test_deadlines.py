@@ -1,6 +1,7 @@
 """Clients that stall, against a server in this process whose deadlines are short."""
 
 import contextlib
+import ipaddress
 import json
 import socket
 import threading
@@ -12,11 +13,12 @@ import pytest
 from nebulajax.engine.grammars import Grammars
 from nebulajax.engine.llm import InternalLLM
 from nebulajax.server import connection, uploads
+from nebulajax.server.access import Access
 from nebulajax.server.running import Server, bind
 from tests.support import engines
 from tests.support.engines import eventually
 
-HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
+HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +28,7 @@ def address(qwen):
         contextlib.closing(bind("127.0.0.1", 0)) as port,
     ):
         port.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
-        server = Server(llm, ["m"])
+        server = Server(llm, ["m"], access=Access(proxies=[ipaddress.ip_network("127.0.0.1")]))
         thread = threading.Thread(target=server.run, args=[[port]])
         thread.start()
         eventually(lambda: server.started)
@@ -52,7 +54,7 @@ def call(address, path, body=None):
         (b"", b""),
         (HEAD[:30], b""),
         (HEAD % 9 + b"{", b"408"),
-        (b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n", b"200"),
+        (b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n", b"200"),
         (HEAD % (99 << 20), b"413"),
     ],
 )

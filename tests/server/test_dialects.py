@@ -5,6 +5,10 @@ import json
 import anthropic
 import pytest
 
+from nebulajax.models.built_in import byte_tokenizer
+from nebulajax.server.dialects import messages, responses
+from nebulajax.text.chat.messages import UNSEEN
+from nebulajax.text.chat.prompt import render_chat
 from tests.support.serving import sdk, serving
 
 KEY, ORIGIN = "secret", "https://app.example"
@@ -147,10 +151,8 @@ def test_text_may_follow_a_call_at_once(http, claude, is_streamed):
     reply = message(
         claude, is_streamed, messages=ASKED, tools=tools, max_tokens=99, extra_body=forced
     )
-    assert reply.content[-1].text.endswith("Done.}")
-    assert [e.input for e in reply.content if e.type == "tool_use"] == [{"city": "Oslo"}][
-        :is_streamed
-    ]
+    assert [e.text.strip() for e in reply.content if e.type == "text"] == ["Done.}"]
+    assert [e.input for e in reply.content if e.type == "tool_use"] == [{"city": "Oslo"}]
 
 
 @pytest.mark.parametrize("is_streamed", [False, True])
@@ -258,3 +260,85 @@ def test_only_the_listed_origin_may_call_from_a_page(http, origin):
         http.get("/stats", headers=headers),
     ):
         assert (reply.headers.get("access-control-allow-origin") == origin) == (origin == ORIGIN)
+
+
+def prompt_and_ignored(translate, body):
+    chat = translate(body)
+    variables = {"tools": chat["tools"]}
+    prompt = render_chat(byte_tokenizer().loaded, chat["messages"], variables).text
+    return prompt, {name for name in chat if "." in name}
+
+
+def test_every_block_that_an_agent_sends_back_is_used_or_named(http):
+    def tool(name):
+        return {"name": name, "input_schema": SCHEMA, "defer_loading": True}
+
+    text = [{"type": "text", "text": "FOUND"}]
+    result = [{"type": "tool_reference", "tool_name": "REFERRED"}, {"type": "image", "source": {}}]
+    result += [{"type": "search_result", "title": "T", "source": "S", "content": text}]
+    added = {"type": "tool_definition", "definition": tool("ADDED") | {"description": "NEW"}}
+    turns = [
+        {"role": "user", "content": [{"type": "image", "source": {}}]},
+        {
+            "role": "assistant",
+            "content": [
+                {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}},
+                {"type": "web_search_tool_result", "tool_use_id": "s", "content": []},
+                {"type": "compaction", "content": "SUMMARY"},
+                {"type": "tool_use", "id": "a", "name": "find", "input": {}},
+            ],
+        },
+        {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": "a", "content": result}],
+        },
+        {"role": "system", "content": [{"type": "tool_addition", "tool": added}]},
+        {"role": "system", "content": [{"type": "tool_removal", "tool": {"name": "t0"}}]},
+        {
+            "role": "user",
+            "content": [{"type": "document", "source": {"type": "text", "data": "DOC"}}],
+        },
+    ]
+    tools = [tool(f"t{n}") for n in range(259)] + [{"type": "tool_search_tool_regex", "name": "s"}]
+    prompt, ignored = prompt_and_ignored(messages.as_chat, {"messages": turns, "tools": tools})
+    shown = ("REFERRED", "FOUND", "SUMMARY", "DOC", '"description": "NEW"', '"t258"', UNSEEN)
+    assert [part for part in shown if part not in prompt] == [] and '"t0"' not in prompt
+    hosted = {"messages.server_tool_use", "messages.web_search_tool_result"}
+    assert ignored == hosted | {"tools.tool_search_tool_regex"}
+    plain = {"messages": [turns[0] | {"content": "Hi"}, turns[1], *ASKED], "max_tokens": 1}
+    assert "server_tool_use" in http.post("/v1/messages", json=plain).headers["X-Ignored-Fields"]
+
+
+def test_every_item_that_an_agent_sends_back_is_used_or_named(http):
+    added = [{"type": "function", "name": "ADDED"}, {"type": "file_search"}]
+    items = [
+        {"type": "additional_tools", "role": "developer", "tools": added},
+        {"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]},
+        {"type": "web_search_call", "id": "w", "status": "completed"},
+        {"type": "item_reference", "id": "r"},
+        {"id": "r2"},
+        {"type": "reasoning", "summary": [], "encrypted_content": "x"},
+        {"type": "local_shell_call", "call_id": "c", "action": {"command": ["COMMAND"]}},
+        {"type": "local_shell_call_output", "id": "c", "output": "OUTPUT"},
+        {"role": "assistant", "content": [{"type": "refusal", "refusal": "REFUSAL"}]},
+        *ASKED,
+    ]
+    prompt, ignored = prompt_and_ignored(responses.as_chat, {"input": items})
+    shown = ("ADDED", "COMMAND", "OUTPUT", "REFUSAL", UNSEEN)
+    assert [part for part in shown if part not in prompt] == []
+    assert ignored == {"tools.file_search", "input.web_search_call", "input.item_reference"}
+    body = {"input": items[2:5] + ASKED, "reasoning": {"effort": "high"}, "max_output_tokens": 1}
+    header = http.post("/v1/responses", json=body).headers["X-Ignored-Fields"]
+    assert header == "input.web_search_call, input.item_reference, reasoning_effort"
+
+
+def test_a_cut_off_call_in_a_whole_message_has_just_its_finished_arguments(claude):
+    said = '<tool_call>{"name": "weather", "arguments": {"days": 3, "city": "Oslo"}}</tool_call>'
+    options = {"tools": [{"name": "weather", "input_schema": SCHEMA}], "messages": ASKED}
+    options |= {"max_tokens": said.index("lo"), "extra_body": {"guided_choice": [said]}}
+    for is_streamed in (False, True):
+        reply = message(claude, is_streamed, **options)
+        assert (reply.stop_reason, [e.input for e in reply.content]) == (
+            "max_tokens",
+            [{"days": 3}],
+        )

@@ -256,7 +256,8 @@ def test_a_client_that_stops_reading_holds_up_no_other(http):
     with socket.socket() as stalled:
         stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         stalled.connect((http.base_url.host, http.base_url.port))
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(raw)}\r\n\r\n"
+        head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
+        head += f"Content-Length: {len(raw)}\r\n\r\n"
         stalled.sendall((head + raw).encode())
         eventually(lambda: http.get("/stats").json()["generated_tokens"] == before + 24 * 300)
         assert chat(http, extra_body=saying("Still here")).message.content == "Still here"
@@ -316,3 +317,39 @@ def test_no_body_gets_a_500_or_harms_another_request(http):
         sending.result()
     assert min(statuses.count(200), statuses.count(400)) > 40
     assert http.get("/stats").json()["compiles_after_warmup"] == 0
+
+
+def test_a_call_that_a_limit_cuts_off_is_unfinished_whole_as_in_a_stream(http):
+    said = saying('<tool_call>{"name": "sun", "arguments": {"city": "Oslo"}}</tool_call>')
+    choice = chat(http, tools=TOOLS, extra_body=said, max_tokens=52)
+    assert (choice.finish_reason, choice.message.content) == ("length", None)
+    assert choice.message.tool_calls[0].function.arguments == '{"city": "Os'
+
+
+@pytest.mark.parametrize(("prose_bias", "calls"), [(60, False), (40, True)])
+def test_whether_to_call_or_answer_is_the_models_unmasked_choice(http, prose_bias, calls):
+    opener, prose = byte_tokenizer().encode("<W", 9)
+    form = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
+    biases = {TOOL_CALL: 50, prose: prose_bias, opener: -100, THINK: -100}
+    options = {"temperature": 0, "parallel_tool_calls": False, "logit_bias": biases}
+    message = chat(http, tools=TOOLS[1:], response_format=form, **options).message
+    assert bool(message.tool_calls) == calls
+    if not calls:
+        jsonschema.validate(json.loads(message.content), CITY)
+
+
+def test_the_answers_schema_is_shown_where_the_model_may_also_call(http):
+    form = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
+    body = {"messages": HELLO, "tools": TOOLS[1:], "response_format": form, "max_tokens": 1}
+    reply = http.post("/v1/chat/completions", json=body | {"return_token_ids": True}).json()
+    prompt = http.post("/detokenize", json={"tokens": reply["prompt_token_ids"]}).json()["prompt"]
+    assert json.dumps(CITY) in prompt
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_offsets_stay_inside_a_text_that_a_stop_string_cuts(http, is_streamed):
+    options = {"prompt": "a", "logprobs": 0, "stop": "END", "extra_body": saying("xEyENDz")}
+    reply = sdk(http).completions.create(model="m", stream=is_streamed, **options)
+    choices = [chunk.choices[0] for chunk in (reply if is_streamed else [reply])]
+    assert "".join(choice.text for choice in choices) == "xEy"
+    assert [at for choice in choices for at in choice.logprobs.text_offset] == [0, 1, 2, 3, 3, 3]

@@ -148,12 +148,7 @@ def test_a_stream_is_data_lines_that_end_in_done(http):
             400,
             "thinking_token",
         ),
-        (
-            "chat/completions",
-            {"messages": HELLO, "reasoning_effort": "low"},
-            400,
-            "no reasoning_eff",
-        ),
+        ("completions", {"prompt": [1] * 300, "min_tokens": 21, "max_tokens": 99}, 400, "21 more"),
         ("chat/completions", {"messages": HELLO, "documents": [{"a": "b"}]}, 400, "no documents"),
         ("completions", b" " * (17 << 20), 413, "16 MiB"),
         ("completions", {}, 400, "prompt"),
@@ -172,7 +167,7 @@ def test_a_stream_is_data_lines_that_end_in_done(http):
         ("completions", {"prompt": "a", "guided_json": {"const": "x" * (1 << 17)}}, 400, "128 KiB"),
         ("completions", b'{"prompt": "]]", "x": ' + b"[" * 64 + b"]" * 64 + b"}", 400, "64 deep"),
         ("chat/completions", {"messages": HELLO, "tool_choice": "required"}, 400, "not in tools"),
-        ("chat/completions", {"messages": HELLO, "tools": [{}] * 129}, 400, "128 tools"),
+        ("chat/completions", {"messages": HELLO, "tools": [{}] * 2049}, 400, "2048 tools"),
         ("chat/completions", {"messages": HELLO * 4097}, 400, "4096 messages"),
         ("completions", {"prompt": "a", "model": "gpt-4"}, 404, "gpt-4"),
         ("chat/completions", {"messages": []}, 400, "one or more messages"),
@@ -245,7 +240,8 @@ def test_a_client_that_leaves_frees_its_requests_queued_or_running(http, stream)
     )
     before = http.get("/stats").json()["generated_tokens"]
     with socket.create_connection((http.base_url.host, http.base_url.port)) as connection:
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+        head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
+        head += f"Content-Length: {len(body)}\r\n\r\n"
         connection.sendall((head + body).encode())
         eventually(lambda: http.get("/stats").json()["queued_requests"] > 0)
     eventually(lambda: not http.get("/stats").json()["host_pages_in_use"])
@@ -254,10 +250,10 @@ def test_a_client_that_leaves_frees_its_requests_queued_or_running(http, stream)
     assert stats["generated_tokens"] - before < 1024 * 300 / 4
 
 
-def test_the_key_guards_all_but_health_and_sigterm_lets_open_requests_finish(qwen):
+def test_the_key_guards_all_but_health_and_metrics_and_sigterm_lets_open_requests_finish(qwen):
     with serving(qwen, api_key="sesame", served_model_name="mine,alias") as (http, process):
-        assert http.get("/health").status_code == 200
-        for path in ("/v1/models", "/stats", "/metrics", "/tokenizer_info", "/nowhere", "/health/"):
+        assert http.get("/health").status_code == http.get("/metrics").status_code == 200
+        for path in ("/v1/models", "/stats", "/tokenizer_info", "/nowhere", "/health/"):
             assert http.get(path, headers={"Authorization": "Bearer sesam"}).status_code == 401
         with pytest.raises(openai.AuthenticationError):
             sdk(http).completions.create(model="mine", prompt="Hi")
@@ -295,7 +291,7 @@ def test_with_every_target_dead_health_is_503_and_streams_wait_for_one(http, qwe
 
 def test_endless_headers_are_refused(http):
     with socket.create_connection((http.base_url.host, http.base_url.port), 20) as connection:
-        connection.sendall(b"GET /health HTTP/1.1\r\nHost: x\r\nLong: " + b"x" * 20_000)
+        connection.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\nLong: " + b"x" * 20_000)
         assert connection.recv(12) == b"HTTP/1.1 400"
 
 
@@ -323,7 +319,7 @@ def test_a_full_queue_a_deadline_and_resizing(qwen):
         refusal = http.post("/v1/completions", json=body)
         assert refusal.status_code == 429 and int(refusal.headers["Retry-After"]) >= 1
         with socket.create_connection((http.base_url.host, http.base_url.port), 20) as connection:
-            head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 2\r\n"
+            head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n"
             for key, status in [
                 (b"user", 429),
                 (b"user", 429),
@@ -361,7 +357,7 @@ def test_ctrl_c_ends_open_streams_the_server_and_its_workers(qwen):
         stream = sdk(http).completions.create(model=str(qwen), prompt="Hi", **options)
         next(stream)
         stalled = socket.create_connection((http.base_url.host, http.base_url.port))
-        stalled.sendall(b"POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
+        stalled.sendall(b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
         http.get("/health")
         process.send_signal(signal.SIGINT)
         with pytest.raises(openai.APIError, match="closed"):

@@ -12,12 +12,13 @@ from tests.support import engines
 
 
 @contextlib.contextmanager
-def serving(model, **options):
+def serving(model, *more_flags, **options):
     """Gives a client and the process, whose `log` is all that it has printed."""
     options = (
         engines.SMALL | {"model": model, "draft_model": model, "depth": 5, "port": 0} | options
     )
     command = [sys.executable, "-m", "launch.serve", *(f"--{k}={v}" for k, v in options.items())]
+    command += more_flags
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as process:
         process.log = Path(log.name).read_text
         try:

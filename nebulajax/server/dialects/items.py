@@ -12,9 +12,6 @@ from nebulajax.server.replies import ChatReply
 
 Events = Iterator[Json]
 
-# An agent's tool may return one unasked, and a refusal would end its whole session.
-UNSEEN = "[An image or a file, which this model cannot read.]"
-
 
 @dataclasses.dataclass
 class Item:

@@ -1,12 +1,16 @@
 """Anthropic's `/v1/messages`."""
 
+import contextlib
+import json
 import re
 from typing import Any, Literal
 
 import msgspec
 
 from nebulajax.engine.fields import Json, convert
-from nebulajax.server.dialects.items import UNSEEN, Events, Item, ItemReply, call_of, refuse
+from nebulajax.server.dialects.items import Events, Item, ItemReply, call_of, refuse
+from nebulajax.server.dialects.message_blocks import PlainBlocks
+from nebulajax.text.arguments import is_json
 
 # Claude Code's first line differs in each request, and so would spoil the prefix cache.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -20,30 +24,21 @@ class _Thinking(msgspec.Struct, tag="thinking"):
     thinking: str
 
 
-class _Redacted(msgspec.Struct, tag="redacted_thinking"):
-    """Only its maker could read it."""
-
-
 class _ToolUse(msgspec.Struct, tag="tool_use"):
     id: str
     name: str
     input: Json
 
 
-class _Returned(msgspec.Struct):
-    type: Literal["image", "document", "text"]
-    text: str = UNSEEN
-
-
 class _ToolResult(msgspec.Struct, tag="tool_result"):
     tool_use_id: str
-    content: str | list[_Returned] | None = None
+    content: str | list[_Text] | None = None
     is_error: bool | None = None
 
 
 class _Turn(msgspec.Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_Text | _Thinking | _Redacted | _ToolUse | _ToolResult]
+    content: str | list[_Text | _Thinking | _ToolUse | _ToolResult]
 
 
 class _Tool(msgspec.Struct):
@@ -86,8 +81,10 @@ class _Body(msgspec.Struct):
 
 def as_chat(given: Json) -> Json:
     """Any other field passes through, to be used or named as ignored."""
-    body = convert(given, _Body)
+    plain = PlainBlocks(given.get("messages"), given.get("tools", []))
+    body = convert(given | {"messages": plain.turns, "tools": plain.tools}, _Body)
     fields = {name: each for name, each in given.items() if name not in _Body.__struct_fields__}
+    fields |= dict.fromkeys(plain.passed_over, True)
     refuse(fields, mcp_servers=([],), container=())
     system = _BILLING.sub("", _joined(body.system))
     turns = [{"role": "system", "content": system}] * bool(system)
@@ -118,7 +115,7 @@ def as_chat(given: Json) -> Json:
 
 def _joined(content: str | list[Any] | None) -> str:
     if isinstance(content, list):
-        return "\n".join(each.text for each in content if isinstance(each, _Text | _Returned))
+        return "\n".join(each.text for each in content if isinstance(each, _Text))
     return content or ""
 
 
@@ -201,8 +198,21 @@ class MessagesReply(ItemReply):
 
 def _block(item: Item) -> Json:
     if item.kind == "call":
-        arguments = msgspec.Raw(item.text or "{}")
+        arguments = msgspec.Raw(item.text if is_json(item.text) else _finished_part(item.text))
         return {"type": "tool_use", "id": item.call_id, "name": item.name, "input": arguments}
     if item.kind == "reasoning":
         return {"type": "thinking", "thinking": item.text, "signature": ""}
     return {"type": "text", "text": item.text}
+
+
+def _finished_part(arguments: str) -> str:
+    """Of arguments that a limit cut off: an object of those that are complete."""
+    decode, end = json.JSONDecoder().raw_decode, 1
+    with contextlib.suppress(ValueError):
+        while True:
+            _, after_key = decode(arguments, arguments.index('"', end))
+            _, after_value = decode(arguments, after_key + len(": "))
+            if after_value == len(arguments):  # A number may have gone on.
+                break
+            end = after_value
+    return "{" + arguments[1:end] + "}"

@@ -6,7 +6,8 @@ import msgspec
 
 from nebulajax.engine.fields import Json, convert
 from nebulajax.errors import RequestError
-from nebulajax.server.dialects.items import UNSEEN, Events, Item, ItemReply, call_of, refuse
+from nebulajax.server.dialects.items import Events, Item, ItemReply, call_of, refuse
+from nebulajax.server.dialects.response_items import PlainItems
 from nebulajax.server.dialects.response_tools import (
     Tool,
     as_functions,
@@ -64,14 +65,9 @@ class _CustomCall(msgspec.Struct, tag="custom_tool_call"):
         return {"input": self.input}
 
 
-class _Returned(msgspec.Struct):
-    type: Literal["input_text", "output_text", "text", "input_image", "input_file"]
-    text: str = UNSEEN
-
-
 class _CallOutput(msgspec.Struct, tag="function_call_output"):
-    call_id: str
-    output: str | list[_Returned]
+    output: str | list[_Part] | None = None
+    call_id: str | None = None
 
 
 class _CustomOutput(_CallOutput, tag="custom_tool_call_output"):
@@ -112,11 +108,8 @@ def as_chat(given: Json) -> Json:
     if given.keys() & {"previous_response_id", "conversation"}:
         message = "No response is stored here; send the earlier items in input."
         raise RequestError(message, "previous_response_id")
-    items = given.get("input")
-    items = [{"role": "user", "content": items}] if isinstance(items, str) else items
-    if isinstance(items, list):
-        items = [{"type": "message", **each} if isinstance(each, dict) else each for each in items]
-    body = convert(given | {"input": items}, _Body)
+    plain = PlainItems(given)
+    body = convert(given | {"input": plain.items, "tools": plain.tools}, _Body)
     fields = {name: each for name, each in given.items() if name not in _Body.__struct_fields__}
     refuse(fields, background=(False,), prompt=(), truncation=("disabled",), top_logprobs=(0,))
     turns: list[Json] = [{"role": "system", "content": body.instructions}] * bool(body.instructions)
@@ -129,6 +122,7 @@ def as_chat(given: Json) -> Json:
         choice = {"type": kind, kind: allowed if choice.tools else {"name": choice.name}}
     fields |= {"messages": turns, "tools": as_functions(body.tools), "tool_choice": choice}
     fields |= {f"tools.{kind}": True for kind in hosted(body.tools)}
+    fields |= dict.fromkeys(plain.passed_over, True)
     own: Json = {
         "max_completion_tokens": body.max_output_tokens,
         "response_format": body.text and body.text.format,
@@ -137,7 +131,7 @@ def as_chat(given: Json) -> Json:
     return fields | {name: each for name, each in own.items() if each is not None}
 
 
-def _joined(content: str | list[_Part] | list[_Returned] | None) -> str:
+def _joined(content: str | list[_Part] | None) -> str:
     return "\n".join(each.text for each in content) if isinstance(content, list) else content or ""
 
 
@@ -149,7 +143,7 @@ def _add(turns: list[Json], item: _Item) -> None:
         )
     elif isinstance(item, _Message) and item.role != "assistant":
         turns.append({"role": item.role, "content": _joined(item.content)})
-    else:
+    elif not isinstance(item, _Reasoning) or item.content or item.summary:
         if not turns or turns[-1]["role"] != "assistant":
             turns.append({"role": "assistant", "content": ""})
         turn = turns[-1]
@@ -166,7 +160,7 @@ def _add(turns: list[Json], item: _Item) -> None:
 class ResponsesReply(ItemReply):
     def __init__(self, *arguments: Any, tools: list[Json], given: Json) -> None:
         super().__init__(*arguments, tools=tools, given=given)
-        self._offered = offered(msgspec.convert(given.get("tools", []), list[Tool]))
+        self._offered = offered(msgspec.convert(PlainItems(given).tools, list[Tool]))
 
     def _begin(self) -> Events:
         for kind in ("created", "in_progress"):
