@@ -109,13 +109,19 @@ def resume(
             return
         file = stack.enter_context(locked(path))
         keys, has_failures, whole_bytes = _stored_keys(file, path, entries, run)
-        _check_keys(keys, prompts, settings, path)
+        outdated = _check_keys(keys, prompts, settings, path)
         try:
             file.truncate(whole_bytes)
         except OSError as error:
             raise cannot_write(path, error) from None
-        if has_failures:
-            file = stack.enter_context(tidied(path, file, _is_answer))
+        if outdated:
+            _set_aside(outdated, file, path)
+            keys[list(outdated)] = 0
+        if has_failures or outdated:
+            dropped = {None, *outdated}
+            file = stack.enter_context(
+                tidied(path, file, lambda line: _index_of(line) not in dropped)
+            )
         yield file, keys[:, 1] != 0
 
 
@@ -139,8 +145,10 @@ def tidied(path: Path, old: BinaryIO, is_kept: Callable[[bytes], bool]) -> Itera
         yield file
 
 
-def _is_answer(line: bytes) -> bool:
-    return (record := _parse(line)) is not None and not record.error
+def _index_of(line: bytes) -> int | None:
+    """None unless it is an answer."""
+    record = _parse(line)
+    return None if record is None or record.error else record.index
 
 
 def cannot_write(path: Path | None, error: OSError) -> ConfigError:
@@ -150,21 +158,32 @@ def cannot_write(path: Path | None, error: OSError) -> ConfigError:
     )
 
 
-def _check_keys(stored: np.ndarray, prompts: PromptFile, settings: str, path: Path) -> None:
-    outdated = 0
-    for (key, writer), entry in zip(stored, prompts, strict=False):
+def _check_keys(stored: np.ndarray, prompts: PromptFile, settings: str, path: Path) -> set[int]:
+    """Returns the entries that an earlier release answered without heeding all that they say."""
+    outdated = set()
+    for index, ((key, writer), entry) in enumerate(zip(stored, prompts, strict=False)):
         if writer and key != int(key_of(entry, settings), 16):
             earlier = _earlier_keys(entry, settings, is_from_the_first=writer == _Writer.FIRST)
             if writer == _Writer.CURRENT or f"{key:014x}" not in earlier:
                 raise foreign(path, f"another prompt or settings than line {entry.line}'s")
-            outdated += 1
-    if outdated:
-        _log.warning(
-            "%d results in %s are from a version that ignored their rows' settings or outer "
-            "spaces. They are kept; delete their lines to have them answered again.",
-            outdated,
-            path,
-        )
+            outdated.add(index)
+    return outdated
+
+
+def _set_aside(outdated: set[int], file: BinaryIO, path: Path) -> None:
+    aside = path.with_name(f"{path.name}.outdated")
+    file.seek(0)
+    try:
+        with aside.open("ab") as kept:
+            kept.writelines(line for line in file if _index_of(line) in outdated)
+    except OSError as error:
+        raise cannot_write(aside, error) from None
+    _log.warning(
+        "%d results are from a version that ignored their rows' settings or outer spaces. They "
+        "have moved to %s, and are answered again.",
+        len(outdated),
+        aside,
+    )
 
 
 def is_a_stream(path: Path) -> bool:

@@ -136,7 +136,8 @@ def _text(folder: Folder, spec: ModelSpec, config: Any = None) -> tuple[Tokenize
     folder.fetch("generation_config.json", *TOKENIZER_FILES)
     # Models that also see have had their template in a file of the processor's.
     template = folder.read_json("chat_template.json", optional=True).get("chat_template")
-    tokenizer = read_tokenizer(folder.path, config, template)
+    names_its_class = "tokenizer_class" in folder.read_json("tokenizer_config.json", optional=True)
+    tokenizer = read_tokenizer(folder.path, config, template, names_its_class=names_its_class)
     generation = folder.read_json("generation_config.json", optional=True)
     return tokenizer, _endings(spec, {"eos_token_id": tokenizer.loaded.eos_token_id}, generation)
 

@@ -176,6 +176,8 @@ class _Routes:
         stream = self._llm.open_chat(chat.prompt_for(self._llm, params), params)
         reply = make_reply(*self._reply_arguments(body, stream), tools=chat.tools)
         unused = chat.unused_fields(self._target.tokenizer)
+        if not structure and any(tool["function"].get("strict") for tool in chat.tools):
+            fields |= {"tools.strict": True}  # Only a grammar could hold a call to its schema.
         return _Opened(body, stream, reply, _ignored(fields, body, chat, unused=unused))
 
     def tokenize(self, fields: Json) -> Json:

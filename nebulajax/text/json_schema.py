@@ -18,6 +18,8 @@ _PARTS = ("allOf", *_CHOICES)
 _VALUES = ("items", "prefixItems", "additionalItems", "additionalProperties")
 _ON_OTHER_KEYS = {"additionalProperties", "patternProperties", "unevaluatedProperties"}
 _ON_OTHER_KEYS |= {"propertyNames", "minProperties", "const", "enum"}
+# zod spells out an email, a duration and a host name once more, in a way that llguidance lacks.
+_ZODS_PATTERNS = (r"^(?!\.)(?!.*\.\.)", r"^P(?:(\d+W)|(?!.*W)", "^(?=.{1,253}")
 _LOOKAROUND = re.compile(r"\(\?<?[=!]")
 
 
@@ -75,7 +77,7 @@ class _Restater:
             ]
         if own.get("format") not in tuple(_FORMATS):
             own.pop("format", None)
-        elif _looks_around(own):  # zod spells its formats out once more.
+        elif str(own.get("pattern")).startswith(_ZODS_PATTERNS):
             del own["pattern"]
         if own.get("uniqueItems") is False:
             del own["uniqueItems"]

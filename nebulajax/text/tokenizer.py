@@ -130,13 +130,17 @@ def _with_granites_name(variables: Mapping[str, Any]) -> dict[str, Any]:
     return {**other, **variables}
 
 
-def read_tokenizer(folder: Path, config: Any, spare_template: str | None = None) -> Tokenizer:
+def read_tokenizer(
+    folder: Path, config: Any, spare_template: str | None, *, names_its_class: bool
+) -> Tokenizer:
     """`config` is transformers' own. No code from the folder is run."""
     auto, remedy = load_transformers().AutoTokenizer, "save its tokenizer.json beside the weights"
     try:
         # Where mistral-common is installed, transformers would take it, and it has no template.
         options = {"trust_remote_code": False, "mistral_format": False}
         loaded = auto.from_pretrained(folder, config=config, **options)
+        if not names_its_class and (folder / "tokenizer.json").exists():
+            loaded = _as_its_file_has_it(folder, loaded)
         loaded.chat_template = loaded.chat_template or spare_template
         if (folder / _TEKKEN).exists() and not (folder / "tokenizer.json").exists():
             loaded = _from_tekken(folder / _TEKKEN, loaded.chat_template)
@@ -146,6 +150,16 @@ def read_tokenizer(folder: Path, config: Any, spare_template: str | None = None)
     if tokenizer.backend.get_vocab_size() <= len(tokenizer.loaded.added_tokens_decoder):
         raise ConfigError(f"it has no tokenizer; {remedy}")
     return tokenizer
+
+
+def _as_its_file_has_it(folder: Path, usual: Any) -> Any:
+    """Transformers would take the family's `usual` class, which may split a text otherwise."""
+    loaded = load_transformers().PreTrainedTokenizerFast.from_pretrained(folder)
+    for name in ("bos_token", "eos_token"):
+        token = getattr(usual, name)
+        if not getattr(loaded, name) and token in loaded.get_added_vocab():
+            setattr(loaded, name, token)
+    return loaded
 
 
 def _from_tekken(path: Path, template: str | None) -> Any:

@@ -102,7 +102,9 @@ def test_rows_bring_their_settings_and_a_full_disk_loses_nothing(qwen, tmp_path)
     assert "max_tokens" in bad["error"] and "best_of is not implemented" in lacking["error"]
 
 
-def test_a_changed_row_is_refused_but_the_first_releases_result_is_kept(tmp_path, caplog):
+def test_a_changed_row_is_refused_but_one_that_a_release_misread_is_answered_again(
+    tmp_path, caplog
+):
     (tmp_path / "p.csv").write_text('prompt,seed\n" a",5')
     stored = {"version": 1, "index": 0, "key": results.key_of(Entry(line=2, prompt="a"), "")}
 
@@ -116,7 +118,9 @@ def test_a_changed_row_is_refused_but_the_first_releases_result_is_kept(tmp_path
         ):
             return list(done)
 
-    assert resumed(stored) == [True] and "ignored their rows' settings" in caplog.text
+    assert resumed(stored) == [False] and "ignored their rows' settings" in caplog.text
+    assert json.loads((tmp_path / "out.outdated").read_text()) == stored
+    assert not (tmp_path / "out").read_text()
     with pytest.raises(ConfigError, match="another prompt or settings"):
         resumed(stored | {"settings": {}})
 

@@ -141,3 +141,8 @@ def test_a_union_whose_tags_have_defaults_allows_what_pydantic_reads(value):
     except pydantic.ValidationError:
         is_valid = False
     assert allows(of(Pet), value) == is_valid
+
+
+def test_a_pattern_of_the_users_own_is_never_left_out():
+    with pytest.raises(RequestError, match="cannot be used"):
+        allows({"type": "string", "format": "email", "pattern": "^(?!admin)"}, "admin@a.org")

@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 import sentencepiece
+import tokenizers
 import transformers
 
 from nebulajax import RequestError
@@ -185,3 +186,11 @@ def test_mistrals_own_file_alone_gives_its_ids_with_a_bos(tmp_path):
     assert model.tokenizer.encode("hello", 99) == [1, *hello] and 2 in model.eos_token_ids
     question = [{"role": "user", "content": "hello"}]
     assert model.tokenizer.encode_chat(question, {}, 99) == [1, 3, *hello]
+
+
+def test_with_no_class_named_a_text_is_split_as_tokenizer_json_says(tmp_path):
+    """Llama's usual class would take these for SentencePiece's."""
+    hf.save(hf.random_model("llama"), tmp_path)
+    (tmp_path / "tokenizer_config.json").unlink()
+    expected = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(TEXT).ids
+    assert open_checkpoint(str(tmp_path)).tokenizer.encode(TEXT, 999) == expected
