@@ -13,6 +13,8 @@ from absl import flags
 from nebulajax import ConfigError, vllm_names
 
 _KEY_FLAG = re.compile(r"--?(api|admin)[-_]key(?:=(.*))?", re.DOTALL)
+_MODEL_NAME = re.compile(r"[\w.~-]*/[\w./@:-]+|random:.*|.*\.gguf")
+_SHORTEST_DASHED_KEY = 8
 
 
 def normalize(arguments: Sequence[str], *, takes_model: bool) -> list[str]:
@@ -59,39 +61,43 @@ def _take_keys(arguments: Sequence[str], *, takes_model: bool) -> tuple[list[str
 
     They go first, so that no error can quote one.
     """
-    others: list[str] = []
-    keys: dict[str, list[str]] = {}
-    taking, is_first = None, False
-    for word in arguments:
-        if found := _KEY_FLAG.fullmatch(word):
-            taking = keys.setdefault(f"{found[1]}_key", [])
-            is_first = found[2] is None
-            taking += [] if is_first else [found[2]]
-        elif taking is not None and (is_first or not _is_a_flag(word)):
-            if takes_model and not is_first and _may_be_the_model(word, arguments):
-                raise ConfigError(
-                    "A word after a key may be the model or another key. Name the model first, or "
-                    "repeat the flag for each key."
-                )
-            taking.append(word)
-            is_first = False
-        else:
+    rest, others, keys = list(arguments), list[str](), dict[str, list[str]]()
+    starts_with_flag = any(word.startswith("-") for word in arguments[:1])
+    lacks_model = takes_model and starts_with_flag and not _names(arguments, "model")
+    while rest:
+        if not (found := _KEY_FLAG.fullmatch(word := rest.pop(0))):
             others.append(word)
-            taking = None
+            continue
+        given = [] if found[2] is None else [found[2]]
+        while rest and not _is_a_flag(rest[0], is_first=not given):
+            given.append(rest.pop(0))
+        if lacks_model and given[1:] and (found[2] or _is_the_model(given[-1], arguments)):
+            others.append(given.pop())
+        keys.setdefault(f"{found[1]}_key", []).extend(given or [""])
     return others, [f"--{name}=" + "\n".join(given) for name, given in keys.items()]
 
 
-def _is_a_flag(word: str) -> bool:
+def _is_a_flag(word: str, *, is_first: bool) -> bool:
     """A random key may begin with a dash too."""
-    name = word.lstrip("-").partition("=")[0].replace("-", "_")
+    name = re.split("[=.]", word.lstrip("-"))[0].replace("-", "_")
     is_known = name in flags.FLAGS or name in vllm_names.NAMES or name in vllm_names.SHORT_FLAGS
-    return word.startswith("--") or (word.startswith("-") and is_known)
+    looks_like_one = word.startswith("--") or len(name) < _SHORTEST_DASHED_KEY
+    return word.startswith("-") and (is_known or (looks_like_one and not is_first))
 
 
-def _may_be_the_model(word: str, arguments: Sequence[str]) -> bool:
-    is_named = not arguments[0].startswith("-")
-    is_named |= any(re.fullmatch("--?model(=.*)?", other) for other in arguments)
-    return not is_named and (os.path.exists(word) or bool(re.search(r"/|^random:|\.gguf$", word)))
+def _is_the_model(word: str, arguments: Sequence[str]) -> bool:
+    """Of the last word after a key, where no model is named. If in doubt, it refuses."""
+    looks_like_one = os.path.exists(word) or bool(_MODEL_NAME.fullmatch(word))
+    if looks_like_one == _names(arguments, "config"):
+        raise ConfigError(
+            "A word after a key may be the model or another key. Name the model first, or repeat "
+            "the flag for each key."
+        )
+    return looks_like_one
+
+
+def _names(arguments: Sequence[str], flag: str) -> bool:
+    return any(re.fullmatch(f"--?{flag}(=.*)?", word) for word in arguments)
 
 
 def _set_within(options: dict[str, Any], path: list[str], text: str) -> None:

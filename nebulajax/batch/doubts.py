@@ -10,6 +10,7 @@ from nebulajax.params import MAX_SAMPLES
 _log = logging.getLogger(__name__)
 
 _MOST_NAMED = 20
+_MOSTLY = 0.7
 
 
 def announce_settings(file: PromptFile, *, are_confirmed: bool) -> None:
@@ -32,11 +33,13 @@ def announce_settings(file: PromptFile, *, are_confirmed: bool) -> None:
 
 
 def _n_numbers_the_rows(file: PromptFile) -> bool:
-    """Whether no two rows share an `n`, and it either counts on or stands first."""
+    """Whether its `n` mostly counts on, or mostly differs from row to row and stands first."""
     entries = [entry for entry in itertools.islice(file, MAX_SAMPLES + 1) if not entry.error]
-    values = [entry.settings.get("n") for entry in entries]
-    numbers = [value for value in values if isinstance(value, int)]
-    if len(values) < 2 or len(set(numbers)) < len(values):
+    numbers = [n for entry in entries if isinstance(n := entry.settings.get("n"), int)]
+    steps = [abs(later - earlier) for earlier, later in itertools.pairwise(numbers)]
+    if not steps or len(numbers) < _MOSTLY * len(entries):
         return False
-    counts_on = len(numbers) > 2 and numbers in (sorted(numbers), sorted(numbers, reverse=True))
-    return counts_on or entries[0].first_column.strip().casefold() == "n"
+    is_first = any(entry.first_column.strip().casefold() == "n" for entry in entries)
+    is_distinct = len(set(numbers)) >= _MOSTLY * len(numbers)
+    counts_on = len(set(numbers)) > 2 and steps.count(1) > len(steps) / 2
+    return counts_on or (is_distinct and (is_first or len(numbers) > 3))

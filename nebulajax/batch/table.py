@@ -9,6 +9,7 @@ from typing import NamedTuple, TextIO
 from nebulajax.batch.json_stream import MAX_ENTRY_CHARACTERS
 
 _HEADER_LINES = 30  # How far down it may be.
+_ID_NAMES = {"id", "custom_id", "no", "no.", "nr", "#", "n", "index", "number", "row"}
 
 
 class TableHeader(NamedTuple):
@@ -43,20 +44,26 @@ def find_header(lines: list[str], wanted: tuple[str, ...]) -> TableHeader | None
 
 def _is_a_title(first: TableHeader, second: TableHeader, lines: list[str]) -> bool:
     """Whether `first` only repeats the name of a column that the true header, below it, has."""
+    between = [line for line in lines[first.line + 1 : second.line] if line.strip()]
+    below = [line for line in lines[second.line + 1 :] if line.strip()]
+    is_in_a_quoted_cell = "".join(between).count('"') % 2
     filled, filled_below = (sum(map(bool, header.names)) for header in (first, second))
-    between = [_cells(line, second.separator) for line in lines[first.line + 1 : second.line]]
-    if second.line <= first.line or any(sum(map(bool, cells)) >= filled_below for cells in between):
+    if second.line < first.line or is_in_a_quoted_cell or filled_below < 2 or not below:
         return False
-    if filled >= filled_below or any(re.search(r"^\d+$|[?!.]$", name) for name in second.names):
+    if second.names == first.names:  # Files that were joined.
         return False
-    if filled == 1 and not re.search(r"[,;] ", lines[second.line]):
+    has_an_id = bool({*map(plain, second.names)} & _ID_NAMES)
+    if len(first.names) == 1:  # Or it heads the only column, whose prompts may have commas.
+        is_a_table = len(_cells(below[0], second.separator)) == len(second.names)
+        return is_a_table and (has_an_id or not (between or ", " in lines[second.line]))
+    if filled == 1:
         return True
-    if filled == 1 and len(first.names) == 1 and second.line > first.line + 1:
-        return False  # A prompt, in a file with one column.
-    raise ValueError(
-        f"lines {first.line + 1} and {second.line + 1} both look like its header; delete the one "
-        "that is a title, or quote the cell that is a prompt"
-    )
+    if has_an_id or (filled < filled_below and not between):
+        raise ValueError(
+            f"lines {first.line + 1} and {second.line + 1} both look like its header; delete the "
+            "one that is a title"
+        )
+    return False
 
 
 def _cells(line: str, separator: str) -> list[str]:

@@ -17,8 +17,13 @@ from nebulajax.models.formats.gguf import config as gguf_config
 from nebulajax.models.formats.gguf import tensors as gguf_tensors
 from nebulajax.models.formats.gguf import tokenizer as gguf_tokenizer
 from nebulajax.models.gguf_files import HubFiles, LocalFiles, find_gguf
-from nebulajax.models.inventory import declared_schemes, describe_weights, find_weights
-from nebulajax.models.methods.declaration import quantization_of
+from nebulajax.models.inventory import (
+    declared_schemes,
+    describe_weights,
+    find_weights,
+    has_quantized_tensors,
+)
+from nebulajax.models.methods.declaration import quantization_beside, quantization_of
 from nebulajax.models.spec import ModelSpec, is_delicate
 from nebulajax.models.weights import Weights
 from nebulajax.text.grammar import Vocabulary
@@ -120,14 +125,17 @@ def _read_folder(
 ) -> Checkpoint:
     """The weights come last, so that a model which cannot be used is refused before they do."""
     config, spec = read_config(given := overridden(folder.read_json("config.json"), changes))
-    declared_schemes(spec, settings := quantization_of(given, folder))
+    declared_schemes(spec, settings := quantization_of(given))
     config.name_or_path = folder.id  # By which transformers mends some tokenizers.
     text, endings = _borrowed_text(tokenizer, spec) if tokenizer else _text(folder, spec, config)
     folder.fetch("generation_config.json")
     generation = folder.read_json("generation_config.json", optional=True)
     endings |= _endings(spec, given, given.get("text_config") or {}, generation)
     defaults = {e: generation[e] for e in SAMPLING_NAMES if generation.get(e) is not None}
-    weights = find_weights(spec, *folder.weight_files(), settings)
+    form, paths = folder.weight_files()
+    if not settings and has_quantized_tensors(form, paths):
+        settings = quantization_beside(folder)
+    weights = find_weights(spec, form, paths, settings)
     return Checkpoint(given, weights, text, endings, defaults, folder.path)
 
 

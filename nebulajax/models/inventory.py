@@ -54,6 +54,18 @@ def declared_schemes(
     return {name: scheme for name, scheme in found.items() if scheme}
 
 
+def has_quantized_tensors(form: str, paths: Sequence[Path]) -> bool:
+    names = (name for path in paths for name in _read_header(form, path))
+    return any(name.endswith((".qweight", ".weight_scale")) for name in names)
+
+
+def _read_header(form: str, path: Path) -> Headers:
+    try:
+        return FORMATS[form].read_header(str(path))
+    except Exception as error:  # Each format has its own.
+        raise ConfigError(f"cannot read {path.name} ({error}); download it again") from None
+
+
 def find_weights(spec: ModelSpec, form: str, paths: Sequence[Path], settings: Settings) -> Weights:
     reader, headers = FORMATS[form], dict[str, tuple[tuple[int, ...], str | Scheme]]()
     files: dict[str, tuple[str, str]] = {}
@@ -63,10 +75,7 @@ def find_weights(spec: ModelSpec, form: str, paths: Sequence[Path], settings: Se
         name = Path(error.filename or "its weights").name
         raise ConfigError(f"cannot read {name} ({error.strerror}); download it again") from None
     for path in paths:
-        try:
-            headers |= (header := reader.read_header(str(path)))
-        except Exception as error:  # Each format has its own.
-            raise ConfigError(f"cannot read {path.name} ({error}); download it again") from None
+        headers |= (header := _read_header(form, path))
         files |= {name: (str(path), name) for name in header}
     for name, other in other_names(headers).items():
         headers[other], files[other] = headers[name], files[name]

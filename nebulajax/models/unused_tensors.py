@@ -15,11 +15,11 @@ _log = logging.getLogger(__name__)
 _WITHOUT_EFFECT = re.compile(
     "|".join(
         [
-            r".*(vision|visual|audio|multi_modal_projector|mtp\.).*",  # Other parts of a model.
-            r".*\.(inv_freq|cos_cached|sin_cached|masked_bias)",  # They follow from the config.
+            r".*(vision|visual|image|audio|modal|mm_projector|mtp\.).*",  # Other parts of a model.
+            r".*(inv_freq|cos_cached|sin_cached|masked_bias)",  # They follow from the config.
             # For quantizing activations, which stay more precise here.
             r".*\.(input|output|act|activation|q|prob)_(global_)?(scale|zero_point)(_ub)?",
-            r".*\.weight_shape",
+            r".*(\.weight_shape|_quantizer\._amax|_extra_state)",  # Quantizers' notes.
         ]
     )
 )

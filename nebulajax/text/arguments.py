@@ -14,6 +14,7 @@ from nebulajax.text.scanner import Emit, Scanner, Waiting, read_at_once
 GEMMA_QUOTE = '<|"|>'
 
 _QUOTES = (GEMMA_QUOTE, '"""', "'''", '"', "'")
+_RAW_QUOTES = ('r"', "r'")  # Python's, with no escapes.
 _CLOSING = {"{": "}", "[": "]", "(": ")"}
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 _ESCAPED = dict(zip('"\\/bfnrt', '"\\/\b\f\n\r\t', strict=True))
@@ -54,6 +55,7 @@ class ArgumentReader:
         self._text = text
         self._end_tags = end_tags
         self._depth = depth
+        self._known_keys: set[str] = set()  # Of the objects that it has met.
 
     def read_object(self, emit: Emit, wanted: ArgumentType, closing: str = "}") -> Waiting[None]:
         """After its opening bracket."""
@@ -66,7 +68,10 @@ class ArgumentReader:
     ) -> Waiting[bool]:
         """Up to and with `closing`. Returns False if a limit cut them off."""
         text = self._text
+        self._known_keys.update(wanted.keys)
         while True:
+            while (yield from text.take("//")):  # A comment.
+                yield from text.word("\n")
             yield from text.skip_space()
             if (yield from text.is_before(*self._end_tags)):
                 return not text.has_run_out
@@ -92,7 +97,7 @@ class ArgumentReader:
         """`closing` is the bracket of whatever holds the value."""
         text = self._text
         yield from text.skip_space()
-        if quote := (yield from text.take(*_QUOTES)):
+        if quote := (yield from text.take(*_QUOTES, *_RAW_QUOTES)):
             yield from self._read_string(emit, wanted, quote, closing)
         elif self._depth < _MAX_DEPTH and (bracket := (yield from text.take(*_CLOSING))):
             self._depth += 1
@@ -109,12 +114,13 @@ class ArgumentReader:
         text = self._text
         if quote := (yield from text.take(*_QUOTES)):
             pieces: list[str] = []
-            yield from self._read_characters(pieces.append, quote, followers=None)
+            yield from self._read_characters(pieces.append, quote, closing=None)
             has_sign = yield from text.take(":", "=")
             return (
                 "".join(pieces) if has_sign or (closing == "}" and not text.has_run_out) else None
             )
-        word, end = yield from text.word(":", "=", ",", "\n", *'{}[]()"', *self._end_tags)
+        never_in_a_key = '{}"' if closing == "}" else '{}[]()"'
+        word, end = yield from text.word(":", "=", ",", "\n", *never_in_a_key, *self._end_tags)
         if end in (":", "="):
             return word.strip()
         text.at -= len(end)
@@ -151,33 +157,38 @@ class ArgumentReader:
     def _read_string(
         self, emit: Emit, wanted: ArgumentType, quote: str, closing: str
     ) -> Waiting[None]:
-        followers = (",", "}", "]", closing, *self._end_tags) if len(quote) == 1 else None
         if wanted.allows("string"):
             emit('"')
             is_closed = yield from self._read_characters(
-                lambda piece: emit(escaped(piece)), quote, followers
+                lambda piece: emit(escaped(piece)), quote, closing
             )
             emit('"' if is_closed else "")
         else:
             pieces: list[str] = []
-            yield from self._read_characters(pieces.append, quote, followers)
+            yield from self._read_characters(pieces.append, quote, closing)
             emit(json_of_text("".join(pieces), wanted, self._depth + 1))
 
-    def _read_characters(
-        self, emit: Emit, quote: str, followers: tuple[str, ...] | None
-    ) -> Waiting[bool]:
+    def _read_characters(self, emit: Emit, quote: str, closing: str | None) -> Waiting[bool]:
         """Of a string, after its opening quote. Returns False if a limit cut it off.
 
-        Models forget to escape quotes, so one ends the string only before one of `followers`.
+        `closing` is the bracket of whatever holds it as a value. A key has none.
         """
         text = self._text
-        escape = () if quote == GEMMA_QUOTE else ("\\",)
+        escape = () if quote in (GEMMA_QUOTE, *_RAW_QUOTES) else ("\\",)
+        quote = quote.removeprefix("r")
+        inner_quotes = 0
         while mark := (yield from text.until((quote, *escape, "}", *self._end_tags), emit)):
             if mark == "\\":
                 emit((yield from self._read_escape(quote)))
             elif mark == quote:
-                if followers is None or (yield from self._may_end_a_string(followers)):
+                if closing is None or len(quote) > 1:
                     return True
+                after_quote = text.at
+                is_the_end = yield from self._ends_a_string(closing, inner_quotes)
+                text.at = after_quote
+                if is_the_end:
+                    return True
+                inner_quotes += 1
                 emit(mark)
             elif (yield from self._only_closes_the_reply()):
                 text.at -= len(mark)
@@ -186,17 +197,38 @@ class ArgumentReader:
                 emit(mark)
         return not text.has_run_out
 
-    def _may_end_a_string(self, followers: tuple[str, ...]) -> Waiting[bool]:
+    def _ends_a_string(self, closing: str, inner_quotes: int) -> Waiting[bool]:
+        """Looks past a quote. Models forget to escape them, so what follows must fit.
+
+        Once the string has had an unescaped one, it may well be code, and the signs must be surer.
+        """
         text = self._text
-        lacks_a_comma = (yield from text.sees("\n")) and (yield from text.is_before('"'))
-        return bool(lacks_a_comma) or (yield from text.is_before(*followers))
+        if (yield from text.is_before(*self._end_tags)) or (
+            yield from self._only_closes_the_reply()
+        ):
+            return True
+        is_paired = inner_quotes % 2 == 0
+        if (yield from text.take(closing, "}")):
+            return not inner_quotes or (
+                is_paired and (yield from text.is_before(",", *_CLOSING.values(), *self._end_tags))
+            )
+        if not ((yield from text.sees("\n")) or (yield from text.is_before(","))):
+            return False
+        has_comma = yield from text.take(",")
+        if closing == "]" or (yield from text.is_before(closing, "//", *self._end_tags)):
+            return is_paired and bool(has_comma)
+        yield from text.skip_space()
+        key = yield from self._read_key(closing)
+        if key is None or text.text[text.at - 1] not in ":=":  # No key, or a positional argument.
+            return is_paired and bool(has_comma) and (closing == ")" or text.has_run_out)
+        return key in self._known_keys or (is_paired and bool(has_comma))
 
     def _only_closes_the_reply(self) -> Waiting[bool]:
         """Whether just a few brackets and tags remain, so that the closing quote was forgotten."""
         text = self._text
         start = text.at
         for _ in range(4):
-            yield from text.take("}", "]", *self._end_tags)
+            yield from text.take(*_CLOSING.values(), *self._end_tags)
         is_the_end = yield from text.is_before()
         text.at = start
         return is_the_end and not text.is_cut_off

@@ -191,14 +191,19 @@ def test_any_bytes_give_entries_or_a_refusal(tmp_path_factory, scraps, suffix):
         assert all(bool(each.prompt or each.messages) != bool(each.error) for each in entries)
 
 
-@pytest.mark.parametrize("title", ["Prompt,,", "prompt", ",Prompt,\n,,", "PROMPT,,\nMade today,,"])
-def test_a_title_that_is_named_like_the_column_is_skipped(tmp_path, title):
-    assert read(tmp_path, "p.csv", f"{title}\nid,prompt,label\n1,Hi,a\n2,Bye,b") == ["Hi", "Bye"]
+@pytest.mark.parametrize(
+    "title", ["Prompt,,", "prompt", ",Prompt,\n,,", "PROMPT,,\nAuthor,Ann,2024"]
+)
+@pytest.mark.parametrize("last", ["label", "Correct?", "2024"])
+def test_a_title_that_is_named_like_the_column_is_skipped(tmp_path, title, last):
+    assert read(tmp_path, "p.csv", f"{title}\nid,prompt,{last}\n1,Hi,a\n2,Bye,b") == ["Hi", "Bye"]
 
 
 def test_a_cell_that_says_prompt_is_no_header(tmp_path):
     assert read(tmp_path, "p.csv", "prompt,kind\nHi,prompt\nBye,b") == ["Hi", "Bye"]
     assert read(tmp_path, "p.csv", "prompt\nHi\nprompt, or not?") == ["Hi", "prompt, or not?"]
+    prompts = ["My file:\nid,prompt,label\n1,a,b\nWhy?", "Define: token,prompt,context", "Yo"]
+    assert read(tmp_path, "p.csv", 'prompt\n"{}"\n{}\n{}'.format(*prompts)) == prompts
 
 
 @pytest.mark.parametrize(
@@ -222,6 +227,8 @@ def test_a_file_that_reads_two_ways_is_refused_with_the_doubt(tmp_path, name, te
         ("n,prompt\n1,a\n2,b", True),
         ("N,prompt\n7,a\n3,b\n5,c", True),
         ("prompt,n\na,0\nb,1\nc,2", True),
+        ("prompt,n\na,1\nb,2\nc,2\nd,3\ne,\nf,4", True),
+        ("prompt,n\na,1\nb,2\nc,3\nd,1\ne,2\nf,3", True),
         ("prompt,n\na,2\nb,2\nc,3", False),
         ("n,prompt\n2,a\n,b\n3,c", False),
     ],

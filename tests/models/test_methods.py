@@ -266,6 +266,12 @@ def test_quantization_may_be_declared_in_a_file_of_its_own(tmp_path, settings, f
         stored_weights(folder)
 
 
+def test_such_a_file_that_is_left_beside_plain_weights_means_nothing(qwen, tmp_path):
+    folder = shutil.copytree(qwen, tmp_path / "model")
+    (folder / "quantize_config.json").write_text('{"bits": 3}')
+    assert open_checkpoint(str(folder)).weights.schemes == {}
+
+
 def test_gptq_needs_no_g_idx_unless_it_reorders(tmp_path):
     folder = hf.save(hf.random_model("qwen3", **SHAPE), tmp_path)
     expected = stored_weights(rewrite(folder, GPTQ, lambda weights: random_words(GPTQ, weights)))

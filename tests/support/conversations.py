@@ -37,7 +37,7 @@ class History:
         return [{"type": "text", "text": text}] if self._chance(0.2) else text
 
     def _add(self, role, content, **more):
-        if role != "tool" and "tool_calls" not in more:
+        if role not in ("tool", "system", "developer") and "tool_calls" not in more:
             self._open_reasoning = []  # The turn is finished, and a template may drop it.
         self.messages.append({"role": role, "content": content, **more})
 
@@ -54,16 +54,16 @@ class History:
     def _answer(self):
         markup, kind = self._markup, self._random.random()
         if kind < 0.15:  # It ran out of tokens while it reasoned.
-            content = self._random.choice([None, ""])
+            content = self._random.choice([None, "", "\n"])
         elif kind < 0.3 and not isinstance(markup, Harmony):
-            content = f"{self._word('said')} {markup.THINK} {self._word('said')} "
-            content += f"{markup.END_THINK} {self._word('said')}"
+            tags = self._random.sample(markup.reasoning_tags, self._random.choice([1, 2]))
+            content = self._word("said") + "".join(f" {tag} {self._word('said')}" for tag in tags)
         else:
             content = self._text("said")
         self._add("assistant", content, **self._reasoning())
 
     def _calls(self):
-        silence = self._random.choice([None, ""])
+        silence = self._random.choice([None, "", "\n\n"])
         content = self._text("said") if self._chance(0.5) else silence
         calls = [self._call() for _ in range(self._random.choice([1, 1, 2, 3]))]
         reasoning = self._reasoning()
@@ -112,6 +112,7 @@ class History:
         kind = self._random.randrange(6 if depth > 1 else 10)
         if kind < 2:
             schema = {"type": self._random.choice(["string", "integer", ["string", "null"]])}
+            schema |= {"pattern": self._word("limit")} if self._chance(0.2) else {}
         elif kind == 2:
             schema = {"type": "string", "enum": [self._word("choice"), "other"], "default": "other"}
         elif kind == 3:

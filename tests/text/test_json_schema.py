@@ -65,7 +65,11 @@ class Node(pydantic.BaseModel):
         (of(bytes), "a", 1),
         (of(decimal.Decimal), 1.5, []),
         (of(typing.Annotated[str, pydantic.Field(description="x" * 200_000)]), "a", 1),
-        ({"type": "string", "format": "email", "pattern": r"^(?!\.)[a-z@.]+$"}, "a@b.org", "a"),
+        (
+            {"type": "string", "format": "email", "pattern": r"^(?!\.)(?!.*\.\.)\S+$"},
+            "a@b.org",
+            "a",
+        ),
         ({"anyOf": [{"not": {}}, INTEGER]}, 1, "a"),
     ],
     ids=lambda value: str(value)[:24],

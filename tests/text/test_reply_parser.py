@@ -1,5 +1,6 @@
 import contextlib
 import json
+import re
 
 import hypothesis
 import hypothesis.strategies as st
@@ -98,7 +99,7 @@ REPLIES = [
      '<|python_tag|>{"type": "function", "name": "g", "parameters": {}}'),
     (DeepSeek(), "<think>Hm.</think>Wait."
      + DeepSeek().write_calls([{"name": name, "arguments": given} for name, given in BOTH])),
-    (Llama(), f"<think>Hm.</think>Wait. [f(x={GIVEN['x']!r}, n=5, deep={GIVEN['deep']!r}), g()]"),
+    (Llama(), f"<think>Hm.</think>[f(x={GIVEN['x']!r}, n=5, deep={GIVEN['deep']!r}), g()] Wait."),
 ]  # fmt: skip
 
 
@@ -250,6 +251,18 @@ FINAL = "<|end|><|start|>assistant<|channel|>final"
         (Llama(), '<|python_tag|>f.call(x="a")', "", [X]),
         (Llama(), '<function=f>{"x": "a"}</function>', "", [X]),
         (Llama(), 'It is {"name": "f"} or [h(1)]', 'It is {"name": "f"} or [h(1)]', []),
+        (Llama(), 'So: [f(x=r"\\d"), h(y=1), g()]', "So:",
+         [("f", {"x": "\\d"}), ("h", {"y": 1}), G]),
+        (Qwen(), XML.format("")[:-len("\n</function>\n</tool_call>")] + "</parameter>"
+         "<parameter=n>\n5</parameter></function></tool_call>", "", [XN]),
+        (Qwen(), XML.format("</parameter>\n</parameter>\n<parameter=n>\n5</parameter> \n"), "",
+         [XN]),
+        (Qwen(), "<function=f>\n<parameter=x>\na\n</parameter>\nDone.", "Done.", [X]),
+        (Qwen(), '<tool_call>{"name": "f", "arguments": {"x": "a", // So\n "n": 5}}', "", [XN]),
+        (Gemma(), "<|tool_call>call:g{a (b):1}<tool_call|>", "", [("g", {"a (b)": 1})]),
+        (Mistral(), r'[TOOL_CALLS]f[ARGS]"{\"x\": \"a\"}"', "", [X]),
+        (Harmony(), '<|channel|>commentary to=user-f<|message|>```json\n{"x": "a"}\n```',
+         "", [("user-f", {"x": "a"})]),
         (Harmony(), "<|channel|>analysis to=python code<|message|>print(1)",
          "", [("python", {"input": "print(1)"})]),
         (Harmony(), '<|channel|>commentary to=functions.f json{"x": "a"}', "", [X]),
@@ -266,8 +279,36 @@ def test_a_message_to_a_tool_is_no_answer_where_there_are_no_tools():
     assert parsed(text, Harmony(), {}) == ("print(1)", "", [])
 
 
-def test_an_answer_in_json_is_no_call_for_llama():
-    assert parsed('{"name": "Ada"}', Llama()) == ("", '{"name": "Ada"}', [])
+@pytest.mark.parametrize(
+    ("markup", "text"),
+    [
+        (Llama(), '{"name": "Ada"}'),
+        (Llama(), "```python\nr = [f(x=q) for q in queries]\n```"),
+        (Llama(), 'Call it like `{"name": "f", "parameters": {"x": "a"}}` if you dare.'),
+        (Qwen(), "[f(1)](https://man.test) is the page."),
+        (Qwen(), "Use the `<tool_call>` tag."),
+    ],
+)
+def test_what_only_looks_like_a_call_stays_as_it_is(markup, text):
+    assert parsed(text, markup) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        'd["k"]\nprint(d)',
+        'print("a", 1)',
+        's.split(",")',
+        'd = {"k": "v", "z": "w"}\nd',
+        'a 5" nail',
+    ],
+)
+@pytest.mark.parametrize("rest", ["", ', "n": 5'])
+def test_quotes_that_the_model_did_not_escape_stay_in_their_string(code, rest):
+    text = (
+        '<tool_call>\n{"name": "f", "arguments": {"x": "' + code + '"' + rest + "}}\n</tool_call>"
+    )
+    assert parsed(text) == ("", "", [("f", {"x": code} | ({"n": 5} if rest else {}))])
 
 
 JSON_VALUES = st.recursive(
@@ -300,4 +341,5 @@ def test_any_text_at_any_cut_gives_the_same_valid_calls_and_no_markup(
     assert split(cut, markup, **options) == result
     for _, arguments in calls[:-1] if is_cut_off else calls:
         assert isinstance(strict_json(arguments), dict)
+    content = re.sub("`[^`]+`", "", content)
     assert not [tag for tag in (*markup.end_tags, *markup.CONTROL_TAGS) if tag in content]

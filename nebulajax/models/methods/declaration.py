@@ -14,14 +14,16 @@ _GPTQ_FILE, _AWQ_FILE, _MODELOPT_FILE = (
 )
 
 
-def quantization_of(config: Json, folder: Folder | None = None) -> Json | None:
-    """Older quantizers, and NVIDIA's, write a file of their own beside `config.json`."""
+def quantization_of(config: Json) -> Json | None:
     for part in (config, config.get("text_config") or {}):
         if settings := part.get("quantization_config") or part.get("compression_config"):
             is_modelopt = isinstance(settings, dict) and "quant_algo" in settings
             return _from_modelopt(settings) if is_modelopt else settings
-    if folder is None:
-        return None
+    return None
+
+
+def quantization_beside(folder: Folder) -> Json | None:
+    """Older quantizers, and NVIDIA's, write a file of their own. It may outlive their weights."""
     folder.fetch(_GPTQ_FILE, _AWQ_FILE, _MODELOPT_FILE)
     if settings := folder.read_json(_MODELOPT_FILE, optional=True):
         return _from_modelopt(settings.get("quantization", settings))

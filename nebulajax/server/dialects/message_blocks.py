@@ -3,9 +3,11 @@
 from typing import Any
 
 from nebulajax.engine.fields import Json
+from nebulajax.errors import RequestError
 from nebulajax.text.chat.messages import UNSEEN
 
 _PLAIN = ("text", "thinking", "tool_use")
+_HOSTED = ("tool_search", "web_search", "web_fetch", "code_execution", "advisor")
 _MEDIA = ("image", "document", "container_upload")
 
 
@@ -37,8 +39,13 @@ class PlainBlocks:
         by_name: dict[str, Any] = {}
         for at, tool in enumerate([*tools, *self._added_tools]):
             fields = tool if isinstance(tool, dict) else {}
-            is_hosted = "input_schema" not in fields and "type" in fields
-            if is_hosted and (at >= len(tools) or str(fields["type"]).startswith("tool_search")):
+            is_built_in = "input_schema" not in fields and fields.get("type", "custom") != "custom"
+            is_hosted = is_built_in and str(fields["type"]).startswith(_HOSTED)
+            if is_built_in and at < len(tools) and not (is_hosted and tools[1:]):
+                # A request with only a search wants its results, which the model would make up.
+                message = f"The tool {fields['type']!s:.60} is not implemented; leave it out."
+                raise RequestError(message, "tools")
+            if is_built_in:
                 self.passed_over.append(f"tools.{fields['type']}")
             elif not fields or fields.get("name") not in self._removed_names:
                 by_name[repr(fields.get("name", at))] = tool

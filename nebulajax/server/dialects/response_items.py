@@ -78,7 +78,7 @@ class PlainItems:
 
 def _is_the_models(item: Any) -> bool:
     return isinstance(item, dict) and (
-        item.get("role") == "assistant" or item.get("type") in _CALLS
+        item.get("role") == "assistant" or str(item.get("type")).endswith("_call")
     )
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from nebulajax.errors import RequestError
 from nebulajax.text.chat.marks import MARK_LENGTH, Marks, places_of_marks
 from nebulajax.text.chat.messages import ROLES, Call, ChatMessage
+from nebulajax.text.chat.repeats import without_repeats
 from nebulajax.text.chat.rewrites import (
     LAST_RESORTS,
     REWRITES,
@@ -34,34 +35,28 @@ class FittedChat(NamedTuple):
 
 
 def fit_messages(template: ChatTemplate, messages: Messages, variables: Variables) -> FittedChat:
-    """Adds rewrites until the conversation fits, and then takes back those that it can do without.
-
-    If nothing fits, the template drops parts by design or refuses, and it has its way.
-    """
+    """If nothing fits, the template drops parts by design or refuses, and it has its way."""
     attempts = _Attempts(template, messages, variables)
-    if fitted := attempts.with_rewrites(()):
+    # Some templates take time by the square of the length, so the search begins on a shorter one.
+    if len(shorter := without_repeats(messages)) < len(messages):
+        likely = _Attempts(template, shorter, variables).search()
+        if likely is not None and (fitted := attempts.with_rewrites(likely)):
+            return fitted
+    chosen = attempts.search()
+    if chosen is not None and (fitted := attempts.with_rewrites(chosen)):
         return fitted
-    other_roles = {message.role for message in messages} - {*ROLES}
-    chosen: list[Rewrite] = []
-    for rewrite in _LEAST_HARM_FIRST:
-        # A transcript would hide a misspelt role.
-        chosen += [] if other_roles and rewrite is as_one_message else [rewrite]
-        if fitted := attempts.with_rewrites(chosen):
-            break
-    else:
-        prompt = template.render(messages, variables)
-        if other_roles:
-            raise RequestError(
-                f"The chat template has no place for the role {min(other_roles)!r:.40}; use "
-                f"{', '.join(ROLES)}.",
-                "messages",
-            )
-        return FittedChat(messages, prompt)
-    for rewrite in reversed(chosen[:-1]):
-        fewer = [other for other in chosen if other is not rewrite]
-        if plainer := attempts.with_rewrites(fewer):
-            chosen, fitted = fewer, plainer
-    return fitted
+    prompt = template.render(messages, variables)
+    if other_roles := _other_roles(messages):
+        raise RequestError(
+            f"The chat template has no place for the role {min(other_roles)!r:.40}; use "
+            f"{', '.join(ROLES)}.",
+            "messages",
+        )
+    return FittedChat(messages, prompt)
+
+
+def _other_roles(messages: Messages) -> set[str]:
+    return {message.role for message in messages} - {*ROLES}
 
 
 class _Attempts:
@@ -73,6 +68,22 @@ class _Attempts:
         self._variables = variables
         self._setting = Setting(template, bool(variables.get("continue_final_message")))
         self._tried: list[tuple[Messages, FittedChat | None]] = []
+
+    def search(self) -> list[Rewrite] | None:
+        """Adds rewrites until the conversation fits, then takes back those it can do without."""
+        rewrites = list(_LEAST_HARM_FIRST)
+        if _other_roles(self._messages):  # A transcript would hide a misspelt role.
+            rewrites.remove(as_one_message)
+        for count in range(len(rewrites) + 1):
+            if self.with_rewrites(chosen := rewrites[:count]):
+                break
+        else:
+            return None
+        for rewrite in reversed(chosen[:-1]):
+            fewer = [other for other in chosen if other is not rewrite]
+            if self.with_rewrites(fewer):
+                chosen = fewer
+        return chosen
 
     def with_rewrites(self, chosen: Collection[Rewrite]) -> FittedChat | None:
         """None if the template refuses that form, or loses a part of it."""
@@ -103,14 +114,16 @@ def _shows_every_part(template: ChatTemplate, messages: Messages, variables: Var
     if not places.keys() >= set(marks.made):
         return False
     texts = [message.content for message in marked if message.role != "system"]
-    order = [places[text[-MARK_LENGTH:]] for text in texts if text]
+    order = [places[text[-MARK_LENGTH:]] for text in texts if text.strip()]
     return order == sorted(order)
 
 
 def _marked(message: ChatMessage, template: ChatTemplate, marks: Marks) -> ChatMessage:
     """Its text ends with a mark, unless it is blank."""
     return message.replace(
-        content=_marked_text(message, template, marks) if message.content.strip() else "",
+        content=_marked_text(message, template, marks)
+        if message.content.strip()
+        else message.content,
         reasoning=marks.new()
         if message.is_open and message.reasoning.strip()
         else message.reasoning,
@@ -121,7 +134,9 @@ def _marked(message: ChatMessage, template: ChatTemplate, marks: Marks) -> ChatM
 def _marked_text(message: ChatMessage, template: ChatTemplate, marks: Marks) -> str:
     """Templates cut the assistant's text at the tags of reasoning, so each piece gets a mark."""
     markup = template.markup
-    if message.role != "assistant" or markup.END_THINK not in message.content:
+    if message.role != "assistant" or not any(
+        tag in message.content for tag in markup.reasoning_tags
+    ):
         return marks.new()
     thought, answer = split_inline_reasoning(message, template)
     if thought and message.is_open:

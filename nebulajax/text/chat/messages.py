@@ -63,7 +63,7 @@ def read_messages(turns: Sequence[Turn], markup: Markup) -> list[ChatMessage]:
     for at in reversed(range(len(messages))):
         if messages[at].calls:
             messages[at] = messages[at].replace(is_open=True)
-        elif messages[at].role != "tool":
+        elif messages[at].role not in ("tool", "system"):
             break
     return messages
 
@@ -86,7 +86,7 @@ def _read_message(turn: Turn, markup: Markup, *, is_answered: bool) -> ChatMessa
     calls = fields.get("tool_calls") or fields.get("function_call") or []
     return ChatMessage(
         role=role,
-        content=content,
+        content="" if calls and content.isspace() else content,
         reasoning=reasoning,
         calls=tuple(map(_read_call, calls if isinstance(calls, list | tuple) else [calls])),
         call_id=fields.get("tool_call_id"),
@@ -105,32 +105,43 @@ def _read_content(fields: Turn, role: str, *, may_skip_media: bool) -> tuple[str
         content = fields.get("refusal", "")
     if isinstance(content, str):
         return content, ""
-    if role == "tool" and not _is_parts(content):  # A script may pass what its function returned.
-        return json.dumps(content, ensure_ascii=False, default=str), ""
+    is_records = (
+        _is_parts(content)
+        and content
+        and not any({"type", "text"} & part.keys() for part in content)
+    )
+    if role == "tool" and (
+        is_records or not _is_parts(content)
+    ):  # A script may pass what its function returned.
+        return _as_json(content), ""
     if not _is_parts(content):
         raise RequestError("A message's content must be a string or text parts.", "messages")
     texts, thoughts = [], []
     for part in content:
-        text = part.get("text", part.get("refusal"))
-        if part.get("type") in ("thinking", "reasoning"):
+        kind, text = str(part.get("type")), part.get("text", part.get("refusal"))
+        if kind in ("thinking", "reasoning", "redacted_thinking"):
             inner = {"content": part.get("thinking", text)}
             thoughts.append(_read_content(inner, "assistant", may_skip_media=True)[0])
+        elif kind in _MEDIA and may_skip_media:
+            texts.append(UNSEEN)
+        elif role == "tool" and not (
+            isinstance(text, str) and (kind.endswith("text") or len(part) == 1)
+        ):
+            texts.append(_as_json(part))
         elif isinstance(text, str):
             texts.append(text)
-        elif part.get("type") in _MEDIA and may_skip_media:
-            texts.append(UNSEEN)
         else:
-            kind = f"{part.get('type')!s:.40}"
-            message = f"A message's content must be a string or text parts, not {kind}."
+            message = f"A message's content must be a string or text parts, not {kind:.40}."
             raise RequestError(message, "messages")
     return "\n".join(texts), "\n".join(thoughts)
 
 
 def _is_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(
-        isinstance(part, Mapping) and (isinstance(part.get("type"), str) or "text" in part)
-        for part in content
-    )
+    return isinstance(content, list) and all(isinstance(part, Mapping) for part in content)
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _read_call(call: Any) -> Call:
@@ -138,9 +149,9 @@ def _read_call(call: Any) -> Call:
         name, arguments = split_call(call)
     except ValueError as error:
         raise RequestError(f"In the messages, {error}.", "messages") from None
+    text = _as_json(arguments)
     try:
-        json.dumps(arguments, ensure_ascii=False, default=str).encode()
+        text.encode()
     except UnicodeEncodeError:  # The escape of half an emoji, which no tokenizer takes.
-        text = json.dumps(arguments, ensure_ascii=False, default=str)
         arguments = json.loads(text.encode(errors="replace"))
     return Call(name, arguments, call.get("id"))

@@ -59,6 +59,8 @@ def _render(
     template: ChatTemplate, messages: list[ChatMessage], variables: dict[str, Any]
 ) -> ChatPrompt:
     if template.reasoning_form == "inline":
+        if variables.get("continue_final_message"):  # The template must not cut a part of it.
+            messages[-1] = messages[-1].replace(is_open=True)
         messages = [_with_reasoning_inline(message, template.markup) for message in messages]
     if (tools := variables.get("tools")) and template.shows_tools:
         variables["tools"] = fit_tools(template, tools)

@@ -42,6 +42,17 @@ def one_leading_system(messages: Messages, setting: Setting) -> Messages:
     return [_joined(messages[:count]), *messages[count:]] if count else messages
 
 
+def reminders_in_results(messages: Messages, setting: Setting) -> Messages:
+    """A system message after a result joins it. As the user's, it would end the model's turn."""
+    joined: Messages = []
+    for message in messages:
+        if message.role == "system" and joined and joined[-1].role == "tool":
+            joined[-1] = _joined([joined[-1], message])
+        else:
+            joined.append(message)
+    return joined
+
+
 def later_systems_as_user(messages: Messages, setting: Setting) -> Messages:
     """Moved to the front, they would spoil the prefix cache."""
     count = _count_leading_systems(messages)
@@ -94,7 +105,7 @@ def tags_as_text(messages: Messages, setting: Setting) -> Messages:
     markup = setting.template.markup
 
     def spaced(text: str) -> str:
-        for tag in filter(None, (markup.THINK, markup.END_THINK, markup.HEADER_END)):
+        for tag in markup.reasoning_tags:
             text = text.replace(tag, f"{tag[0]} {tag[1:]}")
         return text
 
@@ -179,6 +190,7 @@ def as_one_message(messages: Messages, setting: Setting) -> Messages:
 REWRITES: tuple[Rewrite, ...] = (
     arguments_as_objects,
     one_leading_system,
+    reminders_in_results,
     later_systems_as_user,
     pair_calls_and_results,
     short_call_ids,
@@ -193,7 +205,14 @@ REWRITES: tuple[Rewrite, ...] = (
     as_one_message,
 )
 # These give up the form that the model was trained on, so they are tried last, in this order.
-LAST_RESORTS = (system_as_user, calls_as_text, results_as_user, reasoning_as_text, as_one_message)
+LAST_RESORTS = (
+    reminders_in_results,
+    system_as_user,
+    calls_as_text,
+    results_as_user,
+    reasoning_as_text,
+    as_one_message,
+)
 
 
 def split_inline_reasoning(message: ChatMessage, template: ChatTemplate) -> tuple[str, str]:
@@ -203,7 +222,9 @@ def split_inline_reasoning(message: ChatMessage, template: ChatTemplate) -> tupl
     """
     markup = template.markup
     thought, closing, answer = message.content.partition(markup.END_THINK)
-    is_reasoning = thought.lstrip().startswith(markup.THINK) or markup.THINK not in thought
+    ends_a_line = thought.endswith("\n") or answer.startswith("\n")
+    was_opened = markup.THINK not in thought and ends_a_line
+    is_reasoning = thought.lstrip().startswith(markup.THINK) or was_opened
     if closing and is_reasoning and not message.reasoning:
         return thought + closing, answer
     return "", message.content

@@ -22,6 +22,15 @@ _TABLES = ("properties", "patternProperties", *_DEFINITIONS)
 _CHOICES = ("anyOf", "oneOf")
 _SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "allOf", *_CHOICES)
 _KEYWORDS = {"type", "description", "properties", "required", "nullable", "items", "enum"}
+_TEXT_LIMITS = ("format", "pattern")
+_NUMBER_LIMITS: tuple[str, ...] = (
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "multipleOf",
+)
+_NUMBER_LIMITS += ("minLength", "maxLength", "minItems", "maxItems")
 _MOST_INLINED = 200  # References in one tool, which could otherwise multiply without bound.
 
 
@@ -99,6 +108,8 @@ def _marked_schema(schema: Any, marks: Marks) -> Any:
         marked["const"] = marks.new()
     if isinstance(values := marked.get("enum"), list) and values:
         marked["enum"] = [marks.new() if isinstance(values[0], str) else int(marks.new())]
+    for keyword in marked.keys() & {*_TEXT_LIMITS, *_NUMBER_LIMITS}:
+        marked[keyword] = marks.new() if keyword in _TEXT_LIMITS else int(marks.new())
     for keyword in _CHOICES:
         if isinstance(marked.get(keyword), list):
             marked[keyword] = [*marked[keyword], {"type": "string", "enum": [marks.new()]}]
@@ -114,7 +125,7 @@ def _marked_properties(properties: Json, marks: Marks) -> Iterator[tuple[str, An
 
 
 def _simplified(function: Json) -> Json:
-    """With a description, with its references written out, and with plain optional values."""
+    """With references written out, plain optional values, and limits in the descriptions."""
     root = function.get("parameters") or {"type": "object", "properties": {}}
     inlined = 0
 
@@ -133,6 +144,9 @@ def _simplified(function: Json) -> Json:
         plain = {key: value for key, value in schema.items() if key not in _DEFINITIONS}
         if isinstance(plain.get("const"), str):
             plain = {"type": "string", "enum": [plain.pop("const")], **plain}
+        limits = [key for key in plain if key in (*_TEXT_LIMITS, *_NUMBER_LIMITS)]
+        if described := ", ".join(f"{key}: {plain.pop(key)}" for key in limits):
+            plain["description"] = f"{plain.get('description') or ''} ({described})".lstrip()
         return _with_each_subschema(plain, lambda part: simplify(part, within))
 
     try:

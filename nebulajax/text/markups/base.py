@@ -18,6 +18,7 @@ class Markup:
     OPENERS: Tags = ()  # Of a call, or of a list of them.
     CLOSERS: Tags = ()
     HINTS: Tags = ()  # Ordinary text that begins a call if a tool's name follows.
+    WEAK_HINTS: Tags = ()  # Those of them that an example in an answer would begin with too.
     CONTROL_TAGS: Tags = ()  # They are never part of an answer, even in a chat with no tools.
     OTHER_TAGS: Tags = ()  # Any more that may be special tokens, and must not be skipped.
     HEADER_END = ""  # If an answer has a header.
@@ -38,6 +39,13 @@ class Markup:
     def tags(self) -> Tags:
         of_calls = (*self.OPENERS, *self.CLOSERS)
         return (self.THINK, self.END_THINK, *of_calls, *self.CONTROL_TAGS, *self.OTHER_TAGS)
+
+    @property
+    def reasoning_tags(self) -> Tags:
+        """Those at which a template may cut the assistant's text, or for which it may refuse it."""
+        return tuple(
+            filter(None, (self.THINK, self.END_THINK, self.HEADER_END, *self.CONTROL_TAGS))
+        )
 
     @property
     def end_tags(self) -> Tags:
@@ -81,14 +89,17 @@ class Markup:
                 yield from self._read_reasoning(text, out)
                 continue
             if tag in starts and reread < _MOST_REREAD_CHARACTERS:
-                if (yield from self.read_calls(tag, text, out)):
+                if (yield from self._read_calls_after_prose(tag, text, out)):
                     yield from self._skip_the_end_of_calls(text)
                     continue
                 if tag in self.OPENERS and text.has_run_out:
                     return  # A limit cut the call off before it had a name.
                 reread += text.at - after_tag
                 text.at = after_tag
-            out.content(space + tag if tag in self.HINTS else space)
+            is_quoted = (
+                text.text.endswith(f"`{tag}", 0, after_tag) and (yield from text.peek(1)) == "`"
+            )
+            out.content(space + tag if tag in self.HINTS or is_quoted else space)
 
     def read_untagged_calls(self, text: Scanner, out: Listener) -> Waiting[bool]:
         """At the start of an answer. Any model may have been taught to write them as Python."""
@@ -99,6 +110,15 @@ class Markup:
     def read_calls(self, tag: str, text: Scanner, out: Listener) -> Waiting[bool]:
         """After `tag`, an opener or a hint. Returns whether there were any."""
         return (yield from read_json_calls(text, out, self.end_tags))
+
+    def _read_calls_after_prose(self, tag: str, text: Scanner, out: Listener) -> Waiting[bool]:
+        """With no tag at all, they must end the reply. Otherwise they are an example in it."""
+        if tag in self.WEAK_HINTS:
+            after_tag = text.at
+            if not (yield from self._only_calls(tag, text, out)):
+                return False
+            text.at = after_tag
+        return (yield from self.read_calls(tag, text, out))
 
     def _skip_the_end_of_calls(self, text: Scanner) -> Waiting[None]:
         while (yield from text.take("}", "]", ";", *self.CLOSERS)):

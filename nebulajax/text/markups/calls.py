@@ -10,7 +10,7 @@ import json
 import msgspec
 
 from nebulajax.text.argument_types import ArgumentType
-from nebulajax.text.arguments import ArgumentReader, ObjectWriter, json_of_text, quoted
+from nebulajax.text.arguments import ArgumentReader, ObjectWriter, is_json, json_of_text, quoted
 from nebulajax.text.markups.listener import Listener
 from nebulajax.text.scanner import Scanner, Waiting, read_at_once
 from nebulajax.text.tool_calls import split_call
@@ -61,15 +61,24 @@ def read_json_calls(
 
 
 def read_python_calls(text: Scanner, out: Listener, end_tags: Tags) -> Waiting[bool]:
-    """As in `[f(a="x"), g()]`, after the first bracket. Each must name a tool."""
-    names = {name + suffix: name for name in out.tools for suffix in ("(", ".call(")}
-    count = 0
-    while opening := (yield from text.take(*names)):
+    """As in `[f(a="x"), g()]`, after the first bracket. The first must name a tool."""
+    start = text.at
+    if not (yield from text.take(*(name + end for name in out.tools for end in ("(", ".call(")))):
+        return False
+    keyword, sign = yield from text.word("=", ")", '"', "'", ",", "\n\n")
+    if not (keyword.strip().isidentifier() if sign == "=" else sign and not keyword.strip()):
+        return False  # Its argument is neither named nor a string, so this is code or prose.
+    text.at = start
+    while True:
+        name, end = yield from read_name(text, out, "(", "]")
+        if not name or end != "(":
+            text.at = start
+            return True
         text.at -= 1
-        yield from read_arguments(names[opening], text, out, end_tags)
-        yield from text.take(",")
-        count += 1
-    return count > 0
+        yield from read_arguments(name.removesuffix(".call"), text, out, end_tags)
+        if not (yield from text.take(",")):
+            return True
+        start = text.at
 
 
 def _read_json_call(
@@ -161,7 +170,10 @@ def _as_arguments(raw: str, wanted: ArgumentType) -> str:
     """A JSON object. Other text goes to the tool's first argument, or else to one named `input`."""
     if not raw.strip():
         return "{}"
-    text = Scanner(raw, is_whole=True)
+    inner = raw.removeprefix("```json").removeprefix("```").removesuffix("```")
+    if inner.startswith('"{') and is_json(inner):  # It was encoded twice.
+        inner = json.loads(inner, strict=False).encode(errors="replace").decode()
+    text = Scanner(inner, is_whole=True)
     if read_at_once(text.take("{")):
         pieces: list[str] = []
         read_at_once(ArgumentReader(text).read_object(pieces.append, wanted))

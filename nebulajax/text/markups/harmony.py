@@ -10,7 +10,7 @@ from nebulajax.text.scanner import Emit, Scanner, Waiting
 _STARTS = ("<|start|>", "<|channel|>")
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")
 _IN_HEADERS = ("<|constrain|>", "<|message|>")
-_RECIPIENT = re.compile(r"to=(?!assistant\b|user\b)(?:functions\.)?([^\s<{]+)")
+_RECIPIENT = re.compile(r"to=(?!(?:assistant|user)(?:[\s<]|$))(?:functions\.)?([^\s<{]+)")
 _UNMARKED = re.compile(r"\|>(analysis|final)\s+(?=[^<\s])(?!to=)")  # A header that lacks its end.
 
 

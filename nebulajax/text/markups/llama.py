@@ -17,13 +17,18 @@ class Llama(Markup):
     SIGN = "ipython"
     OPENERS = ("<|python_tag|>", "<tool_call>")
     CLOSERS = ("</tool_call>", "</function>")
-    HINTS = ("{", "[", "```json", "<function=")
+    WEAK_HINTS = ("{", "[", "```json")
+    HINTS = (*WEAK_HINTS, "<function=")
     CALL_FORM = ('{"name": "', '", "parameters": ', "}")
     CALLS_FORM = ("", "; ", "")
     CALLS_START = '{"name": "'
     TEXT_BEFORE_CALLS = "{}\n\n"
 
     def read_untagged_calls(self, text: Scanner, out: Listener) -> Waiting[bool]:
+        start = text.at
+        if (yield from super().read_untagged_calls(text, out)):
+            return True
+        text.at = start
         return (yield from read_json_calls(text, out, self.end_tags, is_tagged=False))
 
     def read_calls(self, tag: str, text: Scanner, out: Listener) -> Waiting[bool]:

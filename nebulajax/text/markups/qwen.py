@@ -34,10 +34,9 @@ class Qwen(Markup):
             reader = ArgumentReader(text, (_END_FUNCTION, *self.end_tags))
             if not (yield from reader.read_members(writer, wanted)):
                 return True
-        while (yield from text.take(_PARAMETER)):
-            yield from _read_parameter(text, writer, wanted)
-        while (yield from text.take(_END_PARAMETER)):
-            pass
+        while tag := (yield from text.take(_PARAMETER, _END_PARAMETER)):
+            if tag == _PARAMETER:
+                yield from _read_parameter(text, writer, wanted)
         is_closed = yield from text.take(_END_FUNCTION)
         # Until the reply ends, a limit may yet cut it off in the middle of a tag.
         if not is_closed and not (yield from text.sees(f"\n{_END_CALL}", _END_CALL)):
@@ -80,15 +79,41 @@ def _read_value(text: Scanner, emit: Emit, next_keys: list[str]) -> Waiting[bool
     closings = (f"\n{_END_PARAMETER}", _END_PARAMETER)
     call_ends = (f"\n{_END_FUNCTION}", _END_FUNCTION, f"\n{_END_CALL}")
     while tag := (yield from text.until((*closings, *call_ends, *next_keys), emit)):
-        is_inside_a_line = has_own_lines and not tag.startswith("\n")
-        is_inside_a_line = is_inside_a_line and (yield from text.peek(1)) not in ("\n", "")
+        after_tag = text.at
         if tag in closings:
-            if not is_inside_a_line and (yield from text.is_before(*_AFTER_A_VALUE)):
-                return True
-        elif tag in next_keys or (
-            not is_inside_a_line and (yield from text.is_before(_END_CALL, _CALL, _FUNCTION))
-        ):
-            text.at -= len(tag)
+            is_expected = tag.startswith("\n") or not has_own_lines
+            is_the_end = yield from _closes_the_value(text, next_keys, is_expected=is_expected)
+        elif tag == f"\n{_END_FUNCTION}" and (yield from text.sees(f"\n{_END_CALL}")):
+            is_the_end = True
+        else:
+            is_the_end = tag in next_keys or (yield from _ends_the_call(text))
+        text.at = after_tag - len(tag) if is_the_end and tag not in closings else after_tag
+        if is_the_end:
             return True
         emit(tag)
     return not text.has_run_out
+
+
+def _closes_the_value(text: Scanner, next_keys: list[str], *, is_expected: bool) -> Waiting[bool]:
+    """Looks past a closing tag. It `is_expected` unless it stands inside one of a value's lines."""
+    if not is_expected:
+        if (yield from text.is_before(*(key.lstrip() for key in next_keys))):
+            return True
+        start = text.at
+        yield from text.skip_space()
+        if "\n" in text.text[start : text.at] and (yield from text.is_before(*_AFTER_A_VALUE)):
+            return True
+        return (yield from _ends_the_call(text))
+    yield from text.take(_END_PARAMETER)  # Some write it twice.
+    if (yield from text.is_before(*_AFTER_A_VALUE)):
+        return True
+    _, later = yield from text.word(_END_PARAMETER, _CALL)
+    return later != _END_PARAMETER and not text.has_run_out
+
+
+def _ends_the_call(text: Scanner) -> Waiting[bool]:
+    """Whether only the call's closing tags lie ahead, on their line at least."""
+    yield from text.take(_END_FUNCTION)
+    if (yield from text.take(_END_CALL)) and (yield from text.sees("\n")):
+        return True
+    return (yield from text.is_before(_CALL, _FUNCTION))

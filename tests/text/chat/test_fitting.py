@@ -10,6 +10,7 @@ import pytest
 from nebulajax import RequestError
 from nebulajax.models.built_in import byte_tokenizer
 from nebulajax.text.chat.prompt import render_chat
+from nebulajax.text.chat.template import ChatTemplate
 from nebulajax.text.markups import markup_of
 from tests.support.conversations import History
 
@@ -220,3 +221,32 @@ def test_a_past_call_with_half_an_emoji_renders_and_one_with_no_name_is_refused(
     assert prompt_of(template(), turns).endswith('{"x": "?"}')
     with pytest.raises(RequestError, match="a tool call has no name"):
         prompt_of(template(), [{"role": "assistant", "tool_calls": [{"id": "1"}]}])
+
+
+def test_a_long_history_is_rendered_whole_just_twice(monkeypatch):
+    step = [{"role": "assistant", "content": "A", "tool_calls": [call("a"), call("b")]}]
+    step += [{"role": "tool", "tool_call_id": name, "content": "R"} for name in "ab"]
+    turns, lengths = [TURNS[2], *step * 5, TURNS[3] | {"role": "assistant"}] * 20, []
+
+    def render(self, messages, variables, original=ChatTemplate.render):
+        lengths.append(len(messages))
+        return original(self, messages, variables)
+
+    monkeypatch.setattr(ChatTemplate, "render", render)
+    assert prompt_of(TEMPLATES["takes one call and no text"], turns).count("A\n\n{") == 100
+    assert sum(length > 100 for length in lengths) == 2
+
+
+def test_a_message_with_reasoning_is_continued_where_the_template_would_cut_that():
+    turns = [TURNS[2], {"role": "assistant", "content": "So", "reasoning": "Hm"}]
+    source = TEMPLATES["cuts at the end of reasoning"]
+    assert prompt_of(source, turns, continue_final_message=True).endswith("a:Hm\n\nSo")
+
+
+@pytest.mark.parametrize(
+    "result", [{"a": "KEPT"}, [{"text": "a", "url": "KEPT"}], [{"type": "resource", "uri": "KEPT"}]]
+)
+def test_a_result_that_is_no_text_is_shown_as_json(result):
+    assert "KEPT" in prompt_of(template(), [{"role": "tool", "content": result}])
+    with pytest.raises(RequestError, match="text parts"):
+        prompt_of(template(), [{"role": "user", "content": [{"type": ["image"], "text": None}]}])
