@@ -74,14 +74,14 @@ class ArgumentReader:
                 yield from text.word("\n")
             yield from text.skip_space()
             if (yield from text.is_before(*self._end_tags)):
-                return not text.has_run_out
+                return not (yield from text.has_run_out())
             if mark := (yield from text.take(closing, ",", "]")):
                 if mark == closing:
                     return True
                 continue
             start = text.at
             key = yield from self._read_key(closing)
-            if key is None and text.has_run_out:
+            if key is None and (yield from text.has_run_out()):
                 return False
             if key is None:
                 text.at = start
@@ -106,7 +106,7 @@ class ArgumentReader:
         else:
             word, end = yield from text.word(",", "\n", "}", closing, *self._end_tags)
             text.at -= len(end)
-            if word or not text.has_run_out:
+            if word or not (yield from text.has_run_out()):
                 emit(_json_of_word(word.strip(), wanted))
 
     def _read_key(self, closing: str) -> Waiting[str | None]:
@@ -116,9 +116,8 @@ class ArgumentReader:
             pieces: list[str] = []
             yield from self._read_characters(pieces.append, quote, closing=None)
             has_sign = yield from text.take(":", "=")
-            return (
-                "".join(pieces) if has_sign or (closing == "}" and not text.has_run_out) else None
-            )
+            is_a_key = has_sign or (closing == "}" and not (yield from text.has_run_out()))
+            return "".join(pieces) if is_a_key else None
         never_in_a_key = '{}"' if closing == "}" else '{}[]()"'
         word, end = yield from text.word(":", "=", ",", "\n", *never_in_a_key, *self._end_tags)
         if end in (":", "="):
@@ -146,7 +145,7 @@ class ArgumentReader:
         while not (yield from text.take(closing)):
             yield from text.skip_space()
             if (yield from text.is_before("}", *self._end_tags)):
-                if text.has_run_out:
+                if (yield from text.has_run_out()):
                     return
                 break
             if not (yield from text.take(",")):
@@ -195,7 +194,7 @@ class ArgumentReader:
                 return True
             else:
                 emit(mark)
-        return not text.has_run_out
+        return not (yield from text.has_run_out())
 
     def _ends_a_string(self, closing: str, inner_quotes: int) -> Waiting[bool]:
         """Looks past a quote. Models forget to escape them, so what follows must fit.
@@ -220,7 +219,8 @@ class ArgumentReader:
         yield from text.skip_space()
         key = yield from self._read_key(closing)
         if key is None or text.text[text.at - 1] not in ":=":  # No key, or a positional argument.
-            return is_paired and bool(has_comma) and (closing == ")" or text.has_run_out)
+            may_lack_a_key = closing == ")" or (yield from text.has_run_out())
+            return is_paired and bool(has_comma) and may_lack_a_key
         return key in self._known_keys or (is_paired and bool(has_comma))
 
     def _only_closes_the_reply(self) -> Waiting[bool]:

@@ -23,10 +23,9 @@ class Scanner:
         self.is_cut_off = False  # A limit ended it, where the model would have gone on.
         self.trimmed = ""  # The white space that `until` last dropped.
 
-    @property
-    def has_run_out(self) -> bool:
+    def has_run_out(self) -> Waiting[bool]:
         """Whether it stands where a limit cut the text off."""
-        return self.is_cut_off and self.at == len(self.text)
+        return not (yield from self.has_more()) and self.is_cut_off
 
     def has_more(self) -> Waiting[bool]:
         while self.at == len(self.text) and not self.is_whole:

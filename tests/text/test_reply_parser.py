@@ -274,6 +274,11 @@ def test_the_slips_that_models_make(markup, text, content, calls):
     assert not calls or reasoning in ("", "Hm.", "A <tool_call> tag.")
 
 
+def test_a_limit_may_be_told_with_the_last_text_or_after_it():
+    text = "[TOOL_CALLS]f[ARGS]{}[TOOL_CALLS]g[ARGS]"
+    assert parsed(text, Mistral(), is_cut_off=True) == ("", "", [("f", {})])
+
+
 def test_a_message_to_a_tool_is_no_answer_where_there_are_no_tools():
     text = "<|channel|>commentary to=python<|message|>print(1)"
     assert parsed(text, Harmony(), {}) == ("print(1)", "", [])
@@ -334,11 +339,11 @@ def test_any_text_at_any_cut_gives_the_same_valid_calls_and_no_markup(
     markup, whole = data.draw(st.sampled_from(REPLIES))
     spans = st.lists(st.integers(0, len(whole)), min_size=2, max_size=2).map(sorted)
     pieces = spans.map(lambda span: whole[slice(*span)]) | st.sampled_from(markup.tags)
-    text = "".join(data.draw(st.lists(pieces, max_size=5))) + " "
+    text = "".join(data.draw(st.lists(pieces, max_size=5)))
     cut = [text[at : at + size] for at in range(0, len(text), size)]
     options = {"is_thinking": is_thinking, "is_cut_off": is_cut_off, "read": str}
     _, content, calls = result = split([text], markup, **options)
-    assert split(cut, markup, **options) == result
+    assert split([*cut, ""], markup, **options) == result
     for _, arguments in calls[:-1] if is_cut_off else calls:
         assert isinstance(strict_json(arguments), dict)
     content = re.sub("`[^`]+`", "", content)

@@ -92,7 +92,7 @@ class Markup:
                 if (yield from self._read_calls_after_prose(tag, text, out)):
                     yield from self._skip_the_end_of_calls(text)
                     continue
-                if tag in self.OPENERS and text.has_run_out:
+                if tag in self.OPENERS and (yield from text.has_run_out()):
                     return  # A limit cut the call off before it had a name.
                 reread += text.at - after_tag
                 text.at = after_tag

@@ -26,7 +26,7 @@ def read_name(text: Scanner, out: Listener, *ends: str) -> Waiting[tuple[str, st
     word, end = yield from text.word(*ends, "\n")
     name = word.strip().strip("\"'")
     is_a_name = name in out.tools or len(name.split()) == 1
-    return name if is_a_name and not text.has_run_out else "", end
+    return name if is_a_name and not (yield from text.has_run_out()) else "", end
 
 
 def read_arguments(name: str, text: Scanner, out: Listener, end_tags: Tags) -> Waiting[None]:
@@ -38,7 +38,7 @@ def read_arguments(name: str, text: Scanner, out: Listener, end_tags: Tags) -> W
     else:
         raw, end = yield from text.word(*end_tags)
         text.at -= len(end)
-        if not text.has_run_out:
+        if not (yield from text.has_run_out()):
             out.arguments(_as_arguments(raw.strip(), wanted))
 
 
@@ -55,7 +55,7 @@ def read_json_calls(
         if not (yield from _read_json_call(text, out, end_tags, is_tagged=is_tagged)):
             break
         count += 1
-    if count and not text.has_run_out:
+    if count and not (yield from text.has_run_out()):
         text.at = start
     return count > 0
 

@@ -35,7 +35,7 @@ class Harmony(Markup):
             header = yield from self._read_header(text)
             recipient = _RECIPIENT.search(header)
             out.new_paragraph()
-            if recipient and out.tools and not text.has_run_out:
+            if recipient and out.tools and not (yield from text.has_run_out()):
                 yield from read_arguments(recipient[1], text, out, self.end_tags)
                 while (yield from text.take("}")):
                     pass

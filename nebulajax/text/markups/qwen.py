@@ -42,7 +42,7 @@ class Qwen(Markup):
         if not is_closed and not (yield from text.sees(f"\n{_END_CALL}", _END_CALL)):
             before = text.at
             yield from text.word(_CALL, _FUNCTION)
-            if text.has_run_out:
+            if (yield from text.has_run_out()):
                 return True
             text.at = before
         writer.close()
@@ -91,7 +91,7 @@ def _read_value(text: Scanner, emit: Emit, next_keys: list[str]) -> Waiting[bool
         if is_the_end:
             return True
         emit(tag)
-    return not text.has_run_out
+    return not (yield from text.has_run_out())
 
 
 def _closes_the_value(text: Scanner, next_keys: list[str], *, is_expected: bool) -> Waiting[bool]:
@@ -108,7 +108,7 @@ def _closes_the_value(text: Scanner, next_keys: list[str], *, is_expected: bool)
     if (yield from text.is_before(*_AFTER_A_VALUE)):
         return True
     _, later = yield from text.word(_END_PARAMETER, _CALL)
-    return later != _END_PARAMETER and not text.has_run_out
+    return later != _END_PARAMETER and not (yield from text.has_run_out())
 
 
 def _ends_the_call(text: Scanner) -> Waiting[bool]:
