@@ -17,13 +17,13 @@ _MODEL_NAME = re.compile(r"[\w.~-]*/[\w./@:-]+|random:.*|.*\.gguf")
 _SHORTEST_DASHED_KEY = 8
 
 
-def normalize(arguments: Sequence[str], *, takes_model: bool) -> list[str]:
-    """With `takes_model`, a bare word is the model."""
-    rest, keys = _take_keys(arguments, takes_model=takes_model)
+def normalize(arguments: Sequence[str]) -> list[str]:
+    """Rewrites a command line as absl reads it. A bare word is the model."""
+    rest, keys = _take_keys(arguments)
     known, own, foreign = flags.FLAGS, keys, dict[str, Any]()
     while rest:
         if not (found := re.fullmatch(r"--?([A-Za-z][\w.-]*)(=(.*))?", word := rest.pop(0), re.S)):
-            if takes_model and "model" in known and "model" not in foreign:
+            if "model" in known and "model" not in foreign:
                 foreign["model"] = word
             else:
                 own.append(word)  # Absl's caller refuses it.
@@ -45,7 +45,7 @@ def normalize(arguments: Sequence[str], *, takes_model: bool) -> list[str]:
             own.append(word if value is None else f"--{name}={value}")
         elif key:
             _set_within(foreign, [name, *key.split(".")], value)
-        elif name == "model" and takes_model and foreign.get(name, value) != value:
+        elif name == "model" and foreign.get(name, value) != value:
             raise ConfigError(f"Both {foreign[name]} and {value} are named as the model; give one.")
         else:
             foreign[name] = {"true": True, "false": False}.get(value, value)
@@ -56,14 +56,14 @@ def normalize(arguments: Sequence[str], *, takes_model: bool) -> list[str]:
     return [*(f"--{n}={json.dumps(e) if isinstance(e, dict) else e}" for n, e in translated), *own]
 
 
-def _take_keys(arguments: Sequence[str], *, takes_model: bool) -> tuple[list[str], list[str]]:
+def _take_keys(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     """The other arguments, and a flag for each kind of key, which has a line for each key.
 
     They go first, so that no error can quote one.
     """
     rest, others, keys = list(arguments), list[str](), dict[str, list[str]]()
     starts_with_flag = any(word.startswith("-") for word in arguments[:1])
-    lacks_model = takes_model and starts_with_flag and not _names(arguments, "model")
+    lacks_model = starts_with_flag and not _names(arguments, "model")
     while rest:
         if not (found := _KEY_FLAG.fullmatch(word := rest.pop(0))):
             others.append(word)

@@ -137,7 +137,7 @@ def main() -> None:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = empty_cache
         plan = make_plan(config, machine)  # It downloads and imports, outside the timed starts.
         llm, cold_s = _start(options)
-        plain = {"model": config.model, "platform": "cpu", "dtype": config.dtype}
+        plain = {"model": config.model, "platform": "cpu", "dtype": config.dtype, "depth": 0}
         plain |= {"quantization": config.quantization, "kv_cache_dtype": config.kv_cache_dtype}
         with llm, LLM(**plain, max_model_len=llm.max_model_len) as plain_llm:
             report = _compare(llm, plain_llm) | _memory(llm, plan)

@@ -5,8 +5,6 @@ import importlib.metadata
 import runpy
 import sys
 
-from launch import common
-
 JOBS = {
     "serve": "Serves a model over the OpenAI and Anthropic APIs",
     "generate": "Answers a prompt, or a file of them",
@@ -37,7 +35,6 @@ def main() -> None:
     if job.replace("_", "-") not in JOBS:
         close = "".join(f" Did you mean {e}?" for e in difflib.get_close_matches(job, JOBS, n=1))
         sys.exit(f"Error: there is no job {job!r}.{close}\n\n{_usage()}")
-    common.is_command = True
     sys.argv[1:] = ["--help" if each == "-h" else each for each in sys.argv[1:]]
     runpy.run_module(f"launch.{job.replace('-', '_')}", run_name="__main__", alter_sys=True)
     return None

@@ -16,14 +16,13 @@ from absl import app, flags
 from launch.arguments import normalize
 from nebulajax import ConfigError, NebulaError
 from nebulajax.config import NAMED_CONFIGS, OPTION_TYPES, Config, describe_option, is_switch
+from nebulajax.hardware.discovery import Machine
 from nebulajax.text import transformers_import
 
 ALL_OPTIONS = ("config", *OPTION_TYPES)
 
 _WITHOUT_SEED = tuple(name for name in ALL_OPTIONS if name != "seed")
 _OPEN_FILES = 1 << 16
-
-is_command = False  # Whether it runs as `nebulajax JOB`, and not as `python -m launch.JOB`.
 
 
 def define_engine_flags(
@@ -46,22 +45,12 @@ def define_engine_flags(
     return lambda: {holder.name: holder.value for holder in holders if holder.value is not None}
 
 
-def with_choices(options: dict[str, Any]) -> dict[str, Any]:
-    """The command chooses what was left open for a model. `python -m` keeps the plain defaults."""
-    if not is_command or "model" not in options or options.keys() & {"config", "ray_address"}:
-        return options
-    from nebulajax.engine.choosing import choose_options  # Some jobs never load the engine.
+def resolve_flags(options: Mapping[str, Any]) -> tuple[Config, Machine]:
+    """What the engine's flags come to, for a job that looks at its config before it starts."""
+    from nebulajax.engine.autoconfig import resolve_config  # Some jobs never load the engine.
 
-    return choose_options(options)
-
-
-def settled_options(given: dict[str, Any]) -> tuple[dict[str, Any], Config]:
-    """The engine's options, and the config that they come to, for a look before it starts."""
-    from nebulajax.engine.settling import settle_quietly
-
-    options = with_choices(given)
-    overrides = {name: value for name, value in options.items() if name != "config"}
-    return options, settle_quietly(options.get("config"), overrides)
+    overrides = dict(options)
+    return resolve_config(overrides.pop("config", None), overrides)
 
 
 def keys_of(flag: flags.FlagHolder[Any]) -> list[str]:
@@ -145,7 +134,7 @@ def run(main: Callable[[], None]) -> NoReturn:
 
     logging.basicConfig(format="%(message)s", level=logging.WARNING, force=True)
     try:
-        arguments = normalize(sys.argv[1:], takes_model=is_command)
+        arguments = normalize(sys.argv[1:])
     except NebulaError as error:
         sys.exit(f"Error: {error}")
     app.run(guarded, [sys.argv[0], *arguments])

@@ -89,7 +89,7 @@ def _tell_of_cut_answers(count: int) -> None:
 
 def _answer_prompts(prompts: list[str]) -> None:
     params, kwargs = _params(), _TEMPLATE()
-    with InternalLLM(**common.with_choices(_ENGINE_OPTIONS())) as llm:
+    with InternalLLM(**_ENGINE_OPTIONS()) as llm:
         began = time.perf_counter()
         if kwargs is None:
             answers = llm.generate(prompts, params)
@@ -129,7 +129,7 @@ def _answer_file(prompts: PromptFile) -> None:
     params, kwargs, entries = _params(), _TEMPLATE(), prompts.count()
     settings, path = _settings(params, kwargs), common.output_path(_OUTPUT.value)
     announce_settings(prompts, are_confirmed=bool(flags.FLAGS["row_settings"].present))
-    options, config = common.settled_options(_ENGINE_OPTIONS())
+    config, machine = common.resolve_flags(_ENGINE_OPTIONS())
     run, cut = _run_settings(config, params, kwargs), 0
     counts, kept = {"rows": entries, "resumed": 0, "answered": 0, "failed": 0}, []
     with contextlib.ExitStack() as stack:
@@ -140,7 +140,7 @@ def _answer_file(prompts: PromptFile) -> None:
         if counts["resumed"] == entries:
             print(f"{path} already has all {entries} results.", file=sys.stderr)
             return common.print_json(counts) if _JSON.value else None
-        llm = stack.enter_context(InternalLLM(**options))
+        llm = stack.enter_context(InternalLLM.from_config(config, machine))
         if params.structured_outputs:
             llm.stream([0], params)  # A schema that cannot be used is no entry's fault.
         bar = stack.enter_context(progress("Generating", total=entries, initial=counts["resumed"]))

@@ -28,12 +28,12 @@ def main() -> None:
         raise ConfigError("Name the files: -i requests.jsonl -o results.jsonl.")
     source = Path(_INPUT.value).expanduser()
     ids = openai_files.request_ids(source)
-    options, config = common.settled_options(_ENGINE_OPTIONS())
+    config, machine = common.resolve_flags(_ENGINE_OPTIONS())
     run = RunSettings(config)
     with openai_files.resume(path, ids, run) as (file, left):
         if not left:
             return print(f"{path} already has all the results.", file=sys.stderr)
-        with InternalLLM(**options) as llm:
+        with InternalLLM.from_config(config, machine) as llm:
             names, backlog = _NAMES.value or [llm.model], Backlog(2**31, lambda: llm.engine.backlog)
             app = create_app(llm, names, Monitor(names[0], llm.stats, backlog), None)
             failed = openai_files.answer(llm, app, source, left, file, run)

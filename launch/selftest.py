@@ -9,7 +9,6 @@ import sys
 from absl import flags
 
 from launch import common
-from nebulajax.engine.settling import settle_config
 from nebulajax.tools.selftest.run import run_selftest
 
 _ENGINE_OPTIONS = common.define_engine_flags()
@@ -21,7 +20,7 @@ _JSON = flags.DEFINE_bool("json", False, "print the report as one JSON object")
 
 def main() -> None:
     path, options = common.output_path(_OUTPUT.value), {"load_format": "dummy"} | _ENGINE_OPTIONS()
-    config, machine = settle_config(options.pop("config", None), options)
+    config, machine = common.resolve_flags(options)
     requests = _REQUESTS.value or (4 if config.platform == "cpu" else 512)
     for report in run_selftest(config, machine, requests, 60 * _MINUTES.value):
         if path:

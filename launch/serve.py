@@ -40,7 +40,7 @@ _TIMEOUT_S = flags.DEFINE_float(
 
 
 def _engine_options() -> dict[str, Any]:
-    options = common.with_choices(_ENGINE_OPTIONS())
+    options = _ENGINE_OPTIONS()
     if "config" not in options or "worker_niceness" not in read_config(options["config"]):
         options.setdefault("worker_niceness", _WORKER_NICENESS)
     return options

@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, cast
 
 from nebulajax import vllm_names
+from nebulajax.config import Config
+from nebulajax.engine.autoconfig import resolve_config
 from nebulajax.engine.cluster import connection
 from nebulajax.engine.launcher import Launcher, LocalLauncher
 from nebulajax.engine.loop import Engine
 from nebulajax.engine.prompts import Checked, Checker, Prompt, check_ids, text_of
-from nebulajax.engine.settling import settle_config
 from nebulajax.engine.stream import Stream
 from nebulajax.errors import ConfigError, RequestError
 from nebulajax.hardware.discovery import Machine
@@ -32,9 +33,10 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 class LLM:
     """Starts the worker processes, and returns once they have loaded and compiled everything.
 
-    `config` is a named config or a file, and the other keywords, ours or vLLM's, override it. With
-    neither `config` nor `model`, a config that fits the machine is picked. Any number of threads
-    and event loops may share one LLM, and their requests are batched together.
+    `config` is a named config or a file, and the other keywords, ours or vLLM's, override it. For a
+    `model` alone, a draft, devices and a batch size are chosen. With neither, a config that fits
+    the machine is picked. Any number of threads and event loops may share one LLM, and their
+    requests are batched together.
     """
 
     def __init__(
@@ -44,7 +46,8 @@ class LLM:
         config: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
-        settled, machine = settle_config(config, vllm_names.translate({"model": model, **options}))
+        overrides = vllm_names.translate({"model": model, **options})
+        settled, machine = resolve_config(config, overrides)
         self._start(Planner(settled), machine)
 
     def _start(self, planner: Planner, machine: Machine) -> None:
@@ -78,18 +81,17 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
-        params: Params = None,
         lora_request: None = None,
     ) -> list[RequestOutput]:
         """Completes each prompt, and returns the results in order.
 
         A prompt is a string, a list of token ids, or a dict with `prompt` or `prompt_token_ids`.
-        `sampling_params`, or `params` for short, is one value, or one for each prompt. If any
-        prompt is invalid, `RequestError` is raised before any work starts.
+        `sampling_params` is one value, or one for each prompt. If any prompt is invalid,
+        `RequestError` is raised before any work starts.
         """
         _refuse_adapter(lora_request)
         prompts = _as_batch(prompts, numbers.Integral)
-        results = self._open(prompts, _either(sampling_params, params)).wait(use_tqdm)
+        results = self._open(prompts, sampling_params).wait(use_tqdm)
         for prompt, result in zip(prompts, results, strict=True):
             result.prompt = text_of(prompt)
         return results
@@ -101,7 +103,6 @@ class LLM:
         *,
         messages: Conversation | Iterable[Conversation] | None = None,
         use_tqdm: bool = True,
-        params: Params = None,
         lora_request: None = None,
         tools: Tools = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -121,10 +122,10 @@ class LLM:
             "continue_final_message": continue_final_message,
             **(chat_template_kwargs or {}),
         }
-        own = _either(sampling_params, params)
-        return self.stream_chat(given, own, tools=tools, chat_template_kwargs=variables).wait(
-            use_tqdm
+        stream = self.stream_chat(
+            given, sampling_params, tools=tools, chat_template_kwargs=variables
         )
+        return stream.wait(use_tqdm)
 
     def stream(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> Stream:
         """As `generate`, but checks now and yields each `Delta` under `async for`."""
@@ -231,6 +232,13 @@ class LLM:
 class InternalLLM(LLM):
     """For our own server and tools. What it adds is no part of the public interface."""
 
+    @classmethod
+    def from_config(cls, config: Config, machine: Machine) -> Self:
+        """Starts with a config that is settled already, so nothing more is chosen."""
+        llm = cls.__new__(cls)
+        llm._start(Planner(config), machine)  # noqa: SLF001
+        return llm
+
     @property
     def engine(self) -> Engine:
         return self._engine
@@ -247,12 +255,6 @@ def _refuse_adapter(lora_request: object) -> None:
 
 def _variables(tools: Tools, chat_template_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
     return {**(chat_template_kwargs or {}), **({"tools": tools} if tools else {})}
-
-
-def _either(sampling_params: Params, params: Params) -> Params:
-    if sampling_params is not None and params is not None:
-        raise RequestError("Pass sampling_params or params, not both.")
-    return params if sampling_params is None else sampling_params
 
 
 def _as_batch(items: Any, part: type) -> list[Any]:

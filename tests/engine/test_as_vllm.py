@@ -8,7 +8,7 @@ import pytest
 
 from nebulajax import ConfigError, RequestError, SamplingParams, TokensPrompt, vllm_names
 from nebulajax.config import Config
-from nebulajax.engine.choosing import choose_options
+from nebulajax.engine.autoconfig import choose_options, resolve_config
 from nebulajax.hardware.cards import CARDS, GIB, Device
 from nebulajax.hardware.discovery import Machine
 from nebulajax.planning.models import open_models
@@ -73,7 +73,7 @@ def test_mtp_is_the_targets_own_head_or_is_refused():
 def test_devices_that_cannot_share_a_model_are_refused_from_its_config_alone(qwen, tmp_path):
     shutil.copy(qwen / "config.json", tmp_path)
     with pytest.raises(ConfigError, match="target_devices"):
-        choose_options({"model": tmp_path, "target_devices": 4})
+        resolve_config(None, {"model": tmp_path, "target_devices": 4})
 
 
 def test_the_docs_have_the_table():
@@ -93,6 +93,9 @@ def test_what_would_change_the_result_is_refused(given, named):
         vllm_names.translate(given)
 
 
+DRAFT = {"draft_model": "Qwen/Qwen3-0.6B"}
+
+
 @pytest.mark.parametrize(
     ("model", "card", "count", "given", "expected"),
     [
@@ -107,6 +110,11 @@ def test_what_would_change_the_result_is_refused(given, named):
             {"target_workers": 1, "draft_model": "Qwen/Qwen3-0.6B"},
         ),
         ("Qwen/Qwen3-8B", "h100", 2, {"lookup": True, "draft_workers": 0}, {"target_workers": 2}),
+        ("Qwen/Qwen3-8B", "h100", 3, {"policy": "paper"}, {"mode": "pooled", "target_workers": 2}),
+        ("Qwen/Qwen3-8B", "h100", 1, DRAFT | {"max_draft_batch": 8}, {"mode": "colocated"}),
+        ("Qwen/Qwen3-8B", "h100", 1, DRAFT | {"lookup": True}, {"mode": "colocated"}),
+        ("Qwen/Qwen3-8B", "h100", 2, DRAFT | {"worker_devices": [1, 0]}, {"mode": "pooled"}),
+        ("Qwen/Qwen3-8B", "h100", 1, {"depth": 0}, {"mode": "plain", "draft_model": None}),
         ("Qwen/Qwen3-32B", "rtx4090", 4, {}, {"target_devices": 4, "mode": "plain"}),
         (
             "Qwen/Qwen3-8B",

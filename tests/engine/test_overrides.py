@@ -69,7 +69,7 @@ def test_sampling_defaults_are_changed_one_by_one(qwen, tmp_path):
 
 def test_an_object_may_be_given_key_by_key():
     line = "--hf-overrides.rope_scaling.factor=4 --hf-overrides.rope_scaling.rope_type=yarn"
-    (flag,) = normalize(line.split(), takes_model=False)
+    (flag,) = normalize(line.split())
     assert flag == '--hf_overrides={"rope_scaling": {"factor": 4, "rope_type": "yarn"}}'
 
 

@@ -27,12 +27,12 @@ def known_flags(monkeypatch):
     ],
 )
 def test_keys_and_the_model_are_told_apart(line, keys, model):
-    given = dict(word.partition("=")[::2] for word in normalize(line.split(), takes_model=True))
+    given = dict(word.partition("=")[::2] for word in normalize(line.split()))
     assert (given["--api_key"].split(), given.get("--model")) == (keys.split(), model)
 
 
 @pytest.mark.parametrize("line", ["--api-key a gpt2", "--config cpu --api-key a some/gpt2"])
 def test_a_word_that_may_be_either_is_refused_and_not_printed(line):
     with pytest.raises(ConfigError, match="the model or another key") as caught:
-        normalize(line.split(), takes_model=True)
+        normalize(line.split())
     assert "gpt2" not in str(caught.value)

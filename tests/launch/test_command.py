@@ -22,6 +22,19 @@ def run(line, folder):
     return subprocess.run([COMMAND, *shlex.split(line)], cwd=folder, capture_output=True, text=True)
 
 
+@pytest.mark.slow
+def test_the_command_the_module_and_the_library_choose_alike(tmp_path):
+    flags = ["--prompt=a", "--max_tokens=1", "--max_model_len=64", "--max_target_batch=1"]
+    script = "import nebulajax; nebulajax.LLM('random:tiny', max_model_len=64, max_target_batch=1)"
+    for line in (
+        [COMMAND, "generate", "random:tiny", *flags],
+        [sys.executable, "-m", "launch.generate", "--model=random:tiny", *flags],
+        [sys.executable, "-c", script],
+    ):
+        done = subprocess.run(line, capture_output=True, text=True, check=True)
+        assert done.stderr.count("For the CPU, chose --lookup=True\n") == 1
+
+
 @contextlib.contextmanager
 def served(line):
     with subprocess.Popen([COMMAND, *shlex.split(line)], stderr=subprocess.PIPE, text=True) as own:

@@ -10,9 +10,12 @@ from tests.promises.conftest import RELEASES
 from tests.promises.surface import broken
 from tests.support.serving import serving
 
+# No release's docs showed these, and the changelog has their upgrade step.
+WITHDRAWN = ["/LLM/members/chat/params is gone", "/LLM/members/generate/params is gone"]
+
 
 def test_the_librarys_names_and_arguments(promised):
-    assert broken(promised["library"], surface.library()) == []
+    assert sorted(broken(promised["library"], surface.library())) == WITHDRAWN
 
 
 def test_the_named_configs_and_every_options_default(promised):

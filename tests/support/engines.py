@@ -12,6 +12,7 @@ SMALL = {
     "max_target_batch": 4,
     "max_model_len": 320,
     "kv_tokens": 1024,
+    "lookup": False,
 }
 
 

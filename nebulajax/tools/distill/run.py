@@ -14,6 +14,7 @@ import msgspec
 from nebulajax.batch.prompt_file import PromptFile
 from nebulajax.config import OVERRIDES, Config
 from nebulajax.engine.llm import InternalLLM
+from nebulajax.engine.settling import settle_config
 from nebulajax.errors import ConfigError, EngineError
 from nebulajax.hardware.discovery import Machine
 from nebulajax.hardware.processes import python_command, worker_environment
@@ -190,13 +191,13 @@ class _Engines:
         if devices := self.config.worker_devices:
             options["worker_devices"] = devices[-self.config.target_workers :]
         options |= {"mode": "pooled", "depth": 0}
-        return InternalLLM(**options)
+        return InternalLLM.from_config(*settle_config(None, options))
 
     def drafting_with(self, draft: str | Path) -> InternalLLM:
         changes: dict[str, Any] = {"draft_model": draft, "depth": self.depth, "profile": None}
         if not self.config.draft_model:  # Then no device was set aside for one.
             changes |= {"mode": "colocated", "draft_workers": None}
-        return InternalLLM(**self.options | changes)
+        return InternalLLM.from_config(*settle_config(None, self.options | changes))
 
 
 def _answer(

@@ -6,6 +6,7 @@ import msgspec
 
 from nebulajax.config import OVERRIDES, Config
 from nebulajax.engine.llm import InternalLLM
+from nebulajax.engine.settling import settle_config
 from nebulajax.params import SamplingParams
 from nebulajax.tools.bench.prompts import synthetic_prompts
 
@@ -36,7 +37,7 @@ def in_16_bits(config: Config) -> Facts:
     """As a GPU's kernels need. Each greedy token must be the reference's best, or nearly."""
     own = _on_its_workers(config, "random:tiny") | _WIDER | {"dtype": "bfloat16"}
     outputs = _generate(own, SamplingParams(max_tokens=32, ignore_eos=True, temperature=0))
-    with InternalLLM(**_REFERENCE | _WIDER) as llm:
+    with InternalLLM.from_config(*settle_config(None, _REFERENCE | _WIDER)) as llm:
         shortfall = largest_shortfall(llm, _prompts(), outputs)
     return {"ok": shortfall <= _NEAR_TIE, "largest_shortfall": shortfall}
 
@@ -73,6 +74,6 @@ def _prompts() -> list[list[int]]:
 
 
 def _generate(options: Facts, params: Any) -> list[list[int]]:
-    with InternalLLM(**options) as llm:
+    with InternalLLM.from_config(*settle_config(None, options)) as llm:
         results = llm.generate(_prompts(), params, use_tqdm=False)
     return [result.outputs[0].token_ids for result in results]

@@ -1,0 +1,172 @@
+"""Chooses the options that were left open for a model: its draft, its devices and its batch size.
+
+The library and every command start here, so they all choose alike.
+"""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from nebulajax.config import Config, check_options
+from nebulajax.engine.settling import settle_config, settle_quietly
+from nebulajax.errors import ConfigError
+from nebulajax.hardware.cards import GIB
+from nebulajax.hardware.discovery import Machine, inspect_machine
+from nebulajax.kv.pages import PAGE_TOKENS
+from nebulajax.models.drafters import mtp
+from nebulajax.planning.choice import span_of, usual_draft
+from nebulajax.planning.models import Model, open_models
+from nebulajax.planning.placement import place_workers
+from nebulajax.planning.plan import HostState, Planner
+from nebulajax.protocol.messages import Role
+
+_log = logging.getLogger(__name__)
+
+Options = dict[str, Any]
+
+_SPECULATION_OPTIONS = {"draft_model", "draft_workers", "lookup"}
+_PLACEMENT_OPTIONS = {"mode", "draft_workers", "target_workers", "target_devices", "worker_devices"}
+# Whoever sets one of these wants pools, since no other mode reads it.
+_POOL_OPTIONS = {"max_draft_batch", "policy", "draft_interval_ms", "target_interval_ms", "slack_ms"}
+_USEFUL_CONTEXT = 8192  # Speculation and large batches give way to so many tokens of KV.
+
+
+def resolve_config(
+    source: str | os.PathLike[str] | None, overrides: Mapping[str, Any]
+) -> tuple[Config, Machine]:
+    """The config that an engine runs with, given a named config or a file, and options over it.
+
+    A config and a cluster have their own settings, so only a model without either gets choices.
+    """
+    given = check_options(overrides)
+    if source is not None or "model" not in given or "ray_address" in given:
+        return settle_config(source, given)
+    machine = inspect_machine(given.get("platform", "auto"))
+    return settle_config(None, choose_options(given, machine), machine)
+
+
+def choose_options(given: Options, machine: Machine) -> Options:
+    """Adds to `given` the best deployment that fits. If none does, the engine's start says why."""
+    if given.get("dtype") == "auto":
+        given = {name: value for name, value in given.items() if name != "dtype"}
+    if not machine.devices and not _is_speculation_open(given):
+        return given
+
+    target = _open_target(given, machine)
+    chosen: Options = {}
+    why_no_draft = ""
+    for chosen in _deployments(given, target, machine):
+        try:
+            _require_room(chosen | given, target, machine)
+            break
+        except ConfigError as error:
+            if "draft_model" in chosen:
+                why_no_draft = f"Passed over the draft {chosen['draft_model']}. {error}"
+
+    if why_no_draft and "draft_model" not in chosen:
+        _log.warning("%s", why_no_draft)
+    flags = [f"--{name}={value}" for name, value in chosen.items() if name not in given]
+    if flags:
+        _log.warning("For %s, chose %s", _describe(machine), " ".join(flags))
+    return chosen | given
+
+
+def _is_speculation_open(given: Options) -> bool:
+    """Whether the user neither set speculation up nor turned it off."""
+    is_off = given.get("depth") == 0 or given.get("mode") == "plain"
+    return not is_off and _SPECULATION_OPTIONS.isdisjoint(given)
+
+
+def _open_target(given: Options, machine: Machine) -> Model:
+    """Reads the target's config and the sizes of its weights, without any draft."""
+    left_out = _SPECULATION_OPTIONS | _PLACEMENT_OPTIONS
+    options = {name: value for name, value in given.items() if name not in left_out}
+    options["mode"] = "plain"
+    options["target_devices"] = given.get("target_devices", 1)
+    return open_models(settle_quietly(None, options, machine))[Role.TARGET]
+
+
+def _deployments(given: Options, target: Model, machine: Machine) -> Iterator[Options]:
+    """The options of each deployment that is worth a try, the fastest first."""
+    span = _devices_per_target(given, target, machine)
+    # A draft cannot share the cards of a target that spans several, and is not worth a copy of it.
+    has_spare_card = "target_devices" not in given and len(machine.devices) % span > 0
+    may_add_draft = _is_speculation_open(given) and (span == 1 or has_spare_card)
+
+    if not machine.devices:
+        for draft in _known_drafts(given["model"], target) if may_add_draft else ():
+            yield {"draft_model": draft, "draft_quantization": "int8", "lookup": True}
+        yield {"lookup": True} if may_add_draft else {}
+    elif "draft_model" in given:
+        yield from _layouts(given, span, machine, has_draft=True)
+    else:
+        for draft in _known_drafts(given["model"], target) if may_add_draft else ():
+            for layout in _layouts(given, span, machine, has_draft=True):
+                yield {"draft_model": draft} | layout
+        yield from _layouts(given, span, machine, has_draft=False)
+
+
+def _known_drafts(model: str, target: Model) -> Iterator[str]:
+    """The model's own MTP head, which goes by the model's name, and then a small sibling."""
+    if mtp.recognizes(target.checkpoint.config):
+        yield model
+    if sibling := usual_draft(model):
+        yield sibling
+
+
+def _devices_per_target(given: Options, target: Model, machine: Machine) -> int:
+    if "target_devices" in given:
+        return given["target_devices"]
+    if not machine.devices:
+        return 1
+    least_free_bytes = min(device.free_bytes for device in machine.devices)
+    return min(span_of(target.weight_bytes, least_free_bytes), len(machine.devices))
+
+
+def _layouts(given: Options, span: int, machine: Machine, *, has_draft: bool) -> Iterator[Options]:
+    """Copies of the model on all the cards, each on `span` of them, from the largest batch down."""
+    mode = _mode_for(given, span, len(machine.devices), has_draft=has_draft)
+    layout: Options = {"mode": mode}
+    if not any(given.get(name) for name in _PLACEMENT_OPTIONS):
+        draft_cards = 1 if has_draft and mode == "pooled" else 0
+        layout["target_devices"] = span
+        layout["target_workers"] = max((len(machine.devices) - draft_cards) // span, 1)
+    if any(device.card.is_before_ampere for device in machine.devices):
+        layout["kernels"] = "xla"
+        layout["dtype"] = "float32"
+
+    least_free_bytes = min(device.free_bytes for device in machine.devices)
+    has_memory_to_spare = least_free_bytes > 60 * GIB or not has_draft
+    # On a TPU, a large batch would shorten the context.
+    is_large = has_memory_to_spare and machine.platform != "tpu"
+    for batch_size in (256, 64, 16) if is_large else (32, 16):
+        yield layout | {"max_target_batch": batch_size}
+
+
+def _mode_for(given: Options, span: int, cards: int, *, has_draft: bool) -> str:
+    """Keeps each request's rounds on one device, unless something calls for pools."""
+    has_placed_a_draft = "draft_model" in given and "worker_devices" in given
+    if "draft_workers" in given or has_placed_a_draft:
+        return "pooled"
+    wants_pools = given.get("lookup") or not _POOL_OPTIONS.isdisjoint(given)
+    if not has_draft:
+        return "pooled" if wants_pools else "plain"
+    return "pooled" if span > 1 or (wants_pools and cards > 1) else "colocated"
+
+
+def _require_room(options: Options, target: Model, machine: Machine) -> None:
+    """Raises `ConfigError` if the models do not fit, or leave too little for KV."""
+    config = settle_quietly(None, options, machine)
+    placement = place_workers(config, machine)
+    workers = Planner(config).plan_workers(HostState(machine=machine), placement)
+    kv_tokens = workers[-1].lanes[Role.TARGET].limits.pages * PAGE_TOKENS
+    context = config.max_model_len or target.weights.spec.max_positions
+    if machine.devices and not config.kv_tokens and kv_tokens < min(_USEFUL_CONTEXT, context):
+        raise ConfigError(f"It would leave KV for only {kv_tokens} tokens.")
+
+
+def _describe(machine: Machine) -> str:
+    if not machine.devices:
+        return "the CPU"
+    return f"{len(machine.devices)} x {machine.devices[0].card.name}"
