@@ -11,8 +11,8 @@ from absl import flags
 from launch import common, prompt_flags
 from nebulajax import ConfigError
 from nebulajax.engine.settling import settle_config
-from nebulajax.tools.distill.folder import PLOT
-from nebulajax.tools.distill.run import Options, distill
+from nebulajax.training.folder import PLOT
+from nebulajax.training.run import Options, distill
 
 _ENGINE_OPTIONS = common.define_engine_flags()
 _PROMPT_FILE = prompt_flags.define_prompt_flags()

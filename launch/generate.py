@@ -29,7 +29,7 @@ from nebulajax.batch.prompt_file import Entry, PromptFile
 from nebulajax.batch.run_settings import RunSettings
 from nebulajax.config import OVERRIDES, Config, decode_text, read_config
 from nebulajax.engine.llm import InternalLLM
-from nebulajax.models.fingerprints import digest_of
+from nebulajax.models.loading.fingerprints import digest_of
 from nebulajax.text.progress import progress
 
 _ENGINE_OPTIONS = common.define_engine_flags()

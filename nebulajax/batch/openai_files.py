@@ -15,7 +15,7 @@ from nebulajax.batch.answering import keep_busy
 from nebulajax.batch.run_settings import RunSettings
 from nebulajax.engine.llm import InternalLLM
 from nebulajax.errors import ConfigError, EngineError
-from nebulajax.models.fingerprints import digest_of
+from nebulajax.models.loading.fingerprints import digest_of
 from nebulajax.text.progress import progress
 
 FILE_VERSION = 1

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nebulajax.config import Config
-from nebulajax.models.fingerprints import digest_of
+from nebulajax.models.loading.fingerprints import digest_of
 from nebulajax.planning.target import open_target, with_request_defaults
 
 Json = dict[str, Any]

@@ -16,7 +16,7 @@ import msgspec
 from nebulajax.engine.grammar_process import MAX_COMPILE_BYTES, MAX_COMPILE_S, Verdict
 from nebulajax.errors import EngineError, RequestError
 from nebulajax.hardware.processes import child_environment, python_command
-from nebulajax.models.checkpoint import Checkpoint
+from nebulajax.models.loading.checkpoint import Checkpoint
 from nebulajax.text.grammar import Form, Grammar
 
 _AT_ONCE = 8

@@ -9,7 +9,7 @@ import numpy as np
 
 from nebulajax.engine.grammars import Grammars
 from nebulajax.errors import RequestError
-from nebulajax.models.checkpoint import Checkpoint
+from nebulajax.models.loading.checkpoint import Checkpoint
 from nebulajax.params import SamplingParams, without_arrays
 from nebulajax.text.grammar import Form, Grammar, as_lark
 from nebulajax.text.tokenizer import UNBOUNDED

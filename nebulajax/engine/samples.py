@@ -11,7 +11,7 @@ import msgspec
 
 from nebulajax.engine.prompts import Checked
 from nebulajax.kv.pages import PAGE_TOKENS
-from nebulajax.models.checkpoint import Checkpoint
+from nebulajax.models.loading.checkpoint import Checkpoint
 from nebulajax.outputs import Delta, Logprob, Logprobs
 from nebulajax.planning.plan import Plan
 from nebulajax.protocol.messages import Extras, Sampling, Scored

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from nebulajax.models.quantized import GROUP, Quantized
+from nebulajax.models.quantization.quantized import GROUP, Quantized
 
 
 def codes_of(matrix: Quantized) -> Float[Array, "out in"]:

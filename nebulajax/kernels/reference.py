@@ -24,13 +24,13 @@ from nebulajax.kv.device import (
     widen,
     write,
 )
+from nebulajax.models.loading.weights import Tensor
 from nebulajax.models.operands import Normed, Operand, add_then_norm, computed
 from nebulajax.models.ops import DeltaWeights, Matrix, Sight
 from nebulajax.models.parts import Attention, DeltaNet
-from nebulajax.models.quantized import FLOAT8, Quantized
+from nebulajax.models.quantization.quantized import FLOAT8, Quantized
 from nebulajax.models.rotary import Heads, Projected, split_heads
 from nebulajax.models.sampling import Best, best
-from nebulajax.models.weights import Tensor
 
 MASKED = -1e30  # Finite, so that a query which sees nothing yields no NaN.
 _BLOCK_PAGES = 8

@@ -1,1 +1,1 @@
-"""Checkpoints, the decoder and sampling."""
+"""What a model is and computes, and how its checkpoint is loaded."""

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Int
 
 from nebulajax.models.operands import Normed, Operand
 from nebulajax.models.parts import Attention, DeltaNet
-from nebulajax.models.quantized import Quantized
+from nebulajax.models.quantization.quantized import Quantized
 from nebulajax.models.rotary import Heads, Projected
 
 Matrix = Array | Quantized

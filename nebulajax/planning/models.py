@@ -10,12 +10,12 @@ import numpy as np
 
 from nebulajax.config import MAX_DEPTH, OWN_HEAD, Config
 from nebulajax.errors import ConfigError
-from nebulajax.models.built_in import TINY_CONFIGS
-from nebulajax.models.checkpoint import Checkpoint, open_checkpoint
-from nebulajax.models.head_checkpoint import Paired, open_head
-from nebulajax.models.quantized import FLOAT8, GROUP
+from nebulajax.models.loading.built_in import TINY_CONFIGS
+from nebulajax.models.loading.checkpoint import Checkpoint, open_checkpoint
+from nebulajax.models.loading.head_checkpoint import Paired, open_head
+from nebulajax.models.loading.weights import Weights
+from nebulajax.models.quantization.quantized import FLOAT8, GROUP
 from nebulajax.models.spec import split_axis
-from nebulajax.models.weights import Weights
 from nebulajax.planning.modes import roles_of
 from nebulajax.planning.target import open_target
 from nebulajax.protocol.messages import Role

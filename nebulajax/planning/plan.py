@@ -14,7 +14,7 @@ from nebulajax.hardware.tuning import tuning_for
 from nebulajax.kernels.cpu.library import find_library
 from nebulajax.kv.banks import BANKS
 from nebulajax.kv.pages import PAGE_TOKENS
-from nebulajax.models.checkpoint import Checkpoint
+from nebulajax.models.loading.checkpoint import Checkpoint
 from nebulajax.planning import modes
 from nebulajax.planning.memory import Budget, Sizes, plan_memory
 from nebulajax.planning.models import Model, open_models

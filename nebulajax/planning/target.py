@@ -7,7 +7,7 @@ from typing import Any
 
 from nebulajax.config import Config, decode_text
 from nebulajax.errors import ConfigError, RequestError
-from nebulajax.models.checkpoint import SAMPLING_NAMES, Checkpoint, open_checkpoint
+from nebulajax.models.loading.checkpoint import SAMPLING_NAMES, Checkpoint, open_checkpoint
 from nebulajax.params import SamplingParams
 from nebulajax.text.tokenizer import UNBOUNDED, Tokenizer
 

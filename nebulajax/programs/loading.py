@@ -14,9 +14,9 @@ from nebulajax.hardware.allowance import usable_threads
 from nebulajax.kernels.reference import Kernels
 from nebulajax.models.decoder import Decoder
 from nebulajax.models.heads import build_model
-from nebulajax.models.kv_range import within_float16
 from nebulajax.models.layers.linear import FUSED
-from nebulajax.models.weights import Weights
+from nebulajax.models.loading.kv_range import within_float16
+from nebulajax.models.loading.weights import Weights
 from nebulajax.programs.shards import Shards
 
 _MOST_THREADS = 4  # Each holds a few copies of a matrix.

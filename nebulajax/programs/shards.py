@@ -14,9 +14,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from nebulajax.models.decoder import SHARDS
-from nebulajax.models.quantized import Quantized, split_inputs
+from nebulajax.models.loading.weights import Tensor
+from nebulajax.models.quantization.quantized import Quantized, split_inputs
 from nebulajax.models.spec import split_axis
-from nebulajax.models.weights import Tensor
 
 WHOLE, STACKED, BY_HEAD = PartitionSpec(), PartitionSpec(SHARDS), PartitionSpec(None, None, SHARDS)
 

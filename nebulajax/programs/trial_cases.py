@@ -13,7 +13,7 @@ from nebulajax.kernels.ragged import Ragged, within_window
 from nebulajax.kernels.reference import Kernels
 from nebulajax.kv import device
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
-from nebulajax.models.formats.random import random_quantized, random_tensor
+from nebulajax.models.loading.formats.random import random_quantized, random_tensor
 from nebulajax.models.operands import Normed, computed
 from nebulajax.models.ops import Sight
 from nebulajax.models.parts import Attention

@@ -1,7 +1,7 @@
 """A worker's first message: the models that it is to load."""
 
 from nebulajax.hardware.cards import Card
-from nebulajax.models.weights import Weights
+from nebulajax.models.loading.weights import Weights
 from nebulajax.protocol.messages import Limits, Message, Record, Role
 from nebulajax.text.grammar import Vocabulary
 

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 
 from nebulajax.engine.fields import Json
 from nebulajax.errors import RequestError
-from nebulajax.models.checkpoint import Checkpoint
+from nebulajax.models.loading.checkpoint import Checkpoint
 from nebulajax.outputs import Delta, Logprobs
 from nebulajax.server.schema import ChatBody, CompletionBody, GenerationBody
 from nebulajax.server.text_offsets import OutputOffsets, PlacedToken, prompt_offsets

@@ -13,7 +13,7 @@ from nebulajax.batch import results
 from nebulajax.batch.prompt_file import Entry, PromptFile
 from nebulajax.batch.run_settings import RunSettings
 from nebulajax.config import Config
-from nebulajax.models.built_in import byte_tokenizer
+from nebulajax.models.loading.built_in import byte_tokenizer
 from tests.support import engines, hf
 from tests.support.launching import launch
 

@@ -15,7 +15,7 @@ import pytest
 import scipy.special
 
 from nebulajax import EngineError, RequestError, SamplingParams, StructuredOutputsParams
-from nebulajax.models.built_in import EOS_TOKEN_ID
+from nebulajax.models.loading.built_in import EOS_TOKEN_ID
 from nebulajax.tools.bench.bystander import chained_grammar, chained_schema, optional_keys
 from tests.support import hf
 from tests.support.engines import eventually, greedy, outputs, random_prompt, token_ids

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from nebulajax import RequestError, SamplingParams
-from nebulajax.models.built_in import EOS_TOKEN_ID, byte_tokenizer
+from nebulajax.models.loading.built_in import EOS_TOKEN_ID, byte_tokenizer
 from tests.support import engines, hf
 from tests.support.engines import greedy, outputs, random_prompt, token_ids
 

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from nebulajax.models.quantized import FLOAT8, Scheme, pack_codes
+from nebulajax.models.quantization.quantized import FLOAT8, Scheme, pack_codes
 from tests.support.kernels import NATIVE_NAMES, NATIVE_WIDTHS, kernels_named
 
 ROWS = 35  # Three of the largest tiles.

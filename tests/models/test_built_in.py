@@ -3,8 +3,8 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 
-from nebulajax.models.built_in import KNOWN_CONFIGS
-from nebulajax.models.checkpoint import open_checkpoint
+from nebulajax.models.loading.built_in import KNOWN_CONFIGS
+from nebulajax.models.loading.checkpoint import open_checkpoint
 
 
 def spec_of(name):

@@ -6,8 +6,8 @@ import safetensors.torch
 import torch
 
 from nebulajax import ConfigError
-from nebulajax.models.checkpoint import open_checkpoint
 from nebulajax.models.configs import read_config
+from nebulajax.models.loading.checkpoint import open_checkpoint
 from tests.support import families, hf
 
 

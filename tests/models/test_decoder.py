@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from nebulajax.kernels.dense import DenseOps
-from nebulajax.models.checkpoint import open_checkpoint
 from nebulajax.models.decoder import Decoder
 from nebulajax.models.flax_import import nnx
+from nebulajax.models.loading.checkpoint import open_checkpoint
 from tests.support import hf
 from tests.support.engines import random_prompt
 from tests.support.parity import CHUNK, our_logits

@@ -10,9 +10,9 @@ import transformers
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from nebulajax import ConfigError
-from nebulajax.models.checkpoint import open_checkpoint
 from nebulajax.models.configs import read_config
 from nebulajax.models.families import FAMILIES
+from nebulajax.models.loading.checkpoint import open_checkpoint
 from nebulajax.models.rope import read_rope
 from tests.support import families, hf
 from tests.support.engines import random_prompt

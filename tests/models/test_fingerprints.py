@@ -1,6 +1,6 @@
 import os
 
-from nebulajax.models import fingerprints
+from nebulajax.models.loading import fingerprints
 
 
 def test_a_remembered_digest_does_not_outlive_a_write_that_hides_its_time(tmp_path, monkeypatch):

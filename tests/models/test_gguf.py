@@ -14,9 +14,9 @@ import torch
 import transformers
 
 from nebulajax import ConfigError
-from nebulajax.models.built_in import byte_tokenizer
-from nebulajax.models.checkpoint import open_checkpoint
-from nebulajax.models.formats.gguf.tokenizer import read_tokenizer
+from nebulajax.models.loading.built_in import byte_tokenizer
+from nebulajax.models.loading.checkpoint import open_checkpoint
+from nebulajax.models.loading.formats.gguf.tokenizer import read_tokenizer
 from tests.support import gguf_files, hf
 from tests.support.engines import random_prompt
 from tests.support.gguf_files import WIDE, Type, write
@@ -46,7 +46,7 @@ def refusal(name):
 
 @pytest.mark.parametrize("kind", TYPES)
 def test_each_type_gives_the_packages_weights_and_stays_packed(model, tmp_path, kind, monkeypatch):
-    monkeypatch.setattr("nebulajax.models.formats.gguf.tensors._SLICE_BYTES", 10_000)
+    monkeypatch.setattr("nebulajax.models.loading.formats.gguf.tensors._SLICE_BYTES", 10_000)
     path = write(model, tmp_path / "m.gguf", lambda name: Type[kind])
     theirs = {each.name: each for each in gguf.GGUFReader(path).tensors}
     weights = open_checkpoint(str(path)).weights
@@ -208,7 +208,7 @@ def test_a_hubs_file_is_judged_by_its_header_and_only_then_downloaded(model, tmp
     assert downloads == [("some/repo", "m-q4_0.gguf", "v2")]
 
     monkeypatch.setattr("huggingface_hub.list_repo_files", unreachable)
-    monkeypatch.setattr("nebulajax.models.hub.RETRY_WAITS_S", (0, 0))
+    monkeypatch.setattr("nebulajax.models.loading.hub.RETRY_WAITS_S", (0, 0))
     assert "ConnectError" in refusal("never/cached:Q4_0")
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda repo, **_: str(tmp_path))
     assert open_checkpoint("once/cached:Q4_0").weights == weights

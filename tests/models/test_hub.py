@@ -13,9 +13,9 @@ import huggingface_hub
 import pytest
 
 from nebulajax import ConfigError
-from nebulajax.models import folder as folders
-from nebulajax.models import hub as asking
-from nebulajax.models.checkpoint import open_checkpoint
+from nebulajax.models.loading import folder as folders
+from nebulajax.models.loading import hub as asking
+from nebulajax.models.loading.checkpoint import open_checkpoint
 from tests.support import hf
 
 COMMIT = "c" * 40

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from nebulajax.models.checkpoint import open_checkpoint
-from nebulajax.models.kv_range import within_float16
+from nebulajax.models.loading.checkpoint import open_checkpoint
+from nebulajax.models.loading.kv_range import within_float16
 from tests.support import engines, hf
 from tests.support.engines import random_prompt
 from tests.support.parity import divergence, our_logits

@@ -14,8 +14,8 @@ import transformers
 from compressed_tensors import ModelCompressor, quantization
 
 from nebulajax import ConfigError
-from nebulajax.models.checkpoint import open_checkpoint
-from nebulajax.models.quantized import FLOAT8
+from nebulajax.models.loading.checkpoint import open_checkpoint
+from nebulajax.models.quantization.quantized import FLOAT8
 from tests.support import hf
 from tests.support.engines import random_prompt
 from tests.support.parity import divergence, our_logits, widened

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from nebulajax.models.quantized import Quantized, split_inputs
-from nebulajax.models.rounding import ROUNDINGS, round_matrix
+from nebulajax.models.quantization.quantized import Quantized, split_inputs
+from nebulajax.models.quantization.rounding import ROUNDINGS, round_matrix
 from tests.support.parity import widened
 
 MATRIX = np.random.default_rng(0).standard_t(5, (700, 384)).astype(np.float32)

@@ -4,7 +4,7 @@ import pytest
 
 from nebulajax.hardware.cards import CARDS, CPU
 from nebulajax.hardware.tuning import tuning_for
-from nebulajax.models.checkpoint import open_checkpoint
+from nebulajax.models.loading.checkpoint import open_checkpoint
 from nebulajax.programs.buckets import bucket_for, buckets_of
 from nebulajax.programs.packing import pack
 from nebulajax.protocol.messages import Job, Limits, Role, RowInput, Sampling

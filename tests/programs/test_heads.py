@@ -15,10 +15,10 @@ from nebulajax.kernels.ragged import Ragged
 from nebulajax.kernels.reference import Kernels
 from nebulajax.kv.device import zeros_like
 from nebulajax.kv.features import read_features, write_features
-from nebulajax.models.built_in import KNOWN_CONFIGS
 from nebulajax.models.configs import read_config
-from nebulajax.models.head_checkpoint import read_head
-from nebulajax.models.inventory import find_weights
+from nebulajax.models.loading.built_in import KNOWN_CONFIGS
+from nebulajax.models.loading.head_checkpoint import read_head
+from nebulajax.models.loading.inventory import find_weights
 from nebulajax.planning.models import open_models
 from nebulajax.programs.drafters import Asked, propose
 from nebulajax.programs.loading import load_model

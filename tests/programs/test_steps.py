@@ -9,7 +9,7 @@ import pytest
 from nebulajax.hardware.cards import CPU
 from nebulajax.kv import device
 from nebulajax.kv.transfer import Chunk
-from nebulajax.models.checkpoint import open_checkpoint
+from nebulajax.models.loading.checkpoint import open_checkpoint
 from nebulajax.programs.buckets import bucket_of
 from nebulajax.programs.compiling import Programs, arrays_of
 from nebulajax.programs.loading import load_model

@@ -5,7 +5,7 @@ import json
 import anthropic
 import pytest
 
-from nebulajax.models.built_in import byte_tokenizer
+from nebulajax.models.loading.built_in import byte_tokenizer
 from nebulajax.server.dialects import messages, responses
 from nebulajax.text.chat.messages import UNSEEN
 from nebulajax.text.chat.prompt import render_chat

@@ -17,7 +17,7 @@ import scipy.special
 from prometheus_client.parser import text_string_to_metric_families
 
 from nebulajax.engine.fields import Templated
-from nebulajax.models.built_in import byte_tokenizer
+from nebulajax.models.loading.built_in import byte_tokenizer
 from nebulajax.server import schema
 from tests.support import hf
 from tests.support.engines import eventually

@@ -14,7 +14,7 @@ import pytest
 
 from nebulajax import EngineError, SamplingParams
 from nebulajax.engine.llm import InternalLLM
-from nebulajax.models.built_in import byte_tokenizer
+from nebulajax.models.loading.built_in import byte_tokenizer
 from nebulajax.server.running import Server, bind
 from nebulajax.tools.bench.load import UrlSubject, run_load
 from tests.support import engines, hf

@@ -5,7 +5,7 @@ import json
 import gguf
 import numpy as np
 
-from nebulajax.models.built_in import byte_tokenizer
+from nebulajax.models.loading.built_in import byte_tokenizer
 
 Type = gguf.GGMLQuantizationType
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "head_dim": 128}

@@ -10,7 +10,7 @@ import torch
 import transformers
 from transformers.initialization import no_init_weights
 
-from nebulajax.models.built_in import EOS_TOKEN_ID, byte_tokenizer
+from nebulajax.models.loading.built_in import EOS_TOKEN_ID, byte_tokenizer
 
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"

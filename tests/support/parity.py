@@ -10,9 +10,9 @@ from nebulajax.kernels.paged import cache_shapes
 from nebulajax.kernels.ragged import Ragged
 from nebulajax.kernels.select import select_kernels
 from nebulajax.kv.device import zeros_like
-from nebulajax.models.checkpoint import open_checkpoint
-from nebulajax.models.quantized import Quantized
-from nebulajax.models.weights import Weights
+from nebulajax.models.loading.checkpoint import open_checkpoint
+from nebulajax.models.loading.weights import Weights
+from nebulajax.models.quantization.quantized import Quantized
 from nebulajax.programs.loading import load_model
 from nebulajax.programs.steps import run_model
 

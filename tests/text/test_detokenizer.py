@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nebulajax import SamplingParams
-from nebulajax.models.built_in import byte_tokenizer
-from nebulajax.models.checkpoint import open_checkpoint
+from nebulajax.models.loading.built_in import byte_tokenizer
+from nebulajax.models.loading.checkpoint import open_checkpoint
 from nebulajax.text.detokenizer import Detokenizer
 from nebulajax.text.tokenizer import Tokenizer
 from tests.support import hf

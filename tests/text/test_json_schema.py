@@ -14,7 +14,7 @@ import pydantic
 import pytest
 
 from nebulajax import RequestError
-from nebulajax.models.built_in import EOS_TOKEN_ID, byte_tokenizer
+from nebulajax.models.loading.built_in import EOS_TOKEN_ID, byte_tokenizer
 from nebulajax.text.grammar import Form, Vocabulary, make_grammar, new_matcher
 from nebulajax.text.json_schema import restated
 

@@ -6,7 +6,7 @@ import hypothesis
 import hypothesis.strategies as st
 
 from nebulajax import SamplingParams
-from nebulajax.models.built_in import byte_tokenizer
+from nebulajax.models.loading.built_in import byte_tokenizer
 from nebulajax.text.detokenizer import Detokenizer
 from nebulajax.text.tokenizer import Tokenizer
 

@@ -11,8 +11,8 @@ import tokenizers
 import transformers
 
 from nebulajax import RequestError
-from nebulajax.models.built_in import byte_tokenizer
-from nebulajax.models.checkpoint import open_checkpoint
+from nebulajax.models.loading.built_in import byte_tokenizer
+from nebulajax.models.loading.checkpoint import open_checkpoint
 from tests.support import hf
 
 

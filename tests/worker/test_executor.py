@@ -7,7 +7,7 @@ import pytest
 from nebulajax.hardware.cards import CARDS
 from nebulajax.kv.host import create_store
 from nebulajax.kv.transfer import Chunks
-from nebulajax.models.checkpoint import open_checkpoint
+from nebulajax.models.loading.checkpoint import open_checkpoint
 from nebulajax.programs import compiling
 from nebulajax.programs.buckets import bucket_for, buckets_of
 from nebulajax.protocol.messages import (

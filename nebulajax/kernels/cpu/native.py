@@ -21,13 +21,13 @@ from nebulajax.kernels.ragged import Ragged
 from nebulajax.kernels.recurrence import Recalled
 from nebulajax.kernels.reference import Kernels, Queries, Sinks
 from nebulajax.kv.device import LayerCache, Layers, Layout, Recurrent, Tokens, widen
+from nebulajax.models.loading.weights import Tensor
 from nebulajax.models.operands import Gated, Normed, Operand, computed
 from nebulajax.models.ops import DeltaWeights, Matrix, Sight
 from nebulajax.models.parts import Attention, DeltaNet
-from nebulajax.models.quantized import FLOAT8, GROUP, Quantized
+from nebulajax.models.quantization.quantized import FLOAT8, GROUP, Quantized
 from nebulajax.models.rotary import Heads, Projected
 from nebulajax.models.sampling import Best
-from nebulajax.models.weights import Tensor
 
 _STREAMS, _MOST_HEAD_SIZE = 2, 512  # As in `problems.h`, which also has the layouts.
 

@@ -15,7 +15,7 @@ from nebulajax.kernels.gpu.mosaic import THREADS, Gpu, Ref, load_flat
 from nebulajax.kv.device import Flat
 from nebulajax.models.operands import Normed
 from nebulajax.models.parts import Attention
-from nebulajax.models.quantized import FLOAT8_MAX
+from nebulajax.models.quantization.quantized import FLOAT8_MAX
 from nebulajax.models.rotary import Heads, Projected
 
 _WIDEST = 64 * THREADS  # A row must fit the registers.

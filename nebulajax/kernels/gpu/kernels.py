@@ -12,12 +12,12 @@ from nebulajax.kernels.gpu.mosaic import ROWS, Gpu
 from nebulajax.kernels.ragged import Ragged
 from nebulajax.kernels.reference import Kernels, Queries, Sinks
 from nebulajax.kv.device import LayerCache, Layout
+from nebulajax.models.loading.weights import Tensor
 from nebulajax.models.operands import Normed, Operand, computed
 from nebulajax.models.ops import Matrix, Sight
 from nebulajax.models.parts import Attention
-from nebulajax.models.quantized import Quantized
+from nebulajax.models.quantization.quantized import Quantized
 from nebulajax.models.rotary import Heads, Projected
-from nebulajax.models.weights import Tensor
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,7 @@ from nebulajax.kernels.gpu.packing import BLOCK, GROUPS, weights_of
 from nebulajax.kernels.ragged import spread, tile
 from nebulajax.kernels.reference import by_expert
 from nebulajax.models.ops import Matrix
-from nebulajax.models.quantized import GROUP, Quantized
+from nebulajax.models.quantization.quantized import GROUP, Quantized
 
 _STAGES = 2
 _PROGRAMS_A_CORE = 3

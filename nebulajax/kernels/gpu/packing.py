@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from nebulajax.kernels.gpu.mosaic import ROWS, from_e4m3
-from nebulajax.models.quantized import GROUP, Quantized, unpack_codes
+from nebulajax.models.quantization.quantized import GROUP, Quantized, unpack_codes
 
 GROUPS = 8  # In a tile.
 BLOCK = GROUPS * GROUP

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from nebulajax.models.flax_import import nnx
 from nebulajax.models.operands import Normed, Operand, computed
 from nebulajax.models.ops import Ops
-from nebulajax.models.quantized import Quantized
+from nebulajax.models.quantization.quantized import Quantized
 
 # Loading puts those of one module end to end, if they are of one kind.
 FUSED = {

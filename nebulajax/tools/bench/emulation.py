@@ -9,7 +9,7 @@ from nebulajax.errors import ConfigError
 from nebulajax.hardware.discovery import inspect_machine
 from nebulajax.hardware.processes import worker_environment
 from nebulajax.hardware.tuning import tuning_for
-from nebulajax.models.checkpoint import open_checkpoint
+from nebulajax.models.loading.checkpoint import open_checkpoint
 from nebulajax.planning.placement import Placement
 from nebulajax.planning.plan import HostState, Plan, Planner, WorkerPlan
 from nebulajax.protocol.messages import Role

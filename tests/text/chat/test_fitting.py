@@ -8,7 +8,7 @@ import json
 import pytest
 
 from nebulajax import RequestError
-from nebulajax.models.built_in import byte_tokenizer
+from nebulajax.models.loading.built_in import byte_tokenizer
 from nebulajax.text.chat.prompt import render_chat
 from nebulajax.text.chat.template import ChatTemplate
 from nebulajax.text.markups import markup_of
