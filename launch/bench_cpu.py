@@ -137,9 +137,9 @@ def main() -> None:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = empty_cache
         plan = make_plan(config, machine)  # It downloads and imports, outside the timed starts.
         llm, cold_s = _start(options)
-        plain = {"model": config.model, "platform": "cpu", "dtype": config.dtype, "depth": 0}
-        plain |= {"quantization": config.quantization, "kv_cache_dtype": config.kv_cache_dtype}
-        with llm, LLM(**plain, max_model_len=llm.max_model_len) as plain_llm:
+        kept = ("model", "platform", "dtype", "quantization", "kv_cache_dtype")
+        plain = {name: options[name] for name in kept}
+        with llm, LLM(**plain, depth=0, max_model_len=llm.max_model_len) as plain_llm:
             report = _compare(llm, plain_llm) | _memory(llm, plan)
             report |= asyncio.run(_long_prompt(llm))
         llm, warm_s = _start(options)

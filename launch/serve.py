@@ -16,7 +16,7 @@ from launch import common
 from nebulajax import ConfigError
 from nebulajax.config import read_config
 from nebulajax.engine.llm import InternalLLM
-from nebulajax.server.access import Access, Network, host_name, is_loopback
+from nebulajax.server.http.access import Access, Network, host_name, is_loopback
 from nebulajax.server.running import MAX_QUEUED, Server, bind
 
 _WORKER_NICENESS = 7  # With too few cores, a starved front end could neither schedule nor refuse.

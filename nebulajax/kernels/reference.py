@@ -30,7 +30,7 @@ from nebulajax.models.ops import DeltaWeights, Matrix, Sight
 from nebulajax.models.parts import Attention, DeltaNet
 from nebulajax.models.quantization.quantized import FLOAT8, Quantized
 from nebulajax.models.rotary import Heads, Projected, split_heads
-from nebulajax.models.sampling import Best, best
+from nebulajax.sampling.choice import Best, best
 
 MASKED = -1e30  # Finite, so that a query which sees nothing yields no NaN.
 _BLOCK_PAGES = 8

@@ -93,14 +93,16 @@ class Layer(nnx.Module):
         mixed = normed(self.mixed_norm, self._summed(mixed), ops) * self.branch_scale
         x, given = ops.add_then_norm(mixed, self.mlp_norm(x))
         fed = normed(self.fed_norm, self._feed_forward(x, given, ops), ops) * self.branch_scale
-        if self.output_scale is None:
+        if self.output_scale is None and own_input is None:
             return x, fed, cache
         x += fed.astype(x.dtype)
         if own_input is not None and self.mlp:
             both = jnp.concatenate([self.input_gate(x, ops), own_input], axis=1)
             added = self.input_output(Gated(both, x.dtype, self.mlp.activation), ops)
             x += normed(self.input_norm, added, ops).astype(x.dtype)
-        return x * self.output_scale[...].astype(x.dtype), None, cache
+        if self.output_scale is not None:
+            x *= self.output_scale[...].astype(x.dtype)
+        return x, None, cache
 
     def _feed_forward(self, x: Hidden, given: Array | Normed, ops: Ops) -> Hidden:
         branches = []

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from nebulajax.models.sampling import Edits
 from nebulajax.protocol.messages import RowInput
+from nebulajax.sampling.penalties import Edits
 
 _BANNED = 1e9  # Finite, so that a grammar which allows nothing else still wins.
 

@@ -9,12 +9,12 @@ import numpy as np
 from nebulajax.kernels.ragged import Ragged
 from nebulajax.kv.host import HostStore, slots_of
 from nebulajax.kv.pages import SPARE_PAGE, pages_for
-from nebulajax.models.sampling import SamplingRows
 from nebulajax.programs.buckets import DRAFT_EDITS, Bucket
 from nebulajax.programs.edits import NO_CHANGES, changes_for, pack_edits
 from nebulajax.programs.steps import StepInput, StepOutput
 from nebulajax.protocol.messages import RowInput, RowLayout, Sampling, Scored
 from nebulajax.protocol.start import Setup
+from nebulajax.sampling.filters import SamplingRows
 
 
 class Chosen(NamedTuple):

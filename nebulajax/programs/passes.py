@@ -11,7 +11,8 @@ from nebulajax.kernels.reference import Kernels
 from nebulajax.kv.device import Layers
 from nebulajax.models.decoder import Decoder
 from nebulajax.models.heads import Head
-from nebulajax.models.sampling import Best, SamplingRows, score
+from nebulajax.sampling.choice import Best, score
+from nebulajax.sampling.filters import SamplingRows
 
 
 def run_model(

@@ -12,13 +12,13 @@ from nebulajax.kernels.reference import Kernels
 from nebulajax.kv.device import Layers
 from nebulajax.kv.features import read_features
 from nebulajax.models.decoder import Decoder
-from nebulajax.models.sampling import SamplingRows
 from nebulajax.programs.buckets import PREFILL_TILE_TOKENS, Bucket
 from nebulajax.programs.drafters import Asked, propose
 from nebulajax.programs.drafters.proposals import once_if
 from nebulajax.programs.passes import choose_last, run_model
 from nebulajax.programs.seat_table import RECENT_TOKENS, Field, SeatTable
 from nebulajax.protocol.messages import NOT_FINITE, Limits, Role
+from nebulajax.sampling.filters import SamplingRows
 
 Table = Int[Array, "seats+1 fields"]
 

@@ -15,13 +15,15 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from nebulajax.kernels.reference import Kernels
 from nebulajax.models.decoder import Decoder
-from nebulajax.models.sampling import Edits, SamplingRows, best, largest, score
 from nebulajax.params import MAX_BAD_WORDS, MAX_BIASES, MAX_LOGPROBS, MAX_STOPS
 from nebulajax.programs.edits import NO_CHANGES, LogitChanges, changes_for, pack_edits
 from nebulajax.programs.masks import Masks, RowMasks, allows
 from nebulajax.programs.packing import Chosen, pack_sampling, padded
 from nebulajax.protocol.messages import NOT_FINITE, RowInput, Sampling, Scored
 from nebulajax.protocol.start import Setup
+from nebulajax.sampling.choice import best, score
+from nebulajax.sampling.filters import SamplingRows, largest
+from nebulajax.sampling.penalties import Edits
 
 _EDITS_A_POSITION = 512
 _MATCHERS_A_ROW = 8

@@ -11,11 +11,12 @@ from nebulajax.kernels.reference import Kernels
 from nebulajax.kv.device import Layers, Slots, Tokens
 from nebulajax.kv.pages import PAGE_TOKENS, SPARE_PAGE
 from nebulajax.models.decoder import Decoder
-from nebulajax.models.sampling import Edits, SamplingRows
 from nebulajax.programs.buckets import Bucket
 from nebulajax.programs.drafters import Asked, propose
 from nebulajax.programs.passes import choose_last, run_model
 from nebulajax.protocol.messages import NOT_FINITE
+from nebulajax.sampling.filters import SamplingRows
+from nebulajax.sampling.penalties import Edits
 
 
 class StepInput(NamedTuple):

@@ -208,7 +208,8 @@ class Admission:
                 kv.pages, kv.valid = pages, len(pages) * PAGE_TOKENS
             if store.is_recurrent:
                 recurrent.plan_marks(request, store)
-        if recurrent.shares_prefixes(request, store):
+        target_store = next(store for store in found if store.role is Role.TARGET)
+        if recurrent.shares_prefixes(request, target_store):
             self.promised |= dict.fromkeys(request.digests[shared:], request)
         if (receipt := request.receipt).cached_tokens is None:  # Not after a preemption.
             receipt.cached_tokens = shared * PAGE_TOKENS

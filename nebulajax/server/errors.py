@@ -1,28 +1,44 @@
-"""An error in the shape that each API's clients expect."""
+"""Why a request was refused or failed, before an API gives that its shape."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from starlette.exceptions import HTTPException
 
 from nebulajax.engine.fields import Json
+from nebulajax.errors import ContextError, EngineError
 
-_ANTHROPIC_KINDS = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    503: "overloaded_error",
-    504: "timeout_error",
-}
+_OPENAI_KINDS = {401: "authentication_error", 429: "rate_limit_error"}
 
 
-def is_anthropics(path: str) -> bool:
-    return path.startswith("/v1/messages")
+class HttpFailure(NamedTuple):
+    status: int
+    message: str
+    param: str | None = None  # The field at fault.
+    context_excess: str = ""  # By how much the prompt is too long, if it is.
 
 
-def error_body(
-    message: str, status: int, param: str | None = None, code: str = "", *, path: str = ""
-) -> Json:
-    if is_anthropics(path):
-        kind = _ANTHROPIC_KINDS.get(status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": message}}
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    kind = {401: "authentication_error", 429: "rate_limit_error"}.get(status, kind)
-    return {"error": {"message": message, "type": kind, "param": param, "code": code or status}}
+ErrorShape = Callable[[HttpFailure], Json]
+
+
+def failure_of(error: Exception) -> HttpFailure:
+    if isinstance(error, HTTPException):
+        return HttpFailure(error.status_code, error.detail)
+    return HttpFailure(
+        status=503 if isinstance(error, EngineError) else 400,
+        message=str(error),
+        param=getattr(error, "param", None),
+        context_excess=error.excess if isinstance(error, ContextError) else "",
+    )
+
+
+def openai_error(failure: HttpFailure) -> Json:
+    """The body of an error, on every route that has no shape of its own."""
+    usual_kind = "invalid_request_error" if failure.status < 500 else "server_error"
+    error = {
+        "message": failure.message,
+        "type": _OPENAI_KINDS.get(failure.status, usual_kind),
+        "param": failure.param,
+        "code": "context_length_exceeded" if failure.context_excess else failure.status,
+    }
+    return {"error": error}

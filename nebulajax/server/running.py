@@ -15,13 +15,14 @@ from starlette.middleware.cors import CORSMiddleware
 
 from nebulajax.engine.llm import InternalLLM
 from nebulajax.errors import ConfigError, EngineError
-from nebulajax.server.access import Access
+from nebulajax.server.apis import error_shape_for
 from nebulajax.server.app import create_app
 from nebulajax.server.backlog import Backlog
-from nebulajax.server.connection import Connection
-from nebulajax.server.gate import Gate
+from nebulajax.server.http.access import Access
+from nebulajax.server.http.connection import Connection
+from nebulajax.server.http.gate import Gate
+from nebulajax.server.http.shedding import shed
 from nebulajax.server.monitor import Monitor
-from nebulajax.server.shedding import shed
 
 _log = logging.getLogger(__name__)
 
@@ -68,7 +69,8 @@ class Server(uvicorn.Server):
         self._llm, self._name, self._drain_s = llm, names[0], drain_s
         backlog = Backlog(max_queued, lambda: llm.engine.backlog)
         self._monitor = Monitor(names[0], llm.stats, backlog)
-        self._gate = Gate(create_app(llm, names, self._monitor, timeout_s), access)
+        app = create_app(llm, names, self._monitor, timeout_s)
+        self._gate = Gate(app, access, error_shape_for)
         self._drain_ends_s: float | None = None
         self._failure: str | None = None
         self._next_log_s = time.monotonic() + _LOG_EVERY_S

@@ -8,7 +8,7 @@ import pytest
 
 from nebulajax import ConfigError
 from nebulajax.engine.llm import InternalLLM
-from nebulajax.server.access import Access, merge_headers
+from nebulajax.server.http.access import Access, merge_headers
 from nebulajax.server.running import Server, bind
 from tests.support import engines
 from tests.support.serving import serving

@@ -1,7 +1,7 @@
 import asyncio
 from unittest import mock
 
-from nebulajax.server.connection import GatheringTransport
+from nebulajax.server.http.connection import GatheringTransport
 
 
 def test_a_turns_writes_go_as_one_and_closing_loses_none():

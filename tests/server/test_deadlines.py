@@ -12,8 +12,8 @@ import pytest
 
 from nebulajax.engine.grammars import Grammars
 from nebulajax.engine.llm import InternalLLM
-from nebulajax.server import connection, uploads
-from nebulajax.server.access import Access
+from nebulajax.server.http import connection, uploads
+from nebulajax.server.http.access import Access
 from nebulajax.server.running import Server, bind
 from tests.support import engines
 from tests.support.engines import eventually

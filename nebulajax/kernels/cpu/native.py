@@ -27,7 +27,7 @@ from nebulajax.models.ops import DeltaWeights, Matrix, Sight
 from nebulajax.models.parts import Attention, DeltaNet
 from nebulajax.models.quantization.quantized import FLOAT8, GROUP, Quantized
 from nebulajax.models.rotary import Heads, Projected
-from nebulajax.models.sampling import Best
+from nebulajax.sampling.choice import Best
 
 _STREAMS, _MOST_HEAD_SIZE = 2, 512  # As in `problems.h`, which also has the layouts.
 

@@ -10,7 +10,9 @@ from jaxtyping import Array, Bool, Float, Int
 from nebulajax.kernels.ragged import Ragged, spread
 from nebulajax.kernels.reference import Kernels
 from nebulajax.kv.device import Layers
-from nebulajax.models.sampling import Edits, SamplingRows, score
+from nebulajax.sampling.choice import score
+from nebulajax.sampling.filters import SamplingRows
+from nebulajax.sampling.penalties import Edits
 
 
 class Asked(NamedTuple):

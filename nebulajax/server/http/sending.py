@@ -11,9 +11,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 
 from nebulajax.engine.fields import Json
-from nebulajax.errors import ContextError, EngineError, NebulaError
+from nebulajax.errors import NebulaError
 from nebulajax.outputs import Delta
-from nebulajax.server.errors import error_body, is_anthropics
+from nebulajax.server.errors import ErrorShape, failure_of
 from nebulajax.server.replies import Reply
 
 _Deltas = AsyncGenerator[Delta, None]
@@ -30,9 +30,10 @@ class EventStream(StreamingResponse):
     """Closes its events however it ends, which cancels their requests at once."""
 
     def __init__(
-        self, deltas: _Deltas, reply: Reply, path: str, held: contextlib.ExitStack
+        self, deltas: _Deltas, reply: Reply, shape: ErrorShape, held: contextlib.ExitStack
     ) -> None:
-        self._events, self._held = _events(deltas, reply, path), held
+        self._events = _events(deltas, reply, shape)
+        self._held = held
         super().__init__(self._events, 200, {"Cache-Control": "no-cache"}, "text/event-stream")
 
     async def __call__(self, *arguments: Any) -> None:  # type: ignore[override]
@@ -41,7 +42,7 @@ class EventStream(StreamingResponse):
                 await super().__call__(*arguments)
 
 
-async def _events(deltas: _Deltas, reply: Reply, path: str) -> AsyncGenerator[bytes, None]:
+async def _events(deltas: _Deltas, reply: Reply, shape: ErrorShape) -> AsyncGenerator[bytes, None]:
     failure = None
     try:
         async with contextlib.aclosing(deltas):
@@ -49,7 +50,7 @@ async def _events(deltas: _Deltas, reply: Reply, path: str) -> AsyncGenerator[by
                 if chunk := await _add(reply, delta):
                     yield reply.events(chunk)
     except (NebulaError, HTTPException) as error:
-        failure = _describe_error(error, path)[0]
+        failure = shape(failure_of(error))
     yield reply.last_events(failure)
 
 
@@ -89,23 +90,11 @@ async def _in_turns(first: bytes, rest: Iterator[bytes]) -> AsyncGenerator[bytes
         await asyncio.sleep(0)
 
 
-def _describe_error(error: Exception, path: str) -> tuple[Json, int]:
-    if isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
-    else:
-        status, message = 503 if isinstance(error, EngineError) else 400, str(error)
-    code = ""
-    if isinstance(error, ContextError):
-        code = "context_length_exceeded"
-        if is_anthropics(path):  # Its agents know it by these words.
-            message = f"prompt is too long: {error.excess}. {message}"
-    return error_body(message, status, getattr(error, "param", None), code, path=path), status
-
-
-async def error_response(request: Request, error: Exception) -> Response:
+def error_response(error: Exception, shape: ErrorShape) -> Response:
     # Or its frames, and the body in them, would live until the collector next ran.
     error.__traceback__ = error.__context__ = None
-    response = json_response(*_describe_error(error, request.scope["path"]))
+    failure = failure_of(error)
+    response = json_response(shape(failure), failure.status)
     response.headers.update(getattr(error, "headers", None) or {})
     if response.status_code == 503:
         response.headers["Retry-After"] = "5"

@@ -1,19 +1,57 @@
 """Anthropic's `/v1/messages`."""
 
 import contextlib
+import functools
 import json
 import re
 from typing import Any, Literal
 
 import msgspec
+from starlette.routing import Route
 
-from nebulajax.engine.fields import Json, convert
-from nebulajax.server.dialects.items import Events, Item, ItemReply, call_of, refuse
-from nebulajax.server.dialects.message_blocks import PlainBlocks
+from nebulajax.engine.fields import Json, Templated, convert
+from nebulajax.server.apis.messages.blocks import PlainBlocks
+from nebulajax.server.errors import HttpFailure
+from nebulajax.server.item_replies import Events, Item, ItemReply, call_of, refuse
+from nebulajax.server.service import Generation, Service
 from nebulajax.text.arguments import is_json
 
 # Claude Code's first line differs in each request, and so would spoil the prefix cache.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+_ERROR_KINDS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+
+
+def routes(service: Service) -> list[Route]:
+    def prepare(fields: Json) -> Generation:
+        return service.prepare_chat(as_chat(fields), functools.partial(MessagesReply, given=fields))
+
+    def count_tokens(fields: Json) -> Json:
+        chat = convert(as_chat(fields), Templated)
+        return {"input_tokens": len(chat.token_ids(service.llm))}
+
+    return [
+        service.generating_route("/v1/messages", prepare, anthropic_error),
+        service.answering_route("/v1/messages/count_tokens", count_tokens),
+    ]
+
+
+def anthropic_error(failure: HttpFailure) -> Json:
+    message = failure.message
+    if failure.context_excess:  # Its agents know the error by these words.
+        message = f"prompt is too long: {failure.context_excess}. {message}"
+    kind = _ERROR_KINDS.get(failure.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+ERROR_SHAPES = {"/v1/messages": anthropic_error}
 
 
 class _Text(msgspec.Struct, tag="text"):

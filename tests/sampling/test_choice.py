@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from nebulajax.models.sampling import SamplingRows, best, by_rank, largest, score, transform
+from nebulajax.sampling.choice import best, score
+from nebulajax.sampling.filters import SamplingRows, by_rank, largest, transform
 from tests.support import hf
 
 

@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from nebulajax.engine.fields import STRUCTURES
 from nebulajax.errors import NebulaError
-from nebulajax.server.gate import client_for
+from nebulajax.server.http.gate import client_for
 
 MAX_BODY_BYTES = 16 << 20
 MAX_HELD_BYTES = 96 << 20

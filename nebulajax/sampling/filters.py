@@ -1,10 +1,4 @@
-"""Sampling by shared noise (Daliri, Musco and Suresh, arXiv 2408.07978).
-
-A token is `argmax(transform(logits) + noise)`, with Gumbel noise that depends only on the
-request's key, the position and the token id. That is an exact sample, and a draft that uses the
-same noise tends to pick the same token. So verifying is comparing ids, and the text does not
-depend on the draft, the depth or the batch.
-"""
+"""Temperature, top-k, top-p and min-p, without sorting the vocabulary."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -24,53 +18,6 @@ class SamplingRows(NamedTuple):
     top_p: Float[Array, " rows"]
     min_p: Float[Array, " rows"]
     key: UInt32[Array, "rows 2"]
-
-
-class Edits(NamedTuple):
-    """Penalties and biases, for single logits. Padding has a row beyond the last."""
-
-    places: Int[Array, "2 edits"]  # The row, and the token id.
-    changes: Float[Array, "3 edits"]  # A bias, then a factor to shrink by, then a penalty.
-
-
-def score(
-    logits: Float[Array, "rows vocab"],
-    positions: Int[Array, " rows"],
-    rows: SamplingRows,
-    edits: Edits | None = None,
-) -> Float[Array, "rows vocab"]:
-    """The best is the token for each of `positions`. A batch pays only for the options it uses."""
-
-    def perturbed() -> Float[Array, "rows vocab"]:
-        edited = logits if edits is None else edit(logits, edits)
-        noisy = transform(edited, rows) + _noise(rows.key, positions, logits.shape[1])
-        return jnp.where(rows.temperature[:, None] > 0, noisy, edited)
-
-    has_edits = edits is not None and jnp.any(edits.places[0] < len(logits))
-    return jax.lax.cond(jnp.any(rows.temperature > 0) | has_edits, perturbed, lambda: logits)
-
-
-def edit(logits: Float[Array, "rows vocab"], edits: Edits) -> Float[Array, "rows vocab"]:
-    at, (bias, factor, penalty) = logits.at[tuple(edits.places)], edits.changes
-    biased = at.get(mode="clip") + bias
-    return at.set(jnp.where(biased > 0, biased / factor, biased * factor) - penalty, mode="drop")
-
-
-class Best(NamedTuple):
-    token_ids: Int[Array, " rows"]
-    scores: Float[Array, " rows"]  # NaN if any is.
-    # How far it stands out, from 0 to 1. That foretells whether another model will agree.
-    confidences: Float[Array, " rows"]
-
-    def checked(self, otherwise: int) -> Int[Array, " rows"]:
-        """`otherwise` if a logit is NaN or infinite. It is picked, or `transform` spreads it."""
-        return jnp.where(jnp.isfinite(self.scores), self.token_ids, otherwise)
-
-
-def best(scores: Float[Array, "rows vocab"]) -> Best:
-    chosen = jnp.argmax(scores, axis=1).astype(jnp.int32)
-    own = jnp.take_along_axis(scores, chosen[:, None], axis=1)
-    return Best(chosen, own[:, 0], jnp.nan_to_num(1 / jnp.exp(scores - own).sum(axis=1)))
 
 
 def transform(logits: Float[Array, "rows vocab"], rows: SamplingRows) -> Float[Array, "rows vocab"]:
@@ -149,17 +96,3 @@ def _least_kept(
         return jnp.where(is_settled, quick, found)
 
     return jax.lax.cond(is_settled.all(), lambda: quick, search)[:, None]
-
-
-def _noise(
-    keys: UInt32[Array, "rows 2"], positions: Int[Array, " rows"], vocab_size: int
-) -> Float[Array, "rows vocab"]:
-    def bits(key: UInt32[Array, " 2"], position: Int[Array, ""]) -> UInt32[Array, " vocab"]:
-        wrapped = jax.random.wrap_key_data(key, impl="threefry2x32")
-        return jax.random.bits(jax.random.fold_in(wrapped, position), (vocab_size,), jnp.uint32)
-
-    # In this mode a token's bits do not depend on how far the vocabulary is padded.
-    with jax.threefry_partitionable(True):
-        uniform = (jax.vmap(bits)(keys, positions).astype(jnp.float32) + 0.5) * 2.0**-32
-    # Floats are densest near 0, so that end supplies the large values that pick rare tokens.
-    return -jnp.log(-jnp.log1p(-jnp.minimum(uniform, 1 - 2.0**-24)))

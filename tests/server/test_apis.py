@@ -6,7 +6,7 @@ import anthropic
 import pytest
 
 from nebulajax.models.loading.built_in import byte_tokenizer
-from nebulajax.server.dialects import messages, responses
+from nebulajax.server.apis import messages, responses
 from nebulajax.text.chat.messages import UNSEEN
 from nebulajax.text.chat.prompt import render_chat
 from tests.support.serving import sdk, serving

@@ -36,7 +36,7 @@ def call_of(call_id: str, name: str, arguments: Any) -> Json:
 
 
 class ItemReply(ChatReply):
-    """A dialect gives the events for each step, and the whole reply."""
+    """Each API gives the events for each step, and the whole reply."""
 
     def __init__(self, *arguments: Any, tools: list[Json], given: Json) -> None:
         """`given` is the request as it came."""

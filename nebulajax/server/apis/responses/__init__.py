@@ -1,14 +1,15 @@
 """OpenAI's `/v1/responses`. Nothing is stored, so each request brings its whole history."""
 
+import functools
 from typing import Any, Literal
 
 import msgspec
+from starlette.routing import Route
 
 from nebulajax.engine.fields import Json, convert
 from nebulajax.errors import RequestError
-from nebulajax.server.dialects.items import Events, Item, ItemReply, call_of, refuse
-from nebulajax.server.dialects.response_items import PlainItems
-from nebulajax.server.dialects.response_tools import (
+from nebulajax.server.apis.responses.items import PlainItems
+from nebulajax.server.apis.responses.tools import (
     Tool,
     as_functions,
     custom_input,
@@ -16,6 +17,8 @@ from nebulajax.server.dialects.response_tools import (
     hosted,
     offered,
 )
+from nebulajax.server.item_replies import Events, Item, ItemReply, call_of, refuse
+from nebulajax.server.service import Generation, Service
 
 _ECHOED: Json = {
     "instructions": None,
@@ -101,6 +104,14 @@ class _Body(msgspec.Struct):
     text: _TextAsked | None = None
     reasoning: _ReasoningAsked | None = None
     metadata: Json | None = None
+
+
+def routes(service: Service) -> list[Route]:
+    def prepare(fields: Json) -> Generation:
+        make_reply = functools.partial(ResponsesReply, given=fields)
+        return service.prepare_chat(as_chat(fields), make_reply)
+
+    return [service.generating_route("/v1/responses", prepare)]
 
 
 def as_chat(given: Json) -> Json:

@@ -8,10 +8,10 @@ import re
 
 import msgspec
 
-from nebulajax.server.access import merge_headers
 from nebulajax.server.backlog import Backlog
-from nebulajax.server.errors import error_body
-from nebulajax.server.gate import Gate
+from nebulajax.server.errors import HttpFailure, openai_error
+from nebulajax.server.http.access import merge_headers
+from nebulajax.server.http.gate import Gate
 
 _HEAD = re.compile(rb"POST (/v1/(?:chat/)?completions) HTTP/1\.1\r\n(.*?)\r\n\r\n", re.DOTALL)
 
@@ -28,7 +28,7 @@ def shed(gate: Gate, backlog: Backlog, data: bytes, address: str) -> tuple[bytes
     client = gate.admitted_client(head[1].decode(), headers, address)
     if client is None or not (refusal := backlog.refusal(client.name, 1)):
         return None
-    body = msgspec.json.encode(error_body(refusal.message, 429))
+    body = msgspec.json.encode(openai_error(HttpFailure(429, refusal.message)))
     closes = b"close" in headers.get(b"connection", b"").lower()
     reply = b"HTTP/1.1 429 Too Many Requests\r\ncontent-type: application/json\r\n"
     reply += b"content-length: %d\r\nretry-after: %d\r\n" % (len(body), refusal.retry_s)

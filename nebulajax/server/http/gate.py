@@ -1,11 +1,13 @@
 """What every request passes first: the rules of access, and the refusal of work during a drain."""
 
+from collections.abc import Callable
+
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from nebulajax.server.access import Access, Client, Headers, merge_headers
-from nebulajax.server.errors import error_body
+from nebulajax.server.errors import ErrorShape, HttpFailure
+from nebulajax.server.http.access import Access, Client, Headers, merge_headers
 
 _CLIENT = "nebulajax.client"  # Its key in a request's scope.
 _OPEN_PATHS = ("/health", "/metrics")  # They need no key, and say nothing of any one tenant.
@@ -13,9 +15,12 @@ _REFUSAL_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, access: Access) -> None:
+    def __init__(
+        self, app: ASGIApp, access: Access, error_shape_for: Callable[[str], ErrorShape]
+    ) -> None:
         self._app = app
         self._access = access
+        self._error_shape_for = error_shape_for
         self.is_draining = False
         self.open_requests = 0
 
@@ -30,7 +35,7 @@ class Gate:
         client = scope[_CLIENT] = self._access.identify(headers, address)
         if refusal := self._refusal(scope["method"], scope["path"], headers, client):
             status, message = refusal
-            body = error_body(message, status, path=scope["path"])
+            body = self._error_shape_for(scope["path"])(HttpFailure(status, message))
             response = JSONResponse(body, status, _REFUSAL_HEADERS.get(status))
             return await response(scope, receive, send)
         self.open_requests += 1

@@ -1,0 +1,30 @@
+"""OpenAI's `/v1/models`."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from nebulajax.engine.fields import Json
+from nebulajax.server.http.sending import json_response
+from nebulajax.server.service import Service
+
+
+def routes(service: Service) -> list[Route]:
+    def describe(name: str) -> Json:
+        return {
+            "id": name,
+            "object": "model",
+            "created": service.started_s,
+            "owned_by": "nebulajax",
+            "max_model_len": service.llm.max_model_len,
+        }
+
+    async def list_models(request: Request) -> Response:
+        return json_response({"object": "list", "data": list(map(describe, service.names))})
+
+    async def get_model(request: Request) -> Response:
+        name = request.path_params["name"]
+        service.check_name(name)
+        return json_response(describe(name))
+
+    return [Route("/v1/models", list_models), Route("/v1/models/{name:path}", get_model)]
