@@ -9,35 +9,44 @@ import msgspec
 from nebulajax.protocol.framing import Unframer, frame
 from nebulajax.protocol.traffic import FromWorker
 
+# A worker's index and its message, or None for the end of its connection.
+Received = tuple[int, FromWorker | None]
+
 _READ_BYTES = 1 << 18
 
 
 class _Channel:
     def __init__(self, worker: int, connection: socket.socket) -> None:
-        self.worker, self.socket, self.unsent = worker, connection, bytearray()
-        self.wanted = selectors.EVENT_READ
+        self.worker = worker
+        self.socket = connection
+        self.unsent = bytearray()
+        self.selected_events = selectors.EVENT_READ
         self.unframer: Unframer[FromWorker] = Unframer(FromWorker)
 
 
 class Channels:
+    """One socket for each running worker. Only `wake` is safe outside the engine's thread."""
+
     def __init__(self) -> None:
         self._channels: dict[int, _Channel] = {}
         self._selector = selectors.DefaultSelector()
-        self._received = memoryview(bytearray(_READ_BYTES))  # `recv` would allocate it each time.
-        self._bell, self._ringer = socket.socketpair()
-        self._ringer.setblocking(False)
-        self._selector.register(self._bell, selectors.EVENT_READ)
+        self._buffer = memoryview(bytearray(_READ_BYTES))  # `recv` would allocate it each time.
+        self._wake_reader, self._wake_writer = socket.socketpair()
+        self._wake_writer.setblocking(False)
+        self._selector.register(self._wake_reader, selectors.EVENT_READ)
 
     def __contains__(self, worker: int) -> bool:
         return worker in self._channels
 
     def open(self, worker: int, connection: socket.socket) -> None:
+        """Takes over a worker's connection."""
         connection.setblocking(False)
-        channel = self._channels[worker] = _Channel(worker, connection)
+        channel = _Channel(worker, connection)
+        self._channels[worker] = channel
         self._selector.register(connection, selectors.EVENT_READ, channel)
 
     def drop(self, worker: int) -> None:
-        """Nothing more is heard from it."""
+        """Closes a worker's connection, so that nothing more is received from it."""
         channel = self._channels.pop(worker)
         self._selector.unregister(channel.socket)
         channel.socket.close()
@@ -48,41 +57,52 @@ class Channels:
             channel.unsent += frame(message)
 
     def flush(self) -> None:
+        """Sends as much as the sockets will take. `poll` returns when one has room for the rest."""
         for channel in self._channels.values():
+            if not channel.unsent:
+                continue
+            # A broken connection is reported by `poll`, after the worker's last messages.
+            with contextlib.suppress(OSError):
+                sent_bytes = channel.socket.send(channel.unsent)
+                del channel.unsent[:sent_bytes]
+            events = selectors.EVENT_READ
             if channel.unsent:
-                # A broken connection is reported by `poll`, after the worker's last words.
-                with contextlib.suppress(OSError):
-                    del channel.unsent[: channel.socket.send(channel.unsent)]
-                wanted = selectors.EVENT_READ | (selectors.EVENT_WRITE if channel.unsent else 0)
-                if wanted != channel.wanted:
-                    channel.wanted = self._selector.modify(channel.socket, wanted, channel).events
+                events |= selectors.EVENT_WRITE
+            if events != channel.selected_events:
+                self._selector.modify(channel.socket, events, channel)
+                channel.selected_events = events
 
-    def poll(self, timeout_s: float) -> list[tuple[int, FromWorker | None]]:
-        """Waits for events, for `wake`, or until the timeout. None is a connection's end."""
+    def poll(self, timeout_s: float) -> list[Received]:
+        """Waits for messages, for `wake`, or until the timeout."""
         self.flush()
-        events: list[tuple[int, FromWorker | None]] = []
+        received: list[Received] = []
         for key, _ in self._selector.select(timeout_s):
-            if (channel := key.data) is None:
-                self._bell.recv_into(self._received)
-                continue
-            try:
-                data = self._received[: channel.socket.recv_into(self._received)]
-            except BlockingIOError:
-                continue
-            except OSError:
-                data = self._received[:0]
-            events += [
-                (channel.worker, each) for each in (channel.unframer.feed(data) if data else [None])
-            ]
-        return events
+            if key.data is None:
+                self._wake_reader.recv_into(self._buffer)
+            else:
+                received += self._read(key.data)
+        return received
 
     def wake(self) -> None:
-        """Safe from any thread."""
-        with contextlib.suppress(OSError):  # It is ringing already, or closed.
-            self._ringer.send(b"\0")
+        """Makes `poll` return."""
+        with contextlib.suppress(OSError):  # It is full of earlier wakes, or closed.
+            self._wake_writer.send(b"\0")
 
     def close(self) -> None:
         for worker in list(self._channels):
             self.drop(worker)
-        for resource in (self._selector, self._bell, self._ringer):
-            resource.close()
+        self._selector.close()
+        self._wake_reader.close()
+        self._wake_writer.close()
+
+    def _read(self, channel: _Channel) -> list[Received]:
+        try:
+            size = channel.socket.recv_into(self._buffer)
+        except BlockingIOError:  # It was selected for writing.
+            return []
+        except OSError:
+            size = 0
+        if not size:
+            return [(channel.worker, None)]
+        messages = channel.unframer.feed(self._buffer[:size])
+        return [(channel.worker, message) for message in messages]

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import threading
 import time
+from typing import NamedTuple
 
 import msgspec
 
@@ -23,22 +24,28 @@ _AT_ONCE = 8
 _REMEMBERED = 128
 
 
+class _Compiler(NamedTuple):
+    process: subprocess.Popen[bytes]
+    requests: socket.socket  # Each descriptor that is sent over it gets a fork.
+
+
 class Grammars:
-    """Its methods are safe from any thread."""
+    """Compiles grammars, and remembers the latest. Its methods are safe from any thread."""
 
     def __init__(self, model: Checkpoint) -> None:
         self._model, self._is_closed = model, False
-        self._lock, self._turns = threading.Lock(), threading.Semaphore(_AT_ONCE)
-        self._process: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._lock, self._free_compiles = threading.Lock(), threading.Semaphore(_AT_ONCE)
+        self._compiler: _Compiler | None = None
         self._verdicts = collections.OrderedDict[bytes, Verdict]()  # Least recently used first.
 
     def make(self, form: Form) -> Grammar:
+        """Raises `RequestError` if the form is invalid, or costs too much to compile."""
         try:
-            asked = json.dumps(vars(form), default=dict).encode()
+            encoded_form = json.dumps(vars(form), default=dict).encode()
         except (TypeError, ValueError, RecursionError) as error:
             raise RequestError(f"The schema is not a JSON object ({error}).", "schema") from None
-        key = hashlib.sha256(asked).digest()
-        verdict = self._verdicts.get(key) or self._ask(asked)
+        key = hashlib.sha256(encoded_form).digest()
+        verdict = self._verdicts.get(key) or self._compile(encoded_form)
         with self._lock:
             self._verdicts[key] = verdict
             self._verdicts.move_to_end(key)
@@ -53,11 +60,15 @@ class Grammars:
             self._is_closed = True
             self._end()
 
-    def _ask(self, asked: bytes) -> Verdict:
-        with self._turns, self._connect() as connection, connection.makefile("rb") as replies:
+    def _compile(self, encoded_form: bytes) -> Verdict:
+        with (
+            self._free_compiles,
+            self._connect() as connection,
+            connection.makefile("rb") as replies,
+        ):
             began_s = time.monotonic()
             with contextlib.suppress(OSError, ValueError):  # It died.
-                connection.sendall(asked)
+                connection.sendall(encoded_form)
                 connection.shutdown(socket.SHUT_WR)
                 return Verdict(*json.load(replies))
         cause = f"nests or chains too deeply, or needs over {MAX_COMPILE_BYTES >> 20} MiB"
@@ -66,21 +77,22 @@ class Grammars:
         return Verdict(error=f"The schema or grammar {cause} to compile; simplify it.")
 
     def _connect(self) -> socket.socket:
+        """A connection to a new fork of the compiling process, which is started if need be."""
         ours, theirs = socket.socketpair()
         with self._lock, theirs:
             try:
                 if self._is_closed:
                     raise OSError("the engine was closed")
-                if not self._process or self._process[0].poll() is not None:
+                if not self._compiler or self._compiler.process.poll() is not None:
                     self._end()
-                    self._process = self._start()
-                socket.send_fds(self._process[1], [b"\0"], [theirs.fileno()])
+                    self._compiler = self._start()
+                socket.send_fds(self._compiler.requests, [b"\0"], [theirs.fileno()])
             except OSError as error:
                 ours.close()
                 raise EngineError(f"Cannot compile grammars ({error}).") from None
         return ours
 
-    def _start(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    def _start(self) -> _Compiler:
         ours, theirs = socket.socketpair()
         with theirs:
             process = subprocess.Popen(
@@ -95,11 +107,12 @@ class Grammars:
         assert process.stdin
         with process.stdin:
             process.stdin.write(msgspec.msgpack.encode(self._model.vocabulary))
-        return process, ours
+        return _Compiler(process, ours)
 
     def _end(self) -> None:
-        if self._process:
-            (process, requests), self._process = self._process, None
+        if self._compiler:
+            process, requests = self._compiler
+            self._compiler = None
             if process.returncode is None:
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import threading
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from nebulajax.errors import EngineError
 from nebulajax.hardware.processes import python_command
@@ -17,44 +18,44 @@ from nebulajax.protocol.messages import Role
 from nebulajax.sched.interface import StoreSpec
 
 
+class _OpenStore(NamedTuple):
+    descriptor: int
+    token_bytes: int
+
+
 class Host:
     """Its methods may block, and are safe from any thread. Workers are known by their index."""
 
     def __init__(self) -> None:
         self.plans: dict[int, WorkerPlan] = {}
-        self._store: StoreSpec | None = None
-        self._stores: dict[Role, tuple[int, int]] = {}  # Descriptor, and bytes for each token.
+        self._store_spec: StoreSpec | None = None
+        self._stores: dict[Role, _OpenStore] = {}
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._lock, self._is_closed = threading.Lock(), False
 
     def plan(
         self, planner: Planner, state: HostState, placements: Mapping[int, Placement]
     ) -> list[WorkerPlan]:
-        """One call at a time."""
-        taken = frozenset(core for each in list(self.plans.values()) for core in each.cores)
-        state = dataclasses.replace(state, store=self._store, taken_cores=taken)
+        """Plans more workers beside those that it has. Only one call may run at a time."""
+        taken_cores = frozenset(core for plan in list(self.plans.values()) for core in plan.cores)
+        state = dataclasses.replace(state, store=self._store_spec, taken_cores=taken_cores)
         plans = planner.plan_workers(state, list(placements.values()))
-        self._store = plans[0].store
-        self.plans |= zip(placements, plans, strict=True)
+        self._store_spec = plans[0].store
+        self.plans.update(zip(placements, plans, strict=True))
         return plans
 
     def forget(self, worker: int) -> None:
+        """Frees the cores and devices of a worker that has ended."""
         self.plans.pop(worker, None)
 
     def spawn(self, worker: int, connection: socket.socket) -> int:
-        """Returns the pid. The worker's only connection is `connection`."""
+        """Starts a worker's process, whose only connection is `connection`. Returns its pid."""
         plan = self.plans[worker]
         with self._lock:
             if self._is_closed:
                 raise EngineError("The engine was closed.")
-            for role, token_bytes in plan.token_bytes.items():
-                if role not in self._stores:
-                    sizes = plan.store.pages, token_bytes, plan.snapshot_bytes.get(role, 0)
-                    self._stores[role] = create_store(*sizes), token_bytes
-            descriptors = [
-                connection.fileno(),
-                *(self._stores[role][0] for role in plan.token_bytes),
-            ]
+            stores = [self._store_for(plan, role) for role in plan.token_bytes]
+            descriptors = [connection.fileno(), *(store.descriptor for store in stores)]
             process = subprocess.Popen(
                 python_command(plan.module, os.getpid(), plan.niceness, *descriptors),
                 env=plan.environment,
@@ -75,7 +76,7 @@ class Host:
         return process.pid
 
     def end(self, pid: int) -> str:
-        """Returns how it ended, once it can write no more."""
+        """Kills a process, and returns how it ended, once it can write no more."""
         process = self._processes[pid]
         process.kill()
         code = process.wait()
@@ -88,14 +89,16 @@ class Host:
         return f"exited with status {code}"
 
     def read(self, role: Role, pages: Sequence[int]) -> bytes:
+        """The KV in some pages of a store, for another host."""
         return read_pages(*self._stores[role], pages)
 
     def write(self, role: Role, pages: Sequence[int], content: bytes) -> int:
+        """Stores the KV that another host read. Returns its size."""
         write_pages(*self._stores[role], pages, content)
         return len(content)
 
     def close(self) -> None:
-        """Workers keep nothing that outlives them, so they need no time to tidy up."""
+        """Kills the workers and frees the stores. A worker has nothing to tidy up first."""
         with self._lock:
             self._is_closed = True
             for process in self._processes.values():
@@ -103,4 +106,14 @@ class Host:
             for process in self._processes.values():
                 process.wait()
             while self._stores:
-                os.close(self._stores.popitem()[1][0])
+                _, store = self._stores.popitem()
+                os.close(store.descriptor)
+
+    def _store_for(self, plan: WorkerPlan, role: Role) -> _OpenStore:
+        """A model's host store, which is made for the first worker that needs it."""
+        if role not in self._stores:
+            token_bytes = plan.token_bytes[role]
+            snapshot_bytes = plan.snapshot_bytes.get(role, 0)
+            descriptor = create_store(plan.store.pages, token_bytes, snapshot_bytes)
+            self._stores[role] = _OpenStore(descriptor, token_bytes)
+        return self._stores[role]

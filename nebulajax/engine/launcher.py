@@ -29,34 +29,39 @@ class Launcher(Protocol):
     def add(self, worker: int, role: Role) -> None:
         """Finds devices for a new worker, or raises `ConfigError`."""
 
-    def launch(self, worker: int) -> Launched: ...
+    def launch(self, worker: int) -> Launched:
+        """Starts a process for a worker, for the first time or again."""
 
     def end(self, launched: Launched) -> str | None:
-        """How the process ended, once it has. None if its host is lost instead."""
+        """Kills a process, and returns how it ended. None if its host is lost instead."""
 
     def remove(self, worker: int) -> None:
         """Frees the devices of a worker that has ended."""
 
-    def move(self, move: Move) -> Copied | None: ...
+    def move(self, move: Move) -> Copied | None:
+        """Copies pages of KV from one host's store to another's."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Ends every worker, and frees the stores."""
 
 
 class LocalLauncher:
+    """Runs all the workers on this machine."""
+
     def __init__(self, planner: Planner, machine: Machine) -> None:
         self._machine = machine
         self._host, self._planning = Host(), threading.Lock()
         placements = dict(enumerate(place_workers(planner.config, machine)))
-        self.plan = planner.assemble(
-            self._host.plan(planner, HostState(machine=machine), placements)
-        )
+        worker_plans = self._host.plan(planner, HostState(machine=machine), placements)
+        self.plan = planner.assemble(worker_plans)
+        # A worker that is added later must load the very same files.
         self._planner = dataclasses.replace(planner, fingerprints=self.plan.workers[0].fingerprints)
 
     def add(self, worker: int, role: Role) -> None:
         with self._planning:
             # The devices are as they were found: one that a worker holds cannot be probed.
             machine = dataclasses.replace(self._machine, free_host_bytes=free_host_bytes())
-            taken = {device for each in list(self._host.plans.values()) for device in each.devices}
+            taken = {device for plan in list(self._host.plans.values()) for device in plan.devices}
             placement = place_another(self._planner.config, machine, role, taken)
             state = HostState(machine=machine, context=self.plan.context)
             self._host.plan(self._planner, state, {worker: placement})
@@ -65,12 +70,11 @@ class LocalLauncher:
         ours, theirs = socket.socketpair()
         with theirs:
             try:
-                return Launched(
-                    self._host.plans[worker], ours, self._host.spawn(worker, theirs), "localhost"
-                )
+                pid = self._host.spawn(worker, theirs)
             except BaseException:
                 ours.close()
                 raise
+        return Launched(self._host.plans[worker], ours, pid, "localhost")
 
     def end(self, launched: Launched) -> str:
         return self._host.end(launched.pid)

@@ -15,7 +15,7 @@ from nebulajax.engine.autoconfig import resolve_config
 from nebulajax.engine.cluster import connection
 from nebulajax.engine.launcher import Launcher, LocalLauncher
 from nebulajax.engine.loop import Engine
-from nebulajax.engine.prompts import Checked, Checker, Prompt, check_ids, text_of
+from nebulajax.engine.prompts import CheckedPrompt, Prompt, PromptChecker, check_ids, text_of
 from nebulajax.engine.stream import Stream
 from nebulajax.errors import ConfigError, RequestError
 from nebulajax.hardware.discovery import Machine
@@ -212,19 +212,23 @@ class LLM:
         *,
         is_chat: bool = False,
     ) -> Stream:
+        """Checks every item with its params. `render` turns an item into its prompt."""
         self._engine.check_running()
         plan, prompts = self._engine.plan, []
-        checker = Checker(plan.target, plan.context, self._engine.grammars, is_chat=is_chat)
-        for index, (item, own) in enumerate(zip(items, _one_each(params, len(items)), strict=True)):
+        checker = PromptChecker(plan.target, plan.context, self._engine.grammars, is_chat=is_chat)
+        pairs = zip(items, _one_each(params, len(items)), strict=True)
+        for index, (item, item_params) in enumerate(pairs):
             try:
-                prompts.append(checker.check(render(item, own) if render else item, own))
+                prompt = render(item, item_params) if render else item
+                prompts.append(checker.check(prompt, item_params))
             except RequestError as error:
-                error.args = (f"Prompt {index}: " * (len(items) > 1) + str(error),)
+                if len(items) > 1:
+                    error.args = (f"Prompt {index}: {error}",)
                 raise
         seeded = list(map(self._with_a_seed, prompts))
         return Stream(self, self._engine, seeded, [str(next(self._request_ids)) for _ in prompts])
 
-    def _with_a_seed(self, checked: Checked) -> Checked:
+    def _with_a_seed(self, checked: CheckedPrompt) -> CheckedPrompt:
         seed = checked.params.seed
         return checked._replace(seed=self._seeds.getrandbits(64) if seed in (None, -1) else seed)
 

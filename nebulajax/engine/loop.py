@@ -1,56 +1,74 @@
-"""The engine's loop: one thread that carries events between users, the scheduler and workers."""
+"""The engine's loop: one thread that carries events between users, the scheduler and workers.
 
-import dataclasses
+Each turn waits for a worker's message or a user's call, gives all that has happened to the
+scheduler, and carries out what it decides: commands go to workers, and tokens to their callers.
+"""
+
+import functools
 import logging
-import math
 import os
 import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from nebulajax.config import Config
 from nebulajax.engine.grammars import Grammars
 from nebulajax.engine.launcher import Launcher
 from nebulajax.engine.samples import Sample
-from nebulajax.engine.supervisor import TICK_S, Supervised, Supervisor
+from nebulajax.engine.stats import collect_stats
+from nebulajax.engine.supervisor import TICK_S, Supervisor
 from nebulajax.errors import ConfigError, EngineError, NebulaError
 from nebulajax.protocol.messages import Role
-from nebulajax.sched.advice import advise
-from nebulajax.sched.interface import Cancel, Drained, Emit, Event, JobRecord, Move, Send
+from nebulajax.sched.interface import Action, Cancel, Drained, Emit, Event, JobRecord, Move, Send
 from nebulajax.sched.scheduler import Scheduler
 
 _log = logging.getLogger(__name__)
 
 
+class _Resize(NamedTuple):
+    """A request to add or remove a worker, which the engine's thread has yet to begin."""
+
+    begin: Callable[[Future[int]], None]
+    done: Future[int]  # With the worker's index.
+
+
 class Engine:
-    """Its methods are safe from any thread."""
+    """Owns the scheduler and the workers. Its public methods are safe from any thread."""
 
     def __init__(self, launcher: Launcher, config: Config) -> None:
-        self.plan, self.grammars = launcher.plan, Grammars(launcher.plan.target)
+        self.plan = launcher.plan
+        self.grammars = Grammars(self.plan.target)
         self.stopped_because: str | None = None
-        self._config, self._scheduler = config, Scheduler(self.plan.settings)
+        self.jobs: list[JobRecord] | None = None  # Set it to a list to trace them.
+
+        self._config = config
+        self._scheduler = Scheduler(self.plan.settings)
         self._supervisor = Supervisor(launcher, config)
         self._channels = self._supervisor.channels
-        self._lock = threading.RLock()  # Reentrant, as a finalizer may cancel at any moment.
-        self._inbox: list[Event] = []
-        self._errands: list[tuple[Callable[[Future[int]], None], Future[int]]] = []
-        self._samples: dict[int, Sample] = {}
-        self._timed: dict[int, float] = {}  # Deadlines, by request.
-        self._busy_s = 0.0
-        self._checked_s = self._had_target_s = time.monotonic()
-        self.jobs: list[JobRecord] | None = None  # Set it to a list to trace them.
         self._pid = os.getpid()
+
+        self._lock = threading.RLock()  # Reentrant, as a finalizer may cancel at any moment.
+        self._user_events: list[Event] = []  # Submits and cancels, for the scheduler's next step.
+        self._resizes: list[_Resize] = []
+        self._samples: dict[int, Sample] = {}  # The unfinished ones, by request.
+        self._deadlines_s: dict[int, float] = {}  # By request.
+        self._timeouts_checked_s = time.monotonic()
+        self._last_had_target_s = time.monotonic()
+        self._busy_s = 0.0
+
         self._thread = threading.Thread(target=self._run, name="nebulajax-engine", daemon=True)
         self._thread.start()
 
     def check_running(self) -> None:
-        self._check_process()
+        """Raises `EngineError` if the engine has stopped."""
+        self._check_not_forked()
         if self.stopped_because:
             raise EngineError(self.stopped_because)
 
     def check_serving(self) -> None:
+        """Raises `EngineError` unless a request would make progress now."""
         self.check_running()
         with self._lock:
             if not self._supervisor.has_target:
@@ -58,182 +76,204 @@ class Engine:
 
     @property
     def backlog(self) -> tuple[int, int]:
-        """The unfinished requests, and those of them that are admitted."""
+        """How many requests are unfinished, and how many of those are admitted."""
         return len(self._samples), len(self._scheduler.admission.active)
 
     def submit(self, samples: Iterable[Sample]) -> None:
-        """Each is delivered its tokens up to a finish reason, or else an `EngineError`."""
-        self._check_process()
+        """Starts the samples. Each is delivered tokens up to a finish reason, or an error."""
+        self._check_not_forked()
         with self._lock:
             self.check_running()
             for sample in samples:
-                self._samples[sample.submit.request] = sample
-                self._inbox.append(sample.submit._replace(prefilled=self.plan.prefilled))
+                self._samples[sample.request] = sample
+                self._user_events.append(sample.submit._replace(prefilled=self.plan.prefilled))
                 if sample.timeout_s:
-                    self._timed[sample.submit.request] = sample.submitted_s + sample.timeout_s
+                    self._deadlines_s[sample.request] = sample.submitted_s + sample.timeout_s
         self._channels.wake()
 
     def cancel(self, samples: Iterable[Sample]) -> None:
-        """Those that have ended are left alone."""
-        if os.getpid() != self._pid:
+        """Stops those of the samples that have not ended yet."""
+        if self._is_forked:
             return
         with self._lock:
             for sample in samples:
-                if self._samples.pop(sample.submit.request, None):
-                    self._inbox.append(Cancel(sample.submit.request))
-            has_news = bool(self._inbox)
-        if has_news:
+                if self._samples.pop(sample.request, None):
+                    self._user_events.append(Cancel(sample.request))
+            has_events = bool(self._user_events)
+        if has_events:
             self._channels.wake()
 
     def add_worker(self, role: Role) -> Future[int]:
-        if not any(role in each.roles for each in self.plan.workers):
+        """Starts another worker. The future has its index once it is ready."""
+        if not any(role in worker.roles for worker in self.plan.workers):
             raise ConfigError("The engine was started with no draft, so it cannot gain one.")
-        return self._resize(lambda done: self._supervisor.add(role, done))
+        return self._request_resize(functools.partial(self._supervisor.add, role))
 
     def remove_worker(self, index: int) -> Future[int]:
-        return self._resize(lambda done: self._supervisor.remove(index, done))
+        """Drains a worker and ends it. The future is done once its devices are free."""
+        return self._request_resize(functools.partial(self._supervisor.remove, index))
 
     def stats(self) -> dict[str, Any]:
-        self._check_process()
+        self._check_not_forked()
         with self._lock:
-            scheduler, workers = self._scheduler, self._supervisor.workers.values()
-            pages = [store.pages for store in scheduler.fleet.stores.values()]
-            return {
-                **dataclasses.asdict(scheduler.counters),
-                "active_requests": len(self._samples),
-                "queued_requests": len(scheduler.admission.queued),
-                "host_pages_in_use": sum(each.capacity - each.free for each in pages),
-                "host_kv_usage": max((1 - each.free / each.capacity for each in pages), default=0),
-                "compiles_after_warmup": sum(each.compiles for each in workers),
-                "restarts": self._supervisor.restarts,
-                "engine_busy_s": self._busy_s,
-                "workers": list(map(self._describe, workers)),
-                "advice": advise(
-                    scheduler.speculation, len(self._samples), self._config.target_devices
-                ),
-            }
+            return collect_stats(
+                self._scheduler,
+                self._supervisor,
+                self._config,
+                unfinished=len(self._samples),
+                busy_s=self._busy_s,
+            )
 
     def close(self) -> None:
-        if os.getpid() != self._pid:
+        """Ends the workers, and fails every unfinished request."""
+        if self._is_forked:
             return  # A fork that exits must not end its parent's workers.
         self.stopped_because = self.stopped_because or "The engine was closed; start a new one."
         self._channels.wake()
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _check_process(self) -> None:
+    @property
+    def _is_forked(self) -> bool:
+        return os.getpid() != self._pid
+
+    def _check_not_forked(self) -> None:
         """Call it before taking the lock, which a fork may inherit held."""
-        if os.getpid() != self._pid:
+        if self._is_forked:
             raise EngineError("An LLM cannot be used after a fork; create one in this process.")
 
-    def _resize(self, begin: Callable[[Future[int]], None]) -> Future[int]:
-        self._check_process()
+    def _request_resize(self, begin: Callable[[Future[int]], None]) -> Future[int]:
+        self._check_not_forked()
         if self.plan.settings.policy == "cohorts":
             raise ConfigError("Only mode=pooled can be resized.")
         done: Future[int] = Future()
         done.set_running_or_notify_cancel()  # A caller that gives up does not stop it.
         with self._lock:
             self.check_running()
-            self._errands.append((begin, done))
+            self._resizes.append(_Resize(begin, done))
         self._channels.wake()
         return done
+
+    # The rest runs on the engine's thread.
 
     def _run(self) -> None:
         try:
             while not self.stopped_because:
-                wait_s = ((self._scheduler.wake_ns or math.inf) - time.monotonic_ns()) / 1e9
-                heard = self._channels.poll(min(max(wait_s, 0), TICK_S))
-                with self._lock:
-                    self._run_errands()
-                    events = self._supervisor.digest(heard)
-                    self._expire()
-                    commands, self._inbox = self._inbox, []
-                    if commands or events or wait_s <= TICK_S:
-                        self._step([*commands, *events])
-                    self._busy_s = time.thread_time()
+                self._take_turn()
         except Exception as error:
             self.stopped_because = f"The engine stopped on an internal error: {error!r}."
             _log.exception("The engine stopped on an internal error.")
         finally:
-            with self._lock:
-                self._run_errands()
-                self._supervisor.close()
-                orphans, self._samples = self._samples, {}
-            self.grammars.close()
-            for sample in orphans.values():
-                sample.deliver(EngineError(self.stopped_because))
+            self._shut_down()
 
-    def _run_errands(self) -> None:
-        while self._errands:
-            begin, done = self._errands.pop(0)
-            try:
-                self.check_running()
-                begin(done)
-            except NebulaError as error:
-                done.set_exception(error)
+    def _take_turn(self) -> None:
+        timeout_s = TICK_S
+        is_timer_due = False  # The scheduler may ask for a step at a time of its choosing.
+        if wake_ns := self._scheduler.wake_ns:
+            until_wake_s = max(wake_ns - time.monotonic_ns(), 0) / 1e9
+            timeout_s = min(until_wake_s, TICK_S)
+            is_timer_due = until_wake_s <= TICK_S
+        received = self._channels.poll(timeout_s)
 
-    def _expire(self) -> None:
-        """Ends the requests that are past their deadline, or have waited too long for a target."""
-        if (now := time.monotonic()) < self._checked_s + TICK_S:
-            return
-        self._checked_s, limit_s = now, self._config.outage_timeout_s
-        self._timed = {each: at for each, at in self._timed.items() if each in self._samples}
-        for request in [each for each, at in self._timed.items() if at <= now]:
-            self._deliver(Emit(request, [], "timeout", error="The request passed its timeout_s."))
-            self._inbox.append(Cancel(request))
-        if self._supervisor.has_target:
-            self._had_target_s = now
-        elif now - self._had_target_s > limit_s:
-            overdue = [each for each in self._samples.values() if now - each.submitted_s > limit_s]
-            self.cancel(overdue)
-            for sample in overdue:
-                message = f"No target worker came back within outage_timeout_s={limit_s:g}."
-                sample.deliver(EngineError(f"{message} The log says why."))
+        with self._lock:
+            self._begin_resizes()
+            worker_events = self._supervisor.update(received)
+            self._check_timeouts()
+            user_events, self._user_events = self._user_events, []
+            if user_events or worker_events or is_timer_due:
+                self._step_scheduler([*user_events, *worker_events])
+            self._busy_s = time.thread_time()
 
-    def _step(self, events: list[Event]) -> None:
-        self._scheduler.runs.records_all = self._scheduler.records_batches = self.jobs is not None
+    def _step_scheduler(self, events: list[Event]) -> None:
+        """Steps it, and again for the requests that a stop string then ends."""
+        is_tracing = self.jobs is not None
+        self._scheduler.records_batches = is_tracing
+        self._scheduler.runs.records_all = is_tracing
         while True:
-            actions = self._scheduler.step(time.monotonic_ns(), events)
-            emits = []
-            for action in actions:
-                if isinstance(action, Emit):
-                    emits.append(action)
-                elif isinstance(action, Send):
-                    self._channels.send(action.worker, action.command)
-                elif isinstance(action, JobRecord) and self.jobs is not None:
-                    self.jobs.append(action)
-                elif isinstance(action, Move):
-                    self._supervisor.move(action)
-                elif isinstance(action, Drained) and action.worker in self._supervisor.workers:
-                    self._supervisor.end(self._supervisor.workers[action.worker], "was removed")
+            emits = self._carry_out(self._scheduler.step(time.monotonic_ns(), events))
             self._channels.flush()  # Before any token is delivered: the workers are waiting.
-            events = [Cancel(e.request) for e in emits if self._deliver(e) and not e.finish_reason]
+            events = []
+            for emit in emits:
+                has_ended = self._deliver(emit)
+                if has_ended and not emit.finish_reason:
+                    events.append(Cancel(emit.request))
             if not events:
                 return
 
+    def _carry_out(self, actions: Iterable[Action]) -> list[Emit]:
+        """Performs the scheduler's actions, but for the tokens to deliver, which it returns."""
+        emits = []
+        for action in actions:
+            if isinstance(action, Emit):
+                emits.append(action)
+            elif isinstance(action, Send):
+                self._channels.send(action.worker, action.command)
+            elif isinstance(action, JobRecord) and self.jobs is not None:
+                self.jobs.append(action)
+            elif isinstance(action, Move):
+                self._supervisor.move(action)
+            elif isinstance(action, Drained) and action.worker in self._supervisor.workers:
+                self._supervisor.kill(self._supervisor.workers[action.worker], "was removed")
+        return emits
+
     def _deliver(self, emit: Emit) -> bool:
-        """Returns whether the sample has ended, as it may at a stop string."""
-        if not (sample := self._samples.get(emit.request)):
+        """Gives a sample its tokens. Returns whether it has ended, as it may at a stop string."""
+        sample = self._samples.get(emit.request)
+        if not sample:  # It was cancelled.
             return False
-        if sample.stop_watch:
-            emit = sample.cut_at_stop(emit)
+        if sample.stop_detector:
+            emit = sample.end_at_stop_string(emit)
         if emit.finish_reason:
             self._samples.pop(emit.request, None)
         sample.deliver(emit)
         return emit.finish_reason is not None
 
-    def _describe(self, worker: Supervised) -> dict[str, Any]:
-        known = self._scheduler.workers[worker.index : worker.index + 1]
-        caches = [lane.ledger.pages for each in known for lane in each.lanes.values()]
-        # A dead worker's pid may be another process's by now.
-        running = worker.launched if worker.index in self._channels else None
-        return {
-            "index": worker.index,
-            "role": worker.role,
-            "host": worker.launched and worker.launched.address,
-            "pid": running and running.pid,
-            "state": worker.state,
-            "restarts": worker.restarts,
-            "busy_s": sum(each.busy_ns for each in known) / 1e9,
-            "kv_usage": max((1 - pages.free / pages.capacity for pages in caches), default=0),
-        }
+    def _begin_resizes(self) -> None:
+        while self._resizes:
+            resize = self._resizes.pop(0)
+            try:
+                self.check_running()
+                resize.begin(resize.done)
+            except NebulaError as error:
+                resize.done.set_exception(error)
+
+    def _check_timeouts(self) -> None:
+        """Once a tick, ends the requests that have taken too long."""
+        now_s = time.monotonic()
+        if now_s < self._timeouts_checked_s + TICK_S:
+            return
+        self._timeouts_checked_s = now_s
+        self._end_past_deadline(now_s)
+        if self._supervisor.has_target:
+            self._last_had_target_s = now_s
+        elif now_s - self._last_had_target_s > self._config.outage_timeout_s:
+            self._fail_for_outage(now_s)
+
+    def _end_past_deadline(self, now_s: float) -> None:
+        for request, deadline_s in list(self._deadlines_s.items()):
+            if request not in self._samples:
+                del self._deadlines_s[request]
+            elif deadline_s <= now_s:
+                error = "The request passed its timeout_s."
+                self._deliver(Emit(request, [], "timeout", error=error))
+                self._user_events.append(Cancel(request))
+
+    def _fail_for_outage(self, now_s: float) -> None:
+        """Fails the requests that have waited too long for a target worker."""
+        limit_s = self._config.outage_timeout_s
+        overdue = [
+            sample for sample in self._samples.values() if now_s - sample.submitted_s > limit_s
+        ]
+        self.cancel(overdue)
+        message = f"No target worker came back within outage_timeout_s={limit_s:g}."
+        for sample in overdue:
+            sample.deliver(EngineError(f"{message} The log says why."))
+
+    def _shut_down(self) -> None:
+        with self._lock:
+            self._begin_resizes()  # Each now fails, with the reason for the stop.
+            self._supervisor.close()
+            unfinished, self._samples = self._samples, {}
+        self.grammars.close()
+        for sample in unfinished.values():
+            sample.deliver(EngineError(self.stopped_because))

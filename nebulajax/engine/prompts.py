@@ -1,6 +1,7 @@
 """Checks a prompt with its params against the model, before any work starts."""
 
 import dataclasses
+import math
 import numbers
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,14 +11,19 @@ import numpy as np
 from nebulajax.engine.grammars import Grammars
 from nebulajax.errors import RequestError
 from nebulajax.models.loading.checkpoint import Checkpoint
-from nebulajax.params import SamplingParams, without_arrays
+from nebulajax.params import SamplingParams, StructuredOutputsParams, without_arrays
 from nebulajax.text.grammar import Form, Grammar, as_lark
 from nebulajax.text.tokenizer import UNBOUNDED
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 
+_PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt", "type"}
+_MASK_WORD_BITS = 32
 
-class Checked(NamedTuple):
+
+class CheckedPrompt(NamedTuple):
+    """A prompt that is tokenized and valid, with all that its params needed prepared."""
+
     token_ids: list[int]
     params: SamplingParams
     grammar: Grammar
@@ -28,119 +34,160 @@ class Checked(NamedTuple):
 
 
 def text_of(prompt: Prompt) -> str | None:
-    own = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
-    return own if isinstance(own, str) else None
+    """The prompt's text, or None if it was given as token ids."""
+    text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
+    return text if isinstance(text, str) else None
 
 
-class Checker:
-    """For one call, in which the same params are checked once, and the same grammar compiled."""
+class PromptChecker:
+    """Checks the prompts of one call. Params and grammars that they share are prepared once."""
 
-    def __init__(self, model: Checkpoint, context: int, maker: Grammars, *, is_chat: bool) -> None:
-        self._model, self._context, self._maker, self._is_chat = model, context, maker, is_chat
-        self._grammars: dict[tuple[int, str], Grammar] = {}
-        self._params: dict[int, Checked] = {}
+    def __init__(
+        self, model: Checkpoint, context: int, grammars: Grammars, *, is_chat: bool
+    ) -> None:
+        self._model = model
+        self._tokenizer = model.tokenizer
+        self._context = context
+        self._grammars = grammars
+        self._is_chat = is_chat
+        # Both are keyed by the identity of the caller's object.
+        self._checked_params: dict[int, CheckedPrompt] = {}
+        self._made_grammars: dict[tuple[int, str], Grammar] = {}
 
-    def check(self, prompt: Prompt, params: SamplingParams) -> Checked:
-        if id(params) not in self._params:
-            self._params[id(params)] = self._check_params(params.clone())
-        checked = self._params[id(params)]
+    def check(self, prompt: Prompt, params: SamplingParams) -> CheckedPrompt:
+        """Raises `RequestError` if the prompt or its params are invalid."""
+        if id(params) not in self._checked_params:
+            self._checked_params[id(params)] = self._check_params(params.clone())
+        checked = self._checked_params[id(params)]
+
         if isinstance(prompt, Mapping):
-            if unknown := prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt", "type"}:
-                raise RequestError(
-                    f"A prompt's {min(map(str, unknown))} is not implemented.", "prompt"
-                )
-            if salt := prompt.get("cache_salt"):
-                checked = checked._replace(
-                    params=dataclasses.replace(checked.params, cache_salt=salt)
-                )
+            if unknown_keys := prompt.keys() - _PROMPT_KEYS:
+                key = min(map(str, unknown_keys))
+                raise RequestError(f"A prompt's {key} is not implemented.", "prompt")
+            if cache_salt := prompt.get("cache_salt"):
+                salted = dataclasses.replace(checked.params, cache_salt=cache_salt)
+                checked = checked._replace(params=salted)
             prompt = prompt.get("prompt_token_ids", prompt.get("prompt", ""))
-        token_ids = self._token_ids(prompt, checked.params)
-        checked = checked._replace(token_ids=token_ids)
+
+        token_ids = self._fit_to_context(self._tokenize(prompt, checked.params), checked.params)
+        check_ids(token_ids, self._model, "prompt")
+        checked = checked._replace(token_ids=list(map(int, token_ids)))
         if params.structured_outputs is None:
             return checked
-        key = (id(params.structured_outputs), self._reasoning_rule(token_ids))
-        if key not in self._grammars:
-            tokenizer = self._model.tokenizer
-            form = dataclasses.replace(
-                Form(**vars(params.structured_outputs)),
-                before=key[1],
-                call_form=tokenizer.markup.CALL_FORM,
-                calls_form=tokenizer.markup.CALLS_FORM,
-                before_answer=tokenizer.markup.BEFORE_ANSWER * self._is_chat,
-                tag_ids=tokenizer.tag_ids,
-            )
-            self._grammars[key] = self._maker.make(form)
-        return checked._replace(grammar=self._grammars[key])
+        grammar = self._grammar_for(params.structured_outputs, checked.token_ids)
+        return checked._replace(grammar=grammar)
 
-    def _check_params(self, params: SamplingParams) -> Checked:
-        model, allowed = self._model, b""
-        if params.min_tokens > (most := model.sampling_defaults.get("max_tokens", UNBOUNDED)):
-            message = f"min_tokens is above this engine's max_new_tokens, {most}; lower it."
+    def _check_params(self, params: SamplingParams) -> CheckedPrompt:
+        """Prepares all that does not depend on the prompt. The result has no tokens yet."""
+        token_limit = self._model.sampling_defaults.get("max_tokens", UNBOUNDED)
+        if params.min_tokens > token_limit:
+            message = f"min_tokens is above this engine's max_new_tokens, {token_limit}; lower it."
             raise RequestError(message, "min_tokens")
         for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
-            check_ids(getattr(params, name) or (), model, name)
+            check_ids(getattr(params, name) or (), self._model, name)
         if params.logprobs is not None or params.prompt_logprobs is not None:
-            model.token_bytes(0)  # The first takes a second, and must not stall the engine.
-        if params.allowed_token_ids:
-            bits = np.zeros(-(-model.weights.spec.vocab_size // 32) * 32, bool)
-            bits[list(params.allowed_token_ids)] = True
-            allowed = np.packbits(bits, bitorder="little").tobytes()
-        words = [each for word in params.bad_words or () for each in self._spellings(word)]
-        return Checked([], params, Grammar(), self._is_chat, words, allowed)
+            self._model.token_bytes(0)  # The first takes a second, and must not stall the engine.
+        bad_words = [ids for word in params.bad_words or () for ids in self._spellings(word)]
+        allowed = self._bitmask(params.allowed_token_ids) if params.allowed_token_ids else b""
+        return CheckedPrompt([], params, Grammar(), self._is_chat, bad_words, allowed)
+
+    def _bitmask(self, token_ids: Iterable[int]) -> bytes:
+        """A bit for each token of the vocabulary, in whole words."""
+        words = math.ceil(self._model.weights.spec.vocab_size / _MASK_WORD_BITS)
+        bits = np.zeros(words * _MASK_WORD_BITS, bool)
+        bits[list(token_ids)] = True
+        return np.packbits(bits, bitorder="little").tobytes()
 
     def _spellings(self, word: str) -> list[list[int]]:
-        """With a space before it too, unless that is a token of its own."""
-        bare, spaced = (
-            self._model.tokenizer.encode(each + word.lstrip(), 2**20, add_special_tokens=False)
-            for each in ("", " ")
-        )
-        return [each for each in [bare] + [spaced] * (spaced[-len(bare) :] != bare) if each]
+        """A word's tokens, and those with a space before it unless that is a token of its own."""
+        word = word.lstrip()
+        bare = self._tokenizer.encode(word, 2**20, add_special_tokens=False)
+        spaced = self._tokenizer.encode(f" {word}", 2**20, add_special_tokens=False)
+        spellings = [bare]
+        if spaced[-len(bare) :] != bare:
+            spellings.append(spaced)
+        return [token_ids for token_ids in spellings if token_ids]
 
-    def _token_ids(self, prompt: Any, params: SamplingParams) -> list[int]:
-        """They leave room for `min_tokens`, and for at least one."""
-        tokenizer, kept = self._model.tokenizer, params.truncate_prompt_tokens
+    def _tokenize(self, prompt: Any, params: SamplingParams) -> list[Any]:
+        """The prompt's tokens. If the caller gave them, they are not yet known to be ids."""
         prompt = without_arrays(prompt)
         if isinstance(prompt, str):
-            options = {"must_fit": True, "is_truncated": bool(kept)}
-            token_ids = tokenizer.encode(prompt, self._context, **options) if prompt else []
-        elif isinstance(prompt, Iterable) and not isinstance(prompt, bytes | dict):
-            token_ids = prompt if isinstance(prompt, list) else list(prompt)
-            if set(map(type, token_ids)) != {int}:
-                token_ids = list(map(without_arrays, token_ids))
-        else:
-            raise RequestError(
-                "A prompt must be a string, token ids, or a dict of either.", "prompt"
+            if not prompt:
+                return []
+            is_truncated = bool(params.truncate_prompt_tokens)
+            return self._tokenizer.encode(
+                prompt, self._context, must_fit=True, is_truncated=is_truncated
             )
+        if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | dict):
+            message = "A prompt must be a string, token ids, or a dict of either."
+            raise RequestError(message, "prompt")
+        token_ids = prompt if isinstance(prompt, list) else list(prompt)
+        if set(map(type, token_ids)) == {int}:
+            return token_ids
+        return list(map(without_arrays, token_ids))
+
+    def _fit_to_context(self, token_ids: list[Any], params: SamplingParams) -> list[Any]:
+        """Truncates the prompt if asked to. It must leave room for `min_tokens`, and for one."""
         if not token_ids:
             raise RequestError("The prompt is empty; send at least one token.", "prompt")
-        if kept == -1:
-            wanted = params.max_tokens if (params.max_tokens or UNBOUNDED) < self._context else 1
-            kept = max(self._context - max(wanted or 1, params.min_tokens), 1)
-        if kept:
-            token_ids = token_ids[-kept:]
+        if kept_tokens := self._truncated_length(params):
+            token_ids = token_ids[-kept_tokens:]
         if len(token_ids) >= self._context:
-            raise tokenizer.too_long(self._context, f"{len(token_ids)} tokens")
+            raise self._tokenizer.too_long(self._context, f"{len(token_ids)} tokens")
         if len(token_ids) + params.min_tokens > self._context:
             size = f"{len(token_ids)} tokens, and min_tokens asks for {params.min_tokens} more"
-            raise tokenizer.too_long(self._context, size)
-        check_ids(token_ids, self._model, "prompt")
-        return list(map(int, token_ids))
+            raise self._tokenizer.too_long(self._context, size)
+        return token_ids
+
+    def _truncated_length(self, params: SamplingParams) -> int | None:
+        """How many of a prompt's last tokens to keep. -1 asks for all that the output allows."""
+        if params.truncate_prompt_tokens != -1:
+            return params.truncate_prompt_tokens
+        output_tokens = 1
+        if params.max_tokens and params.max_tokens < self._context:
+            output_tokens = params.max_tokens
+        return max(self._context - max(output_tokens, params.min_tokens), 1)
+
+    def _grammar_for(self, structure: StructuredOutputsParams, token_ids: list[int]) -> Grammar:
+        reasoning_rule = self._reasoning_rule(token_ids)
+        key = (id(structure), reasoning_rule)
+        if key not in self._made_grammars:
+            markup = self._tokenizer.markup
+            form = dataclasses.replace(
+                Form(**vars(structure)),
+                before=reasoning_rule,
+                call_form=markup.CALL_FORM,
+                calls_form=markup.CALLS_FORM,
+                before_answer=markup.BEFORE_ANSWER if self._is_chat else "",
+                tag_ids=self._tokenizer.tag_ids,
+            )
+            self._made_grammars[key] = self._grammars.make(form)
+        return self._made_grammars[key]
 
     def _reasoning_rule(self, token_ids: list[int]) -> str:
-        """In a chat, a model that has tokens for it may reason before its structured answer."""
-        tokenizer = self._model.tokenizer
-        markup, tags, tail = tokenizer.markup, tokenizer.tag_ids, tokenizer.tail(token_ids)
-        if markup.END_THINK not in tags or not self._is_chat or tail.endswith(markup.END_THINK):
+        """The Lark rule for the reasoning that may come before a chat's structured answer.
+
+        It is empty if the model has no token to end its reasoning, or the prompt has ended it.
+        """
+        markup = self._tokenizer.markup
+        tag_ids = self._tokenizer.tag_ids
+        prompt_end = self._tokenizer.tail(token_ids)
+        may_reason = self._is_chat and markup.END_THINK in tag_ids
+        if not may_reason or prompt_end.endswith(markup.END_THINK):
             return ""
-        pause = as_lark(markup.AFTER_THINK, tags) or r"/\n{1,2}/?"
-        rest = rf"/(.|\n)*/ <[{tags[markup.END_THINK]}]> {pause}"
-        return rest if tail.endswith(markup.THINK) else f"({as_lark(markup.THINK, tags)} {rest})?"
+        pause = as_lark(markup.AFTER_THINK, tag_ids) or r"/\n{1,2}/?"
+        rest_of_reasoning = rf"/(.|\n)*/ <[{tag_ids[markup.END_THINK]}]> {pause}"
+        if prompt_end.endswith(markup.THINK):
+            return rest_of_reasoning
+        return f"({as_lark(markup.THINK, tag_ids)} {rest_of_reasoning})?"
 
 
 def check_ids(token_ids: Iterable[Any], model: Checkpoint, name: str) -> None:
+    """Raises `RequestError` for the field `name` unless all are ids in the model's vocabulary."""
     vocab_size = model.weights.spec.vocab_size
-    is_plain = isinstance(token_ids, Collection) and set(map(type, token_ids)) == {int}
-    for token in (min(token_ids), max(token_ids)) if is_plain else token_ids:
+    if isinstance(token_ids, Collection) and set(map(type, token_ids)) == {int}:
+        token_ids = (min(token_ids), max(token_ids))  # Far quicker, for a long prompt.
+    for token in token_ids:
         is_id = isinstance(token, int | numbers.Integral) and not isinstance(token, bool)
         if not is_id or not 0 <= token < vocab_size:
             raise RequestError(

@@ -1,9 +1,9 @@
-"""Keeps the workers running: notices a dead or hung one, ends it, and starts it again.
+"""Keeps the workers running: notices a dead or hung one, kills it, and starts it again.
 
     starting -> ready -> dead -> starting ...        ready -> draining -> removed
 
-The scheduler hears of a loss only once the process has ended, or its whole host is given up. That
-is the fence: by then nothing of the worker's can reach a store that is still in use.
+The scheduler is told of a loss only once the process has ended, or its whole host is given up.
+That is the fence: by then nothing of the worker's can reach a store that is still in use.
 """
 
 import collections
@@ -17,7 +17,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from nebulajax.config import Config
-from nebulajax.engine.channels import Channels
+from nebulajax.engine.channels import Channels, Received
 from nebulajax.engine.launcher import Launched, Launcher
 from nebulajax.errors import ConfigError, EngineError
 from nebulajax.protocol import messages, seats, traffic
@@ -27,7 +27,7 @@ from nebulajax.text.progress import progress
 
 _log = logging.getLogger(__name__)
 
-TICK_S = 0.25
+TICK_S = 0.25  # How often timeouts are checked.
 _NO_PROGRESS = messages.Progress("starting", 0)
 _LONGEST_BACK_OFF_S = 60
 _START_STEP_JOBS = 6  # Compiling one program may take as long as so many jobs.
@@ -35,37 +35,56 @@ _STEADY_S = 30  # A worker that has served so long starts again at once.
 
 
 @dataclasses.dataclass(eq=False)
-class Supervised:
+class SupervisedWorker:
+    """A worker, through all the processes that it has had."""
+
     index: int
     role: str
     state: str = "starting"
     launched: Launched | None = None  # Its latest process.
     progress: messages.Progress = _NO_PROGRESS
-    silent_s: float = 0
-    stalled_s: float = 0  # With no progress in its start.
-    ready_s: float | None = None
-    restart_s: float | None = None
-    quick_deaths: int = 0
+    silent_s: float = 0  # Since its last message.
+    stalled_s: float = 0  # Since its start last made progress.
+    ready_since_s: float | None = None
+    restart_at_s: float | None = None  # While it waits to be restarted.
+    recent_deaths: int = 0  # Since it last served steadily.
     restarts: int = 0
-    compiles: int = 0
-    added: Future[int] | None = None  # Until a new worker is ready.
-    removed: Future[int] | None = None
+    compiles_after_warmup: int = 0
+    pending_add: Future[int] | None = None  # Until a new worker is ready.
+    pending_removal: Future[int] | None = None
+
+    def __str__(self) -> str:
+        """How a message names it."""
+        role = "co-located" if self.role == "both" else self.role
+        name = f"The {role} worker {self.index}"
+        if not self.launched:
+            return name
+        return f"{name} (pid {self.launched.pid} on {self.launched.address})"
 
 
 class Supervisor:
-    """It belongs to the engine's thread. Whatever can block runs in a thread of its own."""
+    """Starts the workers, and returns once all are ready.
+
+    It belongs to the engine's thread, so whatever can block runs in a thread of its own.
+    """
 
     def __init__(self, launcher: Launcher, config: Config) -> None:
-        self.channels, self._launcher, self._config = Channels(), launcher, config
-        plans = launcher.plan.workers
-        self.workers = {index: Supervised(index, each.role) for index, each in enumerate(plans)}
-        self.restarts, self._next_index = 0, len(plans)
-        self._events: list[Event] = []
-        self._done: collections.deque[Callable[[], None]] = collections.deque()
-        self._ticked_s, self._has_started = time.monotonic(), False
+        self.channels = Channels()
+        self.workers = {
+            index: SupervisedWorker(index, plan.role)
+            for index, plan in enumerate(launcher.plan.workers)
+        }
+        self.restarts = 0
+        self._launcher = launcher
+        self._config = config
+        self._next_index = len(self.workers)
+        self._events: list[Event] = []  # For the scheduler.
+        self._callbacks: collections.deque[Callable[[], None]] = collections.deque()
+        self._last_tick_s = time.monotonic()
+        self._has_started = False
         try:
             for worker in self.workers.values():
-                self._attach(worker, launcher.launch(worker.index))
+                self._connect(worker, launcher.launch(worker.index))
             self._wait_until_ready()
         except BaseException:
             self.close()
@@ -74,180 +93,233 @@ class Supervisor:
 
     @property
     def has_target(self) -> bool:
-        return any(w.state == "ready" and w.role != Role.DRAFT for w in self.workers.values())
+        """Whether any worker with the target model is ready."""
+        return any(
+            worker.state == "ready" and worker.role != Role.DRAFT
+            for worker in self.workers.values()
+        )
 
-    def digest(self, heard: list[tuple[int, traffic.FromWorker | None]]) -> list[Event]:
-        """Takes what `channels.poll` gave, and returns what the scheduler must know."""
-        for index, event in heard:
-            if index in self.channels:
-                self._hear(self.workers[index], event)
-        while self._done:
-            self._done.popleft()()
-        if (now := time.monotonic()) >= self._ticked_s + TICK_S:
-            self._tick(now)
+    def update(self, received: list[Received]) -> list[Event]:
+        """Handles what `channels.poll` gave, and returns what the scheduler must know."""
+        for index, message in received:
+            if index in self.channels:  # An earlier message may have got it killed.
+                self._on_message(self.workers[index], message)
+        while self._callbacks:
+            callback = self._callbacks.popleft()
+            callback()
+        now_s = time.monotonic()
+        if now_s >= self._last_tick_s + TICK_S:
+            self._tick(now_s)
         events, self._events = self._events, []
         return events
 
-    def add(self, role: Role, added: Future[int]) -> None:
-        worker = self.workers[self._next_index] = Supervised(
-            self._next_index, role.value, added=added
-        )
+    def add(self, role: Role, done: Future[int]) -> None:
+        """Starts a new worker on free devices."""
+        worker = SupervisedWorker(self._next_index, role.value, pending_add=done)
+        self.workers[worker.index] = worker
         self._next_index += 1
 
         def place_and_launch() -> Launched:
             self._launcher.add(worker.index, role)
             return self._launcher.launch(worker.index)
 
-        self._in_thread(place_and_launch, functools.partial(self._launch_ended, worker))
+        self._run_in_thread(place_and_launch, functools.partial(self._on_launched, worker))
 
-    def remove(self, index: int, removed: Future[int]) -> None:
-        worker = self.workers.get(index)
-        if worker is None or worker.removed:
-            known = ", ".join(str(w.index) for w in self.workers.values() if not w.removed)
-            raise ConfigError(f"There is no worker {index!r:.20} to remove; there are {known}.")
-        others = [w for w in self.workers.values() if w is not worker and w.role == Role.TARGET]
-        if worker.role == Role.TARGET and not any(w.state == "ready" for w in others):
-            raise ConfigError(f"No other target worker is ready; add one before removing {index}.")
-        worker.removed = removed
+    def remove(self, index: int, done: Future[int]) -> None:
+        """Ends a worker for good. One that is serving finishes its batches first."""
+        worker = self._removable(index)
+        worker.pending_removal = done
         if worker.state == "ready":
             worker.state = "draining"
             self._events.append(Drain(index))
-        elif worker.restart_s is not None:
+        elif worker.restart_at_s is not None:  # It has no process.
             self._forget(worker)
         else:
-            self.end(worker, "was removed")
+            self.kill(worker, "was removed")
 
     def move(self, move: Move) -> None:
+        """Copies KV between two hosts, and tells the scheduler how that went."""
+
         def report(outcome: Future[Any]) -> None:
-            self._events.append(Moved(move.id, None if outcome.exception() else outcome.result()))
+            copied = None if outcome.exception() else outcome.result()
+            self._events.append(Moved(move.id, copied))
 
-        self._in_thread(functools.partial(self._launcher.move, move), report)
+        self._run_in_thread(functools.partial(self._launcher.move, move), report)
 
-    def end(self, worker: Supervised, cause: str | None) -> None:
-        """With no `cause`, its exit status will tell."""
-        if worker.index in self.channels and worker.launched:
-            self.channels.drop(worker.index)
-            worker.state = "dead"
-            ending = functools.partial(self._launcher.end, worker.launched)
-            self._in_thread(ending, functools.partial(self._ended, worker, cause))
+    def kill(self, worker: SupervisedWorker, cause: str | None) -> None:
+        """Ends a worker's process, if it has one. With no `cause`, its exit status will tell."""
+        if worker.index not in self.channels or not worker.launched:
+            return
+        self.channels.drop(worker.index)
+        worker.state = "dead"
+        end_process = functools.partial(self._launcher.end, worker.launched)
+        self._run_in_thread(end_process, functools.partial(self._on_exit, worker, cause))
 
     def close(self) -> None:
         self._launcher.close()
         self.channels.close()
         for worker in self.workers.values():
             worker.state = "stopped"
-            for waiting in filter(None, (worker.added, worker.removed)):
-                waiting.set_exception(EngineError("The engine was closed."))
+            for pending in (worker.pending_add, worker.pending_removal):
+                if pending:
+                    pending.set_exception(EngineError("The engine was closed."))
 
-    def _hear(self, worker: Supervised, event: traffic.FromWorker | None) -> None:
+    def _removable(self, index: int) -> SupervisedWorker:
+        """The worker with this index, or a `ConfigError` that says why it cannot be removed."""
+        staying = [worker.index for worker in self.workers.values() if not worker.pending_removal]
+        if index not in staying:
+            known = ", ".join(map(str, staying))
+            raise ConfigError(f"There is no worker {index!r:.20} to remove; there are {known}.")
+        worker = self.workers[index]
+        has_another_target = any(
+            other is not worker and other.role == Role.TARGET and other.state == "ready"
+            for other in self.workers.values()
+        )
+        if worker.role == Role.TARGET and not has_another_target:
+            raise ConfigError(f"No other target worker is ready; add one before removing {index}.")
+        return worker
+
+    def _on_message(self, worker: SupervisedWorker, message: traffic.FromWorker | None) -> None:
         worker.silent_s = 0
-        if isinstance(event, traffic.Report):
-            self._events.append(event)
-            if isinstance(event, messages.Finished | seats.Ran):
-                worker.compiles = event.compiles_after_warmup
-        elif isinstance(event, messages.Alive):
-            if event.task_ns > (limit_s := self._config.job_timeout_s) * 1e9:
-                self.end(worker, f"spent over job_timeout_s={limit_s:g} on one job or copy")
-        elif isinstance(event, messages.Progress):
-            worker.progress, worker.stalled_s = event, 0
-        elif isinstance(event, messages.Ready):
-            self._ready(worker)
-        else:
-            self.end(worker, f"failed with {event.reason}" if event else None)
+        if isinstance(message, traffic.Report):
+            self._events.append(message)
+            if isinstance(message, messages.Finished | seats.Ran):
+                worker.compiles_after_warmup = message.compiles_after_warmup
+        elif isinstance(message, messages.Alive):
+            limit_s = self._config.job_timeout_s
+            if message.task_ns > limit_s * 1e9:
+                self.kill(worker, f"spent over job_timeout_s={limit_s:g} on one job or copy")
+        elif isinstance(message, messages.Progress):
+            worker.progress = message
+            worker.stalled_s = 0
+        elif isinstance(message, messages.Ready):
+            self._on_ready(worker)
+        elif isinstance(message, messages.Failed):
+            self.kill(worker, f"failed with {message.reason}")
+        else:  # Its connection ended.
+            self.kill(worker, None)
 
-    def _ready(self, worker: Supervised) -> None:
+    def _on_ready(self, worker: SupervisedWorker) -> None:
         assert worker.launched
-        worker.state, worker.progress = "ready", messages.Progress("ready", 1)
-        worker.ready_s = time.monotonic()
+        worker.state = "ready"
+        worker.progress = messages.Progress("ready", 1)
+        worker.ready_since_s = time.monotonic()
         if self._has_started:
             self._events.append(Joined(worker.index, worker.launched.plan.lanes))
-            _log.warning("%s is ready.", _name(worker))
-        if added := worker.added:
-            worker.added = None
-            added.set_result(worker.index)
+            _log.warning("%s is ready.", str(worker))
+        if done := worker.pending_add:
+            worker.pending_add = None
+            done.set_result(worker.index)
 
-    def _tick(self, now: float) -> None:
+    def _tick(self, now_s: float) -> None:
+        """Kills the workers that hang, and restarts those whose time has come."""
         # A pause of this process, or of the machine, is no worker's silence.
-        passed_s, self._ticked_s = min(now - self._ticked_s, 2 * TICK_S), now
+        passed_s = min(now_s - self._last_tick_s, 2 * TICK_S)
+        self._last_tick_s = now_s
         for worker in self.workers.values():
             if worker.index in self.channels:
-                worker.silent_s += passed_s
-                worker.stalled_s += passed_s if worker.state == "starting" else 0
-                # Loading a driver's libraries can hold up every thread of a starting worker.
-                name = "job_timeout_s" if worker.state == "starting" else "worker_timeout_s"
-                if worker.silent_s > (limit_s := getattr(self._config, name)):
-                    self.end(worker, f"was silent for over {name}={limit_s:g}")
-                elif worker.stalled_s > (limit_s := _START_STEP_JOBS * self._config.job_timeout_s):
-                    self.end(worker, f"made no progress in its start for {limit_s:g} s")
-            elif worker.restart_s is not None and now >= worker.restart_s:
-                worker.state, worker.restart_s = "starting", None
-                worker.restarts, self.restarts = worker.restarts + 1, self.restarts + 1
-                launch = functools.partial(self._launcher.launch, worker.index)
-                self._in_thread(launch, functools.partial(self._launch_ended, worker))
+                self._check_for_hang(worker, passed_s)
+            elif worker.restart_at_s is not None and now_s >= worker.restart_at_s:
+                self._restart(worker)
 
-    def _launch_ended(self, worker: Supervised, outcome: Future[Launched]) -> None:
+    def _check_for_hang(self, worker: SupervisedWorker, passed_s: float) -> None:
+        is_starting = worker.state == "starting"
+        worker.silent_s += passed_s
+        if is_starting:
+            worker.stalled_s += passed_s
+        # Loading a driver's libraries can hold up every thread of a starting worker.
+        option = "job_timeout_s" if is_starting else "worker_timeout_s"
+        silence_limit_s = getattr(self._config, option)
+        stall_limit_s = _START_STEP_JOBS * self._config.job_timeout_s
+        if worker.silent_s > silence_limit_s:
+            self.kill(worker, f"was silent for over {option}={silence_limit_s:g}")
+        elif worker.stalled_s > stall_limit_s:
+            self.kill(worker, f"made no progress in its start for {stall_limit_s:g} s")
+
+    def _restart(self, worker: SupervisedWorker) -> None:
+        worker.state = "starting"
+        worker.restart_at_s = None
+        worker.restarts += 1
+        self.restarts += 1
+        launch = functools.partial(self._launcher.launch, worker.index)
+        self._run_in_thread(launch, functools.partial(self._on_launched, worker))
+
+    def _on_launched(self, worker: SupervisedWorker, outcome: Future[Launched]) -> None:
         if error := outcome.exception():
             worker.state = "dead"
-            is_refusal = worker.added and isinstance(error, ConfigError)
-            failure = EngineError(f"{_name(worker)} cannot start: {error}")
-            self._go_on(worker, error if is_refusal else failure)
+            is_refused_add = worker.pending_add and isinstance(error, ConfigError)
+            if not is_refused_add:
+                error = EngineError(f"{worker} cannot start: {error}")
+            self._restart_later_or_forget(worker, error)
             return
-        self._attach(worker, outcome.result())
-        if worker.removed:
-            self.end(worker, "was removed")
+        self._connect(worker, outcome.result())
+        if worker.pending_removal:
+            self.kill(worker, "was removed")
 
-    def _attach(self, worker: Supervised, launched: Launched) -> None:
-        worker.launched, worker.silent_s, worker.stalled_s = launched, 0, 0
+    def _connect(self, worker: SupervisedWorker, launched: Launched) -> None:
+        """Opens the channel to a new process, and tells it what to load."""
+        worker.launched = launched
+        worker.silent_s = 0
+        worker.stalled_s = 0
         self.channels.open(worker.index, launched.connection)
         self.channels.send(worker.index, launched.plan.start)
 
-    def _ended(self, worker: Supervised, cause: str | None, outcome: Future[str | None]) -> None:
+    def _on_exit(
+        self, worker: SupervisedWorker, cause: str | None, outcome: Future[str | None]
+    ) -> None:
+        """Tells the scheduler of the loss, now that the process can write no more."""
         assert worker.launched
-        if (status := outcome.result()) is None:
-            host, cause = worker.launched.plan.store.host, "was lost with its host"
+        exit_status = outcome.result()
+        if exit_status is None:
+            cause = "was lost with its host"
+            host = worker.launched.plan.store.host
             self._events.append(HostLost(host))
             for other in self.workers.values():
                 if other.launched and other.launched.plan.store.host == host:
-                    self.end(other, cause)
-        elif worker.ready_s is not None:
+                    self.kill(other, cause)
+        elif worker.ready_since_s is not None:
             self._events.append(Lost(worker.index))
-        error = EngineError(f"{_name(worker)} {cause or status}.")
+        error = EngineError(f"{worker} {cause or exit_status}.")
         if not self._has_started:
             raise error
-        self._go_on(worker, error)
+        self._restart_later_or_forget(worker, error)
 
-    def _go_on(self, worker: Supervised, error: BaseException) -> None:
-        """After a death, or a start that failed."""
-        if added := worker.added:
-            worker.added = None
+    def _restart_later_or_forget(self, worker: SupervisedWorker, error: BaseException) -> None:
+        """Decides what follows a death, or a start that failed."""
+        if done := worker.pending_add:
+            worker.pending_add = None
             self._forget(worker)
-            added.set_exception(error)
-        elif worker.removed:
+            done.set_exception(error)
+        elif worker.pending_removal:
             self._forget(worker)
         else:
-            now = time.monotonic()
-            if worker.ready_s is not None and now - worker.ready_s >= _STEADY_S:
-                worker.quick_deaths = 0
-            delay_s = min(2 ** min(worker.quick_deaths, 10) // 2, _LONGEST_BACK_OFF_S)
-            worker.quick_deaths, worker.restart_s = worker.quick_deaths + 1, now + delay_s
-            worker.ready_s = None
+            now_s = time.monotonic()
+            if worker.ready_since_s is not None and now_s - worker.ready_since_s >= _STEADY_S:
+                worker.recent_deaths = 0
+            delay_s = _back_off_s(worker.recent_deaths)
+            worker.recent_deaths += 1
+            worker.restart_at_s = now_s + delay_s
+            worker.ready_since_s = None
             _log.error("%s It restarts in %d s.", error, delay_s)
 
-    def _forget(self, worker: Supervised) -> None:
+    def _forget(self, worker: SupervisedWorker) -> None:
+        """Frees the devices of a worker that will not run again."""
         del self.workers[worker.index]
         self._launcher.remove(worker.index)
-        if worker.removed:
-            _log.warning("%s was removed.", _name(worker))
-            worker.removed.set_result(worker.index)
+        if worker.pending_removal:
+            _log.warning("%s was removed.", str(worker))
+            worker.pending_removal.set_result(worker.index)
 
-    def _in_thread(self, work: Callable[[], Any], then: Callable[[Future[Any]], None]) -> None:
+    def _run_in_thread(self, work: Callable[[], Any], then: Callable[[Future[Any]], None]) -> None:
+        """Runs `work` in a new thread, and has the engine's thread pass its outcome to `then`."""
+
         def run() -> None:
             outcome: Future[Any] = Future()
             try:
                 outcome.set_result(work())
             except Exception as error:
                 outcome.set_exception(error)
-            self._done.append(functools.partial(then, outcome))
+            self._callbacks.append(functools.partial(then, outcome))
             self.channels.wake()
 
         # Not an executor's, which would hold up the exit while it waits for a lost host.
@@ -255,18 +327,18 @@ class Supervisor:
 
     def _wait_until_ready(self) -> None:
         workers = self.workers.values()
-        form = "{desc}: {percentage:3.0f}%|{bar:20}| {elapsed}{postfix}"
-        with progress("Starting workers", total=len(workers), bar_format=form) as bar:
+        bar_format = "{desc}: {percentage:3.0f}%|{bar:20}| {elapsed}{postfix}"
+        with progress("Starting workers", total=len(workers), bar_format=bar_format) as bar:
             while any(worker.state != "ready" for worker in workers):
-                self.digest(self.channels.poll(TICK_S))
-                doing = ", ".join(dict.fromkeys(f"{w.role} {w.progress.activity}" for w in workers))
-                bar.set_postfix_str(doing, refresh=False)
+                self.update(self.channels.poll(TICK_S))
+                activities = [f"{worker.role} {worker.progress.activity}" for worker in workers]
+                bar.set_postfix_str(", ".join(dict.fromkeys(activities)), refresh=False)
                 bar.n = sum(worker.progress.fraction for worker in workers)
                 bar.update(0)
 
 
-def _name(worker: Supervised) -> str:
-    name = f"The {worker.role.replace('both', 'co-located')} worker {worker.index}"
-    if not (launched := worker.launched):
-        return name
-    return f"{name} (pid {launched.pid} on {launched.address})"
+def _back_off_s(recent_deaths: int) -> int:
+    """How long to wait before a restart: not at all at first, and then 1, 2, 4 s and so on."""
+    if not recent_deaths:
+        return 0
+    return min(2 ** (recent_deaths - 1), _LONGEST_BACK_OFF_S)
