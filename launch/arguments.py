@@ -20,7 +20,9 @@ _SHORTEST_DASHED_KEY = 8
 def normalize(arguments: Sequence[str]) -> list[str]:
     """Rewrites a command line as absl reads it. A bare word is the model."""
     rest, keys = _take_keys(arguments)
-    known, own, foreign = flags.FLAGS, keys, dict[str, Any]()
+    known = flags.FLAGS
+    own = keys
+    foreign = dict[str, Any]()
     while rest:
         if not (found := re.fullmatch(r"--?([A-Za-z][\w.-]*)(=(.*))?", word := rest.pop(0), re.S)):
             if "model" in known and "model" not in foreign:
@@ -29,9 +31,11 @@ def normalize(arguments: Sequence[str]) -> list[str]:
                 own.append(word)  # Absl's caller refuses it.
             continue
         name, _, key = found[1].replace("-", "_").partition(".")
-        name, value = name if name in known else vllm_names.SHORT_FLAGS.get(name, name), found[3]
+        name = name if name in known else vllm_names.SHORT_FLAGS.get(name, name)
+        value = found[3]
         if (negated := re.sub("^no_?", "", name)) != name and _is_switch(negated):
-            name, value = negated, "false"
+            name = negated
+            value = "false"
         elif value is None and _is_switch(name):
             value = "true"
         elif value is None and rest and (name in known or name in vllm_names.NAMES):
@@ -61,7 +65,9 @@ def _take_keys(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
 
     They go first, so that no error can quote one.
     """
-    rest, others, keys = list(arguments), list[str](), dict[str, list[str]]()
+    rest = list(arguments)
+    others = list[str]()
+    keys = dict[str, list[str]]()
     starts_with_flag = any(word.startswith("-") for word in arguments[:1])
     lacks_model = starts_with_flag and not _names(arguments, "model")
     while rest:

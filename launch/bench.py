@@ -69,7 +69,8 @@ def _open_subjects(workload: dict[str, Any], stack: contextlib.ExitStack) -> dic
 
 def _prompts(count: int, workload: dict[str, Any]) -> Iterator[Any]:
     """Each run gets its own, or a prefix cache would answer all but the first."""
-    seed, file = workload["seed"], _PROMPT_FILE()
+    seed = workload["seed"]
+    file = _PROMPT_FILE()
     if not file:
         return iter(prompt_sources.synthetic_prompts(count, workload["prompt_tokens"], seed))
     if _EMULATE.value:
@@ -96,7 +97,8 @@ def _result(repeats: list[dict[str, Any]], first: list[dict[str, Any]]) -> dict[
 
 
 def main() -> None:
-    workload, save = _WORKLOAD(), _TRACE_FILES()
+    workload = _WORKLOAD()
+    save = _TRACE_FILES()
     loads = _loads(workload.get("requests"))
     workload["requests"] = max(count for _, count in loads)
     prompts = _prompts(_REPEATS.value * sum(count for _, count in loads), workload)

@@ -27,7 +27,8 @@ from nebulajax.text.progress import progress
 from nebulajax.tools.bench.profiling import measure_in_worker
 from nebulajax.tools.bench.prompts import synthetic_prompts
 
-_LONG_PROMPT, _USUAL_ROUNDS = 1000, 20
+_LONG_PROMPT = 1000
+_USUAL_ROUNDS = 20
 
 _ENGINE_OPTIONS = common.define_engine_flags()
 _PROMPTS = flags.DEFINE_multi_string(
@@ -54,7 +55,8 @@ def _start(options: dict[str, Any]) -> tuple[LLM, float]:
 def _compare(speculative: LLM, plain: LLM) -> dict[str, float]:
     """One request at a time, prefill included. The engines take turns on each prompt."""
     params = SamplingParams(temperature=0, max_tokens=_MAX_TOKENS.value)
-    seconds, tokens = {speculative: 0.0, plain: 0.0}, {speculative: 0, plain: 0}
+    seconds = {speculative: 0.0, plain: 0.0}
+    tokens = {speculative: 0, plain: 0}
     identical = 0
     for prompt in progress("Comparing", _PROMPTS.value):
         answers = []
@@ -86,7 +88,8 @@ async def _long_prompt(llm: LLM) -> dict[str, float]:
         return time.perf_counter() - began
 
     fresh_s, cached_s = await first_token_s(first), await first_token_s(first)
-    times, prefill = [], None
+    times = []
+    prefill = None
     messages = [{"role": "user", "content": _PROMPTS.value[0]}]
     params = SamplingParams(temperature=0, max_tokens=llm.max_model_len, ignore_eos=True)
     async for _ in llm.stream_chat(messages, params):
@@ -108,7 +111,8 @@ def _memory(llm: LLM, plan: Plan) -> dict[str, float]:
     """Each role's peak resident memory, host store included, beside its weights and its KV."""
     report = {}
     for worker, planned in zip(llm.stats()["workers"], plan.workers, strict=True):
-        setup, status = planned.start.setups[-1], Path(f"/proc/{worker['pid']}/status").read_text()
+        setup = planned.start.setups[-1]
+        status = Path(f"/proc/{worker['pid']}/status").read_text()
         kv_bytes = setup.limits.pages * PAGE_TOKENS * planned.token_bytes[setup.role]
         report[f"{setup.role}_peak_mb"] = int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
         report[f"{setup.role}_weights_mb"] = setup.weights.nbytes / 1e6

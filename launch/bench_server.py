@@ -59,7 +59,8 @@ def main() -> None:
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()
         for seed in progress("Benchmarking", range(0, 3 * _REPEATS.value, 3)):
-            began, llm.engine.jobs = time.perf_counter(), []
+            began = time.perf_counter()
+            llm.engine.jobs = []
             llm.generate(synthetic_prompts(*sizes[:2], seed), params, use_tqdm=False)
             seconds = time.perf_counter() - began
             rates["library"].append(scenario.requests * scenario.max_tokens / seconds)

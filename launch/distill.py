@@ -44,7 +44,8 @@ _JSON = flags.DEFINE_bool("json", False, "print one JSON object")
 
 
 def main() -> None:
-    prompts, engine = _PROMPT_FILE(), _ENGINE_OPTIONS()
+    prompts = _PROMPT_FILE()
+    engine = _ENGINE_OPTIONS()
     folders: dict[str, Any] = {
         flag.name: Path(flag.value).expanduser() if flag.value else None for flag in _FOLDERS
     }

@@ -31,7 +31,8 @@ def _outcome(seed: int) -> collections.Counter[str] | str:
 
 def main() -> None:
     seeds = range(_SEED.value, _SEED.value + _SCHEDULES.value)
-    seen, failed = collections.Counter[str](), []
+    seen = collections.Counter[str]()
+    failed = []
     with concurrent.futures.ProcessPoolExecutor(_PROCESSES.value) as pool:
         outcomes = zip(seeds, pool.map(_outcome, seeds, chunksize=8), strict=True)
         for seed, outcome in progress("Simulating", outcomes, total=len(seeds)):

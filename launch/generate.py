@@ -88,7 +88,8 @@ def _tell_of_cut_answers(count: int) -> None:
 
 
 def _answer_prompts(prompts: list[str]) -> None:
-    params, kwargs = _params(), _TEMPLATE()
+    params = _params()
+    kwargs = _TEMPLATE()
     with InternalLLM(**_ENGINE_OPTIONS()) as llm:
         began = time.perf_counter()
         if kwargs is None:
@@ -96,7 +97,8 @@ def _answer_prompts(prompts: list[str]) -> None:
         else:
             turns = [[{"role": "user", "content": text}] for text in prompts]
             answers = llm.chat(turns, params, chat_template_kwargs=kwargs)
-        seconds, stats = time.perf_counter() - began, llm.stats()
+        seconds = time.perf_counter() - began
+        stats = llm.stats()
     pairs = list(zip(prompts, answers, strict=True))
     for prompt, answer in () if _JSON.value else pairs:
         for output in answer.outputs:
@@ -126,14 +128,20 @@ def _run_settings(
 
 
 def _answer_file(prompts: PromptFile) -> None:
-    params, kwargs, entries = _params(), _TEMPLATE(), prompts.count()
-    settings, path = _settings(params, kwargs), common.output_path(_OUTPUT.value)
+    params = _params()
+    kwargs = _TEMPLATE()
+    entries = prompts.count()
+    settings = _settings(params, kwargs)
+    path = common.output_path(_OUTPUT.value)
     announce_settings(prompts, are_confirmed=bool(flags.FLAGS["row_settings"].present))
     config, machine = common.resolve_flags(_ENGINE_OPTIONS())
-    run, cut = _run_settings(config, params, kwargs), 0
-    counts, kept = {"rows": entries, "resumed": 0, "answered": 0, "failed": 0}, []
+    run = _run_settings(config, params, kwargs)
+    cut = 0
+    counts = {"rows": entries, "resumed": 0, "answered": 0, "failed": 0}
+    kept = []
     with contextlib.ExitStack() as stack:
-        file, done = sys.stdout.buffer, None
+        file = sys.stdout.buffer
+        done = None
         if path:
             file, done = stack.enter_context(results.resume(path, prompts, entries, settings, run))
             counts["resumed"] = int(done.sum())
@@ -169,7 +177,8 @@ def _answer_file(prompts: PromptFile) -> None:
             answer_entries(llm, left, params, kwargs, on_done)
         except OSError as error:
             raise results.cannot_write(path, error) from None
-        seconds, stats = time.perf_counter() - began, llm.stats()
+        seconds = time.perf_counter() - began
+        stats = llm.stats()
     _tell_of_cut_answers(cut)
     _report(stats, seconds, **counts, **({} if path else {"results": [r for _, r in sorted(kept)]}))
     if counts["failed"]:
@@ -180,7 +189,8 @@ def _answer_file(prompts: PromptFile) -> None:
 
 
 def main() -> None:
-    prompts, file = _PROMPTS.value, _PROMPT_FILE()
+    prompts = _PROMPTS.value
+    file = _PROMPT_FILE()
     if file and not prompts:
         return _answer_file(file)
     if file or not prompts or not all(prompts):

@@ -53,7 +53,9 @@ def _draw(results: list[dict[str, Any]], path: Path) -> None:
 
 def main() -> None:
     plot = common.output_path(_PLOT.value)
-    options, devices, more = _ENGINE_OPTIONS(), _DEVICES.value, dict[str, Any]()
+    options = _ENGINE_OPTIONS()
+    devices = _DEVICES.value
+    more = dict[str, Any]()
     if options.keys() - {"profile"} or _CARDS.value:
         if "profile" in options or not ("model" in options and _CARDS.value):
             raise ConfigError("Name a --model and its --cards, or else a --profile.")

@@ -17,7 +17,8 @@ _JSON = flags.DEFINE_bool("json", False, "print the profile as one JSON object")
 
 
 def main() -> None:
-    path, options = common.output_path(_OUTPUT.value), _ENGINE_OPTIONS()
+    path = common.output_path(_OUTPUT.value)
+    options = _ENGINE_OPTIONS()
     profile = measure_profile(*settle_config(options.pop("config", None), options))
     if path:
         write_profile(profile, path)

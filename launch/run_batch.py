@@ -34,7 +34,8 @@ def main() -> None:
         if not left:
             return print(f"{path} already has all the results.", file=sys.stderr)
         with InternalLLM.from_config(config, machine) as llm:
-            names, backlog = _NAMES.value or [llm.model], Backlog(2**31, lambda: llm.engine.backlog)
+            names = _NAMES.value or [llm.model]
+            backlog = Backlog(2**31, lambda: llm.engine.backlog)
             app = create_app(llm, names, Monitor(names[0], llm.stats, backlog), None)
             failed = openai_files.answer(llm, app, source, left, file, run)
     if failed:

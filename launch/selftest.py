@@ -19,7 +19,8 @@ _JSON = flags.DEFINE_bool("json", False, "print the report as one JSON object")
 
 
 def main() -> None:
-    path, options = common.output_path(_OUTPUT.value), {"load_format": "dummy"} | _ENGINE_OPTIONS()
+    path = common.output_path(_OUTPUT.value)
+    options = {"load_format": "dummy"} | _ENGINE_OPTIONS()
     config, machine = common.resolve_flags(options)
     requests = _REQUESTS.value or (4 if config.platform == "cpu" else 512)
     for report in run_selftest(config, machine, requests, 60 * _MINUTES.value):

@@ -189,7 +189,8 @@ class SamplingParams:
                 f"logit_bias must map up to {MAX_BIASES} token ids to numbers from -100 to 100.",
                 "logit_bias",
             )
-        words, allowed = self.bad_words or [], self.allowed_token_ids
+        words = self.bad_words or []
+        allowed = self.allowed_token_ids
         is_list = isinstance(words, list | tuple) and len(words) <= MAX_BAD_WORDS
         if not is_list or not all(
             _is(e, str) and e.strip() and len(e) <= MAX_STOP_LENGTH for e in words

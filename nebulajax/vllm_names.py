@@ -53,7 +53,8 @@ def _object(name: str, value: Any) -> Options:
 
 def _speculation(value: Any) -> Options:
     given = _object("speculative_config", value)
-    method, model = str(given.pop("method", "")), given.pop("model", None)
+    method = str(given.pop("method", ""))
+    model = given.pop("model", None)
     options = {"depth": given.pop("num_speculative_tokens", "auto")}
     if method in ("ngram", "ngram_gpu", "suffix") or model in ("ngram", "[ngram]"):
         options |= {"lookup": True, "draft_workers": 0}

@@ -20,7 +20,8 @@ def announce_settings(file: PromptFile, *, are_confirmed: bool) -> None:
             f"The column n of {file.path} looks like row numbers, but it would set the number of "
             "samples. Rename it, or pass --norow_settings. If it is that, pass --row_settings."
         )
-    settings, others = dict[str, None](), dict[str, None]()
+    settings = dict[str, None]()
+    others = dict[str, None]()
     for entry in file:
         settings |= dict.fromkeys(entry.settings)
         others |= dict.fromkeys(entry.columns) if len(others) < _MOST_NAMED else {}

@@ -17,7 +17,10 @@ _WRAPPERS = ("prompts", "data", "rows")
 
 class JsonStream:
     def __init__(self, file: TextIO) -> None:
-        self._file, self._text, self._at, self._line = file, "", 0, 1
+        self._file = file
+        self._text = ""
+        self._at = 0
+        self._line = 1
         self._decode = json.JSONDecoder().raw_decode
 
     def entries(self, is_entry_key: Callable[[str], bool]) -> Iterator[tuple[int, Any]]:
@@ -37,7 +40,9 @@ class JsonStream:
             self._skip(",")
 
     def _object(self, is_entry_key: Callable[[str], bool]) -> Iterator[tuple[int, Any]]:
-        line, fields, lists = self._line, dict[str, Any](), []
+        line = self._line
+        fields = dict[str, Any]()
+        lists = []
         self._skip("{")
         while not self._skip("}"):
             if not isinstance(name := self._value(), str) or not self._skip(":"):
@@ -70,7 +75,8 @@ class JsonStream:
         while self._at < len(self._text) or self._read_more():
             if not (character := self._text[self._at]).isspace():
                 return character
-            self._line, self._at = self._line + (character == "\n"), self._at + 1
+            self._line = self._line + (character == "\n")
+            self._at = self._at + 1
         return ""
 
     def _skip(self, character: str) -> bool:
@@ -94,12 +100,14 @@ class JsonStream:
                     raise ValueError(f"line {line} is not JSON ({error.msg})") from None
                 continue
             if end + 2 < len(self._text) or not self._read_more():  # A number may go on.
-                self._line, self._at = self._line + self._text.count("\n", self._at, end), end
+                self._line = self._line + self._text.count("\n", self._at, end)
+                self._at = end
                 return value
 
     def _read_more(self) -> bool:
         if more := self._file.read(max(_BLOCK, len(self._text) - self._at)):
-            self._text, self._at = self._text[self._at :] + more, 0
+            self._text = self._text[self._at :] + more
+            self._at = 0
         return bool(more)
 
 

@@ -82,7 +82,8 @@ def resume(path: Path, ids: Set[str], run: RunSettings) -> Iterator[tuple[Binary
         if results.is_a_stream(path):
             yield stack.enter_context(results.opened(path, "ab")), left
             return
-        file, is_tidy = stack.enter_context(results.locked(path)), True
+        file = stack.enter_context(results.locked(path))
+        is_tidy = True
         file.seek(0)
         for line in file:
             stored = _parse(line)
@@ -114,13 +115,15 @@ def answer(
     llm: InternalLLM, app: Any, source: Path, ids: Set[str], file: BinaryIO, run: RunSettings
 ) -> int:
     """Returns how many failed."""
-    client, failed = httpx.AsyncClient(transport=httpx.ASGITransport(app), trust_env=False), 0
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(app), trust_env=False)
+    failed = 0
 
     async def one(asked: _Asked) -> None:
         nonlocal failed
         content = msgspec.json.encode(_with_a_seed(asked, run.seed))
         reply = await client.post(f"http://batch{asked.url}", content=content)
-        body, error = reply.json(), None
+        body = reply.json()
+        error = None
         if reply.status_code == httpx.codes.SERVICE_UNAVAILABLE:
             raise EngineError(f"{body['error']['message']} The same command resumes.")
         if reply.is_error:

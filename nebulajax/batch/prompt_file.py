@@ -69,7 +69,9 @@ class PromptFile:
 
     def count(self) -> int:
         """Reads it all, so that a file which is of no use is refused before any work."""
-        entries, is_usable, first_error = 0, False, ""
+        entries = 0
+        is_usable = False
+        first_error = ""
         for entries, entry in enumerate(self, 1):  # noqa: B007
             is_usable |= not entry.error
             first_error = first_error or (entry.error and f"line {entry.line} {entry.error}") or ""
@@ -113,7 +115,8 @@ class PromptFile:
     def _entry(self, line: int, value: Any) -> Entry:
         if isinstance(value, ValueError):
             return Entry(line=line, error=str(value))
-        name, entry = "", Entry(line=line)
+        name = ""
+        entry = Entry(line=line)
         if isinstance(value, dict):
             keys = {plain(key): key for key in value if value[key] not in (None, "")}
             found = [keys[key] for key in self._names if key in keys]
@@ -134,7 +137,8 @@ class PromptFile:
             if len(found) != 1:
                 problem = f"both {' and '.join(found)}" if found else f"no {self._names[0]}"
                 return dataclasses.replace(entry, error=f"has {problem}; --prompt_field names it")
-            name, value = plain(found[0]), value[found[0]]
+            name = plain(found[0])
+            value = value[found[0]]
         if name == "messages" and isinstance(value, str):  # As a table holds them.
             value = _parsed(value)
         if isinstance(value, list) and value and all(map(is_message, value)):

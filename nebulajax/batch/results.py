@@ -212,7 +212,9 @@ def _stored_keys(
     file: BinaryIO, path: Path, entries: int, run: RunSettings
 ) -> tuple[np.ndarray, bool, int]:
     """Each entry's key and `_Writer`, whether any failed, and the bytes of the whole lines."""
-    keys, has_failures, whole_bytes = np.zeros((entries, 2), np.int64), False, 0
+    keys = np.zeros((entries, 2), np.int64)
+    has_failures = False
+    whole_bytes = 0
     file.seek(0)
     for line in file:
         record = _parse(line)

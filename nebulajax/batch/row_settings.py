@@ -47,7 +47,8 @@ def setting_name(column: str) -> str:
 
 def split_columns(columns: Mapping[str, Any]) -> tuple[Json, Json]:
     """Into settings and the rest. A table has text for every kind of value."""
-    settings, rest = {}, {}
+    settings = {}
+    rest = {}
     for column, value in columns.items():
         if (name := setting_name(column)) not in SETTING_NAMES:
             rest[column] = value

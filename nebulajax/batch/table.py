@@ -24,7 +24,8 @@ def plain(name: str) -> str:
 
 def find_header(lines: list[str], wanted: tuple[str, ...]) -> TableHeader | None:
     """The first line that has the column, unless that is a title."""
-    found, filled = [], [(at, line) for at, line in enumerate(lines) if line.strip()]
+    found = []
+    filled = [(at, line) for at, line in enumerate(lines) if line.strip()]
     for (place, (at, line)), separator in itertools.product(enumerate(filled), ",;\t|"):
         cells = _cells(line, separator)
         if names := set(map(plain, cells)) & set(wanted):
@@ -92,7 +93,8 @@ def records(
     separator = separator if len(names) > 1 else "\x1f"
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     for first in copies:
-        line, before = line + 1, reader.line_num
+        line = line + 1
+        before = reader.line_num
         try:
             cells = next(reader)
         except csv.Error as error:

@@ -33,8 +33,10 @@ class Grammars:
     """Compiles grammars, and remembers the latest. Its methods are safe from any thread."""
 
     def __init__(self, model: Checkpoint) -> None:
-        self._model, self._is_closed = model, False
-        self._lock, self._free_compiles = threading.Lock(), threading.Semaphore(_AT_ONCE)
+        self._model = model
+        self._is_closed = False
+        self._lock = threading.Lock()
+        self._free_compiles = threading.Semaphore(_AT_ONCE)
         self._compiler: _Compiler | None = None
         self._verdicts = collections.OrderedDict[bytes, Verdict]()  # Least recently used first.
 

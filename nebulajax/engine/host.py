@@ -31,7 +31,8 @@ class Host:
         self._store_spec: StoreSpec | None = None
         self._stores: dict[Role, _OpenStore] = {}
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
-        self._lock, self._is_closed = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._is_closed = False
 
     def plan(
         self, planner: Planner, state: HostState, placements: Mapping[int, Placement]

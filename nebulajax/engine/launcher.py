@@ -50,7 +50,8 @@ class LocalLauncher:
 
     def __init__(self, planner: Planner, machine: Machine) -> None:
         self._machine = machine
-        self._host, self._planning = Host(), threading.Lock()
+        self._host = Host()
+        self._planning = threading.Lock()
         placements = dict(enumerate(place_workers(planner.config, machine)))
         worker_plans = self._host.plan(planner, HostState(machine=machine), placements)
         self.plan = planner.assemble(worker_plans)

@@ -143,7 +143,8 @@ class LLM:
         variables = _variables(tools, chat_template_kwargs)
 
         def render(conversation: Conversation, params: SamplingParams) -> list[int]:
-            plan, is_truncated = self._engine.plan, bool(params.truncate_prompt_tokens)
+            plan = self._engine.plan
+            is_truncated = bool(params.truncate_prompt_tokens)
             encode = plan.target.tokenizer.encode_chat
             return encode(conversation, variables, plan.context, is_truncated=is_truncated)
 
@@ -158,7 +159,8 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """The token ids that `generate` would use for a string, or `chat` for a conversation."""
-        tokenizer, context = self._engine.plan.target.tokenizer, self._engine.plan.context
+        tokenizer = self._engine.plan.target.tokenizer
+        context = self._engine.plan.context
         if isinstance(prompt, str) and chat_template_kwargs is None:
             return tokenizer.encode(prompt, context, add_special_tokens=add_special_tokens)
         variables = _variables(tools, chat_template_kwargs)
@@ -214,7 +216,8 @@ class LLM:
     ) -> Stream:
         """Checks every item with its params. `render` turns an item into its prompt."""
         self._engine.check_running()
-        plan, prompts = self._engine.plan, []
+        plan = self._engine.plan
+        prompts = []
         checker = PromptChecker(plan.target, plan.context, self._engine.grammars, is_chat=is_chat)
         pairs = zip(items, _one_each(params, len(items)), strict=True)
         for index, (item, item_params) in enumerate(pairs):

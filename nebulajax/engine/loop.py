@@ -179,7 +179,8 @@ class Engine:
             self._begin_resizes()
             worker_events = self._supervisor.update(received)
             self._check_timeouts()
-            user_events, self._user_events = self._user_events, []
+            user_events = self._user_events
+            self._user_events = []
             if user_events or worker_events or is_timer_due:
                 self._step_scheduler([*user_events, *worker_events])
             self._busy_s = time.thread_time()
@@ -273,7 +274,8 @@ class Engine:
         with self._lock:
             self._begin_resizes()  # Each now fails, with the reason for the stop.
             self._supervisor.close()
-            unfinished, self._samples = self._samples, {}
+            unfinished = self._samples
+            self._samples = {}
         self.grammars.close()
         for sample in unfinished.values():
             sample.deliver(EngineError(self.stopped_because))

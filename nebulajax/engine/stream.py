@@ -111,7 +111,8 @@ def _deltas(updates: list[Update], unfinished: dict[int, Sample]) -> Iterator[tu
 
 def _with_prompt_logprobs(delta: Delta, sample: Sample) -> Delta:
     """Adds them to an output's first delta, and clears them so that no later one has them."""
-    scores, sample.prompt_scores = sample.prompt_scores, None
+    scores = sample.prompt_scores
+    sample.prompt_scores = None
     assert scores
     prompt_logprobs = scores.logprobs(sample.submit.prompt, sample.model)
     return dataclasses.replace(delta, prompt_logprobs=prompt_logprobs)

@@ -110,7 +110,8 @@ class Supervisor:
         now_s = time.monotonic()
         if now_s >= self._last_tick_s + TICK_S:
             self._tick(now_s)
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         return events
 
     def add(self, role: Role, done: Future[int]) -> None:

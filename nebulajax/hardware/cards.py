@@ -5,7 +5,8 @@ Rates are the makers' peaks, for dense bfloat16. Links are what PCIe gives in pr
 
 import msgspec
 
-MIB, GIB = 1 << 20, 1 << 30
+MIB = 1 << 20
+GIB = 1 << 30
 
 
 class Card(msgspec.Struct, frozen=True, kw_only=True):

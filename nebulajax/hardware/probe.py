@@ -28,8 +28,10 @@ def describe(device: Any, driver: Any) -> Device:
 
 def _cuda_memory(driver: Any, index: int) -> tuple[int, int] | None:
     """Free and total bytes. JAX does not say how much a display or another program holds."""
-    device, context = ctypes.c_int(), ctypes.c_void_p()
-    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    device = ctypes.c_int()
+    context = ctypes.c_void_p()
+    free = ctypes.c_size_t()
+    total = ctypes.c_size_t()
     failed = (
         driver is None
         or driver.cuDeviceGet(ctypes.pointer(device), index)

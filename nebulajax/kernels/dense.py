@@ -38,7 +38,9 @@ class DenseOps(NamedTuple):
     def attend(
         self, spec: Attention, queries: Heads, cache: tuple[KVHeads, KVHeads], sinks: None
     ) -> Heads:
-        (tokens, heads, head_dim), (keys, values), sight = queries.shape, cache, Sight.of(spec)
+        (tokens, heads, head_dim) = queries.shape
+        (keys, values) = cache
+        sight = Sight.of(spec)
         is_seen = jnp.tril(self.sequences[:, None] == self.sequences)
         is_seen = jnp.triu(is_seen, 1 - sight.window) if sight.window else is_seen
         # With the heads first, each product is a plain batch of matmuls.
@@ -61,7 +63,9 @@ class DenseBlockOps(DenseOps):
         return queries, own if cache is None else (cache, own)
 
     def attend(self, spec: Attention, queries: Heads, cache: Any, sinks: None) -> Heads:
-        (keys, values), blocks, shape = cache[0], len(self.sequences), cache[0][0].shape[1:]
+        (keys, values) = cache[0]
+        blocks = len(self.sequences)
+        shape = cache[0][0].shape[1:]
         own_keys, own_values = (each.reshape(blocks, -1, *shape) for each in cache[1])
         grouped = queries.reshape(*own_keys.shape[:3], -1, spec.head_dim) * Sight.of(spec).scale
         before = jnp.einsum("bshgd,thd->bshgt", grouped, keys)

@@ -8,10 +8,12 @@ from nebulajax.models.quantization.quantized import GROUP, Quantized
 
 def codes_of(matrix: Quantized) -> Float[Array, "out in"]:
     """Less their zero. Any type of 16 bits holds them exactly."""
-    packed, (outputs, groups, width) = matrix.codes, matrix.codes.shape
+    packed = matrix.codes
+    (outputs, groups, width) = matrix.codes.shape
     if packed.dtype != jnp.uint8:
         return packed.reshape(outputs, -1)
-    bits, codes = width // 4, packed
+    bits = width // 4
+    codes = packed
     if bits < 8:
         codes = packed[:, :, None, :16] >> jnp.array([[0], [4]], jnp.uint8) & 15
     if bits in (5, 6):

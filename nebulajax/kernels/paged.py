@@ -108,7 +108,8 @@ class MixedOps(PagedOps):
     def _in_turn(
         self, mix: Callable[[PagedOps, Array, Any], tuple[Array, Any]], x: Array, state: Any
     ) -> tuple[Array, Any]:
-        places, split = jnp.arange(len(x)), self.chunks.live_tokens
+        places = jnp.arange(len(x))
+        split = self.chunks.live_tokens
         first, state = mix(self.chunks, x[: self.chunks.slots.shape[1]], state)
         moved = x.at[split + places[: self.rows.slots.shape[1]]].get(mode="clip")
         second, state = mix(self.rows, moved, state)
@@ -129,7 +130,9 @@ class BlockOps(PagedOps):
     def attend(self, spec: Attention, queries: Heads, cache: Any, sinks: Sinks) -> Heads:
         if spec.window:
             return super().attend(spec, queries, cache, sinks)
-        batch, width, lasts = self.batch, self.tile_tokens, self.last_tokens.batch
+        batch = self.batch
+        width = self.tile_tokens
+        lasts = self.last_tokens.batch
         rows = spread(lasts.counts, len(lasts.counts)).row
         blocks = queries.at[batch.offsets[rows, None] + jnp.arange(width)].get(mode="clip")
         folded = blocks.reshape(len(rows), width, spec.kv_heads, -1).swapaxes(1, 2)
@@ -148,7 +151,8 @@ def block_ops_for(
     spec: ModelSpec, layers: Layers, batch: Ragged, kernels: Kernels
 ) -> tuple[Int[Array, " tokens"], PagedOps]:
     """As `ops_for`, for a block of a head in each row."""
-    rows, live = len(batch.counts), jnp.minimum(batch.counts, 1)
+    rows = len(batch.counts)
+    live = jnp.minimum(batch.counts, 1)
     positions, ops = ops_for(spec, layers, rows * spec.block, batch, kernels, spec.block)
     if spec.head and spec.head.is_causal:
         return positions, ops
@@ -170,7 +174,8 @@ def ops_for(
     spec: ModelSpec, layers: Layers, size: int, batch: Ragged, kernels: Kernels, tile_tokens: int
 ) -> tuple[Int[Array, " tokens"], PagedOps]:
     """Also gives each token's position."""
-    ring_pages, arranged = ring_pages_of(layers), {}
+    ring_pages = ring_pages_of(layers)
+    arranged = {}
     for layer, cache in zip(spec.layers, layers, strict=False):  # Features may follow.
         if (own := layer.attention) and _kind(own) not in arranged:
             seen = within_window(batch, size, own.window, ring_pages) if own.window else batch
@@ -208,7 +213,8 @@ def cache_shapes(
     lag: int = 1,
 ) -> Layers:
     """`lead` is a request's lead pages, and their number in all. The spare page comes on top."""
-    (span, leading), layers = lead, list[Any]()
+    (span, leading) = lead
+    layers = list[Any]()
     for layer in spec.layers:
         if net := layer.delta_net:
             shapes = zip(net.state_shapes(lag), (jnp.float32, jnp.float32, jnp.int32), strict=True)

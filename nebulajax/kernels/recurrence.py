@@ -30,10 +30,8 @@ def recur(
     tile_tokens: int,
 ) -> tuple[Recalled, Recurrent]:
     """Each step takes the next tile of some of the rows that have any left."""
-    tokens, width = (
-        len(entries),
-        min(len(batch.counts), _MOST_ROWS, -(-_MOST_TOKENS // tile_tokens)),
-    )
+    tokens = len(entries)
+    width = min(len(batch.counts), _MOST_ROWS, -(-_MOST_TOKENS // tile_tokens))
     advance = jax.vmap(functools.partial(_advance, spec, weights))
 
     def step(so_far: tuple[Array, Recalled, Recurrent]) -> tuple[Array, Recalled, Recurrent]:
@@ -62,7 +60,9 @@ def _advance(
     count: Int[Array, ""],
 ) -> tuple[Recalled, Recurrent]:
     """One row."""
-    kept, before, end = len(state.log), spec.conv_width - 1, start + count
+    kept = len(state.log)
+    before = spec.conv_width - 1
+    end = start + count
     settled = jnp.where(start > 0, state.settled, 0)
     matrices = jnp.where(settled > 0, state.matrices, 0)
 
@@ -88,7 +88,9 @@ def _operands(
     spec: DeltaNet, weights: DeltaWeights, entries: Float[Array, "before+n entry"], is_live: Array
 ) -> tuple[Array, ...]:
     """Queries, keys, values, rates of learning and logarithms of decay, each by head."""
-    size, channels, keys = len(is_live), weights.conv.shape[1], spec.convolved["k"]
+    size = len(is_live)
+    channels = weights.conv.shape[1]
+    keys = spec.convolved["k"]
     taps = [entries[at : at + size, :channels] * tap for at, tap in enumerate(weights.conv)]
     queries, own_keys, values = jnp.split(jax.nn.silu(sum(taps)), [keys, 2 * keys], axis=1)
 
@@ -117,7 +119,8 @@ def _delta_rule(
     decays: Float[Array, "heads n 1"],
 ) -> tuple[Float[Array, "heads n value_dim"], Float[Array, "heads key_dim value_dim"]]:
     """Each token's output, and the matrices after the first `taken` tokens."""
-    places, faded = jnp.arange(keys.shape[1]), jnp.cumsum(decays, axis=1)
+    places = jnp.arange(keys.shape[1])
+    faded = jnp.cumsum(decays, axis=1)
     between = jnp.exp(jnp.where(places[:, None] >= places, faded - faded.mT, -jnp.inf))
     errors = rates * (values - jnp.exp(faded) * _product(keys, matrices))
     deltas = _product(_inverse(rates * between * _product(keys, keys.mT)), errors)

@@ -114,16 +114,17 @@ class Kernels:
         self, x: Operand, stack: Matrix, chosen: Int[Array, "tokens k"], live_tokens: Int[Array, ""]
     ) -> Float[Array, "tokens*k out"]:
         """As `Ops.routed`. Each step reads one matrix, for a tile of the tokens that chose it."""
-        x, (tokens, each) = computed(x), chosen.shape
-        (count, outputs, *_), size = (
-            jax.tree.leaves(stack)[0].shape,
-            min(tokens, _EXPERT_TILE_TOKENS),
-        )
+        x = computed(x)
+        (tokens, each) = chosen.shape
+        (count, outputs, *_) = jax.tree.leaves(stack)[0].shape
+        size = min(tokens, _EXPERT_TILE_TOKENS)
         order, counts = by_expert(chosen, live_tokens, count)
-        tiles, firsts = tile(counts, chosen.size, size), jnp.cumsum(counts) - counts
+        tiles = tile(counts, chosen.size, size)
+        firsts = jnp.cumsum(counts) - counts
 
         def multiply(index: Int[Array, ""], out: Array) -> Array:
-            expert, places = tiles.row[index], tiles.within[index] * size + jnp.arange(size)
+            expert = tiles.row[index]
+            places = tiles.within[index] * size + jnp.arange(size)
             rows = order.at[firsts[expert] + places].get(mode="clip")
             matrix = jax.tree.map(lambda array: array[expert], stack)
             product = Kernels.matmul(self, x[rows * len(x) // chosen.size], matrix, live_tokens)
@@ -182,7 +183,8 @@ class Kernels:
         Up to `tile_tokens` queries of a row share one read of its pages. Padding gives zeros, and
         what the cache holds beyond a row's last token, NaN included, has no effect.
         """
-        tokens, tile_tokens = len(queries), min(tile_tokens, _MOST_TILE_TOKENS)
+        tokens = len(queries)
+        tile_tokens = min(tile_tokens, _MOST_TILE_TOKENS)
         tiles = tile(batch.counts, tokens, tile_tokens)
         in_row = tiles.within[:, None] * tile_tokens + jnp.arange(tile_tokens)
         tiled = queries.at[batch.offsets[tiles.row, None] + in_row].get(mode="clip")
@@ -215,7 +217,8 @@ def by_expert(
 
 def scored(products: Array, distances: Array, sight: Sight) -> Array:
     """`distances` are how far each key lies before its query."""
-    scores, is_seen = products * sight.scale, distances >= 0
+    scores = products * sight.scale
+    is_seen = distances >= 0
     scores = sight.cap * jnp.tanh(scores / sight.cap) if sight.cap else scores
     return jnp.where(
         is_seen & (distances < sight.window) if sight.window else is_seen, scores, MASKED
@@ -244,7 +247,8 @@ def _attend_tiles(
         products = _product("tqhgd,tkhd->tqhgk", queries, kv[..., 0, :])
         scores = scored(products, positions[..., None, None, None] - key_positions, sight)
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
-        decay, weights = jnp.exp(peak - new_peak), jnp.exp(scores - new_peak)
+        decay = jnp.exp(peak - new_peak)
+        weights = jnp.exp(scores - new_peak)
         return (
             new_peak,
             total * decay + weights.sum(axis=-1, keepdims=True),

@@ -123,7 +123,8 @@ def _rows(cache: ByHead, slots: Int[Array, " tokens"]) -> Int[Array, "tokens kv_
 
 class DeviceCache:
     def __init__(self, shapes: Layers) -> None:
-        self._shapes, self._lock = shapes, threading.Lock()
+        self._shapes = shapes
+        self._lock = threading.Lock()
         self.renew()
 
     def renew(self) -> None:
@@ -150,7 +151,9 @@ def zeros_like(shapes: Layers) -> Layers:
 
 def scatter(layers: Layers, slots: Slots, pieces: list[Tokens]) -> tuple[Layers, Array]:
     """Also returns a small array to wait on, since the layers are soon donated again."""
-    kv, layers, first = jnp.concatenate(pieces), list(layers), 0
+    kv = jnp.concatenate(pieces)
+    layers = list(layers)
+    first = 0
     tokens, _, planes, unit = kv.shape
     for index, layer in enumerate(layers):
         if has_kv(layer):

@@ -23,7 +23,8 @@ def write_features(
     slots: Int[Array, " tokens"],
     features: Float[Array, "tokens size"],
 ) -> list[device.LayerCache]:
-    bits, shape = features.astype(_dtype_in(stores)).view(stores[0].dtype), stores[0].shape
+    bits = features.astype(_dtype_in(stores)).view(stores[0].dtype)
+    shape = stores[0].shape
     room = len(stores) * math.prod(shape[1:]) // PAGE_TOKENS
     rows = jnp.pad(bits, ((0, 0), (0, room - bits.shape[1])))
     rows = rows.reshape(len(bits), len(stores), -1, shape[-1])

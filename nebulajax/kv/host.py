@@ -40,7 +40,8 @@ def read_pages(descriptor: int, token_bytes: int, pages: Sequence[int]) -> bytes
 
 
 def write_pages(descriptor: int, token_bytes: int, pages: Sequence[int], content: bytes) -> None:
-    size, view = PAGE_TOKENS * token_bytes, memoryview(content)
+    size = PAGE_TOKENS * token_bytes
+    view = memoryview(content)
     for index, page in enumerate(pages):
         if os.pwrite(descriptor, view[index * size : (index + 1) * size], page * size) != size:
             raise OSError("a page was written only in part")
@@ -72,7 +73,8 @@ class HostStore:
     ) -> None:
         memory = mmap.mmap(descriptor, 0)
         shape = ((pages + 1) * PAGE_TOKENS, *token_shape)
-        self.token_shape, self.dtype = token_shape, dtype
+        self.token_shape = token_shape
+        self.dtype = dtype
         self.token_bytes = math.prod(token_shape) * dtype.itemsize
         self._tokens = np.frombuffer(memory, dtype, math.prod(shape)).reshape(shape)
         self._versions = np.frombuffer(memory, _VERSION, pages + 1, self._tokens.nbytes)

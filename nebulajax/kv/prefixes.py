@@ -21,7 +21,8 @@ class SharedPages:
     """Pages with reference counts. Up to `most_idle` published ones outlive their last user."""
 
     def __init__(self, capacity: int, most_idle: int) -> None:
-        self.capacity, self._most_idle = capacity, most_idle
+        self.capacity = capacity
+        self._most_idle = most_idle
         self._allocator = PageAllocator(capacity)
         self._by_digest: dict[bytes, int] = {}
         self._digests: dict[int, bytes] = {}
@@ -56,7 +57,9 @@ class SharedPages:
         """The pages must be full, committed and written back. They are never written again."""
         for page, digest in zip(pages, digests, strict=False):
             if digest not in self._by_digest:
-                self._by_digest[digest], self._digests[page], self._users[page] = page, digest, 1
+                self._by_digest[digest] = page
+                self._digests[page] = digest
+                self._users[page] = 1
 
     def release(self, pages: list[int]) -> None:
         self._allocator.release([page for page in pages if page not in self._users])

@@ -56,8 +56,12 @@ class Restorer:
         pinned_pages: int = 0,
         sharding: jax.sharding.Sharding | None = None,
     ) -> None:
-        self._store, self._cache, self._chunks, self._scatters = store, cache, chunks, scatters
-        self._pinned_pages, self._sharding = pinned_pages, sharding
+        self._store = store
+        self._cache = cache
+        self._chunks = chunks
+        self._scatters = scatters
+        self._pinned_pages = pinned_pages
+        self._sharding = sharding
         shape = (buffers, chunks.large.piece_tokens, *store.token_shape)
         # Page-aligned, which a GPU needs to register it, and JAX on the CPU to use it in place.
         memory = mmap.mmap(-1, math.prod(shape) * store.dtype.itemsize, flags=mmap.MAP_PRIVATE)
@@ -67,7 +71,8 @@ class Restorer:
 
     def restore(self, rows: Sequence[RowLayout], ring_pages: int = 0) -> Copied:
         """Any program that is dispatched afterwards sees the restored KV."""
-        host, device = [], []
+        host = []
+        device = []
         for row in rows:
             if row.restore_start < row.restore_end:
                 if row.version:
@@ -78,14 +83,18 @@ class Restorer:
                 device.append(device_slots(row.device_pages, *span, ring_pages))
         if not host:
             return Copied()
-        sources, targets = np.concatenate(host), np.concatenate(device, axis=1)
-        nbytes, busy_ns = len(sources) * self._store.token_bytes, 0
+        sources = np.concatenate(host)
+        targets = np.concatenate(device, axis=1)
+        nbytes = len(sources) * self._store.token_bytes
+        busy_ns = 0
         if direct := self._chunks.direct:
             taken = self._in_whole_pages(sources, direct.pieces)
             for each in taken:
                 busy_ns += self.restore_chunk(direct, sources[each], targets[:, each])
-            sources, targets = np.delete(sources, taken), np.delete(targets, taken, axis=1)
-        small, large = self._chunks.small, self._chunks.large
+            sources = np.delete(sources, taken)
+            targets = np.delete(targets, taken, axis=1)
+        small = self._chunks.small
+        large = self._chunks.large
         for first in range(0, len(sources), large.piece_tokens):
             part = slice(first, first + large.piece_tokens)
             chunk = small if len(sources) - first <= small.piece_tokens else large
@@ -127,7 +136,8 @@ def write_back(
     store: HostStore, pieces: list[Tokens], slots: Int[np.ndarray, " live_tokens"], version: int
 ) -> Copied:
     """The last piece that is needed may end in padding, which leaves an accelerator too."""
-    began, starts = time.monotonic_ns(), itertools.accumulate(map(len, pieces), initial=0)
+    began = time.monotonic_ns()
+    starts = itertools.accumulate(map(len, pieces), initial=0)
     needed = {
         start: piece for start, piece in zip(starts, pieces, strict=False) if start < len(slots)
     }

@@ -28,7 +28,8 @@ class _Watched:
     """A config that notes which of its settings are read."""
 
     def __init__(self, config: Any) -> None:
-        self._config, self.read = config, set(_OF_A_LAYER)
+        self._config = config
+        self.read = set(_OF_A_LAYER)
 
     def __getattr__(self, name: str) -> Any:
         self.read.add(name)
@@ -59,7 +60,8 @@ def overridden(given: dict[str, Any], changes: Mapping[str, Any] | None) -> dict
     """As in vLLM, `text_config` is updated, and any other setting is replaced."""
     if not changes:
         return given
-    merged, changes = copy.deepcopy(given), dict(changes)
+    merged = copy.deepcopy(given)
+    changes = dict(changes)
     parts = [(merged, changes)]
     if all(isinstance(each.get("text_config"), dict) for each in (given, changes)):
         parts.append((merged["text_config"], changes.pop("text_config")))
@@ -70,7 +72,9 @@ def overridden(given: dict[str, Any], changes: Mapping[str, Any] | None) -> dict
         if theta and isinstance(rope := part["rope_parameters"], dict):
             rope.setdefault("rope_theta", theta)
     for part, name in added:
-        spec, value, is_needed = read_config(merged)[1], part.pop(name), True
+        spec = read_config(merged)[1]
+        value = part.pop(name)
+        is_needed = True
         with contextlib.suppress(ConfigError):
             is_needed = name == "eos_token_id" or read_config(merged)[1] != spec
         if not is_needed:

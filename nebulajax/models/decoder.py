@@ -37,8 +37,11 @@ def rotations(positions: Int[Array, " tokens"]) -> Callable[[Attention | None], 
 
 class Layer(nnx.Module):
     def __init__(self, model: ModelSpec, tensors: Tensors, index: int) -> None:
-        spec, name, hidden = model.layers[index], f"model.layers.{index}", model.hidden_size
-        self.branch_scale, self.shards = spec.branch_scale, model.shards
+        spec = model.layers[index]
+        name = f"model.layers.{index}"
+        hidden = model.hidden_size
+        self.branch_scale = spec.branch_scale
+        self.shards = model.shards
 
         def norm(own: str, is_present: bool = True) -> Any:
             return (
@@ -57,10 +60,8 @@ class Layer(nnx.Module):
         self.mixed_norm = norm("post_attention_layernorm", spec.norms_outputs)
 
         before = "pre_feedforward" if spec.norms_outputs else "post_attention"
-        self.mlp_norm, self.fed_norm = (
-            norm(f"{before}_layernorm"),
-            norm("post_feedforward_layernorm"),
-        )
+        self.mlp_norm = norm(f"{before}_layernorm")
+        self.fed_norm = norm("post_feedforward_layernorm")
         self.mlp = spec.mlp and GatedMlp(spec.mlp, tensors, f"{name}.mlp", hidden)
         self.mlp_gate = linear("mlp.router.mlp_gate", 1)
         self.mixture = spec.experts and Mixture(spec.experts, tensors, f"{name}.mlp", hidden)
@@ -137,7 +138,8 @@ class LayerEmbedding(nnx.Module):
     ) -> Float[Array, "tokens layers size"]:
         projected = self.projection(x, ops) * x.shape[1] ** -0.5
         own = self.table.rows(token_ids, ops)[:, : projected.shape[1]].astype(jnp.float32)
-        own, projected = own.reshape(-1, *self.shape), projected.reshape(-1, *self.shape)
+        own = own.reshape(-1, *self.shape)
+        projected = projected.reshape(-1, *self.shape)
         return (ops.norm(self.norm(projected)) + own * self.shape[1] ** 0.5) * 0.5**0.5
 
 
@@ -185,7 +187,10 @@ class Decoder(nnx.Module):
         token_ids = jnp.minimum(token_ids, self.spec.vocab_size - 1)
         x = self.embed(token_ids, ops) if x is None else x
         inputs = self.layer_embedding(token_ids, x, ops) if self.layer_embedding else None
-        rotation_for, caches, branch, states = rotations(positions), list(caches), None, [x]
+        rotation_for = rotations(positions)
+        caches = list(caches)
+        branch = None
+        states = [x]
         for index, (layer, spec) in enumerate(zip(self.layers, self.spec.layers, strict=True)):
             own = spec.attention
             owner = own.shares if own and own.shares is not None else index
@@ -201,7 +206,8 @@ class Decoder(nnx.Module):
         return [[*states[:-1], final][each] for each in layers]
 
     def logits(self, x: Hidden, ops: Ops) -> Float[Array, "tokens vocab"]:
-        spec, head = self.spec, self.embedding if self.head is None else self.head
+        spec = self.spec
+        head = self.embedding if self.head is None else self.head
         logits = head(self.norm(x), ops)
         if spec.logit_scale != 1:
             logits *= spec.logit_scale

@@ -21,7 +21,8 @@ class Head(Decoder):
     def __init__(self, spec: ModelSpec, tensors: Tensors, dtype: DTypeLike) -> None:
         super().__init__(spec, tensors, dtype)
         assert spec.head is not None
-        self.own, self.target_offsets = spec.head, optional(tensors, TARGET_OFFSETS)
+        self.own = spec.head
+        self.target_offsets = optional(tensors, TARGET_OFFSETS)
 
     def read(
         self, next_ids: Ids, positions: Ids, caches: Caches, ops: Ops, features: Hidden
@@ -97,7 +98,8 @@ class BlockHead(Head):
     def read(
         self, next_ids: Ids, positions: Ids, caches: Caches, ops: Ops, features: Hidden
     ) -> tuple[Hidden, list[LayerState]]:
-        rotation_for, mixers = rotations(positions), [layer.mixer for layer in self.layers]
+        rotation_for = rotations(positions)
+        mixers = [layer.mixer for layer in self.layers]
         return features, [
             ops.remember(own.spec, own.project(features, rotation_for(own.spec), ops), cache)[1]
             for own, cache in zip(mixers, caches, strict=True)

@@ -30,9 +30,11 @@ class Gated(NamedTuple):
     activation: Activation = SILU
 
     def compute(self) -> Float[Array, "tokens size"]:
-        (gate, up), own = jnp.split(self.x, 2, axis=1), self.activation
+        (gate, up) = jnp.split(self.x, 2, axis=1)
+        own = self.activation
         if own.limit < jnp.inf:
-            gate, up = jnp.minimum(gate, own.limit), up.clip(-own.limit, own.limit)
+            gate = jnp.minimum(gate, own.limit)
+            up = up.clip(-own.limit, own.limit)
         steepness = own.linear + own.cubic * gate * gate if own.cubic else own.linear
         return (gate * jax.nn.sigmoid(gate * steepness) * (up + own.shift)).astype(self.dtype)
 

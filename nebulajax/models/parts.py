@@ -44,7 +44,8 @@ class Attention:
 
     @property
     def projections(self) -> dict[str, int]:
-        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        queries = self.heads * self.head_dim
+        keys = self.kv_heads * self.head_dim
         sizes = {"q_proj": queries * (1 + self.is_gated), "k_proj": keys, "v_proj": keys}
         return dict([*sizes.items()][: 1 if self.shares is not None else 3 - self.values_from_keys])
 
@@ -111,7 +112,8 @@ class Mlp:
     DIVIDED = ("size",)
 
     def shapes(self, hidden: int) -> Shapes:
-        raised, lowered = (self.size, hidden), (hidden, self.size)
+        raised = (self.size, hidden)
+        lowered = (hidden, self.size)
         matrices = {"gate_proj": raised, "up_proj": raised, "down_proj": lowered}
         shapes: Shapes = {f"{name}.weight": shape for name, shape in matrices.items()}
         return shapes | {f"{n}.bias": own[:1] for n, own in matrices.items() if self.has_biases}

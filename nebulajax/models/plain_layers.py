@@ -30,7 +30,8 @@ def plain_spec(config: Any, mlp_size: int | None = None) -> ModelSpec:
 
 
 def _attention(config: Any, index: int) -> Attention:
-    own, rope = config.of_layer(index), config.rope_parameters
+    own = config.of_layer(index)
+    rope = config.rope_parameters
     if "rope_type" not in rope:
         rope = rope[config.layer_types[index]]
     return Attention(

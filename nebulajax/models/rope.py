@@ -40,7 +40,8 @@ class Rope:
 
     def frequencies(self, head_dim: int) -> list[float]:
         """Radians per position for each pair of dimensions that is rotated."""
-        scaled, head_dim = [], int(head_dim * self.rotated_share)
+        scaled = []
+        head_dim = int(head_dim * self.rotated_share)
         for pair in range(head_dim // 2):
             is_moving = pair < self.moving_share * head_dim // 2
             frequency = self.theta ** (-2 * pair / head_dim) * is_moving
@@ -61,8 +62,10 @@ class Rope:
             for turns in (self.fast_turns, self.slow_turns)
         )
         if self.round_blend:
-            first, last = math.floor(first), math.ceil(last)
-        first, last = max(first, 0), min(last, head_dim - 1)
+            first = math.floor(first)
+            last = math.ceil(last)
+        first = max(first, 0)
+        last = min(last, head_dim - 1)
         return (pair - first) / max(last - first, 1e-3)
 
 
@@ -87,7 +90,8 @@ def read_rope(given: Mapping[str, Any], positions: int) -> Rope:
 
 
 def _llama3(settings: dict[str, Any], factor: float, original: int) -> dict[str, Any]:
-    slow, fast = settings.pop("low_freq_factor", 1), settings.pop("high_freq_factor", 4)
+    slow = settings.pop("low_freq_factor", 1)
+    fast = settings.pop("high_freq_factor", 4)
     return {"scaling": "llama3", "factor": factor, "slow_turns": slow, "fast_turns": fast}
 
 

@@ -40,11 +40,14 @@ class Projected(NamedTuple):
 def rotation_of(rope: Rope, head_dim: int, positions: Int[Array, " tokens"]) -> Rotation:
     def compute() -> Rotation:
         places = positions.astype(jnp.float32)[:, None, None]
-        angles, gain = places * jnp.asarray(rope.frequencies(head_dim), jnp.float32), None
+        angles = places * jnp.asarray(rope.frequencies(head_dim), jnp.float32)
+        gain = None
         if rope.query_growth:
             gain = 1 + rope.query_growth * jnp.log1p(places // rope.original_positions)
-        cos, sin = jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude
-        rest, zeros = jnp.ones((len(cos), 1, head_dim - 2 * cos.shape[2])), jnp.zeros_like(sin)
+        cos = jnp.cos(angles) * rope.amplitude
+        sin = jnp.sin(angles) * rope.amplitude
+        rest = jnp.ones((len(cos), 1, head_dim - 2 * cos.shape[2]))
+        zeros = jnp.zeros_like(sin)
         factors = jnp.block([[cos, cos, rest], [-sin, zeros, 0 * rest], [zeros, sin, 0 * rest]])
         return Rotation(cos, sin, gain, factors)
 
@@ -66,7 +69,8 @@ def split_heads(
             heads if scale is None else norm(Normed(heads, scale, given.epsilon)), rotation
         )
 
-    joined, rotation = given.joined.astype(given.dtype), given.rotation
+    joined = given.joined.astype(given.dtype)
+    rotation = given.rotation
     queries, rest = jnp.split(joined, [spec.projections["q_proj"]], axis=1)
     queries = queries.reshape(len(joined), spec.heads, -1)[:, :, : spec.head_dim]
     queries = prepared(queries, given.query_norm, rotation)
@@ -84,7 +88,9 @@ def split_heads(
 def _rotate(x: Heads, rotation: Rotation | None) -> Heads:
     if rotation is None:
         return x
-    cos, sin, pairs = rotation.cos, rotation.sin, rotation.cos.shape[-1]
+    cos = rotation.cos
+    sin = rotation.sin
+    pairs = rotation.cos.shape[-1]
     first, second, rest = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
     rotated = [first * cos - second * sin, second * cos + first * sin, rest]
     return jnp.concatenate(rotated, axis=-1).astype(x.dtype)

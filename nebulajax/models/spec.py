@@ -11,7 +11,8 @@ from nebulajax.errors import ConfigError
 from nebulajax.models.head_parts import HeadSpec, Taps
 from nebulajax.models.parts import Attention, DeltaNet, Experts, Mlp, Shapes, within
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 LAYER_EMBEDDING = "model.embed_tokens_per_layer.weight"
 TARGET_OFFSETS = "model.d2t"  # From a head's token ids to the target's.
 
@@ -203,7 +204,8 @@ class ModelSpec:
 
 @functools.lru_cache(maxsize=8)  # Experts make tens of thousands.
 def _tensor_shapes(spec: ModelSpec) -> Shapes:
-    hidden, common = spec.hidden_size, Shapes()
+    hidden = spec.hidden_size
+    common = Shapes()
     shapes: Shapes = {EMBEDDING: (spec.vocab_rows, hidden), "model.norm.weight": (hidden,)}
     if not spec.tied_embeddings:
         shapes[HEAD] = (spec.vocab_rows, hidden)

@@ -42,13 +42,15 @@ def must_share_a_device(options: Mapping[str, Any], machine: Machine) -> bool:
 
 def apply_mode(config: Config, given: Mapping[str, Any]) -> Config:
     """Sets aside the options that the mode has no use for, so that `mode` can change alone."""
-    mode, unused = config.mode, ["planned_requests"]
+    mode = config.mode
+    unused = ["planned_requests"]
     if mode == "plain" or not config.depth:
         unused += ["lookup"]
         config = msgspec.structs.replace(config, lookup=False, draft_model=None)
     if not config.draft_model or (mode == "pooled" and not config.draft_workers):
         unused += [name for name in given if "draft" in name] + ["depth"] * (not config.lookup)
-        mode, depth = "pooled" if mode == "pooled" else "plain", config.lookup and config.depth
+        mode = "pooled" if mode == "pooled" else "plain"
+        depth = config.lookup and config.depth
         config = msgspec.structs.replace(
             config, mode=mode, draft_model=None, draft_workers=0, depth=depth or 0
         )
@@ -64,7 +66,8 @@ def apply_mode(config: Config, given: Mapping[str, Any]) -> Config:
 def pick_config(machine: Machine) -> tuple[str, dict[str, Any]]:
     """A named config for `machine`, and the changes that make it fit."""
     sizes = [device.free_bytes for device in machine.devices]
-    cards, least = len(sizes), min(sizes, default=machine.free_host_bytes)
+    cards = len(sizes)
+    least = min(sizes, default=machine.free_host_bytes)
     few: dict[str, Any] = {"draft_workers": 1, "target_workers": cards - 1}
     if cards == 1:
         few = {"mode": "colocated", "target_workers": 1}

@@ -35,7 +35,8 @@ class Lead:
 
 
 def lead_of(model: Model, shards: int, context: int, depth: int, chunk_tokens: int) -> Lead:
-    spec, token_bytes = model.weights.spec.shard(shards), model.token_bytes // shards
+    spec = model.weights.spec.shard(shards)
+    token_bytes = model.token_bytes // shards
     if state_bytes := spec.state_bytes(depth + 1):
         request_bytes = state_bytes + PAGE_TOKENS * token_bytes
         return Lead(

@@ -228,8 +228,11 @@ def _allowance(
     config: Config, role: Role, model: Model, placement: Placement, context: int
 ) -> Allowance:
     """`launch.check` holds these estimates against what the compiler reports."""
-    card, spec, rows = placement.card, model.weights.spec, placement.rows[role]
-    tuning, round_tokens = tuning_for(card.platform), rows * (model.depth + 1)
+    card = placement.card
+    spec = model.weights.spec
+    rows = placement.rows[role]
+    tuning = tuning_for(card.platform)
+    round_tokens = rows * (model.depth + 1)
     shards = placement.shards if placement.devices else 1
     # A chunk that rides in a verify job is no larger than one that runs alone.
     lead = lead_of(model, shards, context, model.depth, tuning.prefill_tokens)
@@ -277,7 +280,8 @@ def _widest_activations(layer: LayerSpec, hidden: int) -> int:
 
 def _widened_bytes(model: Model) -> int:
     """XLA makes a whole quantized matrix wide before it multiplies, but only one at a time."""
-    spec, schemes = model.weights.spec, model.weights.schemes
+    spec = model.weights.spec
+    schemes = model.weights.schemes
     has_head = (EMBEDDING if spec.tied_embeddings else HEAD) in schemes
     size = max(part.size for layer in spec.layers for part in (layer.mlp, layer.experts) if part)
     outputs = max(2 * size * bool(schemes), spec.vocab_size * has_head)

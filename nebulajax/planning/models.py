@@ -42,7 +42,8 @@ class Model:
     @property
     def source(self) -> Source:
         """Of a target that a head reads."""
-        (rows, *_), own = self.weights.spec.kv_shape, self.weights.spec.feature_rows
+        (rows, *_) = self.weights.spec.kv_shape
+        own = self.weights.spec.feature_rows
         first_byte = self.token_bytes // rows * (rows - own)
         dtype = _feature_dtype(self.kv_dtype)
         return Source(token_bytes=self.token_bytes, first_byte=first_byte, dtype=dtype)
@@ -51,8 +52,11 @@ class Model:
 def open_models(config: Config) -> dict[Role, Model]:
     if config.ray_address or config.target_devices > 1:
         _check_spreading(config)
-    models, target, dummy = {}, open_target(config), config.load_format == "dummy"
-    name, depth = config.draft_model, config.max_depth
+    models = {}
+    target = open_target(config)
+    dummy = config.load_format == "dummy"
+    name = config.draft_model
+    depth = config.max_depth
     if paired := _open_head(config, target):
         draft, target = (dataclasses.replace(target, weights=each) for each in paired)
         models[Role.DRAFT] = _model(config, Role.DRAFT, draft, depth := _head_depth(config, draft))
@@ -91,7 +95,8 @@ def _is_in_target(config: Config) -> bool:
 
 
 def _open_head(config: Config, target: Checkpoint) -> Paired | None:
-    is_target, dummy = _is_in_target(config), config.load_format == "dummy"
+    is_target = _is_in_target(config)
+    dummy = config.load_format == "dummy"
     name = config.pinned_model if is_target else config.draft_model
     return open_head(name, target, is_target=is_target, dummy=dummy) if name else None
 
@@ -121,7 +126,8 @@ def _with_room_for_features(weights: Weights, kv_dtype: str) -> Weights:
 
 def _model(config: Config, role: Role, checkpoint: Checkpoint, depth: int) -> Model:
     """`auto` never rounds the weights. A pool's workers share a host store, and so their types."""
-    weights, roles = _rounded(config, role, checkpoint.weights), roles_of(config)
+    weights = _rounded(config, role, checkpoint.weights)
+    roles = roles_of(config)
     weights = dataclasses.replace(weights, spec=weights.spec.for_context(config.max_model_len))
     places = zip(roles, config.worker_devices or [0] * len(roles), strict=False)
     on_cpu = [device == "cpu" for held, device in places if role in held]

@@ -97,7 +97,8 @@ def place_another(
     """On devices that no worker has."""
     if config.platform == "cpu":
         return place(config, machine, [role])
-    span, devices = shards_of(config, [role]), machine.devices
+    span = shards_of(config, [role])
+    devices = machine.devices
     free = sorted(set(range(len(devices))) - set(taken), key=lambda n: -devices[n].free_bytes)
     if config.platform == "tpu":  # Its chips must be neighbours.
         runs = [range(first, first + span) for first in range(0, len(devices), span)]
@@ -111,7 +112,8 @@ def place_another(
 
 
 def _require_devices(config: Config, machine: Machine) -> None:
-    needed, found = devices_needed(config), len(machine.devices)
+    needed = devices_needed(config)
+    found = len(machine.devices)
     if machine.platform == config.platform and found >= needed:
         return
     remedy = f"Check the driver and the {_EXTRAS[config.platform]} extra, or use config=cpu."

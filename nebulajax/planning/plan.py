@@ -90,7 +90,8 @@ class Planner:
         return dataclasses.replace(self, fingerprints=_fingerprints_of(open_models(self.config)))
 
     def plan_workers(self, host: HostState, placements: Sequence[Placement]) -> list[WorkerPlan]:
-        config, machine = self.config, host.machine
+        config = self.config
+        machine = host.machine
         models = open_models(config)
         fingerprints = _fingerprints_of(models)
         for role, expected in (self.fingerprints or {}).items():
@@ -148,7 +149,8 @@ class Planner:
         return workers
 
     def assemble(self, workers: Sequence[WorkerPlan]) -> Plan:
-        config, target = self.config, open_for_requests(self.config)
+        config = self.config
+        target = open_for_requests(self.config)
         context = min(
             w.lanes[Role.TARGET].limits.context for w in workers if Role.TARGET in w.roles
         )
@@ -223,8 +225,10 @@ def _has_native_kernels(config: Config) -> bool:
 def _setup(
     config: Config, role: Role, models: Mapping[Role, Model], placement: Placement, sizes: Sizes
 ) -> Setup:
-    model, is_head = models[role], models[role].weights.spec.head is not None
-    budget, tuning = sizes.budgets[placement], tuning_for(placement.card.platform)
+    model = models[role]
+    is_head = models[role].weights.spec.head is not None
+    budget = sizes.budgets[placement]
+    tuning = tuning_for(placement.card.platform)
     # Any worker of a pool must be able to take any of its requests.
     peers = [
         min(each.pages * PAGE_TOKENS, peer.longest_row(role))

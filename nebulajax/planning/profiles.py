@@ -38,7 +38,8 @@ def read_profile(source: str | os.PathLike[str]) -> Profile:
 
 def _calculated(name: str) -> Profile:
     """Of the card and the named config that have this name."""
-    config, card = Config(**NAMED_CONFIGS[name], load_format="dummy"), CARDS[name]
+    config = Config(**NAMED_CONFIGS[name], load_format="dummy")
+    card = CARDS[name]
     names = {Role.DRAFT: str(config.draft_model), Role.TARGET: config.model}
     models = {
         role: msgspec.structs.replace(profile_of(config, role, model, card), model=names[role])
@@ -93,7 +94,8 @@ def _gain_from_dots(model: Model) -> float:
     """Roughly how many times quicker than in float32 the CPU's kernels multiply it."""
     if model.is_exact or not instruction_sets():
         return 1
-    dots, schemes = instruction_sets()[0].dots, model.weights.schemes.values()
+    dots = instruction_sets()[0].dots
+    schemes = model.weights.schemes.values()
     if schemes:
         return 1 if any(each.is_float for each in schemes) else 4 if dots & Dots.BYTES else 2.5
     if model.weights.dtype == "bfloat16" and dots & Dots.PAIRS:

@@ -53,8 +53,10 @@ def buckets_for(tuning: Tuning, role: Role, limits: Limits) -> dict[Job, list[Bu
 
 def round_buckets(setup: Setup) -> list[Bucket]:
     """Given the target's. Sampling is a branch there, and not worth as many programs again."""
-    tuning, limits = tuning_for(setup.card.platform), setup.limits
-    verify_tokens, least = limits.batch_rows * (limits.depth + 1), tuning.smallest_mixed_tokens
+    tuning = tuning_for(setup.card.platform)
+    limits = setup.limits
+    verify_tokens = limits.batch_rows * (limits.depth + 1)
+    least = tuning.smallest_mixed_tokens
     small = [
         size for size in _ladder(tuning, tuning.smallest_tokens, verify_tokens) if size < least
     ]

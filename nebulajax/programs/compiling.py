@@ -59,7 +59,8 @@ def compiler_options(platform: str, *, whole_graphs: bool = True) -> dict[str, A
 
 def with_graphs_if_possible(platform: str, prepare: Callable[[dict[str, Any]], ResultT]) -> ResultT:
     """`prepare` compiles with the options that it is given, and runs what it has compiled."""
-    options, plainer = compiler_options(platform), compiler_options(platform, whole_graphs=False)
+    options = compiler_options(platform)
+    plainer = compiler_options(platform, whole_graphs=False)
     try:
         return prepare(options)
     except jax.errors.JaxRuntimeError as error:
@@ -87,7 +88,8 @@ class Programs:
         self._graph, state = nnx.split(model)
         weights, self._structure = jax.tree.flatten(state)
         self.setup = setup
-        limits, kv_dtype = setup.limits, setup.kv_dtype or setup.dtype
+        limits = setup.limits
+        kv_dtype = setup.kv_dtype or setup.dtype
         sizes = limits.pages, (limits.lead_pages, limits.lead_capacity), limits.depth + 1
         self.layers = cache_shapes(model.spec, self.kernels, kv_dtype, *sizes)
         self.stored_dtype = self.kernels.stored_dtype(kv_dtype)
@@ -175,7 +177,8 @@ class Programs:
         self, key: object, trace: Callable[[], jax.stages.Traced], options: Mapping[str, Any]
     ) -> jax.stages.Compiled:
         """`key` tells it from this model's other programs."""
-        facts, devices = (key, options, self.facts), self.shards.devices
+        facts = (key, options, self.facts)
+        devices = self.shards.devices
         compiled = cached(facts, devices, lambda: trace().lower().compile(dict(options)))
         trim_heap()
         return compiled

@@ -66,6 +66,7 @@ def pack_edits(changes: Sequence[LogitChanges], rows: int, size: int) -> Edits:
     for row, own in enumerate(changes):
         if count := min(len(own.ids), size - start):
             part = slice(start, start := start + count)
-            places[0, part], places[1, part] = row, own.ids[:count]
+            places[0, part] = row
+            places[1, part] = own.ids[:count]
             values[:, part] = own.values[:, :count]
     return Edits(places, values)

@@ -48,14 +48,16 @@ def _load(
     shards: Shards | None,
 ) -> Decoder:
     devices = shards or Shards(jax.devices()[:1])
-    shapes, sources = weights.spec.tensor_shapes(), _sources(weights)
+    shapes = weights.spec.tensor_shapes()
+    sources = _sources(weights)
 
     def fused(names: list[str]) -> list[Any]:
         split = [devices.split(name, weights.read(name, shapes[name])) for name in names]
         return [jax.tree.map(_concatenate, *own) for own in zip(*split, strict=True)]
 
     def load(stack: list[list[str]]) -> Any:
-        is_matrix, parts = len(shapes[stack[0][0]]) == 2, [*map(fused, stack)]
+        is_matrix = len(shapes[stack[0][0]]) == 2
+        parts = [*map(fused, stack)]
         if ".experts." not in stack[0][0]:
             return devices.stack(kernels.place_matrix if is_matrix else _place_vector, parts[0])
         by_device: Any = [*zip(*parts, strict=True)]
@@ -104,7 +106,8 @@ def _sources(weights: Weights) -> dict[str, list[list[str]]]:
     Each has one list of what it is fused from, or else one for each expert of its stack.
     """
     groups = {part: (fused, parts) for fused, parts in FUSED.items() for part in parts}
-    shapes, sources = weights.spec.tensor_shapes(), dict[str, list[str]]()
+    shapes = weights.spec.tensor_shapes()
+    sources = dict[str, list[str]]()
     for name in shapes:
         *module, part, leaf = name.split(".")
         fused, parts = groups.get(part, (part, (part,)))

@@ -35,7 +35,8 @@ class RowMasks(NamedTuple):
 class Masks:
     def __init__(self, vocabulary: Vocabulary | None, most_matchers: int) -> None:
         self._tokens = vocabulary.load() if vocabulary else None
-        self._most_matchers, self._late_s = most_matchers, 0.0
+        self._most_matchers = most_matchers
+        self._late_s = 0.0
         # By request and grammar, with how many output tokens each has taken. The oldest is first.
         self._matchers = collections.OrderedDict[_Key, tuple[llguidance.LLMatcher, int]]()
         threading.stack_size(8 * TRIAL_STACK_BYTES)  # What passed its trial cannot overflow it.

@@ -40,7 +40,8 @@ def choose_last(
     size: int,
 ) -> Best:
     """The token that follows each of the last `samples[r]` tokens of each row `r`."""
-    batch, picked = ops.batch, spread(samples, size)
+    batch = ops.batch
+    picked = spread(samples, size)
     in_row = (batch.counts - samples)[picked.row] + picked.within
     logits = model.logits(
         hidden[batch.offsets[picked.row] + in_row],

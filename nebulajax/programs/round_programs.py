@@ -25,7 +25,8 @@ _GATHER_TOKENS = [pages * PAGE_TOKENS for pages in (1, 4, 16)]
 
 class RoundPrograms:
     def __init__(self, programs: Mapping[Role, Programs]) -> None:
-        self._programs, self.target = programs, programs[Role.TARGET]
+        self._programs = programs
+        self.target = programs[Role.TARGET]
         self.layout = SeatTable(self.target.setup.limits)
         self.buckets = round_buckets(self.target.setup)
         # The most of a write-back that is on its way. It takes the room of the banks' new KV.

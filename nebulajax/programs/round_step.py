@@ -67,8 +67,10 @@ def run_round(
     )
     picked = spread((table[:, Field.LENGTH] < ends).astype(jnp.int32), bucket.rows)
     seats = jnp.where(picked.live, picked.row, len(table) - 1)
-    own, live = table[seats], picked.live.astype(jnp.int32)
-    lengths, sampling = own[:, Field.LENGTH], _sampling(own)
+    own = table[seats]
+    live = picked.live.astype(jnp.int32)
+    lengths = own[:, Field.LENGTH]
+    sampling = _sampling(own)
 
     def pages(role: Role, rows: Int[Array, "rows fields"] = own) -> Int[Array, "rows pages"]:
         return rows[:, layout.first_page(role) :][:, : layout.pages]
@@ -80,7 +82,9 @@ def run_round(
             batch = Ragged(starts, counts, pages(role, table[owners]))
             chunks[role] = _Chunks(owners, batch, stage.chunked[3 * layout.chunks :])
 
-    target, draft, layers = stages[Role.TARGET], stages.get(Role.DRAFT), {}
+    target = stages[Role.TARGET]
+    draft = stages.get(Role.DRAFT)
+    layers = {}
     drafted = _Drafted(jnp.zeros((len(own), depth), jnp.int32), 0 * live, own[:, Field.DRAFT_VALID])
 
     def prefill(draft: Stage, unread: _Chunks, target_layers: Layers) -> Layers:
@@ -153,16 +157,17 @@ def _draft(
     most: Int[Array, " rows"],
     floors: Float[Array, " 2"],
 ) -> tuple[Layers, _Drafted]:
-    lengths, valid, limits = own[:, Field.LENGTH], own[:, Field.DRAFT_VALID], stage.limits
+    lengths = own[:, Field.LENGTH]
+    valid = own[:, Field.DRAFT_VALID]
+    limits = stage.limits
     room = jnp.minimum(own[:, Field.MAX_LENGTH] - 1, limits.context + 1) - lengths
     has_kept_up = (lengths - valid <= limits.catch_up) & (lengths > limits.lag)
     most = room.clip(0, most) * has_kept_up
-    ends, size = lengths - limits.lag, len(own) * limits.catch_up
+    ends = lengths - limits.lag
+    size = len(own) * limits.catch_up
     counts = jnp.maximum(ends - valid, 1) * (most > 0)
-    batch, token = (
-        Ragged((ends - counts) * (most > 0), counts, pages[Role.DRAFT]),
-        spread(counts, size),
-    )
+    batch = Ragged((ends - counts) * (most > 0), counts, pages[Role.DRAFT])
+    token = spread(counts, size)
     granted = jnp.minimum(own[:, Field.CEILING] + limits.depth, own[:, Field.MAX_LENGTH])
     asked = Asked(
         batch=batch,
@@ -198,7 +203,9 @@ def _verify(
 ) -> tuple[Layers, Int[Array, "rows depth+1"]]:
     """The target's choice after the last committed token, and after each proposal."""
     token = spread(batch.counts, bucket.samples)
-    token_ids, model, kernels = fed[token.row, token.within], stage.model, stage.kernels
+    token_ids = fed[token.row, token.within]
+    model = stage.model
+    kernels = stage.kernels
     positions, ops = ops_for(model.spec, stage.layers, bucket.samples, batch, kernels, fed.shape[1])
     if chunks is None:
         hidden, layers = model(token_ids, positions, stage.layers, ops)
@@ -221,7 +228,8 @@ def _mixed_pass(
     positions, whole = ops_for(
         stage.model.spec, stage.layers, size, both, stage.kernels, PREFILL_TILE_TOKENS
     )
-    places, split = jnp.arange(size), first.live_tokens
+    places = jnp.arange(size)
+    split = first.live_tokens
     ops = MixedOps(**vars(whole), chunks=first, rows=rows)
     sources = jnp.where(places < split, places, len(chunks.token_ids) + places - split)
     fed = jnp.concatenate([chunks.token_ids, token_ids]).at[sources].get(mode="clip")
@@ -236,7 +244,8 @@ def _commit(
     live: Int[Array, " rows"],
 ) -> tuple[Int[Array, "rows changed"], Int[Array, "rows found-1"]]:
     """The seats' first fields as they now are, and the result's columns after the seat."""
-    places, lengths = jnp.arange(chosen.shape[1]), own[:, Field.LENGTH]
+    places = jnp.arange(chosen.shape[1])
+    lengths = own[:, Field.LENGTH]
     proposals = jnp.pad(drafted.token_ids, ((0, 0), (0, 1)))
     is_rejected = (proposals != chosen) | (places >= drafted.proposed[:, None])
     accepted = jnp.where(is_rejected, places, len(places)).min(axis=1)

@@ -162,7 +162,9 @@ class Scorer:
     def _positions(self, rows: Sequence[RowInput], errors: dict[int, str]) -> Iterator[_Position]:
         offset = 0
         for index, row in enumerate(rows):
-            first, offset, extras = offset, offset + len(row.tokens), row.sampling.extras
+            first = offset
+            offset = offset + len(row.tokens)
+            extras = row.sampling.extras
             if extras is None:
                 continue
             for at, token in enumerate(row.followers):
@@ -190,11 +192,13 @@ class Scorer:
 
     def _slices(self, positions: list[_Position], size: int) -> Iterator[list[_Position]]:
         part: list[_Position] = []
-        edits, capacity = 0, edit_capacity(self._setup, size)
+        edits = 0
+        capacity = edit_capacity(self._setup, size)
         for each in positions:
             if part and (len(part) == size or edits + len(each.changes.ids) > capacity):
                 yield part
-                part, edits = [], 0
+                part = []
+                edits = 0
             part.append(each)
             edits += len(each.changes.ids)
         if part:

@@ -62,7 +62,8 @@ class SeatTable:
         """`limits` are the target's."""
         self.pages = pages_for(limits.context)
         self.shape = (limits.seats + 1, Field.PAGES + self.pages * (2 if limits.depth else 1))
-        self.chunks, self.chunk_tokens = min(MOST_CHUNKS, limits.batch_rows), limits.prefill_tokens
+        self.chunks = min(MOST_CHUNKS, limits.batch_rows)
+        self.chunk_tokens = limits.prefill_tokens
         self._next_column: dict[tuple[int, Role], int] = {}
 
     def first_page(self, role: Role) -> int:
@@ -73,7 +74,8 @@ class SeatTable:
 
     def pack_chunks(self, chunks: Sequence[tuple[int, int, list[int]]] = ()) -> Chunked:
         packed = np.zeros(3 * self.chunks + self.chunk_tokens, np.int32)
-        rows, at = packed[: 3 * self.chunks].reshape(3, -1), 3 * self.chunks
+        rows = packed[: 3 * self.chunks].reshape(3, -1)
+        at = 3 * self.chunks
         for row, (seat, start, tokens) in enumerate(chunks):
             rows[:, row] = seat, start, len(tokens)
             packed[at : (at := at + len(tokens))] = tokens
@@ -122,7 +124,8 @@ def unpack_round(result: Int[np.ndarray, "rows found"]) -> tuple[Columns, list[i
 
 def _fields_of(join: Join) -> list[int]:
     """Up to the ceiling."""
-    sampling, stops = join.sampling, join.stop_token_ids + [NOT_FINITE] * MOST_STOPS
+    sampling = join.sampling
+    stops = join.stop_token_ids + [NOT_FINITE] * MOST_STOPS
     return [
         *(join.length, join.max_length, join.valid.get(Role.DRAFT, -2 * RECENT_TOKENS)),
         *(*([0] * RECENT_TOKENS + join.tokens[-RECENT_TOKENS:])[-RECENT_TOKENS:], sampling.top_k),

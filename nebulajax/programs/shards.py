@@ -18,7 +18,9 @@ from nebulajax.models.loading.weights import Tensor
 from nebulajax.models.quantization.quantized import Quantized, split_inputs
 from nebulajax.models.spec import split_axis
 
-WHOLE, STACKED, BY_HEAD = PartitionSpec(), PartitionSpec(SHARDS), PartitionSpec(None, None, SHARDS)
+WHOLE = PartitionSpec()
+STACKED = PartitionSpec(SHARDS)
+BY_HEAD = PartitionSpec(None, None, SHARDS)
 
 
 # The class is deprecated in later JAX, and the function is absent from earlier.
@@ -31,7 +33,8 @@ class Shards:
     """With one device, nothing changes."""
 
     def __init__(self, devices: Sequence[Any]) -> None:
-        self.devices, self.count = devices, len(devices)
+        self.devices = devices
+        self.count = len(devices)
         self._mesh = Mesh(np.array(devices), (SHARDS,))
 
     def sharding(self, how: PartitionSpec) -> jax.sharding.Sharding:

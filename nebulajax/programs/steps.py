@@ -56,11 +56,13 @@ def forward(
 def draft(
     model: Decoder, layers: Layers, step: StepInput, kernels: Kernels, bucket: Bucket
 ) -> tuple[Layers, StepOutput]:
-    batch, depth = step.batch, bucket.samples // bucket.rows
+    batch = step.batch
+    depth = bucket.samples // bucket.rows
     limits = (batch.page_table != SPARE_PAGE).sum(axis=1) * PAGE_TOKENS
     rows = step.samples, step.floors, limits, step.sampling, step.edits
     asked = Asked(batch, step.token_ids, step.features, *rows, depth, may_be_idle=False)
-    done, slot = propose(model, layers, asked, kernels), spread(step.samples, bucket.samples)
+    done = propose(model, layers, asked, kernels)
+    slot = spread(step.samples, bucket.samples)
     size = bucket.tokens
     if step.features is None:  # A head's KV for its own proposals is of no further use.
         batch = batch._replace(counts=batch.counts + jnp.maximum(done.counts - 1, 0))

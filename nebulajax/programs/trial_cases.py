@@ -20,7 +20,9 @@ from nebulajax.models.parts import Attention
 from nebulajax.models.rotary import Projected, rotation_of
 from nebulajax.protocol.start import Setup
 
-_MOST_OUTPUTS, _EXPERTS, _FEW_TOKENS = 8192, 8, 16
+_MOST_OUTPUTS = 8192
+_EXPERTS = 8
+_FEW_TOKENS = 16
 # So much work that a GPU's cores go round their buffers, where a missing barrier would show.
 _KEYS_A_CORE, _LONG_CONTEXT, _MOST_ROWS = 2048, 4000, 256
 
@@ -38,7 +40,8 @@ def cases_for(setup: Setup, *, is_small: bool) -> Iterator[Case]:
 
     A GPU's attention is also tried under a full load.
     """
-    spec, width = setup.weights.spec.shard(setup.shards), setup.limits.depth + 1
+    spec = setup.weights.spec.shard(setup.shards)
+    width = setup.limits.depth + 1
     batches = [([2, 1], 20)] if is_small else [([width] * 8, 1000), ([150, 1], 5)]
     for counts, context in batches:
         tokens = sum(counts)
@@ -68,7 +71,9 @@ def _cache(setup: Setup, spec: Attention, pages: int, kernels: Kernels) -> Any:
 
 
 def _attention(setup: Setup, spec: Attention, counts: list[int], context: int) -> Case:
-    rows, pages, tokens = len(counts), pages_for(context + max(counts)), sum(counts)
+    rows = len(counts)
+    pages = pages_for(context + max(counts))
+    tokens = sum(counts)
     shape = (tokens, spec.kv_heads, spec.heads // spec.kv_heads, spec.head_dim)
     table = 1 + np.random.default_rng(0).permutation(rows * pages).reshape(rows, -1)
     batch = Ragged(
@@ -120,7 +125,8 @@ def _add_then_norm(setup: Setup, tokens: int) -> Case:
 
 def _products(setup: Setup, sizes: list[int]) -> Iterator[Case]:
     """The last matrix of each scheme, and the last of the experts."""
-    weights, shapes = setup.weights, setup.weights.spec.shard(setup.shards).tensor_shapes()
+    weights = setup.weights
+    shapes = setup.weights.spec.shard(setup.shards).tensor_shapes()
     matrices = [name for name, shape in shapes.items() if len(shape) == 2]
     kinds = {(weights.schemes.get(name), ".experts." in name): name for name in matrices}
     for (scheme, is_expert), name in kinds.items():
@@ -133,7 +139,8 @@ def _products(setup: Setup, sizes: list[int]) -> Iterator[Case]:
             else functools.partial(random_tensor, dtype=np.dtype(weights.dtype))
         )
         made = [make(f"{nth}", shape) for nth in range(_EXPERTS if is_expert else 1)]
-        kernel, run = "routed" if is_expert else "matmul", functools.partial(_product, shape[0])
+        kernel = "routed" if is_expert else "matmul"
+        run = functools.partial(_product, shape[0])
         # A few tokens are routed in another way, with a row for each token or for each choice.
         few = min(sizes[0], _FEW_TOKENS)
         routed = dict.fromkeys([(few, few), (few, 2 * few), (sizes[-1], sizes[-1])])

@@ -64,17 +64,22 @@ def _measure(
 
 def _try(setup: Setup, kernels: Kernels, cases: list[Case], options: Mapping[str, Any]) -> Trial:
     """Each case counts alike for the time, since a short one may be what a server mostly runs."""
-    name, plain = cases[0].kernel, dataclasses.replace(kernels, plain=kernels.TRIED)
-    errors, times = [], []
+    name = cases[0].kernel
+    plain = dataclasses.replace(kernels, plain=kernels.TRIED)
+    errors = []
+    times = []
     for case in cases:
         measure = functools.partial(
             _measure, case, options=options, is_timed=not kernels.is_interpreted
         )
-        (theirs, plain_us), (ours, own_us) = measure(plain), measure(kernels)
+        (theirs, plain_us) = measure(plain)
+        (ours, own_us) = measure(kernels)
         errors += [abs(a - b).max() / abs(b).max() for a, b in zip(ours, theirs, strict=True)]
         times.append((own_us, plain_us))
-    error, (own_us, plain_us) = float(np.max(errors)), np.prod(times, axis=0) ** (1 / len(times))
-    fault, dtype = "", (name == "remember" and setup.kv_dtype) or setup.dtype
+    error = float(np.max(errors))
+    (own_us, plain_us) = np.prod(times, axis=0) ** (1 / len(times))
+    fault = ""
+    dtype = (name == "remember" and setup.kv_dtype) or setup.dtype
     if not error <= _TOLERANCES[dtype]:
         fault = f"is wrong, by {error:.2g} of the largest value"
     elif own_us > _NOISE * plain_us:

@@ -64,7 +64,8 @@ def trials_of(setup: Setup) -> list[Trial]:
 
 def _in_one_process(setup: Setup, done: list[str]) -> Iterator[Trial]:
     command = python_command("nebulajax.programs.trial_process", os.getpid(), *done)
-    pipe, lines = subprocess.PIPE, queue.SimpleQueue[bytes]()
+    pipe = subprocess.PIPE
+    lines = queue.SimpleQueue[bytes]()
     with subprocess.Popen(command, stdin=pipe, stdout=pipe) as process:
 
         def talk() -> None:

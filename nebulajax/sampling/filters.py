@@ -62,7 +62,8 @@ def by_rank(
 ) -> tuple[Float[Array, "rows count"], Int[Array, "rows count"]]:
     """`lax.top_k` by comparing every pair, since a TPU's sort takes seconds to compile."""
     ids = jnp.arange(scores.shape[1])
-    own, other = scores[:, :, None], scores[:, None, :]
+    own = scores[:, :, None]
+    other = scores[:, None, :]
     ranks = ((other > own) | ((other == own) & (ids < ids[:, None]))).sum(axis=2)
     best_ids = jnp.where(ranks[:, None, :] == jnp.arange(count)[:, None], ids, 0).sum(axis=2)
     return jnp.take_along_axis(scores, best_ids, axis=1), best_ids
@@ -84,7 +85,8 @@ def _least_kept(
     is_settled = reached[:, -1] | jnp.isinf(enough) | jnp.isinf(leaders[:, -1])
 
     def search() -> Float[Array, " rows"]:
-        gaps, weights = jax.lax.bitcast_convert_type(jnp.abs(scores), jnp.int32), weigh(scores)
+        gaps = jax.lax.bitcast_convert_type(jnp.abs(scores), jnp.int32)
+        weights = weigh(scores)
 
         def settle_bit(step: Int[Array, ""], cut: Int[Array, " rows"]) -> Int[Array, " rows"]:
             trial = cut | (1 << (30 - step))

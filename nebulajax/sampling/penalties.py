@@ -14,6 +14,7 @@ class Edits(NamedTuple):
 
 
 def edit(logits: Float[Array, "rows vocab"], edits: Edits) -> Float[Array, "rows vocab"]:
-    at, (bias, factor, penalty) = logits.at[tuple(edits.places)], edits.changes
+    at = logits.at[tuple(edits.places)]
+    (bias, factor, penalty) = edits.changes
     biased = at.get(mode="clip") + bias
     return at.set(jnp.where(biased > 0, biased / factor, biased * factor) - penalty, mode="drop")

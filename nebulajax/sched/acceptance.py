@@ -9,7 +9,9 @@ _TYPICAL = 0.7
 _PRIOR_TRIES = 8
 _FADING = 1 - 1 / 256
 _SUREST = 0.99
-_SHARED_STEP, _OWN_STEP, _MOST_DOUBT = 0.03, 0.1, 3.0
+_SHARED_STEP = 0.03
+_OWN_STEP = 0.1
+_MOST_DOUBT = 3.0
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -26,14 +28,16 @@ class Guess:
 
     def end_round(self) -> None:
         self.proposals = self.draft = []
-        self.confidences, self.match = [], NO_MATCH
+        self.confidences = []
+        self.match = NO_MATCH
 
 
 class _Frequency:
     """A share of successes, in which old tries fade."""
 
     def __init__(self, prior: float) -> None:
-        self.value, self.tries = prior, float(_PRIOR_TRIES)
+        self.value = prior
+        self.tries = float(_PRIOR_TRIES)
 
     def observe(self, succeeded: bool) -> None:
         self.tries = self.tries * _FADING + 1
@@ -110,7 +114,8 @@ def agreement(some: list[int], others: list[int]) -> int:
     """How many tokens both begin with."""
     if some == others:
         return len(some)
-    count, most = 0, min(len(some), len(others))
+    count = 0
+    most = min(len(some), len(others))
     while count < most and some[count] == others[count]:
         count += 1
     return count

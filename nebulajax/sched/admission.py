@@ -35,7 +35,9 @@ class Admission:
         self.active: dict[int, Request] = {}  # In order of admission.
         self.draining: set[Request] = set()  # Closed, but a copy may still touch their pages.
         self.promised: dict[bytes, Request] = {}  # Pages that a target's prefill will publish.
-        self._fleet, self.residency, self._counters = fleet, residency, counters
+        self._fleet = fleet
+        self.residency = residency
+        self._counters = counters
         self._max_active = fleet.max_active_requests()
         self._cohorts = Cohorts(fleet, residency) if settings.policy == "cohorts" else None
         self._must_stay_resident = settings.copies_take_cores and settings.policy == "resident"
@@ -72,7 +74,8 @@ class Admission:
 
     def _next(self, lengths: _Lengths) -> tuple[Request, _Found] | None:
         """With no stores if the engine is full. One that awaits a prefill lets the rest pass."""
-        lanes, is_full = self._fleet.lanes[Role.TARGET], len(self.active) >= self._max_active
+        lanes = self._fleet.lanes[Role.TARGET]
+        is_full = len(self.active) >= self._max_active
         chunks = lanes[0].limits.prefill_tokens, _CHUNKS_A_CALL * len(lanes)
         for request in self.shares.in_turn(*chunks):
             is_led = request.origin.leader in self.leading and request.origin.leader != request.id
@@ -158,16 +161,22 @@ class Admission:
         if kv.store:
             self.publish(request, role, kv.valid)
             kv.store.pages.release(kv.pages)
-        kv.store, kv.pages, kv.valid, kv.saved_at, kv.passing = None, [], 0, 0, None
+        kv.store = None
+        kv.pages = []
+        kv.valid = 0
+        kv.saved_at = 0
+        kv.passing = None
 
     def _stays_resident(self, request: Request) -> bool:
         """Where copies take the jobs' cores no restore is hidden, so past one batch KV must fit."""
-        lanes, stores = self._fleet.lanes[Role.TARGET], self._fleet.open_stores[Role.TARGET]
+        lanes = self._fleet.lanes[Role.TARGET]
+        stores = self._fleet.open_stores[Role.TARGET]
         active = [each for store in stores for each in store.requests]
         if len(active) < sum(lane.limits.batch_rows for lane in lanes):
             return True
         active.append(request)
-        ledger, pages = lanes[0].ledger, sum(lane.limits.pages for lane in lanes)
+        ledger = lanes[0].ledger
+        pages = sum(lane.limits.pages for lane in lanes)
         most_pages = sum([each.max_length for each in active]) // PAGE_TOKENS + len(active)
         if most_pages <= pages and not ledger.lead_pages:
             return True
@@ -205,7 +214,8 @@ class Admission:
             kv.store = store
             if pages:
                 store.pages.share(pages)
-                kv.pages, kv.valid = pages, len(pages) * PAGE_TOKENS
+                kv.pages = pages
+                kv.valid = len(pages) * PAGE_TOKENS
             if store.is_recurrent:
                 recurrent.plan_marks(request, store)
         target_store = next(store for store in found if store.role is Role.TARGET)

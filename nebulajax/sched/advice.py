@@ -11,7 +11,9 @@ _WORTH_A_MOVE = 1.05
 
 def advise(speculation: Speculation, requests: int, target_devices: int) -> dict[str, Any] | None:
     """The best split that is one target worker away, at the load and the costs observed now."""
-    settings, pools, lanes = speculation.settings, speculation.pools, speculation.fleet.lanes
+    settings = speculation.settings
+    pools = speculation.pools
+    lanes = speculation.fleet.lanes
     if not (requests and all(lanes.values())) or pools.in_turns:
         return None
 

@@ -38,7 +38,8 @@ class _Group:
 
 class Cohorts:
     def __init__(self, fleet: Fleet, residency: Residency) -> None:
-        self._fleet, self._residency = fleet, residency
+        self._fleet = fleet
+        self._residency = residency
         self._groups = [
             _Group({lane.role: lane.worker for lane in lanes})
             for lanes in zip(*filter(None, fleet.lanes.values()), strict=True)

@@ -25,7 +25,8 @@ class Fleet:
             self.workers.append(Worker(len(self.workers)))
         worker = self.workers[index]
         assert not worker.is_open and not any(worker.banks)
-        worker.lanes, worker.is_open = {}, True
+        worker.lanes = {}
+        worker.is_open = True
         for role, spec in lanes.items():
             # F.2: any one request must fit any worker.
             assert pages_for(spec.limits.context) <= min(spec.limits.pages, spec.store.pages)
@@ -34,7 +35,8 @@ class Fleet:
                 store = self.stores[spec.store.host, role] = Store(role, spec.store)
             lane = worker.lanes[role] = Lane(worker, store, spec)
             if role is Role.DRAFT:
-                self.catch_up, self.lag = spec.limits.catch_up, spec.limits.lag
+                self.catch_up = spec.limits.catch_up
+                self.lag = spec.limits.lag
             if not store.lanes:
                 self.open_stores[role].append(store)
             store.lanes.append(lane)

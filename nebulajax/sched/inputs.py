@@ -29,10 +29,13 @@ def inputs_for(batch: Batch, speculation: Speculation, draft_context: int) -> li
 
 
 def _to_draft(rows: list[Row], speculation: Speculation, context: int) -> list[RowInput]:
-    inputs, role, floors = [], Role.DRAFT, speculation.floors(rows)
+    inputs = []
+    role = Role.DRAFT
+    floors = speculation.floors(rows)
     for row, floor in zip(rows, floors, strict=True):
         request = row.request
-        tokens, start = request.tokens, request.kv[role].valid
+        tokens = request.tokens
+        start = request.kv[role].valid
         # The round was opened before the last verdict, which may have left less room.
         depth = min(request.depth, request.max_length - 1 - len(tokens), context + 1 - len(tokens))
         if depth <= 0 or request.is_masked:
@@ -43,12 +46,15 @@ def _to_draft(rows: list[Row], speculation: Speculation, context: int) -> list[R
 
 
 def _to_verify(rows: list[Row]) -> list[RowInput]:
-    inputs, role = [], Role.TARGET
+    inputs = []
+    role = Role.TARGET
     for row in rows:
         if (request := row.request).is_masked:
             inputs.append(_MASKED)
             continue
-        tokens, start, guess = request.tokens, request.kv[role].valid, request.guess
+        tokens = request.tokens
+        start = request.kv[role].valid
+        guess = request.guess
         if guess.proposals is not guess.draft:
             request.kv[Role.DRAFT].roll_back(len(tokens) + agreement(guess.draft, guess.proposals))
         fed = tokens[start:] + guess.proposals
@@ -59,7 +65,8 @@ def _to_verify(rows: list[Row]) -> list[RowInput]:
 def _to_prefill(row: Row, role: Role) -> RowInput:
     if (request := row.request).is_masked:
         return _MASKED
-    start, tokens = request.kv[role].valid, request.tokens
+    start = request.kv[role].valid
+    tokens = request.tokens
     first_token = role is Role.TARGET and row.reach == len(tokens)
     return RowInput(start, tokens[start : row.reach], int(first_token), request.sampling)
 
@@ -70,14 +77,16 @@ def _for_head(row: Row, given: RowInput) -> RowInput:
         return given
     tokens = row.request.tokens
     end = min(given.start + len(given.tokens), len(tokens) - 1)
-    start, pages = min(given.start, end - 1), row.request.kv[Role.TARGET].pages
+    start = min(given.start, end - 1)
+    pages = row.request.kv[Role.TARGET].pages
     changes = {"start": start, "tokens": tokens[start + 1 : end + 1], "source_pages": pages}
     return msgspec.structs.replace(given, **changes)
 
 
 def _with_extras(given: RowInput, request: Request, role: Role) -> RowInput:
     """Adds the request's own tokens, where its options need them."""
-    extras, start = given.sampling.extras, given.start
+    extras = given.sampling.extras
+    start = given.start
     assert extras is not None
     is_target = role is Role.TARGET
     needs_history = given.samples and (

@@ -24,7 +24,8 @@ class Ledger(Generic[RequestT]):
 
     def __init__(self, pages: int, lead_pages: int = 0, lead_capacity: int = 0) -> None:
         self.lead_pages = lead_pages
-        self.leading, self.pages = PageAllocator(lead_capacity), PageAllocator(pages, lead_capacity)
+        self.leading = PageAllocator(lead_capacity)
+        self.pages = PageAllocator(pages, lead_capacity)
         self._unpinned_pages = self._unpinned_leading = 0  # The first includes the second.
         self._current: dict[Copy[RequestT], None] = {}  # In the order that they came here.
         self._behind: dict[Copy[RequestT], None] = {}  # Their requests have moved on.
@@ -45,7 +46,8 @@ class Ledger(Generic[RequestT]):
 
     def missing(self, copy: Copy[RequestT], pages: int) -> tuple[int, int]:
         """As `split`, of what a copy lacks to have so many."""
-        held, wanted = self.split(len(copy.pages)), self.split(max(pages, len(copy.pages)))
+        held = self.split(len(copy.pages))
+        wanted = self.split(max(pages, len(copy.pages)))
         return wanted[0] - held[0], wanted[1] - held[1]
 
     def _count_unpinned(self, copies: list[Copy[RequestT]], sign: int) -> None:

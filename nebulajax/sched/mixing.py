@@ -29,7 +29,8 @@ def largest_chunk(most: int, fits: Callable[[int], bool]) -> int:
 
 class Mixing:
     def __init__(self, speculation: Speculation) -> None:
-        self._speculation, self._settings = speculation, speculation.settings
+        self._speculation = speculation
+        self._settings = speculation.settings
         self._passed_over: set[Lane] = set()  # The oldest prefill there could not ride.
 
     def takes_a_job(self, now: int, lane: Lane) -> bool:
@@ -42,7 +43,8 @@ class Mixing:
 
     def riders(self, lane: Lane, rows: list[Row]) -> list[Row]:
         """For a verify job that is about to be frozen."""
-        latest, limits = lane.worker.latest, lane.limits
+        latest = lane.worker.latest
+        limits = lane.limits
         if latest and latest.job is Job.PREFILL and latest.lane is lane:
             self._passed_over.discard(lane)
             return []  # These streams have waited for a chunk already.
@@ -51,7 +53,8 @@ class Mixing:
             return []
         self._size_chunks(lane, len(rows), riding_with=len(rows) * (self._speculation.depth + 1))
         in_a_job = max(limits.prefill_tokens, limits.batch_rows * (limits.depth + 1))
-        room, fit = in_a_job - len(rows) * (limits.depth + 1), Fit(lane)
+        room = in_a_job - len(rows) * (limits.depth + 1)
+        fit = Fit(lane)
         for row in rows:
             fit.add(row, need_of(row.request, lane, Job.VERIFY))
         is_cramped = False
@@ -96,7 +99,8 @@ class Mixing:
 
 def _streams(lane: Lane) -> list[Request]:
     oldest = itertools.islice(lane.store.requests, _OLDEST_BATCHES * lane.limits.batch_rows)
-    first, last = Phase.BETWEEN_ROUNDS, Phase.SEATED
+    first = Phase.BETWEEN_ROUNDS
+    last = Phase.SEATED
     return [
         each for each in oldest if first <= each.phase <= last and not each.kv[lane.role].prefilling
     ]

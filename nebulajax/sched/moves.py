@@ -29,8 +29,10 @@ class _Copying(NamedTuple):
 
 class Mover:
     def __init__(self, speculation: Speculation, admission: Admission, counters: Counters) -> None:
-        self._fleet, self._speculation = speculation.fleet, speculation
-        self._admission, self._counters = admission, counters
+        self._fleet = speculation.fleet
+        self._speculation = speculation
+        self._admission = admission
+        self._counters = counters
         self._byte_ns = 1 / speculation.settings.network_bytes_per_ns
         self._ids = itertools.count()
         self.copying: dict[int, _Copying] = {}
@@ -73,11 +75,14 @@ class Mover:
     def start(self, request: Request, role: Role) -> Move | None:
         """For a request that no batch refers to. With no `Move`, its KV is left to recompute."""
         kv = request.kv[role]
-        source, destination, count = kv.store, kv.destination, pages_for(kv.valid)
+        source = kv.store
+        destination = kv.destination
+        count = pages_for(kv.valid)
         if source and destination and not source.is_lost and 0 < count <= destination.pages.free:
             copy_ns, recompute_ns = self._costs_ns(kv.valid, destination)
             if copy_ns < recompute_ns:
-                number, pages = next(self._ids), destination.pages.take(count)
+                number = next(self._ids)
+                pages = destination.pages.take(count)
                 self.copying[number] = _Copying(request, source, destination, pages)
                 self._awaited[request] = number
                 return Move(number, role, source.host, kv.pages[:count], destination.host, pages)
@@ -97,7 +102,9 @@ class Mover:
             kv = request.kv[source.role]
             valid = kv.valid
             self._admission.release(request, source.role)
-            kv.store, kv.pages, kv.valid = destination, pages, valid
+            kv.store = destination
+            kv.pages = pages
+            kv.valid = valid
             self._counters.moves_copied += 1
             return
         destination.pages.release(pages)
@@ -126,7 +133,9 @@ class Mover:
 
     def _round_ns(self, store: Store, more: int) -> float:
         """How long its workers take to serve each of its requests once."""
-        lanes, depth, job = store.lanes, self._speculation.depth, STAGES[store.role]
+        lanes = store.lanes
+        depth = self._speculation.depth
+        job = STAGES[store.role]
         each = (len(store.requests) + more) / len(lanes)
         total_ns = 0.0
         for lane in lanes:

@@ -111,7 +111,8 @@ class ModelProfile(_Table, frozen=True, kw_only=True):
     def _between(self, job: Job, tokens: float) -> tuple[Point, Point, float]:
         curve = self.prefill if job is Job.PREFILL else self.decode
         at = bisect.bisect_left(curve, tokens, 1, len(curve) - 1, key=_TOKENS)
-        before, after = curve[at - 1], curve[at]
+        before = curve[at - 1]
+        after = curve[at]
         return before, after, max(tokens - before.tokens, 0) / (after.tokens - before.tokens)
 
 

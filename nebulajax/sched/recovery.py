@@ -22,20 +22,25 @@ class Recovery:
     def __init__(
         self, fleet: Fleet, admission: Admission, requests: Requests, mover: Mover
     ) -> None:
-        self._fleet, self._admission, self._requests, self.mover = fleet, admission, requests, mover
+        self._fleet = fleet
+        self._admission = admission
+        self._requests = requests
+        self.mover = mover
         self.suspended: dict[Request, None] = {}
         self._next_balance_ns = 0
         self._has_masked = False
 
     def abandon(self, batch: Batch, *, is_to_blame: bool) -> list[Emit]:
         """For a lost worker's batch. What it wrote to the store, if anything, does not count."""
-        role, emits = batch.lane.role, []
+        role = batch.lane.role
+        emits = []
         for row in batch.rows:
             self._suspend(row.request)
         for row, given in zip(batch.rows, batch.inputs, strict=False):
             if not given.tokens:
                 continue
-            request, kv = row.request, row.request.kv[role]
+            request = row.request
+            kv = row.request.kv[role]
             kv.roll_back(given.start)
             kv.strikes += is_to_blame
             is_proved = is_to_blame and len(batch.rows) == 1 and kv.strikes > SUSPECT_STRIKES
@@ -63,7 +68,8 @@ class Recovery:
             if is_general:
                 self._suspend(request)
             for role, kv in request.kv.items():
-                store, others = kv.destination, self._fleet.open_stores[role]
+                store = kv.destination
+                others = self._fleet.open_stores[role]
                 if not (store and store.lanes):
                     kept = kv.store if kv.store and not kv.store.is_lost else None
                     request.direct(role, min(others, key=lambda each: each.load, default=kept))
@@ -81,7 +87,8 @@ class Recovery:
                 del self.suspended[request]
             elif not request.batches and not self.mover.awaits_copy(request):
                 moves += self._resume(request, now)
-        has_masked, self._has_masked = self._has_masked, False
+        has_masked = self._has_masked
+        self._has_masked = False
         return moves, has_masked
 
     def _balance(self) -> None:
@@ -95,7 +102,8 @@ class Recovery:
     def _suspend(self, request: Request) -> None:
         if not request.is_masked:
             self._requests.suspend(request)
-            self.suspended[request], self._has_masked = None, True
+            self.suspended[request] = None
+            self._has_masked = True
 
     def _resume(self, request: Request, now: int) -> list[Move]:
         for role, kv in request.kv.items():

@@ -67,7 +67,9 @@ def is_far_behind(request: Request) -> bool:
 def with_state(batch: Batch, row: Row, given: RowInput) -> RowInput:
     if not given.tokens:
         return given
-    request, store, start = row.request, batch.lane.store, given.start
+    request = row.request
+    store = batch.lane.store
+    start = given.start
     kv = request.kv[store.role]
     if row.copy.is_stale and start:
         if snapshot := latest_snapshot(request, store, start):
@@ -75,7 +77,8 @@ def with_state(batch: Batch, row: Row, given: RowInput) -> RowInput:
             batch.loads.append(snapshot)
         slot, position = (snapshot.slot, snapshot.position) if snapshot else (None, 0)
         given = replace(given, replay=Replay(slot, request.tokens[position:start]))
-    row.copy.is_stale, is_marked = False, start in kv.marks
+    row.copy.is_stale = False
+    is_marked = start in kv.marks
     kv.marks = tuple(each for each in kv.marks if each > start)
     if (is_marked or start >= kv.saved_at + _EVERY_TOKENS) and len(batch.saves) < MOST_SAVES:
         kv.saved_at = start

@@ -27,9 +27,13 @@ class Requests:
         self, admission: Admission, seating: Seating, speculation: Speculation, counters: Counters
     ) -> None:
         self.seating = seating
-        self._admission, self._residency, self._counters = admission, admission.residency, counters
-        self._speculation, self._shared_cores = speculation, speculation.settings.shared_cores
-        self._fleet, self.draft_context = speculation.fleet, speculation.fleet.draft_context()
+        self._admission = admission
+        self._residency = admission.residency
+        self._counters = counters
+        self._speculation = speculation
+        self._shared_cores = speculation.settings.shared_cores
+        self._fleet = speculation.fleet
+        self.draft_context = speculation.fleet.draft_context()
         self._interrupted = False
         self._arrivals = itertools.count()
         self._starved: dict[Request, None] = {}  # They need a host page to go on.
@@ -67,7 +71,8 @@ class Requests:
             self._share_host_pages(now)
         else:
             self._speculation.adapt(len(self._admission.active))
-        interrupted, self._interrupted = self._interrupted, False
+        interrupted = self._interrupted
+        self._interrupted = False
         return interrupted
 
     def _share_host_pages(self, now: int) -> None:
@@ -112,15 +117,15 @@ class Requests:
 
     def _open_next_rounds(self, requests: list[Request], batch: Batch, now: int) -> None:
         """Most have pages for another round like their last, and open it together."""
-        depth, steady = self._speculation.cap, []
-        ahead, role = (
-            max(depth, self._speculation.lookup_depth),
-            Role.DRAFT if depth else Role.TARGET,
-        )
+        depth = self._speculation.cap
+        steady = []
+        ahead = max(depth, self._speculation.lookup_depth)
+        role = Role.DRAFT if depth else Role.TARGET
         is_usual = not (self._speculation.wants_scout or batch.lane.limits.seats)
         context = self.draft_context if depth else batch.lane.limits.context
         for request in requests:
-            request.verifying, guess = batch, request.guess
+            request.verifying = batch
+            guess = request.guess
             length = len(request.tokens) + len(guess.proposals) + 1
             reach = length + ahead
             has_room = reach <= request.reserved and reach < request.max_length and reach < context
@@ -140,7 +145,8 @@ class Requests:
         self._residency.enter(steady, role, STAGES[role], now, batch)
 
     def job_retired(self, batch: Batch, now: int) -> None:
-        role, admission = batch.lane.role, self._admission
+        role = batch.lane.role
+        admission = self._admission
         for row in batch.prefilling:
             if not (request := row.request).is_masked:  # It is not all valid if it was postponed.
                 admission.publish(request, role, min(row.reach, request.kv[role].valid))
@@ -181,14 +187,17 @@ class Requests:
 
     def resume(self, request: Request, now: int) -> None:
         """From its committed tokens, and the KV that is in its stores."""
-        target, length = request.kv[Role.TARGET], len(request.tokens)
+        target = request.kv[Role.TARGET]
+        length = len(request.tokens)
         can_go_on = target.store and not recurrent.is_far_behind(request)
         if not (can_go_on and self._admission.reserve(request, self.lengths(request, length))):
             return self._preempt(request)
         request.enter(request.starts_in if target.valid == length - 1 else Phase.PREFILLING)
         del request.prompt_scored[target.valid :]
         request.guess.end_round()
-        request.verifying, request.reserved, request.resumed_ns = None, 0, now
+        request.verifying = None
+        request.reserved = 0
+        request.resumed_ns = now
         return self.advance(request, now)
 
     def _mask(self, request: Request, phase: Phase) -> None:
@@ -208,7 +217,8 @@ class Requests:
         length = len(request.tokens)
         if request.verifying or is_prefilling:
             length += len(request.guess.proposals) + 1
-        depth, request.awaits_seat = self.depth_for(request), False
+        depth = self.depth_for(request)
+        request.awaits_seat = False
         draft = request.kv[Role.DRAFT]
         draft_behind = depth > 0 and (
             draft.prefilling or length - draft.valid > self._fleet.catch_up
@@ -279,7 +289,8 @@ class Requests:
     def begin(self, request: Request, tokens: list[int], scored: list[Scored], now: int) -> Emit:
         """Commits the token that ends its prefill."""
         request.enter(Phase.BETWEEN_ROUNDS)
-        prompt_scored, request.prompt_scored = request.prompt_scored, []
+        prompt_scored = request.prompt_scored
+        request.prompt_scored = []
         return replace(self.commit(request, tokens, scored, now), prompt_scored=prompt_scored)
 
     def commit(
@@ -288,9 +299,11 @@ class Requests:
         reason = None
         if not request.stop_token_ids.isdisjoint(tokens):
             last = next(at for at, token in enumerate(tokens) if token in request.stop_token_ids)
-            tokens, reason = tokens[: last + 1], "stop"
+            tokens = tokens[: last + 1]
+            reason = "stop"
         elif tokens[-1] == messages.NOT_FINITE:
-            tokens, reason = tokens[:-1], "error"
+            tokens = tokens[:-1]
+            reason = "error"
         request.tokens += tokens
         request.committed_ns = now
         self._counters.generated_tokens += len(tokens)

@@ -19,7 +19,8 @@ class Residency:
     ) -> None:
         for request in requests:
             kv = request.kv[role]
-            home, store = kv.assigned or (kv.current if self.keeps_kv else None), kv.store
+            home = kv.assigned or (kv.current if self.keeps_kv else None)
+            store = kv.store
             assert store is not None
             kv.waitlist = (home.waitlists if home and home.worker.is_open else store.waitlists)[job]
             kv.waitlist.add(request, now, after)
@@ -27,7 +28,8 @@ class Residency:
 
     def leave(self, request: Request, role: Role) -> tuple[int, Batch | None]:
         kv = request.kv[role]
-        waitlist, kv.waitlist = kv.waitlist, None
+        waitlist = kv.waitlist
+        kv.waitlist = None
         assert waitlist is not None and kv.store is not None
         kv.store.waiting[waitlist.job] -= 1
         return waitlist.remove(request)
@@ -48,7 +50,9 @@ class Residency:
 
     def reserve(self, batch: Batch) -> None:
         """Takes the rows out of their waitlists, and gives each its device pages."""
-        lane, role, rows = batch.lane, batch.lane.role, batch.rows
+        lane = batch.lane
+        role = batch.lane.role
+        rows = batch.rows
         for row in rows:
             self.leave(request := row.request, role)
             kv = request.kv[role]
@@ -103,7 +107,8 @@ class Residency:
         kv.current = None
 
     def _evict(self, lane: Lane, copy: Copy) -> None:
-        request, kv = copy.request, copy.request.kv[lane.role]
+        request = copy.request
+        kv = copy.request.kv[lane.role]
         lane.ledger.drop(kv.copies.pop(lane))
         if kv.current is lane:
             kv.current = None

@@ -11,7 +11,9 @@ from nebulajax.sched.state import Batch, Request
 
 class Results:
     def __init__(self, requests: Requests, speculation: Speculation, counters: Counters) -> None:
-        self._requests, self._speculation, self._counters = requests, speculation, counters
+        self._requests = requests
+        self._speculation = speculation
+        self._counters = counters
 
     def hear(self, now: int, batch: Batch, report: Finished) -> list[Emit]:
         failed = [(batch.rows[at].request, error) for at, error in report.failures.items()]
@@ -31,20 +33,29 @@ class Results:
         for index, row in enumerate(batch.rows):
             if (request := row.request).is_masked:
                 continue
-            given, draft = batch.inputs[index], report.tokens[index]
-            request.guess.draft, request.guess.confidences = draft, report.confidences[index]
+            given = batch.inputs[index]
+            draft = report.tokens[index]
+            request.guess.draft = draft
+            request.guess.confidences = report.confidences[index]
             if given.tokens:
                 request.kv[role].valid = row.copy.valid = given.end(batch.job)
 
     def _verified(self, now: int, batch: Batch, report: Finished) -> list[Emit]:
         """Commits the proposals that the target chose too, and then its own next token."""
-        requests, emits, proposed, accepted = self._requests, [], [], []
-        draft, target, between_rounds = Role.DRAFT, Role.TARGET, Phase.BETWEEN_ROUNDS
+        requests = self._requests
+        emits = []
+        proposed = []
+        accepted = []
+        draft = Role.DRAFT
+        target = Role.TARGET
+        between_rounds = Phase.BETWEEN_ROUNDS
         learns = self._speculation.learns_from_each
         for index, row in enumerate(batch.decoding):
             if (request := row.request).is_masked:
                 continue
-            guess, chosen, request.verifying = request.guess, report.tokens[index], None
+            guess = request.guess
+            chosen = report.tokens[index]
+            request.verifying = None
             if chosen:
                 kept = agreement(guess.proposals, chosen[:-1])  # It may not have judged them all.
                 proposed.append(len(guess.proposals))
@@ -66,8 +77,12 @@ class Results:
         return emits
 
     def _prefilled(self, now: int, batch: Batch, report: Finished, index: int) -> list[Emit]:
-        row, given, chosen = batch.rows[index], batch.inputs[index], report.tokens[index]
-        request, scored, emits = row.request, report.scored.get(index, []), []
+        row = batch.rows[index]
+        given = batch.inputs[index]
+        chosen = report.tokens[index]
+        request = row.request
+        scored = report.scored.get(index, [])
+        emits = []
         kv = request.kv[batch.lane.role]
         kv.prefilling = False
         if given.tokens:

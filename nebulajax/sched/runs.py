@@ -21,7 +21,8 @@ def round_jobs(
     proposed: list[int], context: int, prefilled: Mapping[Role, int]
 ) -> list[tuple[Role, int, Workload]]:
     """What a round is made of, each with its rows."""
-    rows, jobs = len(proposed), []
+    rows = len(proposed)
+    jobs = []
     if tokens := prefilled.get(Role.DRAFT):
         jobs.append((Role.DRAFT, 0, Workload(Job.PREFILL, tokens, 1, 0)))
     if drafted := rows - proposed.count(0):
@@ -35,8 +36,10 @@ def round_jobs(
 
 class Runs:
     def __init__(self, requests: Requests, speculation: Speculation, counters: Counters) -> None:
-        self._requests, self._seating = requests, requests.seating
-        self._speculation, self._counters = speculation, counters
+        self._requests = requests
+        self._seating = requests.seating
+        self._speculation = speculation
+        self._counters = counters
         self.records_all = False  # Else only the rounds that the costs learn from.
 
     def hear(self, now: int, report: SeatReport) -> list[Action]:
@@ -71,7 +74,10 @@ class Runs:
         return list(map(self._seating.send, runs))
 
     def _commit(self, now: int, run: SeatRun, columns: Columns) -> list[Emit]:
-        seats, ended, emits, generated = run.seats, set(columns.ended), [], 0
+        seats = run.seats
+        ended = set(columns.ended)
+        emits = []
+        generated = 0
         for number, tokens in zip(columns.seats, columns.tokens, strict=True):
             seat = seats[number]
             if (request := seat.request).is_masked:
@@ -91,7 +97,8 @@ class Runs:
         return emits
 
     def _tend(self, seat: Seat) -> None:
-        request, seat.tend_at = seat.request, seat.grant_at
+        request = seat.request
+        seat.tend_at = seat.grant_at
         request.prefills_seated = False
         if len(request.tokens) >= seat.grant_at:
             most = self._requests.lengths(request, request.max_length)
@@ -107,7 +114,9 @@ class Runs:
         lanes = run.worker.lanes
         jobs = round_jobs(report.columns.proposed, report.context, report.prefilled)
         predicted = [lanes[role].cost.job_ns(workload) + 1 for role, _, workload in jobs]
-        elapsed_ns, at_ns, records = report.finished_ns - report.started_ns, report.started_ns, []
+        elapsed_ns = report.finished_ns - report.started_ns
+        at_ns = report.started_ns
+        records = []
         surprise = (elapsed_ns + 1) / sum(predicted)
         for (role, rows, workload), own in zip(jobs, predicted, strict=True):
             own_ns, device_ns = (
@@ -120,7 +129,8 @@ class Runs:
             records.append(
                 JobRecord(run.worker.index, role, rows, workload, stamps, 0, run.written_bytes)
             )
-            at_ns, run.written_bytes = at_ns + own_ns, 0
+            at_ns = at_ns + own_ns
+            run.written_bytes = 0
         return records
 
     def _review(self, run: SeatRun, report: Ran) -> None:
@@ -141,7 +151,8 @@ class Runs:
 
     def _size_chunks(self, run: SeatRun, report: Ran) -> None:
         """The largest that keeps a round like this one within bounds."""
-        lanes, proposed = run.worker.lanes, report.columns.proposed
+        lanes = run.worker.lanes
+        proposed = report.columns.proposed
 
         def round_ns(chunk: int) -> int:
             prefilled = dict.fromkeys(lanes if run.depth else [Role.TARGET], chunk)
@@ -153,13 +164,16 @@ class Runs:
         longest_ns = (1 + sum(ADDED_ROUNDS.values())) * round_ns(0)
         size = largest_chunk(run.target.limits.prefill_tokens, lambda n: round_ns(n) <= longest_ns)
         if size != run.chunk_tokens:
-            run.chunk_tokens, self._seating.changed[run] = size, None
+            run.chunk_tokens = size
+            self._seating.changed[run] = None
 
     def _steer(self, run: SeatRun) -> None:
         depth = self._speculation.cap or min(run.scouting, 1)
         floors = self._speculation.floor, 0.0 if run.scouting else run.worth_verifying
         if depth != run.depth or math.dist(floors, run.floors) > _FLOOR_MARGIN:
-            run.depth, run.floors, self._seating.changed[run] = depth, floors, None
+            run.depth = depth
+            run.floors = floors
+            self._seating.changed[run] = None
             for seat in () if depth else run.seats.values():
                 seat.is_drafted = False
 

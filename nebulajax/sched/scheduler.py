@@ -47,7 +47,8 @@ _AVAILABLE_NS = operator.attrgetter("available_ns")
 
 class Scheduler:
     def __init__(self, settings: Settings) -> None:
-        self.counters, self.fleet = Counters(), Fleet(settings)
+        self.counters = Counters()
+        self.fleet = Fleet(settings)
         self.workers = self.fleet.workers
         self.residency = Residency(keeps_kv=settings.keeps_kv)
         self.speculation = Speculation(settings, self.fleet)
@@ -87,7 +88,8 @@ class Scheduler:
         for worker in sorted(self._to_plan, key=_AVAILABLE_NS):
             self._plan(now, worker)
         sends: list[Action] = []
-        batches, self._to_progress = self._to_progress, {}
+        batches = self._to_progress
+        self._to_progress = {}
         for batch in batches:
             if batch.id in self._batches:  # Not lost.
                 sends += self._progress(batch)
@@ -164,7 +166,8 @@ class Scheduler:
         self.recovery.abandon_seats(worker, now, may_blame=may_blame)
         for batch in batches:
             self._release(now, batch, is_written=False)
-        worker.latest, worker.is_draining = None, False
+        worker.latest = None
+        worker.is_draining = False
         self._close(worker)
         return emits
 
@@ -207,12 +210,14 @@ class Scheduler:
 
     def _freeze(self, lane: Lane, job: Job, decision: Decision) -> None:
         """Algorithm 1, line 9: reserves the rows, a bank and its pages."""
-        worker, bank = lane.worker, lane.worker.banks.index(None)
+        worker = lane.worker
+        bank = lane.worker.banks.index(None)
         decoding, prefilling = ([], decision.rows) if job is Job.PREFILL else (decision.rows, [])
         if job is Job.VERIFY and self._mixing:
             prefilling = self._mixing.riders(lane, decoding)
         batch = Batch(next(self._batch_ids), job, lane, bank, decoding, prefilling)
-        batch.end_ns, worker.asleep_until_ns = decision.end_ns, 0
+        batch.end_ns = decision.end_ns
+        worker.asleep_until_ns = 0
         worker.banks[bank] = worker.latest = self._batches[batch.id] = batch
         del self._to_plan[worker]
         self._to_progress[batch] = None
@@ -222,7 +227,9 @@ class Scheduler:
 
     def _progress(self, batch: Batch) -> list[Send]:
         """The progress path: sends a frozen batch's layout, then its input, as each is ready."""
-        lane, sends, keeps_kv = batch.lane, [], self.residency.keeps_kv
+        lane = batch.lane
+        sends = []
+        keeps_kv = self.residency.keeps_kv
         if batch.state is BatchState.FROZEN:
             for row in batch.rows:
                 writer = row.request.kv[lane.role].writer
@@ -248,9 +255,12 @@ class Scheduler:
         return sends
 
     def _lay_out(self, batch: Batch) -> list[messages.RowLayout]:
-        role, keeps_kv, layouts = batch.lane.role, self.residency.keeps_kv, []
+        role = batch.lane.role
+        keeps_kv = self.residency.keeps_kv
+        layouts = []
         for row in batch.rows:
-            kv, copy = row.request.kv[role], row.copy
+            kv = row.request.kv[role]
+            copy = row.copy
             start = end = copy.valid if keeps_kv else 0
             if not row.request.is_masked:
                 end = copy.valid = kv.valid
@@ -260,7 +270,8 @@ class Scheduler:
         return layouts
 
     def _feed(self, batch: Batch) -> None:
-        batch.state, lane = BatchState.FED, batch.lane
+        batch.state = BatchState.FED
+        lane = batch.lane
         batch.inputs = inputs_for(batch, self.speculation, self.requests.draft_context)
         if lane.store.is_recurrent:
             pairs = zip(batch.rows, batch.inputs, strict=True)
@@ -271,10 +282,13 @@ class Scheduler:
                 kv = row.request.kv[lane.role]
                 if kv.last_run is not lane and kv.last_run:
                     self.counters.migrations += 1
-                kv.version, kv.writer, kv.last_run = batch.id, batch, lane
+                kv.version = batch.id
+                kv.writer = batch
+                kv.last_run = lane
 
     def _started(self, now: int, batch: Batch, report: messages.Started) -> None:
-        cost, worker = batch.lane.cost, batch.lane.worker
+        cost = batch.lane.cost
+        worker = batch.lane.worker
         cost.restore.observe(report.restored)
         batch.restored_bytes = report.restored.nbytes
         self.counters.h2d_bytes += batch.restored_bytes
@@ -287,7 +301,8 @@ class Scheduler:
         self._offer(worker)
 
     def _finished(self, now: int, batch: Batch, report: messages.Finished) -> list[Emit]:
-        batch.state, batch.end_ns = BatchState.FINISHED, now
+        batch.state = BatchState.FINISHED
+        batch.end_ns = now
         if batch.job is Job.DRAFT:
             batch.inputs = messages.as_drafted(batch.inputs, report.tokens)
             batch.workload = Workload.of(batch.job, batch.inputs)

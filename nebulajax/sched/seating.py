@@ -35,7 +35,9 @@ class Seat:
 
 class SeatRun:
     def __init__(self, number: int, worker: Worker) -> None:
-        self.number, self.worker, self.heard = number, worker, 0
+        self.number = number
+        self.worker = worker
+        self.heard = 0
         self.target = worker.lanes[Role.TARGET]
         self.seats: dict[int, Seat] = {}
         self.free = list(reversed(range(self.target.limits.seats)))
@@ -43,8 +45,10 @@ class SeatRun:
         self.joins: list[Join] = []
         self.grants: list[Grant] = []
         self.leaves: list[Leave] = []
-        self.depth, self.chunk_tokens = 0, self.target.limits.prefill_tokens
-        self.floors, self.worth_verifying = (0.0, 0.0), 0.0
+        self.depth = 0
+        self.chunk_tokens = self.target.limits.prefill_tokens
+        self.floors = (0.0, 0.0)
+        self.worth_verifying = 0.0
         self.scouting = self.rounds = self.written_bytes = self.unlearned_ns = 0
         self.guest: Request | None = None  # The latest that could have no seat.
 
@@ -58,7 +62,9 @@ def needs_the_host(request: Request) -> bool:
 class Seating:
     def __init__(self, admission: Admission, numbers: Iterator[int]) -> None:
         """`numbers` are the batch ids."""
-        self._admission, self._residency, self._numbers = admission, admission.residency, numbers
+        self._admission = admission
+        self._residency = admission.residency
+        self._numbers = numbers
         self.runs: dict[int, SeatRun] = {}
         self.seats: dict[Request, Seat] = {}
         self.changed: dict[SeatRun, None] = {}
@@ -107,7 +113,8 @@ class Seating:
             request.kv[role].copies[lane].is_stale = False
         valid = {role: request.kv[role].valid for role in lanes}
         rings = {role: lane.limits.ring_pages * PAGE_TOKENS for role, lane in lanes.items()}
-        seat.awaited, seat.tend_at = self._admission.awaited_tokens(request), 0
+        seat.awaited = self._admission.awaited_tokens(request)
+        seat.tend_at = 0
         draft = lanes.get(Role.DRAFT, run.target).limits
         unread = max(len(request.tokens) - min(valid.values()), draft.catch_up)
         join = Join(
@@ -126,14 +133,18 @@ class Seating:
         request.prefills_seated = True
         self.note_saved(seat)
         run.seats[run.free.pop()] = self.seats[request] = seat
-        run.staying, request.batches = run.staying + 1, request.batches + 1
+        run.staying = run.staying + 1
+        request.batches = request.batches + 1
         if drafts:
-            run.scouting, request.guess.scouting = max(run.scouting, request.guess.scouting), 0
+            run.scouting = max(run.scouting, request.guess.scouting)
+            request.guess.scouting = 0
         return True
 
     def grant(self, seat: Seat, most: Mapping[Role, int]) -> bool:
         """Pages for many rounds, or else for one. No model needs them for over `most` tokens."""
-        request, run, width = seat.request, seat.run, seat.run.target.limits.depth + 1
+        request = seat.request
+        run = seat.run
+        width = seat.run.target.limits.depth + 1
         for ahead in (_AHEAD_TOKENS, width):
             reach = min(len(request.tokens) + ahead, request.max_length)
             lengths = {role: min(reach, longest) for role, longest in most.items()}
@@ -143,7 +154,8 @@ class Seating:
             return False
         pages = {}
         for role, lane in seat.lanes.items():
-            kv, start = request.kv[role], seat.granted[role]
+            kv = request.kv[role]
+            start = seat.granted[role]
             end = seat.granted[role] = min(len(kv.pages), len(kv.copies[lane].pages))
             pages[role] = Pages(kv.pages[start:end], kv.copies[lane].pages[start:end])
         seat.ceiling = max(
@@ -167,7 +179,8 @@ class Seating:
     def vacate(self, request: Request, *, goes_on: bool = True) -> None:
         """Its rounds count until the worker says that it has left."""
         if (seat := self.seats.get(request)) and not seat.is_leaving:
-            seat.is_leaving, seat.grant_at = True, request.max_length
+            seat.is_leaving = True
+            seat.grant_at = request.max_length
             seat.run.staying -= 1
             seat.run.leaves.append(Leave(seat.number, goes_on))
             self.changed[seat.run] = None
@@ -188,7 +201,9 @@ class Seating:
 
     def send(self, run: SeatRun) -> Send:
         lists = run.joins, run.grants, run.leaves
-        run.joins, run.grants, run.leaves = [], [], []
+        run.joins = []
+        run.grants = []
+        run.leaves = []
         chunks = run.target.limits.prefill_tokens, run.chunk_tokens
         changes = Changes(next(self._numbers), run.number, *lists, run.depth, run.floors, chunks)
         return Send(run.worker.index, changes)

@@ -40,15 +40,21 @@ _UNKNOWN = Guess()
 
 class Speculation:
     def __init__(self, settings: Settings, fleet: Fleet) -> None:
-        self.settings, self.fleet = settings, fleet
-        self._is_auto, self.most = settings.auto_depth, fleet.lanes[Role.TARGET][0].limits.depth
+        self.settings = settings
+        self.fleet = fleet
+        self._is_auto = settings.auto_depth
+        self.most = fleet.lanes[Role.TARGET][0].limits.depth
         self.lookup_depth = self.most if settings.lookup else 0
         self.learns_from_each = self._is_auto or settings.lookup  # Else totals will do.
         self.depth = self.cap = 0
-        self._drafts, self._lookups = DraftAcceptance(), LookupAcceptance()
-        self._requests, self.context, self._idle_ns = 0, 0, 0.0
+        self._drafts = DraftAcceptance()
+        self._lookups = LookupAcceptance()
+        self._requests = 0
+        self.context = 0
+        self._idle_ns = 0.0
         self._proposals: float = 0  # Verified, in a usual round.
-        self._plain_jobs, self.wants_scout = 0, False
+        self._plain_jobs = 0
+        self.wants_scout = False
         self._job_ns: dict[Role, Callable[[Workload], int]] = {}
         self.fleet_changed()
 
@@ -57,11 +63,15 @@ class Speculation:
         return self._drafts.rate
 
     def fleet_changed(self) -> None:
-        settings, (drafts, targets) = self.settings, self.fleet.lanes.values()
-        self._deepest, self._requests = self.most if drafts else 0, 0
+        settings = self.settings
+        (drafts, targets) = self.fleet.lanes.values()
+        self._deepest = self.most if drafts else 0
+        self._requests = 0
         if not (self._is_auto and drafts):
             self.depth = self.cap = self._deepest
-            self._proposals, self._idle_ns, self.wants_scout = 0, 0, False
+            self._proposals = 0
+            self._idle_ns = 0
+            self.wants_scout = False
         for lane in drafts + targets:
             self._job_ns.setdefault(lane.role, lane.cost.job_ns)
         self.pools = Pools(
@@ -100,7 +110,8 @@ class Speculation:
         rates = {n: pace.rounds_per_ns * tokens_per_round(rate, n) for n, pace in paces.items()}
         rates[self._proposals] *= _GAIN_TO_CHANGE if self.depth else _GAIN_TO_START
         self._proposals = max(rates, key=rates.__getitem__)
-        self.depth, self._idle_ns = math.ceil(self._proposals), paces[self._proposals].idle_ns
+        self.depth = math.ceil(self._proposals)
+        self._idle_ns = paces[self._proposals].idle_ns
         # A job lasts as long as its deepest row, so only a few rows may go far beyond the usual.
         self.cap = self.depth and min(self.depth + self.most // requests**2, self.most)
         self._plain_jobs = 0 if self.depth else self._plain_jobs + jobs
@@ -108,7 +119,8 @@ class Speculation:
 
     def round_ns(self, requests: int) -> int:
         """A usual round of so many, on one worker of each pool."""
-        rows, job_ns = min(requests, self.pools.target_rows), self._job_ns
+        rows = min(requests, self.pools.target_rows)
+        job_ns = self._job_ns
         verify_ns = job_ns[Role.TARGET](Workload(Job.VERIFY, rows * (self.depth + 1), 1, 0))
         return verify_ns + (
             self.depth and job_ns[Role.DRAFT](Workload(Job.DRAFT, rows, self.depth, 0))
@@ -125,7 +137,9 @@ class Speculation:
             and request.phase in (Phase.BETWEEN_ROUNDS, Phase.SEATED)
             and room >= _SCOUT_ROUNDS
         ):
-            self.wants_scout, self._plain_jobs, request.guess.scouting = False, 0, _SCOUT_ROUNDS
+            self.wants_scout = False
+            self._plain_jobs = 0
+            request.guess.scouting = _SCOUT_ROUNDS
             self._drafts.loosen()
         if self.cap and self._is_auto and not self._is_worth_catching_up(request, room):
             return 0
@@ -231,7 +245,8 @@ class Speculation:
         self, survivals: list[list[float]], batch: Batch, context: int
     ) -> list[int]:
         """Decision 3: how many of each row's proposals."""
-        rows, role = len(survivals), Role.TARGET
+        rows = len(survivals)
+        role = Role.TARGET
         riding = sum([row.reach - row.request.kv[role].valid for row in batch.prefilling])
         ranked = sorted([(-each, row) for row, own in enumerate(survivals) for each in own])
         tokens = list(itertools.accumulate([-each for each, _ in ranked], initial=float(rows)))

@@ -121,7 +121,8 @@ def enter_all(requests: list[Request], phase: Phase) -> None:
     is_masked = phase >= Phase.SUSPENDED
     for request in requests:
         assert phase in SUCCESSORS[request.phase], f"a request went {request.phase!r} to {phase!r}"
-        request.phase, request.is_masked = phase, is_masked
+        request.phase = phase
+        request.is_masked = is_masked
 
 
 _NO_COPY: Any = None
@@ -174,9 +175,11 @@ class Store:
     """One model on one host."""
 
     def __init__(self, role: Role, spec: StoreSpec) -> None:
-        self.role, self.host = role, spec.host
+        self.role = role
+        self.host = spec.host
         self.pages = SharedPages(spec.pages, spec.cached_pages)
-        self.snapshots, self.is_recurrent = Snapshots(spec.snapshots), False
+        self.snapshots = Snapshots(spec.snapshots)
+        self.is_recurrent = False
         self.lag = 0  # As in `Limits`.
         self.shares_prefixes = spec.cached_pages > 0
         self.waitlists = _waitlists_for(role)  # For its requests that are at home on no worker.
@@ -195,14 +198,18 @@ class Lane:
     """One model on one worker, from its start to its end."""
 
     def __init__(self, worker: Worker, store: Store, spec: LaneSpec) -> None:
-        self.worker, self.store, self.role, self.limits = worker, store, store.role, spec.limits
+        self.worker = worker
+        self.store = store
+        self.role = store.role
+        self.limits = spec.limits
         self.profile = spec.profile
         self.cost = CostModel(spec.profile)
         self.chunk_tokens = spec.limits.prefill_tokens  # Of prefill, in its next batch.
         self.ledger = Ledger[Request](
             spec.limits.pages, spec.limits.lead_pages, spec.limits.lead_capacity
         )
-        store.is_recurrent, store.lag = spec.limits.is_recurrent, spec.limits.lag
+        store.is_recurrent = spec.limits.is_recurrent
+        store.lag = spec.limits.lag
         self.waitlists = _waitlists_for(self.role)  # For the requests that are at home here.
 
     @property

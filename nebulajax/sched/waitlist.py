@@ -62,7 +62,8 @@ class Waitlist(Generic[RequestT, BatchT]):
             self._ready[request] = now
             return
         if predecessor not in self._early:
-            self._early[predecessor], predecessor.awaited_in[self] = {}, None
+            self._early[predecessor] = {}
+            predecessor.awaited_in[self] = None
         self._early[predecessor][request] = None
         self._predecessors[request] = predecessor
 

@@ -26,12 +26,14 @@ class Backlog:
 
     def __init__(self, most: int, in_engine: Callable[[], tuple[int, int]]) -> None:
         """`in_engine` gives how many are unfinished, and how many of those are admitted."""
-        self._most, self._in_engine = most, in_engine
+        self._most = most
+        self._in_engine = in_engine
         # The engine has yet to hear of these.
         self._preparing = 0
         self._accepted: dict[Stream, int] = {}
         self._by_client = collections.Counter[str]()  # Whatever each has open.
-        self.refused, self.usual_wait_s = 0, 0.0
+        self.refused = 0
+        self.usual_wait_s = 0.0
         self.is_filling = False  # Over half full, when it was last asked.
 
     @contextlib.contextmanager

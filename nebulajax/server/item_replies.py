@@ -41,7 +41,9 @@ class ItemReply(ChatReply):
     def __init__(self, *arguments: Any, tools: list[Json], given: Json) -> None:
         """`given` is the request as it came."""
         super().__init__(*arguments, tools=tools)
-        self._given, self._items, self._ending = given, list[Item](), Json()
+        self._given = given
+        self._items = list[Item]()
+        self._ending = Json()
         self._sent = 0
 
     def events(self, chunk: Json) -> bytes:

@@ -44,7 +44,9 @@ _COUNTERS = {
 
 class Monitor(Collector):
     def __init__(self, model: str, stats: Callable[[], Stats], backlog: Backlog) -> None:
-        self._model, self._stats, self.backlog = model, stats, backlog
+        self._model = model
+        self._stats = stats
+        self.backlog = backlog
         self.registry = prometheus_client.CollectorRegistry()
         self.registry.register(self)
         prometheus_client.ProcessCollector(registry=self.registry)
@@ -64,16 +66,19 @@ class Monitor(Collector):
             ["model_name", "finished_reason"],
             registry=self.registry,
         )
-        self._logged, self._logged_s = stats(), time.monotonic()
+        self._logged = stats()
+        self._logged_s = time.monotonic()
 
     async def watch(self, stream: Stream, n: int, arrival_s: float) -> AsyncGenerator[Delta, None]:
         """Yields the stream's deltas."""
-        latencies, unfinished = self._latencies, n * len(stream.prompt_token_ids)
+        latencies = self._latencies
+        unfinished = n * len(stream.prompt_token_ids)
         seen: dict[tuple[int, int], tuple[float, float, int]] = {}  # First, last and later tokens.
         try:
             async with contextlib.aclosing(stream.__aiter__()) as deltas:
                 async for delta in deltas:
-                    now, key = time.monotonic(), (delta.prompt_index, delta.index)
+                    now = time.monotonic()
+                    key = (delta.prompt_index, delta.index)
                     first, last, later = seen.get(key, (now, None, 0))
                     if last is None:  # One that ends with no token has done nothing but wait.
                         waited_s = delta.queued_s if delta.token_ids else now - arrival_s
@@ -99,7 +104,8 @@ class Monitor(Collector):
 
     def collect(self) -> Iterator[Metric]:
         stats = self._stats()
-        workers, queued = stats["workers"], stats["queued_requests"]
+        workers = stats["workers"]
+        queued = stats["queued_requests"]
 
         def family(kind: Any, name: str, text: str, values: Any, *labels: str) -> Metric:
             metric = kind(name, text, labels=["model_name", *labels])
@@ -107,11 +113,13 @@ class Monitor(Collector):
                 metric.add_metric([self._model, *map(str, own)], value)
             return metric
 
-        counter, gauge = CounterMetricFamily, GaugeMetricFamily
+        counter = CounterMetricFamily
+        gauge = GaugeMetricFamily
         for name, (key, text) in _COUNTERS.items():
             yield family(counter, name, text, stats[key])
         yield family(counter, "nebulajax:requests_refused", "With 429.", self.backlog.refused)
-        running, drafts = stats["active_requests"] - queued, stats["proposed_by_position"][0]
+        running = stats["active_requests"] - queued
+        drafts = stats["proposed_by_position"][0]
         yield family(counter, "vllm:spec_decode_num_drafts", "Rounds with proposals.", drafts)
         yield family(gauge, "vllm:num_requests_running", "Admitted requests.", max(running, 0))
         yield family(gauge, "vllm:num_requests_waiting", "Requests that await admission.", queued)
@@ -134,9 +142,12 @@ class Monitor(Collector):
 
     def log_line(self) -> str | None:
         """About the time since the last call. None if nothing happened."""
-        before, since_s = self._logged, self._logged_s
-        after, self._logged_s = self._stats(), time.monotonic()
-        self._logged, seconds = after, self._logged_s - since_s
+        before = self._logged
+        since_s = self._logged_s
+        after = self._stats()
+        self._logged_s = time.monotonic()
+        self._logged = after
+        seconds = self._logged_s - since_s
 
         def gain(name: str) -> float:
             return after[name] - before[name]
@@ -148,7 +159,8 @@ class Monitor(Collector):
         for worker in after["workers"]:
             busy_s = worker["busy_s"] - earlier.get(worker["index"], 0)
             busy.setdefault(worker["role"], []).append(busy_s / seconds)
-        queued, proposed = after["queued_requests"], gain("proposed_tokens")
+        queued = after["queued_requests"]
+        proposed = gain("proposed_tokens")
         parts = [
             f"{max(after['active_requests'] - queued, 0)} running, {queued} queued",
             f"{gain('generated_tokens') / seconds:.1f} tokens/s out, "

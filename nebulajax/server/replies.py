@@ -28,18 +28,23 @@ def _event(payload: Json) -> bytes:
 class Reply:
     """Turns one call's deltas into chunks. A whole reply is its chunks' choices, joined."""
 
-    _ID, _WHOLE, _CHUNK = "cmpl", "text_completion", "text_completion"
+    _ID = "cmpl"
+    _WHOLE = "text_completion"
+    _CHUNK = "text_completion"
 
     def __init__(
         self, body: GenerationBody, name: str, model: Checkpoint, prompts: list[list[int]]
     ) -> None:
-        self._body, self._model, self._prompts = body, model, prompts
+        self._body = body
+        self._model = model
+        self._prompts = prompts
         self._head: Json = {
             "id": f"{self._ID}-{body.request_id or uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": name,
         }
-        self._prompt_tokens, self._completion_tokens = sum(map(len, prompts)), 0
+        self._prompt_tokens = sum(map(len, prompts))
+        self._completion_tokens = 0
         self._cached_tokens: dict[int, int] = {}
         self._reasoning_tokens: dict[int, int] = {}
         self._prompt_scores: dict[int, list[msgspec.Raw]] = {}  # Encoded once for all samples.
@@ -158,9 +163,11 @@ class CompletionReply(Reply):
 
     def _echo(self, delta: Delta) -> Json:
         """Made once for all of a prompt's samples."""
-        number, tokenizer = delta.prompt_index, self._model.tokenizer
+        number = delta.prompt_index
+        tokenizer = self._model.tokenizer
         if number not in self._echoes:
-            given, prompt = self._body.prompts[number], self._prompts[number]
+            given = self._body.prompts[number]
+            prompt = self._prompts[number]
             if not isinstance(given, str) or self._body.truncate_prompt_tokens:
                 given = prompt
             is_text = isinstance(given, str)
@@ -207,12 +214,15 @@ class CompletionReply(Reply):
 
 
 class ChatReply(Reply):
-    _ID, _WHOLE, _CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    _ID = "chatcmpl"
+    _WHOLE = "chat.completion"
+    _CHUNK = "chat.completion.chunk"
     _body: ChatBody
 
     def __init__(self, *arguments: Any, tools: list[Json]) -> None:
         super().__init__(*arguments)
-        body, tokenizer = self._body, self._model.tokenizer
+        body = self._body
+        tokenizer = self._model.tokenizer
         functions = [each["function"] for each in tools if body.tool_choice != "none"]
         self._parsers = [
             ReplyParser(

@@ -66,7 +66,9 @@ class Server(uvicorn.Server):
         timeout_s: float | None = None,
     ) -> None:
         """The model answers to each of `names`, and replies carry the first."""
-        self._llm, self._name, self._drain_s = llm, names[0], drain_s
+        self._llm = llm
+        self._name = names[0]
+        self._drain_s = drain_s
         backlog = Backlog(max_queued, lambda: llm.engine.backlog)
         self._monitor = Monitor(names[0], llm.stats, backlog)
         app = create_app(llm, names, self._monitor, timeout_s)
@@ -124,7 +126,8 @@ class Server(uvicorn.Server):
             super().handle_exit(sig, frame)
 
     async def on_tick(self, counter: int) -> bool:
-        now, gate = time.monotonic(), self._gate
+        now = time.monotonic()
+        gate = self._gate
         if reason := self._llm.engine.stopped_because:
             self._failure = reason
             return True

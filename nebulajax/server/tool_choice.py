@@ -50,14 +50,19 @@ def offer_tools(body: ChatBody, tools: list[Json]) -> Offer:
     if len(tools) > MAX_TOOLS:
         raise RequestError(f"There are more than {MAX_TOOLS} tools.", "tools")
     asked = convert({"tools": tools, "tool_choice": body.tool_choice}, _Asked)
-    functions, mode = [tool.function for tool in asked.tools], asked.tool_choice
-    may_repeat, structure = body.parallel_tool_calls, body.structure()
+    functions = [tool.function for tool in asked.tools]
+    mode = asked.tool_choice
+    may_repeat = body.parallel_tool_calls
+    structure = body.structure()
     if isinstance(choice := mode, _Choice):
         if allowed := choice.allowed_tools:
-            mode, names = allowed.mode, {tool.function.name for tool in allowed.tools}
+            mode = allowed.mode
+            names = {tool.function.name for tool in allowed.tools}
             tools = [tool for tool in tools if tool["function"]["name"] in names]
         elif choice.function:
-            mode, names, may_repeat = "required", {choice.function.name}, False
+            mode = "required"
+            names = {choice.function.name}
+            may_repeat = False
         else:
             raise RequestError("tool_choice lacks its function or allowed_tools.", "tool_choice")
         functions = [each for each in functions if each.name in names]

@@ -30,13 +30,16 @@ class Trace:
 def window_of(trace: Trace, kind: str, outstanding: int) -> tuple[int, int]:
     """The `whole`, `authors` or `closed_loop` window, as `sim.run` describes them."""
     ends = sorted(each.deliveries[-1][0] for each in trace.requests if each.finished)
-    start_ns, end_ns = trace.requests[0].arrival_ns, ends[-1]
+    start_ns = trace.requests[0].arrival_ns
+    end_ns = ends[-1]
     if kind == "authors":
         # Under cohorts, the requests that are still queued do not count.
         firsts = [each.deliveries[0][0] for each in trace.requests if each.deliveries]
-        start_ns, end_ns = max(first for first in firsts if first <= ends[0]), ends[0]
+        start_ns = max(first for first in firsts if first <= ends[0])
+        end_ns = ends[0]
     if kind == "closed_loop":
-        start_ns, end_ns = ends[outstanding - 1], ends[3 * outstanding - 1]
+        start_ns = ends[outstanding - 1]
+        end_ns = ends[3 * outstanding - 1]
     if start_ns >= end_ns:
         raise ConfigError(f"The {kind} window is empty for this workload; use window=whole.")
     return start_ns, end_ns
@@ -91,7 +94,10 @@ def idle_share(jobs: Iterable[JobRecord], start_ns: int, end_ns: int, workers: i
 def _request_figures(
     requests: Sequence[RequestRecord], start_ns: int, end_ns: int
 ) -> dict[str, Any]:
-    tokens, longest_ns, first_token_ns, per_token_ns = 0, 0, [], []
+    tokens = 0
+    longest_ns = 0
+    first_token_ns = []
+    per_token_ns = []
     for request in requests:
         times = [request.arrival_ns, *(time for time, _ in request.deliveries)]
         tokens += sum([count for time, count in request.deliveries if start_ns < time <= end_ns])

@@ -100,7 +100,9 @@ def _estimate(scenario: Scenario) -> float:
         pages = scenario.device_pages(scenario.roles[-1])
     except ConfigError:
         return 0
-    depth, targets, profile = scenario.depth, scenario.target_workers, scenario.profile
+    depth = scenario.depth
+    targets = scenario.target_workers
+    profile = scenario.profile
     assert isinstance(depth, int)
     context = scenario.prompt_tokens + scenario.max_tokens // 2
     held = context if scenario.mode == "pooled" else scenario.prompt_tokens + scenario.max_tokens
@@ -153,7 +155,8 @@ def planned_options(config: Config, machine: Machine) -> dict[str, Any]:
     """For `mode=auto`: the winner but for its depth, which the scheduler chooses better."""
     smallest = min(machine.devices, key=lambda device: device.free_bytes, default=None)
     card = smallest.card if smallest and config.platform != "cpu" else CPU
-    profile, devices = _calculated(config, card), len(machine.devices)
+    profile = _calculated(config, card)
+    devices = len(machine.devices)
     if config.platform == "cpu":
         models = filter(None, [profile.target, profile.draft])
         each_bytes = sum(model.weight_bytes for model in models) + _CPU_WORKER_BYTES

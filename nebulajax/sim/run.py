@@ -37,7 +37,8 @@ class _Network:
     """The network between simulated hosts. Each host sends one thing at a time."""
 
     def __init__(self, scenario: Scenario) -> None:
-        self._scenario, self._latency_ns = scenario, round(scenario.network_latency_ms * 1e6)
+        self._scenario = scenario
+        self._latency_ns = round(scenario.network_latency_ms * 1e6)
         # Copies have connections of their own, and a message does not wait behind one.
         self._free_ns: dict[tuple[int, bool], int] = collections.defaultdict(int)
 
@@ -82,9 +83,13 @@ def simulate(scenario: Scenario) -> Result:
 
 class _Run:
     def __init__(self, scenario: Scenario, window: str) -> None:
-        self.scenario, self.window, self.trace = scenario, window, Trace()
-        self.scheduler, self.scheduler_s = Scheduler(scenario.settings()), 0.0
-        profile, gap_ns = scenario.effective_profile, round(scenario.gap_ms * 1e6)
+        self.scenario = scenario
+        self.window = window
+        self.trace = Trace()
+        self.scheduler = Scheduler(scenario.settings())
+        self.scheduler_s = 0.0
+        profile = scenario.effective_profile
+        gap_ns = round(scenario.gap_ms * 1e6)
         self.workers = [
             (control.WorkerControl(), TimedRunner(profile, scenario.acceptance, seed, gap_ns))
             for seed, _ in enumerate(scenario.roles, 1000 * scenario.seed)
@@ -93,13 +98,15 @@ class _Run:
         self._heap: list[tuple[int, int, int, Any]] = []
         self._order = itertools.count()
         self._ends_ns: list[int] = []
-        self._network, self._engine_free_ns = _Network(scenario), 0
+        self._network = _Network(scenario)
+        self._engine_free_ns = 0
 
     def run(self) -> tuple[int, int]:
         """Returns the window."""
         for _ in range(self.scenario.requests):
             self._submit(0)
-        heap, stop_ns = self._heap, None
+        heap = self._heap
+        stop_ns = None
         inbox: list[Any] = []
         while True:
             due_ns = 0 if inbox else self.scheduler.wake_ns
@@ -150,7 +157,8 @@ class _Run:
         length = self._lengths.randint(
             scenario.min_tokens or scenario.max_tokens, scenario.max_tokens
         )
-        prompt, number = [0] * scenario.prompt_tokens, len(self.trace.requests)
+        prompt = [0] * scenario.prompt_tokens
+        number = len(self.trace.requests)
         self.trace.requests.append(RequestRecord(now))
         submit = Submit(number, prompt, length, Sampling(), frozenset(), scenario.prefilled)
         self._post(now, _SCHEDULER, submit)
@@ -170,7 +178,8 @@ class _Run:
         return reports
 
     def _schedule(self, now: int, inbox: list[Any]) -> None:
-        began, rounds = time.thread_time(), self.scheduler.counters.rounds
+        began = time.thread_time()
+        rounds = self.scheduler.counters.rounds
         actions = self.scheduler.step(now, inbox)
         self.scheduler_s += time.thread_time() - began
         rounds = self.scheduler.counters.rounds - rounds

@@ -9,7 +9,8 @@ from nebulajax.protocol.messages import Copied, Job, Prepare, Role, RowInput, as
 from nebulajax.sched.profile import Profile, Workload
 from nebulajax.worker import control
 
-CHOICE, _MISTAKE = 65, 66
+CHOICE = 65
+_MISTAKE = 66
 CONFIDENCE = 0.6  # Whatever the acceptance, which the scheduler must learn as it would in earnest.
 
 
@@ -17,15 +18,20 @@ class TimedRunner:
     """Each proposal is right with probability `acceptance`. Copies in one direction queue."""
 
     def __init__(self, profile: Profile, acceptance: float, seed: int, gap_ns: int = 0) -> None:
-        self._profile, self._acceptance, self._gap_ns = profile, acceptance, gap_ns
+        self._profile = profile
+        self._acceptance = acceptance
+        self._gap_ns = gap_ns
         self._random = random.Random(seed).random
-        self._link_free_ns, self._device_free_ns = {True: 0, False: 0}, 0
+        self._link_free_ns = {True: 0, False: 0}
+        self._device_free_ns = 0
 
     def perform(self, now: int, task: control.BankTask) -> tuple[int, control.Outcome]:
         """When `task` ends, and how."""
-        prepare, model = task.prepare, self._profile.of(task.prepare.role)
+        prepare = task.prepare
+        model = self._profile.of(task.prepare.role)
         if isinstance(task, control.Compute):
-            rows, computed = task.given.rows, self._compute(prepare, task.given.rows)
+            rows = task.given.rows
+            computed = self._compute(prepare, task.given.rows)
             if prepare.job is Job.DRAFT:
                 rows = as_drafted(rows, computed.tokens)
             job_ns = model.job_ns(Workload.of(prepare.job, rows))

@@ -23,12 +23,16 @@ class Detokenizer:
         is_chat: bool = False,
     ) -> None:
         self.stopped = ""  # The stop string that it has met.
-        self._reasoning, self._tags, markup = None, {}, tokenizer.markup
+        self._reasoning = None
+        self._tags = {}
+        markup = tokenizer.markup
         if is_chat:
             self._reasoning = Reasoning(markup, is_thinking=tokenizer.is_thinking(prompt))
             self._tags = {token: tag for tag, token in tokenizer.tag_ids.items()}
-        self._backend, self._skips = tokenizer.backend, params.skip_special_tokens
-        self._stops, self._keeps_stop = params.stop_strings, params.include_stop_str_in_output
+        self._backend = tokenizer.backend
+        self._skips = params.skip_special_tokens
+        self._stops = params.stop_strings
+        self._keeps_stop = params.include_stop_str_in_output
         # One that names a tag is meant for the reasoning.
         self._early_stops = [
             stop for stop in self._stops if markup.THINK in stop or markup.END_THINK in stop
@@ -52,7 +56,8 @@ class Detokenizer:
     def push(self, token: int) -> str:
         """The text that is now certain."""
         self._tokens_until_stops -= 1
-        fresh, before = self._decode(token), ""
+        fresh = self._decode(token)
+        before = ""
         if self._reasoning:
             before, fresh = self._reasoning.push(fresh)
         if not self._stops or self._tokens_until_stops >= 0:
@@ -71,7 +76,8 @@ class Detokenizer:
     def _decode(self, token: int) -> str:
         if self._skips and token in self._tags:  # It is kept even where it is a special token.
             text = self._backend.decode(self._unfinished, self._skips) + self._tags[token]
-            self._stream, self._unfinished = self._stream_after([token]), []
+            self._stream = self._stream_after([token])
+            self._unfinished = []
             return text
         self._unfinished.append(token)
         try:
@@ -95,7 +101,8 @@ class Detokenizer:
         text = self._held + fresh
         if found := [(at, len(stop)) for stop in stops if (at := text.find(stop)) >= 0]:
             at, length = min(found)
-            self.stopped, self._held = text[at : at + length], ""
+            self.stopped = text[at : at + length]
+            self._held = ""
             return text[: at + length * self._keeps_stop]
         starts = (at for at, character in enumerate(text) if character in self._stop_starts)
         certain = next(

@@ -146,7 +146,8 @@ def _calls(form: Form) -> str:
         for name, schema in form.functions
     ]
     before, between, after = form.calls_form
-    first, again = as_lark(before, form.tag_ids), as_lark(closing + (between or ""), form.tag_ids)
+    first = as_lark(before, form.tag_ids)
+    again = as_lark(closing + (between or ""), form.tag_ids)
     more = f"({again} call)*" if form.may_repeat and between is not None else ""
     last = as_lark(closing + after, form.tag_ids)
     return f"start: {first} call {more} {last}\ncall: {' | '.join(functions)}"

@@ -119,7 +119,8 @@ class _Restater:
         count = sum(name in node for name in ("properties", "required", "$ref", *_CHOICES))
         if count + len(node.get("allOf") or ()) < 2:
             return []
-        found, pending = {id(node): node}, [node]
+        found = {id(node): node}
+        pending = [node]
         while pending:
             each = pending.pop(0)
             for part in [self._target(each), *(p for name in _PARTS for p in each.get(name) or ())]:
@@ -148,7 +149,8 @@ class _Restater:
 
     def _choices_of(self, union: Schema) -> list[Any]:
         """With those of any union among them in its place."""
-        seen, choices = set(), []
+        seen = set()
+        choices = []
         pending = [union]
         for node in pending:
             target = self._target(node) or node

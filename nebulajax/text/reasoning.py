@@ -8,11 +8,9 @@ from nebulajax.text.markups import Markup
 class Reasoning:
     def __init__(self, markup: Markup, *, is_thinking: bool) -> None:
         """`is_thinking` if the prompt ends by opening the reasoning."""
-        self._opening, self._closing, self._header_end = (
-            markup.THINK,
-            markup.END_THINK,
-            markup.HEADER_END,
-        )
+        self._opening = markup.THINK
+        self._closing = markup.END_THINK
+        self._header_end = markup.HEADER_END
         self._state: Callable[[str], tuple[str, str]]
         self._state = self._reason if is_thinking else self._begin
         self.undecided = ""  # It may yet turn out to open the reasoning.
@@ -32,7 +30,8 @@ class Reasoning:
         is_headed = self._header_end and opening.startswith(self._opening[:2])
         self._state = self._header if is_headed else _answer
         self._state = self._reason if opening.startswith(self._opening) else self._state
-        text, self.undecided = self.undecided, ""
+        text = self.undecided
+        self.undecided = ""
         return self._state(text)
 
     def _reason(self, text: str) -> tuple[str, str]:
@@ -49,7 +48,8 @@ class Reasoning:
         if not found:
             self._tail = (self._tail + text)[-len(tag) :]
             return text, ""
-        self._state, self._tail = then, ""
+        self._state = then
+        self._tail = ""
         answer = then(rest)[1]
         return text.removesuffix(answer), answer
 

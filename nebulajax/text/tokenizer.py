@@ -30,7 +30,8 @@ _LONG_TEXT = 1 << 18  # Characters. Tokenizing takes a hundred bytes for each.
 class Tokenizer:
     def __init__(self, loaded: Any, variables: Mapping[str, Any] | None = None) -> None:
         """`loaded` is transformers' own. Its template gets `variables`, unless a chat sets them."""
-        self.loaded, self._variables = loaded, variables or {}
+        self.loaded = loaded
+        self._variables = variables or {}
         self.backend: tokenizers.Tokenizer = loaded.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
@@ -134,7 +135,8 @@ def read_tokenizer(
     folder: Path, config: Any, spare_template: str | None, *, names_its_class: bool
 ) -> Tokenizer:
     """`config` is transformers' own. No code from the folder is run."""
-    auto, remedy = load_transformers().AutoTokenizer, "save its tokenizer.json beside the weights"
+    auto = load_transformers().AutoTokenizer
+    remedy = "save its tokenizer.json beside the weights"
     try:
         # Where mistral-common is installed, transformers would take it, and it has no template.
         options = {"trust_remote_code": False, "mistral_format": False}

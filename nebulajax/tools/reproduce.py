@@ -68,7 +68,8 @@ def table_1(run: Run, plot: Plot) -> str:
 
 
 def best_batches(run: Run, plot: Plot) -> str:
-    sizes, rows = (32, 64, 128), []
+    sizes = (32, 64, 128)
+    rows = []
     for name, system in (_SYSTEMS | {"Plain": {"mode": "plain", "target_workers": 4}}).items():
         tried = [
             system | {"transfers": "profiled", "max_target_batch": size, "max_draft_batch": 256}
@@ -122,7 +123,8 @@ def table_6_and_figure_5(run: Run, plot: Plot) -> str:
         (24, 128, 16384): (139264, 86.06, 99.61),
         (32, 160, 19200): (158720, 85.85, 92.76),
     }
-    results, rows = run(_pools(*shape) for shape in published), []
+    results = run(_pools(*shape) for shape in published)
+    rows = []
     for ((drafts, targets, requests), theirs), ours in zip(published.items(), results, strict=True):
         cells = [
             _beside(ours["rounds_per_s"], theirs[0]),
@@ -135,7 +137,8 @@ def table_6_and_figure_5(run: Run, plot: Plot) -> str:
     plot("Rounds/s", "GPUs", [drafts + targets for drafts, targets, _ in published], capacity)
 
     for drafts, targets, balanced in ((4, 20, 2400), (6, 32, 4096)):
-        loads, lines = [balanced * quarters // 4 for quarters in (1, 2, 3, 4, 6)], {}
+        loads = [balanced * quarters // 4 for quarters in (1, 2, 3, 4, 6)]
+        lines = {}
         together = {"mode": "colocated", "target_workers": drafts + targets}
         for name, changes in (("pooled", {}), ("co-located", together)):
             curve = run(_pools(drafts, targets, load) | changes for load in loads)
@@ -221,7 +224,8 @@ def resident_against_paper(run: Run, plot: Plot) -> str:
 
 
 def automatic_depth(run: Run, plot: Plot) -> str:
-    depths, rows = range(9), []
+    depths = range(9)
+    rows = []
     for requests in (1, 8, 32, 64, 128, 192, 256, 384, 512):
         load: Options = {"transfers": "profiled", "requests": requests}
         cases: list[Options] = [{"depth": depth} for depth in [*depths, "auto"]]

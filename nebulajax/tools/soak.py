@@ -20,7 +20,8 @@ _PASSES = 5
 _DISCONNECTS = 0.1
 _HUNG_S = 180
 _MOST_OPEN = 4096  # Past it the server is not keeping up even with its refusals.
-_GOOD, _BAD = ("right", "disconnected", "refused"), ("wrong", "hung", "failed", "piled_up")
+_GOOD = ("right", "disconnected", "refused")
+_BAD = ("wrong", "hung", "failed", "piled_up")
 _AFTERMATH_S = 1  # A wait that overlaps this long after a kill is put down to it.
 
 
@@ -38,7 +39,9 @@ class Soak:
     """The server listens on loopback. The clients use bare sockets, to leave it the cores."""
 
     def __init__(self, port: int, server: psutil.Process) -> None:
-        self._port, self._server, self._random = port, server, random.Random(0)
+        self._port = port
+        self._server = server
+        self._random = random.Random(0)
         self._bodies = [self._body(seed) for seed in range(_KINDS)]
         self._expected: dict[int, str] = {}
         self._counts = collections.Counter[str]()
@@ -54,9 +57,11 @@ class Soak:
         """`load` is the arrival rate over the server's capacity."""
         capacity = await self._measure_capacity()
         descriptors = {"before": await self._idle_descriptors()}
-        began_s, clients = time.monotonic(), set[asyncio.Task[None]]()
+        began_s = time.monotonic()
+        clients = set[asyncio.Task[None]]()
         killing = asyncio.create_task(self._kill_workers(kill_every_s))
-        due_s, most_open = began_s, 0
+        due_s = began_s
+        most_open = 0
         while (due_s := due_s + self._random.expovariate(load * capacity)) < began_s + seconds:
             if (early_s := due_s - time.monotonic()) > 0:
                 await asyncio.sleep(early_s)
@@ -110,12 +115,14 @@ class Soak:
                 assert text and self._expected.setdefault(kind, text) == text, "it is unsteady"
 
         for passes in (1, _PASSES):  # The first fills the prefix cache.
-            kinds, began_s = iter(passes * list(range(_KINDS))), time.monotonic()
+            kinds = iter(passes * list(range(_KINDS)))
+            began_s = time.monotonic()
             await asyncio.gather(*(take_turns(kinds) for _ in range(_CONCURRENCY)))
         return _PASSES * _KINDS / (time.monotonic() - began_s)
 
     async def _client(self, due_s: float) -> None:
-        kind, leaves = self._random.randrange(_KINDS), self._random.random() < _DISCONNECTS
+        kind = self._random.randrange(_KINDS)
+        leaves = self._random.random() < _DISCONNECTS
         try:
             async with asyncio.timeout(_HUNG_S):
                 text = await self._stream(kind, self._random.randrange(5) if leaves else -1)
@@ -137,10 +144,12 @@ class Soak:
         with contextlib.closing(writer):
             if b" 429 " in await reader.readline():
                 return None
-            text, last_s = "", None
+            text = ""
+            last_s = None
             while chunks and b"[DONE]" not in (line := await reader.readuntil(b"\n")):
                 if line.startswith(b"data: "):
-                    text, chunks = text + json.loads(line[6:])["choices"][0]["text"], chunks - 1
+                    text = text + json.loads(line[6:])["choices"][0]["text"]
+                    chunks = chunks - 1
                     now = time.monotonic()
                     if last_s and last_s < self._killed_s + _AFTERMATH_S:
                         self._pauses[-1] = max(self._pauses[-1], now - max(last_s, self._killed_s))

@@ -31,7 +31,8 @@ class Answer(msgspec.Struct, frozen=True, array_like=True):
 
     @property
     def likeliest(self) -> tuple[Int[np.ndarray, "tokens top"], Float[np.ndarray, "tokens top"]]:
-        ids, logprobs = np.frombuffer(self.top_ids, "<i4"), np.frombuffer(self.top_logprobs, "<f4")
+        ids = np.frombuffer(self.top_ids, "<i4")
+        logprobs = np.frombuffer(self.top_logprobs, "<f4")
         return ids.reshape(-1, MAX_LOGPROBS), logprobs.reshape(-1, MAX_LOGPROBS)
 
 
@@ -61,11 +62,14 @@ def missing_answers(path: Path, count: int) -> list[int]:
 def add_answers(
     llm: InternalLLM, path: Path, prompts: Sequence[list[int]], numbers: list[int], asking: Asking
 ) -> None:
-    turn_ends, longest = open_checkpoint(asking.model).eos_token_ids, max(map(len, prompts))
+    turn_ends = open_checkpoint(asking.model).eos_token_ids
+    longest = max(map(len, prompts))
 
     async def answer(number: int) -> None:
-        (place, sample), seed = divmod(number, asking.samples), asking.seed << 32 | number
-        prompt, temperature = prompts[place], asking.temperature
+        (place, sample) = divmod(number, asking.samples)
+        seed = asking.seed << 32 | number
+        prompt = prompts[place]
+        temperature = asking.temperature
         if sample:
             prompt = await vary(llm, prompt, turn_ends, longest, seed)
             if prompt == prompts[place]:
@@ -107,7 +111,8 @@ async def vary(llm: LLM, prompt: list[int], turn_ends: Set[int], most: int, seed
     span = rewritten_span(prompt, turn_ends)
     if not span:
         return prompt
-    head, tail = prompt[: span.start], prompt[span.stop :]
+    head = prompt[: span.start]
+    tail = prompt[span.stop :]
     room = min(2 * len(span), most - len(head) - len(tail))
     params = SamplingParams(max_tokens=room, temperature=1, top_p=0.95, seed=seed)
     (result,) = await llm.stream([head], params).collect()

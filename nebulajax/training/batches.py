@@ -34,7 +34,8 @@ class TrainingBatches:
             for answer, start, end in scan(path)
         )
         random.Random(seed).shuffle(places)
-        self._path, self._tokens = path, max(tokens, *(place[1] for place in places))
+        self._path = path
+        self._tokens = max(tokens, *(place[1] for place in places))
         self._packed: list[list[tuple[int, int]]] = []
         room: list[int] = []
         for _, length, start, end in places:
@@ -58,7 +59,9 @@ class TrainingBatches:
         return self.batch_of(answers)
 
     def batch_of(self, answers: list[Answer]) -> TrainingBatch:
-        size, top, at = self._tokens, (self._tokens, MAX_LOGPROBS), 0
+        size = self._tokens
+        top = (self._tokens, MAX_LOGPROBS)
+        at = 0
         ids, positions, sequences = np.zeros((3, size), np.int32)
         batch = TrainingBatch(
             ids,
@@ -70,9 +73,12 @@ class TrainingBatches:
         )
         for sequence, answer in enumerate(answers, 1):
             fed = answer.prompt + answer.tokens[:-1]
-            own, at = slice(at, at + len(fed)), at + len(fed)
+            own = slice(at, at + len(fed))
+            at = at + len(fed)
             taught = slice(at - len(answer.tokens), at)
-            ids[own], positions[own], sequences[own] = fed, range(len(fed)), sequence
+            ids[own] = fed
+            positions[own] = range(len(fed))
+            sequences[own] = sequence
             batch.is_taught[taught] = True
             batch.top_ids[taught], batch.top_logprobs[taught] = answer.likeliest
         return batch

@@ -49,7 +49,8 @@ def write_model(
         _copy(like.folder, folder, _BESIDE)
     else:
         like.tokenizer.loaded.save_pretrained(folder)
-    kind, kept = like.config["model_type"], _kept(len(like.weights.spec.layers), len(spec.layers))
+    kind = like.config["model_type"]
+    kept = _kept(len(like.weights.spec.layers), len(spec.layers))
     config = {"architectures": [FAMILIES[kind].ARCHITECTURES[kind]], **like.config}
     config |= {"num_hidden_layers": len(kept), "tie_word_embeddings": spec.tied_embeddings}
     filled = read_config(like.config)[0]  # A default may depend on a layer's number.

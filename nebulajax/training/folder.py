@@ -17,8 +17,14 @@ FILE_VERSION, VERSION_WITH_HEAD = (
 )  # An earlier release must not take a head's run for a draft's.
 HEAD_BLOCK = 7
 
-RUN, ANSWERS, CHECKPOINTS, START = "distill.json", "answers.msgpack", "checkpoints", "start"
-HISTORY, FIT, REPORT, PLOT = "history.json", "fit.json", "report.json", "run.png"
+RUN = "distill.json"
+ANSWERS = "answers.msgpack"
+CHECKPOINTS = "checkpoints"
+START = "start"
+HISTORY = "history.json"
+FIT = "fit.json"
+REPORT = "report.json"
+PLOT = "run.png"
 
 
 class Asking(msgspec.Struct, frozen=True, kw_only=True):
@@ -88,7 +94,8 @@ def read_report(folder: Path) -> dict[str, Any]:
 
 def require_alike(folder: Path, found: msgspec.Struct, wanted: msgspec.Struct) -> None:
     for name in wanted.__struct_fields__:
-        old, new = getattr(found, name), getattr(wanted, name)
+        old = getattr(found, name)
+        new = getattr(wanted, name)
         if old != new and not (name == "weights" and old is None):
             what = f"other {name}" if name in ("prompts", "weights") else f"{name}={old}, not {new}"
             raise ConfigError(

@@ -24,7 +24,8 @@ from nebulajax.training.export import write_tensors
 from nebulajax.training.student import FROZEN, Figures, Tensors, divergences
 from nebulajax.training.tapping import Tapper
 
-_TAPS, _MARKOV_RANK = 5, 256
+_TAPS = 5
+_MARKOV_RANK = 256
 _TOKENS_AN_ANCHOR = 8  # So a step has about as many slots as its batch has tokens.
 _FADING_SLOTS = 4  # A later slot counts only if all before it are accepted, so it weighs less.
 _START_DEVIATION = 0.02
@@ -40,7 +41,8 @@ class _Blocks(NamedTuple):
 def head_config(target: Checkpoint, layers: int) -> dict[str, Any]:
     """As DeepSeek's checkpoints have it."""
     spec = target.weights.spec
-    own, count = spec.attentions[0], len(spec.layers)
+    own = spec.attentions[0]
+    count = len(spec.layers)
     return {
         "architectures": ["Qwen3DSparkModel"],
         "model_type": "qwen3",
@@ -68,8 +70,10 @@ class HeadStudent:
     relative_rate = 0.05
 
     def __init__(self, run: files.Run, longest: int) -> None:
-        target, self._asking = open_checkpoint(run.training.start), run.asking
-        weights, self._config = target.weights, head_config(target, run.training.layers or 1)
+        target = open_checkpoint(run.training.start)
+        self._asking = run.asking
+        weights = target.weights
+        self._config = head_config(target, run.training.layers or 1)
         spec = dflash.read_spec(self._config, weights.spec)
         assert spec.head is not None
         self._spec = spec.replace(taps=spec.head.taps, tied_embeddings=weights.spec.tied_embeddings)
@@ -95,11 +99,14 @@ class HeadStudent:
 
     def loss(self, tensors: Tensors, blocks: Any) -> tuple[Float[Array, ""], Figures]:
         logits, confidences, slots = self._fill(tensors, blocks)
-        agrees, kl = logits.argmax(axis=1) == slots.top_ids[:, 0], divergences(logits, slots)
+        agrees = logits.argmax(axis=1) == slots.top_ids[:, 0]
+        kl = divergences(logits, slots)
         ours = jnp.take_along_axis(jax.nn.log_softmax(logits), slots.top_ids, axis=1)
-        loss, chance = kl, jnp.minimum(jnp.exp(ours), jnp.exp(slots.top_logprobs)).sum(axis=1)
+        loss = kl
+        chance = jnp.minimum(jnp.exp(ours), jnp.exp(slots.top_logprobs)).sum(axis=1)
         if not self._asking.temperature:  # Only the likeliest token is ever accepted.
-            loss, chance = (kl - ours[:, 0]) / 2, agrees
+            loss = (kl - ours[:, 0]) / 2
+            chance = agrees
         odds = jax.scipy.special.logit(confidences.clip(1e-6, 1 - 1e-6))
         loss += optax.sigmoid_binary_cross_entropy(odds, jax.lax.stop_gradient(chance * 1.0))
         fading = jnp.exp(-(jnp.arange(len(kl)) % self._spec.block) / _FADING_SLOTS)
@@ -128,8 +135,10 @@ class HeadStudent:
 
     def _fill(self, tensors: Tensors, blocks: Any) -> tuple[Float[Array, "slots vocab"], Any, Any]:
         """Each slot's logits after the true token before it, its confidence, and its lesson."""
-        model, (batch, states, anchors) = BlockHead(self._spec, tensors, jnp.float32), blocks
-        own, within = batch.sequences[anchors, None], jnp.arange(self._spec.block)
+        model = BlockHead(self._spec, tensors, jnp.float32)
+        (batch, states, anchors) = blocks
+        own = batch.sequences[anchors, None]
+        within = jnp.arange(self._spec.block)
         is_before = jnp.arange(len(states)) < anchors[:, None]
         ops: Any = DenseBlockOps((batch.sequences == own) & is_before)
         assert model.projector is not None
@@ -153,12 +162,15 @@ class HeadStudent:
             logits, _, slots = self._fill(tensors, blocks)
             return (logits.argmax(axis=1) == slots.top_ids[:, 0]) & slots.is_taught
 
-        asking, fitted = self._asking, []
+        asking = self._asking
+        fitted = []
         answers = (each for each, *_ in scan(folder / files.ANSWERS))
         greedy = (e for e in answers if not (asking.temperature or e.number % asking.samples))
         for answer in heapq.nsmallest(_FITTED_ANSWERS, greedy, key=lambda each: each.number):
-            batch, runs = batches.batch_of([answer]), list[int]()
-            anchors, size = np.flatnonzero(batch.is_taught)[1:], _anchors_in(batch)
+            batch = batches.batch_of([answer])
+            runs = list[int]()
+            anchors = np.flatnonzero(batch.is_taught)[1:]
+            size = _anchors_in(batch)
             for first in range(0, len(anchors), size):
                 blocks = _Blocks(batch, self._states(batch), np.resize(anchors[first:], size))
                 runs += (

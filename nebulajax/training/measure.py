@@ -59,7 +59,8 @@ def tokens_a_round(llm: LLM, fitted: Sequence[Fitted], depth: int) -> dict[str, 
         served += sum(done < len(own.runs) for done in itertools.accumulate(rounds[1:], initial=0))
         done = 0
         while done < len(own.runs):
-            done, predicted = done + min(own.runs[done], depth) + 1, predicted + 1
+            done = done + min(own.runs[done], depth) + 1
+            predicted = predicted + 1
     tokens = sum(len(each.runs) for each in fitted)
     return {"predicted": tokens / max(predicted, 1), "served": tokens / max(served, 1)}
 
@@ -69,7 +70,8 @@ def tally(lengths: list[int], depth: int) -> tuple[int, int]:
 
     The first may be a prefill's. Of the very last token, nobody can tell whether it was proposed.
     """
-    rounds, last = lengths[1:-1], lengths[-1] - 1 if lengths[1:] else 0
+    rounds = lengths[1:-1]
+    last = lengths[-1] - 1 if lengths[1:] else 0
     return sum(rounds) - len(rounds) + last, sum(min(each, depth) for each in rounds) + last
 
 

@@ -17,7 +17,9 @@ from nebulajax.text.tokenizer import UNBOUNDED
 _log = logging.getLogger(__name__)
 
 LEAST_PROMPTS = 16
-_HELD_OUT_SHARE, _LEAST_HELD_OUT, _MOST_HELD_OUT = 0.2, 8, 256
+_HELD_OUT_SHARE = 0.2
+_LEAST_HELD_OUT = 8
+_MOST_HELD_OUT = 256
 
 
 class Split(NamedTuple):
@@ -33,7 +35,9 @@ def split_prompts(
     file: PromptFile, model: Checkpoint, template: Mapping[str, Any] | None, longest: int, seed: int
 ) -> Split:
     """With no `template` variables, text is continued. The file's order makes no difference."""
-    entries, prompts, too_long = file.count(), {}, 0
+    entries = file.count()
+    prompts = {}
+    too_long = 0
     for entry in file:
         try:
             ids = _token_ids(entry, model, template)

@@ -43,7 +43,8 @@ def summarize(
 
 def _verdict(drafts: Mapping[str, Measured], plain: float, is_cut: bool) -> dict[str, Any]:
     """At one size only acceptance can differ, and it is measured far more exactly than speed."""
-    after, rival = drafts["after"], drafts.get("stock", drafts.get("before"))
+    after = drafts["after"]
+    rival = drafts.get("stock", drafts.get("before"))
     gain = acceptance(after, rival)
     change = "{value:+.1f} points (95% interval {low:+.1f} to {high:+.1f})".format_map(
         {name: 100 * value for name, value in gain.items()}
@@ -68,7 +69,8 @@ def draw(folder: Path, report: Mapping[str, Any]) -> None:
     titles = {"kl": "KL from the target, in training", "agreement": "Same choice, in training"}
     for axes, (name, title) in zip(curves, titles.items(), strict=True):
         values = np.array(history[name])
-        steps, width = np.arange(1, len(values) + 1), len(values) // 15 + 1
+        steps = np.arange(1, len(values) + 1)
+        width = len(values) // 15 + 1
         axes.plot(steps, values, color="C0", alpha=0.25)
         axes.plot(
             steps[width - 1 :], np.convolve(values, np.ones(width) / width, "valid"), color="C0"

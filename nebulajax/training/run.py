@@ -29,8 +29,10 @@ from nebulajax.training.prompts import Split, split_prompts
 
 _log = logging.getLogger(__name__)
 
-_USUAL_DEPTH, _HEAD_LAYERS = 3, 2
-_ENOUGH_ANSWERS, _MOST_SAMPLES = 1024, 16
+_USUAL_DEPTH = 3
+_HEAD_LAYERS = 2
+_ENOUGH_ANSWERS = 1024
+_MOST_SAMPLES = 16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -62,7 +64,8 @@ def distill(
     run, split = _settle(config, prompts, options)
     folder = options.output
     with files.claim(folder, run) as lock:
-        engines, summary = _Engines(config, split, run), files.read_report(folder)
+        engines = _Engines(config, split, run)
+        summary = files.read_report(folder)
         if not (folder / export.WEIGHTS).exists():
             _answer(folder, run.asking, split, engines, options.answers)
             _train(folder, config, machine, lock, options.checkpoint_every_s)
@@ -132,7 +135,8 @@ def _settle(config: Config, prompts: PromptFile, options: Options) -> tuple[file
         raise ConfigError(
             f"--max_tokens leaves no room for a prompt in {room + options.max_tokens} tokens."
         )
-    template, longest = options.chat_template_kwargs, min(options.max_prompt_tokens, room)
+    template = options.chat_template_kwargs
+    longest = min(options.max_prompt_tokens, room)
     split = split_prompts(prompts, models[Role.TARGET].checkpoint, template, longest, options.seed)
     start = config.pinned_model if role is Role.TARGET else str(config.draft_model)
     asking = files.Asking(
@@ -169,7 +173,9 @@ class _Engines:
     """The user's deployment, with just the context that the run needs."""
 
     def __init__(self, config: Config, split: Split, run: files.Run) -> None:
-        self.config, self.held_out, asking = config, split.held_out, run.asking
+        self.config = config
+        self.held_out = split.held_out
+        asking = run.asking
         block = files.HEAD_BLOCK if run.training.head else 0
         self.depth = (config.depth != "auto" and config.depth) or block or _USUAL_DEPTH
         self.params = SamplingParams(
@@ -236,7 +242,9 @@ def _train(folder: Path, config: Config, machine: Machine, lock: int, every_s: f
 
 def _compare(folder: Path, training: files.Training, engines: _Engines) -> dict[str, Any]:
     drafts: dict[str, str | Path] = {"before": training.start, "after": folder}
-    stock, fitted, more = engines.config.draft_model, [], {}
+    stock = engines.config.draft_model
+    fitted = []
+    more = {}
     if training.head:
         drafts = ({"stock": stock} if stock else {}) | {"after": folder}
         fitted = msgspec.json.decode((folder / files.FIT).read_bytes(), type=list[files.Fitted])
@@ -244,7 +252,8 @@ def _compare(folder: Path, training: files.Training, engines: _Engines) -> dict[
         start = open_checkpoint(training.start)
         export.write_model(folder / files.START, start, *export.cut(start, training.layers))
         drafts = ({"stock": stock} if stock else {}) | drafts | {"before": folder / files.START}
-    measured, kv_token_bytes = {}, {}
+    measured = {}
+    kv_token_bytes = {}
     for name, draft in drafts.items():
         _log.info("Measuring %s on %d held-out prompts.", draft, len(engines.held_out))
         with engines.drafting_with(draft) as llm:

@@ -28,12 +28,14 @@ class Tapper:
     def __init__(self, weights: Weights, layers: Sequence[int], longest: int) -> None:
         platform = jax.default_backend()
         is_wide = platform == "cpu" or weights.dtype == "float32"
-        dtype, pages = "float32" if is_wide else "bfloat16", pages_for(longest)
+        dtype = "float32" if is_wide else "bfloat16"
+        pages = pages_for(longest)
         self._kernels = select_kernels(CPU) if platform == "cpu" else Kernels(platform=platform)
         self._model = load_model(weights, self._kernels, dtype, lambda _: None)
         lead = (int(weights.spec.is_recurrent),) * 2
         self._cache = zeros_like(cache_shapes(weights.spec, self._kernels, dtype, pages, lead))
-        self._layers, self._pages = layers, 1 + np.arange(pages, dtype=np.int32)[None]
+        self._layers = layers
+        self._pages = 1 + np.arange(pages, dtype=np.int32)[None]
         self._step = jax.jit(self._read, donate_argnums=1)
         self.states_of = functools.lru_cache(_KEPT_SEQUENCES)(self._states_of)
 

@@ -42,7 +42,8 @@ def train_step(
 def make_optimizer(student: Student, learning_rate: float | None, steps: int) -> Any:
     matrices = [each for each in student.tensors.values() if each.ndim == 2]
     size = np.median([np.std(each, dtype=np.float64) for each in matrices])
-    peak, warm_up = learning_rate or student.relative_rate * float(size), int(_WARM_UP * steps) + 1
+    peak = learning_rate or student.relative_rate * float(size)
+    warm_up = int(_WARM_UP * steps) + 1
 
     def rate(step: Array) -> Array:
         return peak * jnp.minimum((step + 1) / warm_up, (steps - step) / (steps - warm_up + 1))
@@ -72,7 +73,8 @@ def train(folder: Path, checkpoint_every_s: float) -> None:
         if (latest := manager.latest_step()) is not None:
             wanted = {"state": ocp.args.StandardRestore(state), "place": ocp.args.JsonRestore()}
             restored = manager.restore(latest, args=ocp.args.Composite(**wanted))
-            state, history = restored["state"], restored["place"]["history"]
+            state = restored["state"]
+            history = restored["place"]["history"]
             batches.set_state(restored["place"]["data"])
         saved_s = time.monotonic()
         left = range(len(history) + 1, steps + 1)

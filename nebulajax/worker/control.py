@@ -87,21 +87,25 @@ class WorkerControl:
             for bank in self._banks:
                 waiting = bank.state is not BankState.FREE and bank.given is None
                 if waiting and bank.prepare.batch == event.batch:
-                    bank.given, bank.times["fed_ns"] = event, now
+                    bank.given = event
+                    bank.times["fed_ns"] = now
             return []
 
         bank = self._banks[event.bank]
         match event:
             case Prepare() if event.batch > self._newest_batch:  # An older one is stale.
                 bank.state = bank.state.advance_to(BankState.FILLING)
-                bank.prepare, bank.given, self._newest_batch = event, None, event.batch
+                bank.prepare = event
+                bank.given = None
+                self._newest_batch = event.batch
                 bank.times["prepared_ns"] = now
                 if any(row.restore_start < row.restore_end for row in event.rows):
                     return [Restore(event)]
                 return self._apply(now, Restored(event.bank, Copied()))
             case Restored():
                 bank.state = bank.state.advance_to(BankState.READY)
-                bank.restored, bank.times["restored_ns"] = event.copied, now
+                bank.restored = event.copied
+                bank.times["restored_ns"] = now
             case Computed():
                 bank.state = bank.state.advance_to(BankState.EXPORTING)
                 bank.times["finished_ns"] = self._finished_ns = now

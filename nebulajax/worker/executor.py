@@ -53,8 +53,11 @@ class Executor:
         if setup.source and source is not None:
             shape = (setup.source.token_bytes,)
             self._source = HostStore(source, setup.host_pages, shape, np.dtype(np.uint8))
-        self._setup, self._report, self._buckets = setup, report, buckets_of(setup)
-        self._programs, self._scorer = Programs(setup), Scorer(setup)
+        self._setup = setup
+        self._report = report
+        self._buckets = buckets_of(setup)
+        self._programs = Programs(setup)
+        self._scorer = Scorer(setup)
         self._new_kv: list[list[Tokens] | None] = [None] * BANKS
         self.arrays: list[jax.Array] = []
         self.ring_pages = setup.limits.ring_pages
@@ -82,7 +85,9 @@ class Executor:
         def report(done: float) -> None:
             self._report(Progress("loading", _COMPILING_SHARE + done * (1 - _COMPILING_SHARE)))
 
-        setup, kernels, shards = self._setup, self._programs.kernels, self._programs.shards
+        setup = self._setup
+        kernels = self._programs.kernels
+        shards = self._programs.shards
         is_narrow = setup.kv_dtype == "float16"
         model = load_model(
             setup.weights, kernels, setup.dtype, report, shards, has_float16_kv=is_narrow
@@ -90,7 +95,8 @@ class Executor:
         return arrays_of(model)
 
     def _open_store(self, descriptor: int) -> None:
-        setup, dtype = self._setup, self._programs.stored_dtype
+        setup = self._setup
+        dtype = self._programs.stored_dtype
         self.store = HostStore(descriptor, setup.host_pages, setup.weights.spec.kv_shape, dtype)
         self.is_pinned = setup.pinned_pages > 0 and pin(self.store.view(0, setup.pinned_pages))
         if setup.pinned_pages and not self.is_pinned:
@@ -119,7 +125,8 @@ class Executor:
         self.dispatched_ns = time.monotonic_ns()
         if not any(row.tokens for row in given.rows):
             return Chosen([[] for _ in given.rows], [[] for _ in given.rows])
-        rows, has_extras = given.rows, False
+        rows = given.rows
+        has_extras = False
         if self._states:
             self._states.bring_to_start(prepare, rows)
         if self._setup.role is Role.TARGET:
@@ -127,7 +134,8 @@ class Executor:
         if has_extras:  # The scorer chooses their tokens.
             rows = [RowInput(row.start, row.tokens) if row.sampling.extras else row for row in rows]
         output = self._run(prepare.job, prepare.rows, rows)
-        self._new_kv[prepare.bank], self.dispatched_ns = output.kv, time.monotonic_ns()
+        self._new_kv[prepare.bank] = output.kv
+        self.dispatched_ns = time.monotonic_ns()
 
         def finish() -> tuple[Chosen, Any]:
             return unpack(jax.block_until_ready(output), rows), output.hidden
@@ -142,7 +150,8 @@ class Executor:
             return self._compiled[size](self.arrays, step)
 
     def write_back(self, prepare: Prepare, given: Input) -> Copied:
-        kv, self._new_kv[prepare.bank] = self._new_kv[prepare.bank], None
+        kv = self._new_kv[prepare.bank]
+        self._new_kv[prepare.bank] = None
         if kv is None:
             return Copied()
         slots = [
@@ -152,7 +161,8 @@ class Executor:
         copied = write_back(self.store, kv, np.concatenate(slots), version=prepare.batch)
         if not self._states:
             return copied
-        began_ns, nbytes = time.monotonic_ns(), self._states.save(prepare.bank)
+        began_ns = time.monotonic_ns()
+        nbytes = self._states.save(prepare.bank)
         return Copied(copied.nbytes + nbytes, copied.busy_ns + time.monotonic_ns() - began_ns)
 
     def synchronize(self) -> None:

@@ -51,7 +51,8 @@ class Process:
         self._socket = socket.socket(fileno=descriptor)
         self._socket.setblocking(True)
         self._socket.set_inheritable(False)  # A compiler's process would hide this one's end.
-        self._sending, self._stepping = threading.Lock(), threading.Lock()
+        self._sending = threading.Lock()
+        self._stepping = threading.Lock()
         self._control = control.WorkerControl()
         self._threads = [concurrent.futures.ThreadPoolExecutor(1) for _ in range(_THREADS)]
         self._began_ns = [0] * _THREADS  # Of each one's task, while it runs.

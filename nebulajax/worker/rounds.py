@@ -133,10 +133,12 @@ class RoundControl:
         self._reports += 1
         if isinstance(event, WasRead):
             return self._was_read(now, event, free_ns)
-        saved, self._flushing = self._flushing or [], None
+        saved = self._flushing or []
+        self._flushing = None
         for each in saved if self._has_rings else ():
             if not each.has_left and (seat := self._seats.get(each.seat)):
-                seat.limits, self._is_stuck = _limits(seat.join, each.valid), False
+                seat.limits = _limits(seat.join, each.valid)
+                self._is_stuck = False
         return [Flushed(self._reports, self._newest.run, saved, event.copied)]
 
     def next_tasks(self, now: int, *, has_batch: bool) -> list[Task]:
@@ -154,7 +156,8 @@ class RoundControl:
         return tasks
 
     def _change(self, changes: Changes) -> None:
-        self._newest, self._is_stuck = changes, False
+        self._newest = changes
+        self._is_stuck = False
         self._unsent.append(changes)
         for join in changes.joins:
             self._seats[join.seat] = self._prefilling[join.seat] = _seat_of(join)
@@ -177,7 +180,8 @@ class RoundControl:
         """None unless it is sure to have work, but for a stop token."""
         if self._is_stuck:
             return None
-        depth, seats = self._newest.depth, self._seats.values()
+        depth = self._newest.depth
+        seats = self._seats.values()
         running = [s for s in seats if s.length < s.ceiling and s.length < s.max_length]
         if self._has_rings and self._awaits_flush((len(self._unread) + 1) * (depth + 1)):
             return None
@@ -205,9 +209,11 @@ class RoundControl:
 
     def _next_prefill(self, most_tokens: int) -> Prefill:
         """The requests take turns. Each leaves its last token to its first round."""
-        prefill, room = Prefill({}, []), dict.fromkeys(Role, most_tokens)
+        prefill = Prefill({}, [])
+        room = dict.fromkeys(Role, most_tokens)
         for number, seat in list(itertools.islice(self._prefilling.items(), MOST_CHUNKS)):
-            join, is_served = seat.join, False
+            join = seat.join
+            is_served = False
             for role, start in sorted(seat.launched.items(), reverse=True):  # The target first.
                 # Its first round may ride along, and needs room in a ring too.
                 end = min(join.length - 1, seat.limits.get(role, 2**31) - FLUSH_TOKENS)
@@ -217,7 +223,8 @@ class RoundControl:
                     first = len(join.tokens) + start + lag - join.length
                     tokens = join.tokens[first : first + count]
                     prefill.chunks.setdefault(role, []).append((number, start, tokens))
-                    seat.launched[role], is_served = start + count, True
+                    seat.launched[role] = start + count
+                    is_served = True
                     room[role] -= count
             if min(seat.launched.values()) == join.length - 1:
                 del self._prefilling[number]
@@ -244,15 +251,20 @@ class RoundControl:
             seats = seats | {n: seat for n, (seat, _) in self._leaving.items() if seat.goes_on}
         self._was_prefilled(prefill, seats)
         started_ns = max(launched_ns, self.finished_ns, free_ns)
-        self.finished_ns, self._is_reading, self._is_stuck = now, False, False
+        self.finished_ns = now
+        self._is_reading = False
+        self._is_stuck = False
         self._read += 1
-        columns, draft_valid, context = event.columns, event.draft_valid, 0
+        columns = event.columns
+        draft_valid = event.draft_valid
+        context = 0
         if self._leaving:
             columns, draft_valid = _only(seats, columns, draft_valid)
         for number, tokens, valid in zip(columns.seats, columns.tokens, draft_valid, strict=True):
             seat = seats[number]
             context += seat.length - 1
-            seat.length, seat.draft_valid = seat.length + len(tokens), valid
+            seat.length = seat.length + len(tokens)
+            seat.draft_valid = valid
             if seat.length > seat.flush_at:
                 self._due[number] = seat
         for number in columns.ended:
@@ -267,7 +279,8 @@ class RoundControl:
         if not (left or self._due):
             return []
         spans: dict[Role, list[Span]] = collections.defaultdict(list)
-        self._flushing, room = [], self.limits.tokens
+        self._flushing = []
+        room = self.limits.tokens
         turns = [*(left | self._due).items()]
         for number, seat in sorted(turns, key=lambda e: (not e[1].goes_on, not e[1].is_awaited)):
             is_overdue = (
@@ -276,7 +289,8 @@ class RoundControl:
             if room <= 0 and not (seat.goes_on or is_overdue):
                 continue
             taken, is_whole = _take_spans(seat, 2**30 if seat.goes_on else max(room, 0), spans)
-            room, has_left = room - taken, number in left and (is_whole or is_overdue)
+            room = room - taken
+            has_left = number in left and (is_whole or is_overdue)
             self._flushing.append(Saved(number, dict(seat.saved), has_left))
             if self._due.pop(number, None) and not is_whole:
                 self._due[number] = seat  # At the back.
@@ -287,12 +301,14 @@ class RoundControl:
 
 def _take_spans(seat: _Seat, most: int, spans: dict[Role, list[Span]]) -> tuple[int, bool]:
     """Up to about `most` tokens of each model. Returns the most taken, and whether that is all."""
-    taken, is_whole = 0, True
+    taken = 0
+    is_whole = True
     for role, start in seat.saved.items():
         valid = seat.valid(role, whole_pages=not seat.goes_on)
         if (end := min(valid, most and pages_for(start + most) * PAGE_TOKENS)) > start:
             spans[role].append(Span(seat.pages[role], start, end))
-            seat.saved[role], taken = end, max(taken, end - start)
+            seat.saved[role] = end
+            taken = max(taken, end - start)
         is_whole &= seat.saved[role] >= valid
     seat.plan_flush()
     return taken, is_whole
@@ -326,5 +342,6 @@ def _only(seats: dict[int, _Seat], columns: Columns, more: list[int]) -> tuple[C
         [column[at] for at in kept]
         for column in (columns.seats, columns.proposed, columns.accepted, more)
     )
-    tokens, ended = [columns.tokens[at] for at in kept], [n for n in columns.ended if n in seats]
+    tokens = [columns.tokens[at] for at in kept]
+    ended = [n for n in columns.ended if n in seats]
     return Columns(numbers, tokens, proposed, accepted, ended), more

@@ -25,7 +25,8 @@ class DeviceRunner:
         report(Progress("trying kernels", 0))
         setups = list(map(with_tried_kernels, setups))
         self._executors: dict[Role, Executor] = {}
-        platform, has_seats = setups[0].card.platform, setups[0].limits.seats > 0
+        platform = setups[0].card.platform
+        has_seats = setups[0].limits.seats > 0
 
         def report_part(part: int, progress: Progress) -> None:
             done = (part + progress.fraction) / (len(setups) + has_seats)
@@ -50,12 +51,14 @@ class DeviceRunner:
             with_graphs_if_possible(platform, load_with_seats)
         else:
             load()
-        self._compiles, self._free_ns = CompileCounter(), 0
+        self._compiles = CompileCounter()
+        self._free_ns = 0
         self._launched_ns: collections.deque[int] = collections.deque()
 
     def _device_ns(self, dispatched_ns: int) -> int:
         """For a program that has just ended."""
-        began_ns, self._free_ns = max(dispatched_ns, self._free_ns), time.monotonic_ns()
+        began_ns = max(dispatched_ns, self._free_ns)
+        self._free_ns = time.monotonic_ns()
         return self._free_ns - began_ns
 
     def __call__(self, task: control.Task) -> control.Outcome | None:
@@ -65,11 +68,13 @@ class DeviceRunner:
                 self._launched_ns.append(time.monotonic_ns())
                 return None
             case rounds.Read():
-                found, device_ns = self._seats.read(), self._device_ns(self._launched_ns.popleft())
+                found = self._seats.read()
+                device_ns = self._device_ns(self._launched_ns.popleft())
                 return rounds.WasRead(*found, device_ns, self._compiles.count)
             case rounds.Flush():
                 return rounds.WasFlushed(self._seats.flush(task))
-        bank, executor = task.prepare.bank, self._executors[task.prepare.role]
+        bank = task.prepare.bank
+        executor = self._executors[task.prepare.role]
         match task:
             case control.Restore(prepare):
                 return control.Restored(bank, executor.restore(prepare))

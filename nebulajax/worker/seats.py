@@ -30,15 +30,18 @@ class DeviceSeats:
     """`launch` and `read` come in order from one thread, and `flush` from another."""
 
     def __init__(self, programs: RoundPrograms) -> None:
-        self._programs, self._layout = programs, programs.layout
+        self._programs = programs
+        self._layout = programs.layout
         self._results: collections.deque[jax.Array] = collections.deque()
 
     def compile(self, options: Mapping[str, Any], on_progress: Callable[[float], None]) -> None:
         self._rounds = self._programs.compile_rounds(options, on_progress)
 
     def start(self, executors: Mapping[Role, Executor], warm_ups: int) -> None:
-        programs, whole = self._programs, self._programs.target.shards.sharding(WHOLE)
-        self._executors, self._edit = executors, programs.compile_edit()
+        programs = self._programs
+        whole = self._programs.target.shards.sharding(WHOLE)
+        self._executors = executors
+        self._edit = programs.compile_edit()
         self._arrays = {role: each.arrays for role, each in executors.items()}
         self._gathers = {
             role: {size: programs.compile_gather(role, size) for size in programs.gather_sizes}
@@ -83,7 +86,8 @@ class DeviceSeats:
 
     def flush(self, task: Flush) -> Copied:
         """A gather waits for the rounds in flight, so many are dispatched before one is read."""
-        gathered, copies = collections.deque[_Piece](), []
+        gathered = collections.deque[_Piece]()
+        copies = []
 
         def write_oldest() -> None:
             store, kv, slots = gathered.popleft()
@@ -100,7 +104,8 @@ class DeviceSeats:
     def _pieces(self, task: Flush) -> Iterator[_Piece]:
         """They fit exactly, since whatever is gathered crosses the link."""
         for role, spans in task.spans.items():
-            executor, gathers = self._executors[role], self._gathers[role]
+            executor = self._executors[role]
+            gathers = self._gathers[role]
             host = np.concatenate([slots_of(s.pages.host, s.start, s.end) for s in spans])
             slots = [
                 device_slots(s.pages.device, s.start, s.end, executor.ring_pages) for s in spans
@@ -112,4 +117,5 @@ class DeviceSeats:
                     kv = gathers[size](layers, device[:, :size])
                 kv.copy_to_host_async()
                 yield _Piece(executor.store, kv, host[:size])
-                host, device = host[size:], device[:, size:]
+                host = host[size:]
+                device = device[:, size:]

@@ -22,8 +22,11 @@ class States:
         store: HostStore,
         prefill: Callable[[list[RowLayout], list[RowInput]], object],
     ) -> None:
-        self._cache, self._store, self._prefill = cache, store, prefill
-        self._limits, self._nbytes = programs.setup.limits, programs.setup.state_bytes
+        self._cache = cache
+        self._store = store
+        self._prefill = prefill
+        self._limits = programs.setup.limits
+        self._nbytes = programs.setup.state_bytes
         self._sharding = programs.shards.sharding(STACKED)
         self._read, self._write = (
             programs.compile(
@@ -44,13 +47,16 @@ class States:
 
     def save(self, bank: int) -> int:
         """Returns the bytes."""
-        unsaved, self._unsaved[bank] = self._unsaved[bank], {}
+        unsaved = self._unsaved[bank]
+        self._unsaved[bank] = {}
         for slot, snapshot in unsaved.items():
             self._store.snapshot(slot, self._nbytes)[:] = np.asarray(snapshot)
         return len(unsaved) * self._nbytes
 
     def _replay(self, rows: list[tuple[RowLayout, RowInput]]) -> None:
-        layouts, chunks, room = list[RowLayout](), list[RowInput](), self._limits.prefill_tokens
+        layouts = list[RowLayout]()
+        chunks = list[RowInput]()
+        room = self._limits.prefill_tokens
         for layout, row in rows:
             assert row.replay is not None
             if row.replay.slot is not None:
@@ -64,7 +70,9 @@ class States:
                     jax.block_until_ready(
                         self._prefill(layouts, chunks)
                     )  # That bounds its results.
-                    layouts, chunks, room = [], [], self._limits.prefill_tokens
+                    layouts = []
+                    chunks = []
+                    room = self._limits.prefill_tokens
         if chunks:
             self._prefill(layouts, chunks)
 

@@ -19,7 +19,8 @@ class Door:
     def __init__(self, address: str) -> None:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         self._listener = socket.create_server((address, 0), family=family)
-        self.port, self.secret = self._listener.getsockname()[1], secrets.token_bytes(_SECRET_BYTES)
+        self.port = self._listener.getsockname()[1]
+        self.secret = secrets.token_bytes(_SECRET_BYTES)
 
     def let_in(self) -> socket.socket:
         """Callers are heard side by side, so that a silent one keeps nobody out."""

@@ -57,14 +57,16 @@ class _Placed:
 
 class RayLauncher:
     def __init__(self, planner: Planner) -> None:
-        self._planner, self._config = planner, planner.config
+        self._planner = planner
+        self._config = planner.config
         self._roles: dict[int, Roles] = dict(enumerate(roles_of(planner.config)))
         self._placed: dict[int, _Placed] = {}
         self._nodes: dict[str, _Node] = {}  # By Ray's id, those that are not lost.
         self._numbered: list[_Node] = []
         self._token_bytes: dict[Role, int] = {}
         self._labels = set(ray.cluster_resources())  # Now, so that a lost host's still count.
-        self._placing, self._is_closed = threading.Lock(), False
+        self._placing = threading.Lock()
+        self._is_closed = False
         try:
             self._place(self._roles, context=None)
             self.plan = planner.assemble([self._placed[index].plan for index in self._roles])
@@ -111,8 +113,10 @@ class RayLauncher:
 
     def move(self, move: Move) -> Copied:
         """It has no time limit, since the pages must not be reused while they may be written."""
-        source, destination = self._numbered[move.source], self._numbered[move.destination]
-        step, nbytes = max(_CHUNK_BYTES // (PAGE_TOKENS * self._token_bytes[move.role]), 1), 0
+        source = self._numbered[move.source]
+        destination = self._numbered[move.destination]
+        step = max(_CHUNK_BYTES // (PAGE_TOKENS * self._token_bytes[move.role]), 1)
+        nbytes = 0
         with source.copies:
             began_ns = time.monotonic_ns()
             for first in range(0, len(move.source_pages), step):
@@ -222,7 +226,8 @@ class RayLauncher:
         return needs
 
     def _describe(self, claim: Any, roles: Roles) -> Claimed:
-        platform, needs = self._config.platform, self._resources(roles)
+        platform = self._config.platform
+        needs = self._resources(roles)
         try:
             ray.get(claim.ping.remote(), timeout=_CLAIM_S)
             claimed = ray.get(claim.describe.remote(platform), timeout=self._config.job_timeout_s)
@@ -274,7 +279,8 @@ class RayLauncher:
 
     def _give_up(self, node: _Node) -> None:
         """If it comes back, it is a new host with empty stores."""
-        node.is_lost, node.shunned_until_s = True, time.monotonic() + _SHUNNED_S
+        node.is_lost = True
+        node.shunned_until_s = time.monotonic() + _SHUNNED_S
         if self._nodes.get(node.id) is node:
             self._nodes.pop(node.id, None)
         claims = [each.claim for each in list(self._placed.values()) if each.node is node]

@@ -14,7 +14,9 @@ from nebulajax.errors import ConfigError
 class Dots(enum.IntFlag):
     """As in `problems.h`."""
 
-    BYTES, PAIRS, TILES = 1, 2, 4
+    BYTES = 1
+    PAIRS = 2
+    TILES = 4
 
 
 class InstructionSet(ctypes.Structure):

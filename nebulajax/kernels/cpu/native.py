@@ -77,9 +77,11 @@ class CpuKernels(Kernels):
         return jax.tree.map(self._pack, self.placed_shape(matrices[0]), *matrices)
 
     def placed_shape(self, matrix: Any, *, in_stack: bool = False) -> Any:
-        own, shape = self.instructions, jax.ShapeDtypeStruct
+        own = self.instructions
+        shape = jax.ShapeDtypeStruct
         if not isinstance(matrix, Quantized):
-            panels, inputs = -(-len(matrix) // own.panel), -(-matrix.shape[1] // GROUP) * GROUP
+            panels = -(-len(matrix) // own.panel)
+            inputs = -(-matrix.shape[1] // GROUP) * GROUP
             if own.dots & Dots.PAIRS and not self.is_exact and matrix.dtype == jnp.bfloat16:
                 return shape((panels * own.panel // own.lanes, inputs // 2, own.lanes), np.uint32)
             sizes = (_STREAMS, panels, inputs // _STREAMS, own.panel)
@@ -136,11 +138,16 @@ class CpuKernels(Kernels):
         chosen: Int[Array, "tokens k"] | None,
         live_tokens: Int[Array, ""],
     ) -> Float[Array, "tokens*k out"]:
-        scale, epsilon, gating = None, 0.0, tuple[float, ...]()
+        scale = None
+        epsilon = 0.0
+        gating = tuple[float, ...]()
         if isinstance(x, Normed) and _is_fusable(x.x.shape[1], x.x.dtype):
-            scale, epsilon, x = x.scale.astype(jnp.float32), x.epsilon, x.x
+            scale = x.scale.astype(jnp.float32)
+            epsilon = x.epsilon
+            x = x.x
         elif isinstance(x, Gated) and _is_fusable(x.x.shape[1] // 2, x.dtype):
-            gating, x = dataclasses.astuple(x.activation), x.x
+            gating = dataclasses.astuple(x.activation)
+            x = x.x
         x = computed(x).astype(jnp.float32)
         weights, *factors = stack[:-1] if isinstance(stack, Quantized) else [stack]
         rows = len(x) if chosen is None else chosen.size
@@ -170,7 +177,9 @@ class CpuKernels(Kernels):
     def remember(
         self, spec: Attention, given: Projected, cache: LayerCache, slots: Int[Array, " tokens"]
     ) -> tuple[Heads, LayerCache]:
-        rotation, size, tokens = given.rotation, spec.head_dim, len(slots)
+        rotation = given.rotation
+        size = spec.head_dim
+        tokens = len(slots)
         none = jnp.zeros((tokens, 0))
         cos, sin = (none, none) if rotation is None else (rotation.cos[:, 0], rotation.sin[:, 0])
         rare = (spec.shares, given.kv_scales, rotation and rotation.query_gain)

@@ -58,11 +58,13 @@ def arrange(gpu: Gpu, shape: tuple[int, ...], cache: Flat, batch: Ragged) -> Arr
 def attend(
     gpu: Gpu, queries: Queries, cache: Flat, batch: Arranged, sight: Sight, sinks: Sinks
 ) -> Queries:
-    (tokens, kv_heads, group, head_dim), dtype = queries.shape, queries.dtype
+    (tokens, kv_heads, group, head_dim) = queries.shape
+    dtype = queries.dtype
     by_head = queries.swapaxes(0, 1).reshape(-1, head_dim)
     by_head = jnp.pad(by_head, ((0, max(ROWS - len(by_head), 0)), (0, 0)))
     first_lane = functools.partial(_first_lane, tokens=tokens, group=group, lanes=len(by_head))
-    spans, keys = batch.spans.shape[1], _block_keys(gpu, head_dim)
+    spans = batch.spans.shape[1]
+    keys = _block_keys(gpu, head_dim)
     stored = (_STAGES, 2, keys, head_dim)
     # `cp.async` must copy at least four tiles, and a page is two high.
     tile_bytes = min(head_dim * cache.dtype.itemsize // (1 if gpu.has_tma else 2), 128)
@@ -86,7 +88,8 @@ def attend(
             )
         ],
     )(batch.spans, batch.page_table, by_head, cache.reshape(-1, cache.shape[2]))
-    width, heads = max(head_dim, THREADS), kv_heads * group
+    width = max(head_dim, THREADS)
+    heads = kv_heads * group
     merged = gpu.kernel(
         functools.partial(_merge_spans, kv_heads, group, head_dim, first_lane),
         "merge_attention",
@@ -132,9 +135,12 @@ def _attend_span(
     log_totals: Ref,  # [spans, kv_heads, lanes]: of its weights.
     scratch: _Scratch,
 ) -> None:
-    (index, kv_head), dtype, (*_, keys, head_dim) = place, queries.dtype, scratch.stored.shape
+    (index, kv_head) = place
+    dtype = queries.dtype
+    (*_, keys, head_dim) = scratch.stored.shape
     span = Spans(*(spans[column, index] for column in range(len(Spans._fields))))
-    context, layout = span.first_position + span.tokens, gpu.sums_layout(dtype)
+    context = span.first_position + span.tokens
+    layout = gpu.sums_layout(dtype)
     start, shift = first_lane(kv_head, span.first_token)
     # `mma` holds its right side in each warp's registers, so it takes narrow pieces.
     piece = head_dim if gpu.has_wgmma else 64
@@ -155,7 +161,8 @@ def _attend_span(
         return pairs
 
     def add_block(step: Any, slot: Any, state: Any) -> Any:
-        (weighted, peak, total), first_key = state, (span.first_block + step) * keys
+        (weighted, peak, total) = state
+        first_key = (span.first_block + step) * keys
         block = _usable(gpu, scratch, slot, context - first_key)
         pairs = [
             (scratch.queries.at[:, own], mosaic.transposed(block.at[0, :, own])) for own in pieces
@@ -172,10 +179,8 @@ def _attend_span(
             jnp.where(distances < sight.window * group, scores, MASKED) if sight.window else scores
         )
         new_peak = jnp.maximum(peak, scores.max(axis=1))
-        decay, weights = (
-            jnp.exp(peak - new_peak),
-            jnp.exp(scores - widen_rows(new_peak, keys, layout)),
-        )
+        decay = jnp.exp(peak - new_peak)
+        weights = jnp.exp(scores - widen_rows(new_peak, keys, layout))
         left = weights.astype(dtype)
         if not gpu.has_wgmma:
             scratch.weights[...], left = left, scratch.weights
@@ -207,8 +212,10 @@ def _attend_span(
 
 def _usable(gpu: Gpu, scratch: _Scratch, slot: Any, valid: Any) -> Ref:
     """A block in the queries' type. Its values beyond `valid` are zero, as 0 * NaN would not be."""
-    stored, (keys, head_dim) = scratch.stored.at[slot], scratch.stored.shape[2:]
-    block, layout = stored if scratch.widened is None else scratch.widened, mosaic.by_rows()
+    stored = scratch.stored.at[slot]
+    (keys, head_dim) = scratch.stored.shape[2:]
+    block = stored if scratch.widened is None else scratch.widened
+    layout = mosaic.by_rows()
 
     def convert(plane: int) -> None:
         # A whole block of wide heads would push the sums out of the registers.
@@ -244,7 +251,8 @@ def _merge_spans(
     out: Ref,
 ) -> None:
     """A value for each thread, at least. So a program takes two heads of 64."""
-    (token, piece), width = place, max(head_dim, THREADS)
+    (token, piece) = place
+    width = max(head_dim, THREADS)
     own = TokenSpans(*(parts[column, token] for column in range(len(TokenSpans._fields))))
     layout = plgpu.Layout.WG_STRIDED((width,), vec_size=width // THREADS)
 
@@ -255,9 +263,11 @@ def _merge_spans(
         lane = kv_head * ROWS + shift + own.in_tile * group + lax.rem(head, group)
 
         def add_span(span: Any, state: Any) -> Any:
-            (weighted, peak, total), at = state, span * (kv_heads * ROWS) + lane
+            (weighted, peak, total) = state
+            at = span * (kv_heads * ROWS) + lane
             new_peak = jnp.maximum(peak, log_total := log_totals[at])
-            decay, weight = jnp.exp(peak - new_peak), jnp.exp(log_total - new_peak)
+            decay = jnp.exp(peak - new_peak)
+            weight = jnp.exp(log_total - new_peak)
             values = mosaic.load(means.at[pl.ds((at - nth) * head_dim, width)], layout)
             return (
                 weighted * decay + values.astype(jnp.float32) * weight,

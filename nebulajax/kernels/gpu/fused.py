@@ -28,7 +28,8 @@ def can_add_then_norm(size: int) -> bool:
 def add_then_norm(
     gpu: Gpu, branch: Float[Array, "tokens size"], normed: Normed
 ) -> tuple[Array, Array]:
-    x, vector = normed.x, math.gcd(branch.shape[1] // THREADS, 4)
+    x = normed.x
+    vector = math.gcd(branch.shape[1] // THREADS, 4)
 
     def body(place: list[Any], x: Ref, branch: Ref, scale: Ref, added: Ref, out: Ref) -> None:
         own, more = (
@@ -56,7 +57,9 @@ def remember(
     gpu: Gpu, spec: Attention, given: Projected, cache: Flat, slots: Int[Array, " tokens"]
 ) -> tuple[Heads, Flat]:
     """A program takes one token's queries, key and value for one KV head."""
-    tokens, group, rotation = len(slots), spec.heads // spec.kv_heads, given.rotation
+    tokens = len(slots)
+    group = spec.heads // spec.kv_heads
+    rotation = given.rotation
     pairs = rotation.cos.shape[2] if rotation else 0
     optional = (rotation and rotation.factors, given.query_norm, given.key_norm, given.kv_scales)
     cache_ref = jax.new_ref(cache.reshape(-1, cache.shape[2]))
@@ -84,7 +87,9 @@ def _remember(
     queries: Ref,
     twice: Ref,  # A head twice over, from which each thread reads its value's partners.
 ) -> None:
-    (token, kv_head), size, group = place, spec.head_dim, queries.shape[2]
+    (token, kv_head) = place
+    size = spec.head_dim
+    group = queries.shape[2]
     factors, query_norm, key_norm, kv_scales = optional
     load = functools.partial(load_flat, vector=1)
 

@@ -49,7 +49,8 @@ def _route_few(
     gpu: Gpu, x: Array, stack: Matrix, chosen: Int[Array, "tokens k"], live_tokens: Int[Array, ""]
 ) -> Float[Array, "tokens*k out"]:
     """Each expert's tile has a place for every token. That needs no sort, and so few launches."""
-    (tokens, each), experts = chosen.shape, jnp.arange(len(jax.tree.leaves(stack)[0]))
+    (tokens, each) = chosen.shape
+    experts = jnp.arange(len(jax.tree.leaves(stack)[0]))
     token = jnp.arange(chosen.size) // each
     is_live = token < live_tokens
     is_used = ((chosen.ravel() == experts[:, None]) & is_live).any(axis=1)
@@ -69,11 +70,13 @@ def _route_many(
     count = len(jax.tree.leaves(stack)[0])
     size = _tile_size(gpu, min(len(chosen), 2 * chosen.size // count))
     order, counts = by_expert(chosen, live_tokens, count)
-    tiles, firsts = tile(counts, chosen.size, size), jnp.cumsum(counts) - counts
+    tiles = tile(counts, chosen.size, size)
+    firsts = jnp.cumsum(counts) - counts
     places = (firsts[tiles.row] + tiles.within * size)[:, None] + jnp.arange(size)
     gathered = x[order.at[places.ravel()].get(mode="clip") * len(x) // chosen.size]
     products = _multiply(gpu, gathered, stack, jnp.where(tiles.live, tiles.row, _ZEROS), size)
-    padded, ranked = -(-counts // size) * size, spread(counts, chosen.size)
+    padded = -(-counts // size) * size
+    ranked = spread(counts, chosen.size)
     sources = (
         jnp.zeros_like(order)
         .at[order]
@@ -131,8 +134,12 @@ def _multiply_tile(
     inputs: Ref,
     barriers: list[Ref],
 ) -> None:
-    (outputs, cut, index), size, dtype = place, inputs.shape[1], x.dtype
-    expert, layout, blocks = experts[index], gpu.left_layout(dtype), x.shape[1] // BLOCK
+    (outputs, cut, index) = place
+    size = inputs.shape[1]
+    dtype = x.dtype
+    expert = experts[index]
+    layout = gpu.left_layout(dtype)
+    blocks = x.shape[1] // BLOCK
     rows = pl.ds(pl.multiple_of(outputs * ROWS, ROWS), ROWS)
     is_packed = isinstance(stack, Quantized)
 

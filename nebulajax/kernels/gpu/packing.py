@@ -49,8 +49,10 @@ def pack(matrix: Any) -> Any:
     shapes = packed_shape(matrix)
     if not isinstance(matrix, Quantized):
         return _padded(matrix, shapes.shape)
-    (low, high), codes = shapes.codes, unpack_codes(matrix.codes.view(np.uint8))
-    (tiles, blocks, *_), inputs = low.shape, codes.shape[1]
+    (low, high) = shapes.codes
+    codes = unpack_codes(matrix.codes.view(np.uint8))
+    (tiles, blocks, *_) = low.shape
+    inputs = codes.shape[1]
     codes = _padded(codes, (tiles * ROWS, blocks * BLOCK)).reshape(
         tiles, ROWS, blocks, GROUPS, GROUP
     )
@@ -83,7 +85,8 @@ def weights_of(
     matrix: Quantized, words: tuple[Array, Any], group: Any, factor: Callable[[Any], Array]
 ) -> Array:
     """One group of a tile's weights, in float32. `words` are in int32, and `factor` reads one."""
-    (low, high), kind = words, matrix.codes[1]
+    (low, high) = words
+    kind = matrix.codes[1]
     extra = 0 if kind is None else kind.dtype.itemsize
     codes = low >> 4 * group & 15
     codes = codes | (high >> extra * group & 2**extra - 1) << 4 if extra else codes

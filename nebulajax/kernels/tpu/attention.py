@@ -150,9 +150,11 @@ def _attend_tile(
     group: int,
     sight: Sight,
 ) -> None:
-    index, (kv_heads, lanes, head_dim) = pl.program_id(0), queries.shape
+    index = pl.program_id(0)
+    (kv_heads, lanes, head_dim) = queries.shape
     _, block_pages, page_tokens, _ = buffers.shape
-    block_keys, context = block_pages * page_tokens, tiles.context[index]
+    block_keys = block_pages * page_tokens
+    context = tiles.context[index]
     blocks = pl.cdiv(context, block_keys)
     dot = functools.partial(
         jax.lax.dot_general,
@@ -176,7 +178,8 @@ def _attend_tile(
         is_last = block + 1 == blocks
         copy_block(index + is_last.astype(jnp.int32), jnp.where(is_last, 0, block + 1), wait=False)
         copy_block(index, block, wait=True)
-        turn, first_key = jax.lax.rem(tiles.first_step[index] + block, 2), block * block_keys
+        turn = jax.lax.rem(tiles.first_step[index] + block, 2)
+        first_key = block * block_keys
         lane, key = (jax.lax.broadcasted_iota(jnp.int32, (lanes, block_keys), n) for n in (0, 1))
         # In lanes, which spares a division.
         distances = lane - (first_key + key - tiles.first_position[index]) * group
@@ -190,7 +193,8 @@ def _attend_tile(
             products = dot(queries[head], keys, (((1,), (1,)), ((), ())))
             scores = scored(products, distances, sight._replace(window=(sight.window or 0) * group))
             new_peak = jnp.maximum(peak, scores.max(axis=1, keepdims=True))
-            decay, weights = jnp.exp(peak - new_peak), jnp.exp(scores - new_peak)
+            decay = jnp.exp(peak - new_peak)
+            weights = jnp.exp(scores - new_peak)
             added = dot(weights.astype(values.dtype), values, (((1,), (0,)), ((), ())))
             new_total = total * decay + weights.sum(axis=1, keepdims=True)
             return new_peak, new_total, weighted * decay + added

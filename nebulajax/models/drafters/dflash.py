@@ -20,12 +20,15 @@ def recognizes(given: dict[str, Any]) -> bool:
 def read_spec(given: dict[str, Any], target: ModelSpec) -> ModelSpec:
     given = given | (given.get("dflash_config") or {})
     given.setdefault("is_causal", given.get("causal"))
-    spec, is_dspark = layers_of(given, target), is_named(given, "dspark")
+    spec = layers_of(given, target)
+    is_dspark = is_named(given, "dspark")
     if not spec.attentions[0].normed:  # Speculators builds Qwen3's layers from a Llama's config.
         spec = spec.with_attention(normed="qk")
     _refuse_variants(given, spec)
-    hidden, vocab = spec.hidden_size, smaller_vocabulary(given, target)
-    rank, tensors = given.get("markov_rank", 256) if is_dspark else 0, []
+    hidden = spec.hidden_size
+    vocab = smaller_vocabulary(given, target)
+    rank = given.get("markov_rank", 256) if is_dspark else 0
+    tensors = []
     if rank:
         tensors.append(("model.markov_head.markov_w1.weight", (spec.vocab_size, rank)))
         tensors.append(("model.markov_head.markov_w2.weight", (vocab or spec.vocab_size, rank)))

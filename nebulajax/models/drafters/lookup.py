@@ -23,7 +23,9 @@ def as_text(tokens: list[int]) -> str:
 
 def look_up(text: str, count: int) -> Match:
     """`count` tokens from after the longest earlier occurrence of the ending, latest first."""
-    length, follows, before = 0, 0, len(text) - 1
+    length = 0
+    follows = 0
+    before = len(text) - 1
     for trial in range(_SHORTEST_MATCH, min(LONGEST_MATCH, before) + 1):
         if (at := text.rfind(text[-trial:], 0, before)) < 0:
             break

@@ -50,7 +50,8 @@ def _experts(config: Any) -> Experts | None:
 def _layer(config: Any, index: int, layer: LayerSpec) -> LayerSpec:
     """The last layers may read the KV of the last earlier one of their type."""
     assert layer.attention and layer.mlp
-    kinds, own_layers = config.layer_types, len(config.layer_types) - config.num_kv_shared_layers
+    kinds = config.layer_types
+    own_layers = len(config.layer_types) - config.num_kv_shared_layers
     alike = [at for at in range(own_layers) if kinds[at] == kinds[index]]
     attention = dataclasses.replace(
         layer.attention,

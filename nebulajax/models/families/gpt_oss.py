@@ -10,7 +10,8 @@ ARCHITECTURES = {"gpt_oss": "GptOssForCausalLM"}
 
 
 def read_spec(config: Any) -> ModelSpec:
-    steepness, limit = getattr(config, "swiglu_alpha", 1.702), getattr(config, "swiglu_limit", 7.0)
+    steepness = getattr(config, "swiglu_alpha", 1.702)
+    limit = getattr(config, "swiglu_limit", 7.0)
     experts = Experts(
         count=config.num_local_experts,
         chosen=config.num_experts_per_tok,

@@ -19,7 +19,8 @@ def read_spec(config: Any) -> ModelSpec:
         activation=activation_of(config),
         renormalizes=config.norm_topk_prob,
     )
-    dense, step = config.mlp_only_layers, config.decoder_sparse_step
+    dense = config.mlp_only_layers
+    step = config.decoder_sparse_step
     layers = [
         own
         if at in dense or (at + 1) % step

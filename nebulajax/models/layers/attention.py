@@ -16,7 +16,8 @@ class SelfAttention(nnx.Module):
         self, spec: Attention, tensors: Tensors, layer: str, hidden: int, epsilon: float
     ) -> None:
         module = f"{layer}.self_attn"
-        self.spec, self.epsilon = spec, epsilon
+        self.spec = spec
+        self.epsilon = epsilon
         self.inputs = Projections(tensors, module, "qkv_proj", spec.projections)
         self.query_norm = optional(tensors, f"{module}.q_norm.weight")
         self.key_norm = optional(tensors, f"{module}.k_norm.weight")
@@ -28,12 +29,10 @@ class SelfAttention(nnx.Module):
         self, x: Array | Normed, rotation: Rotation | None, cache: LayerState, ops: Ops
     ) -> tuple[Float[Array, "tokens hidden"], LayerState]:
         projected = self.project(x, rotation, ops)
-        spec, dtype, joined, kv_scales = (
-            self.spec,
-            dtype_of(x),
-            projected.joined,
-            projected.kv_scales,
-        )
+        spec = self.spec
+        dtype = dtype_of(x)
+        joined = projected.joined
+        kv_scales = projected.kv_scales
         queries, cache = ops.remember(spec, projected, cache)
         attended = ops.attend(spec, queries, cache, value_of(self.sinks))
         if kv_scales is not None:

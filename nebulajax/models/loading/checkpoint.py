@@ -101,7 +101,8 @@ def open_checkpoint(
             return _read_folder(Folder(name), changes, tokenizer)
         given = KNOWN_CONFIGS.get(name) or Folder(name).read_json("config.json")
         given = overridden(given, changes)
-        dtype, (_, spec) = given.get("dtype") or given.get("torch_dtype"), read_config(given)
+        dtype = given.get("dtype") or given.get("torch_dtype")
+        (_, spec) = read_config(given)
         schemes = declared_schemes(spec, quantization_of(given))
         weights = Weights(
             spec=spec,

@@ -7,11 +7,9 @@ from nebulajax.models.loading.folder import Folder
 
 Json = dict[str, Any]
 
-_GPTQ_FILE, _AWQ_FILE, _MODELOPT_FILE = (
-    "quantize_config.json",
-    "quant_config.json",
-    "hf_quant_config.json",
-)
+_GPTQ_FILE = "quantize_config.json"
+_AWQ_FILE = "quant_config.json"
+_MODELOPT_FILE = "hf_quant_config.json"
 
 
 def quantization_of(config: Json) -> Json | None:

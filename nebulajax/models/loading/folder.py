@@ -25,7 +25,8 @@ _NEVER_ASSUMED_ABSENT = ("tokenizer_config.json", "generation_config.json")
 class Folder:
     def __init__(self, name: str, first_file: str = "config.json") -> None:
         """An id may end in `@revision`."""
-        self.name, path = name, Path(name).expanduser()
+        self.name = name
+        path = Path(name).expanduser()
         self._is_local = path.is_dir()
         self.id = name if self._is_local else name.partition("@")[0]
         # A worker may restart after the working folder has changed.

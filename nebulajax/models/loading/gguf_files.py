@@ -36,7 +36,9 @@ class HubFiles:
     """Their headers are read in place, so that a model is refused before it is downloaded."""
 
     def __init__(self, repo: str, revision: str | None, names: Sequence[str]) -> None:
-        self._repo, self._revision, self._names = repo, revision, names
+        self._repo = repo
+        self._revision = revision
+        self._names = names
         self._fetched: list[Path] = []
 
     def headers(self) -> list[Header]:
@@ -57,7 +59,8 @@ class HubFiles:
         return Path(ask_hub(lambda: download(self._repo, name)))
 
     def _read(self, name: str) -> Header:
-        path, options = f"{self._repo}/{name}", {"block_size": _HEADER_BLOCK_BYTES}
+        path = f"{self._repo}/{name}"
+        options = {"block_size": _HEADER_BLOCK_BYTES}
 
         def read() -> Header:
             with huggingface_hub.HfFileSystem().open(

@@ -40,7 +40,8 @@ def open_head(name: str, target: Checkpoint, *, is_target: bool, dummy: bool) ->
             borrowed = [EMBEDDING] + [HEAD] * (not head.draft_vocab_size)
             own = Weights(spec=spec, dtype=target.weights.dtype, borrowed={e: e for e in borrowed})
         else:
-            files, settings = Folder(name).weight_files(), given.get("quantization_config")
+            files = Folder(name).weight_files()
+            settings = given.get("quantization_config")
             own = find_weights(spec, *files, settings)
             if not is_target:
                 _refuse_unused(own)
@@ -65,7 +66,8 @@ def read_head(given: dict[str, Any], target: ModelSpec, *, is_target: bool) -> M
 
 def pair(head: Weights, target: Weights) -> Paired:
     """`head` has the tensors of its taps, and names the tables that it lacks."""
-    taps, is_tied = head.spec.taps, target.spec.tied_embeddings
+    taps = head.spec.taps
+    is_tied = target.spec.tied_embeddings
     assert taps is not None
     if HEAD in head.borrowed and TARGET_OFFSETS in head.spec.tensor_shapes():
         raise ConfigError(f"the weights lack {HEAD}; download or export them again")

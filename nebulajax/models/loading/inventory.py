@@ -67,7 +67,8 @@ def _read_header(form: str, path: Path) -> Headers:
 
 
 def find_weights(spec: ModelSpec, form: str, paths: Sequence[Path], settings: Settings) -> Weights:
-    reader, headers = FORMATS[form], dict[str, tuple[tuple[int, ...], str | Scheme]]()
+    reader = FORMATS[form]
+    headers = dict[str, tuple[tuple[int, ...], str | Scheme]]()
     files: dict[str, tuple[str, str]] = {}
     try:  # Before anything is read from them, so that a worker notices any later change.
         digests = digest_files(map(str, paths))
@@ -78,7 +79,8 @@ def find_weights(spec: ModelSpec, form: str, paths: Sequence[Path], settings: Se
         headers |= (header := _read_header(form, path))
         files |= {name: (str(path), name) for name in header}
     for name, other in other_names(headers).items():
-        headers[other], files[other] = headers[name], files[name]
+        headers[other] = headers[name]
+        files[other] = files[name]
 
     def read(name: str) -> np.ndarray:
         return reader.read_tensor(*files[name])
@@ -147,8 +149,11 @@ def describe_weights(
     spec: ModelSpec, headers: Headers, settings: Settings, views: dict[str, View]
 ) -> Weights:
     """The type comes from the files too, since `config.json` may name another or none."""
-    shapes, declared = spec.tensor_shapes(), declared_schemes(spec, settings, views)
-    dtypes, schemes, borrowed = dict[str, str](), dict[str, Scheme](), dict[str, str]()
+    shapes = spec.tensor_shapes()
+    declared = declared_schemes(spec, settings, views)
+    dtypes = dict[str, str]()
+    schemes = dict[str, Scheme]()
+    borrowed = dict[str, str]()
     for name, wanted in shapes.items():
         view = views.get(name) or View(name, wanted)
         if spec.head and name in (EMBEDDING, HEAD) and view.name not in headers:

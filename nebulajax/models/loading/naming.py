@@ -67,7 +67,8 @@ def find_views(spec: ModelSpec, stored: Collection[str]) -> dict[str, View]:
         if view.name == HEAD:
             yield dataclasses.replace(view, name=f"language_model.{HEAD}")
 
-    views, shapes = {}, spec.tensor_shapes()
+    views = {}
+    shapes = spec.tensor_shapes()
     for name, shape in shapes.items():
         candidates = [each for view in _forms(spec, shapes, name) for each in renamed(view)]
         view = next((each for each in candidates if is_stored(each)), candidates[0])
@@ -83,7 +84,8 @@ def _forms(spec: ModelSpec, shapes: Shapes, name: str) -> Iterator[View]:
         siblings = [".".join([*module, each, leaf]) for each in _FUSIONS[fused]]
         sizes = [shapes.get(each, (0,))[0] for each in siblings]
         first = sum(sizes[: siblings.index(name)])
-        whole, rows = (sum(sizes), *view.shape[1:]), (first, first + view.shape[0], 1)
+        whole = (sum(sizes), *view.shape[1:])
+        rows = (first, first + view.shape[0], 1)
         yield (view := View(".".join([*module, fused, leaf]), whole, rows))
     if (found := _EXPERT.fullmatch(name)) and (experts := spec.layers[int(found[2])].experts):
         if experts.is_interleaved and fused:

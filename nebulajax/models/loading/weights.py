@@ -133,7 +133,8 @@ class Weights:
         )
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        scheme, view = self.schemes.get(name), self.views.get(name) or View(name, shape)
+        scheme = self.schemes.get(name)
+        view = self.views.get(name) or View(name, shape)
         rows = slice(*view.rows or [None])
         if self.lender and name in self.borrowed:
             if isinstance(tensor := self.lender.read(self.borrowed[name], shape), Quantized):

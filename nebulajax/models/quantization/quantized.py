@@ -19,7 +19,8 @@ import numpy as np
 from jaxtyping import UInt8
 
 GROUP = 32
-FLOAT8, FLOAT8_MAX = "float8_e4m3fn", 448.0
+FLOAT8 = "float8_e4m3fn"
+FLOAT8_MAX = 448.0
 
 
 class Quantized(NamedTuple):
@@ -55,7 +56,8 @@ class Scheme:
     ) -> Quantized:
         """`array` is given each one's shape and type."""
         outputs, inputs = shape
-        coarse, groups = (outputs, inputs // math.gcd(self.span, inputs)), inputs // GROUP
+        coarse = (outputs, inputs // math.gcd(self.span, inputs))
+        groups = inputs // GROUP
         fine = (outputs, groups * (2 if self.bits == 6 else 1))
         return Quantized(
             array((outputs, groups, 4 * self.bits), FLOAT8 if self.is_float else "uint8"),
@@ -76,7 +78,8 @@ def pack_codes(codes: UInt8[np.ndarray, "out in"], bits: int) -> UInt8[np.ndarra
         return codes.reshape(len(codes), -1, GROUP)
     # Four bytes at a time, each operation on long runs, is many times quicker than the plain way.
     quads = np.ascontiguousarray(codes).view(np.uint32).reshape(-1, 8).T.copy()
-    low, high = quads & 0x0F0F0F0F, quads >> 4 & 0x03030303
+    low = quads & 0x0F0F0F0F
+    high = quads >> 4 & 0x03030303
     words = [*(low[:4] | low[4:] << 4)]
     for some in np.split(high, bits - 4) if bits > 4 else ():
         places = (bits - 4) * np.arange(len(some), dtype=np.uint32)

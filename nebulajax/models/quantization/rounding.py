@@ -22,7 +22,8 @@ _SLICE_WEIGHTS = 1 << 18  # They stay in the processor's cache from one pass to 
 
 
 def round_matrix(matrix: Float[np.ndarray, "out in"], scheme: Scheme) -> Quantized:
-    whole, rows = scheme.outline(matrix.shape, np.empty), -(-_SLICE_WEIGHTS // matrix.shape[1])
+    whole = scheme.outline(matrix.shape, np.empty)
+    rows = -(-_SLICE_WEIGHTS // matrix.shape[1])
     round_rows = _in_groups if scheme.span else _by_row
     for first in range(0, len(matrix), rows):
         rounded = round_rows(matrix[first : first + rows].astype(np.float32), scheme)
@@ -42,8 +43,10 @@ def _by_row(wide: Float[np.ndarray, "out in"], scheme: Scheme) -> Quantized:
 
 def _in_groups(wide: Float[np.ndarray, "out in"], scheme: Scheme) -> Quantized:
     """The codes span each group's range. Its scale and offset are then fitted to them."""
-    groups, top = wide.reshape(-1, GROUP).T.copy(), 2**scheme.bits - 1
-    least, mean = groups.min(axis=0), groups.mean(axis=0)
+    groups = wide.reshape(-1, GROUP).T.copy()
+    top = 2**scheme.bits - 1
+    least = groups.min(axis=0)
+    mean = groups.mean(axis=0)
     codes = np.rint((groups - least) * top / np.maximum(groups.max(axis=0) - least, 1e-30))
     centred = codes - (mean_code := codes.mean(axis=0))
     scales = (centred * groups).sum(axis=0) / np.maximum((centred * centred).sum(axis=0), 1e-30)

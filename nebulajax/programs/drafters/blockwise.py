@@ -15,8 +15,11 @@ from nebulajax.programs.passes import run_model
 
 
 def propose(model: BlockHead, layers: Layers, asked: Asked, kernels: Kernels) -> Proposals:
-    unread, rows, own = asked.batch, len(asked.most), model.own
-    starts, is_live = unread.starts + unread.counts, asked.most > 0
+    unread = asked.batch
+    rows = len(asked.most)
+    own = model.own
+    starts = unread.starts + unread.counts
+    is_live = asked.most > 0
     sizes = (asked.limits - starts).clip(0, own.block) * is_live
     blocks = Ragged(starts * is_live, sizes, unread.page_table)
     asked = asked._replace(most=(sizes - own.first_slot).clip(0, asked.most))
@@ -28,13 +31,15 @@ def propose(model: BlockHead, layers: Layers, asked: Asked, kernels: Kernels) ->
         token_ids = jnp.where(token.within > 0, own.mask_token, empty.last_ids(asked)[token.row])
         positions, ops = block_ops_for(model.spec, layers, blocks, kernels)
         hidden, layers = model(token_ids, positions, layers, ops)
-        slot, firsts = spread(asked.most, rows * asked.depth), jnp.cumsum(asked.most) - asked.most
+        slot = spread(asked.most, rows * asked.depth)
+        firsts = jnp.cumsum(asked.most) - asked.most
         hidden = hidden[blocks.offsets[slot.row] + own.first_slot + slot.within]
         logits = model.logits(hidden, dataclasses.replace(ops, live_tokens=asked.most.sum()))
 
         def extend(so_far: Proposals) -> Proposals:
             picked = spread(wanted := so_far.going(asked), rows).row
-            slots, previous = (firsts + so_far.counts)[picked], so_far.last_ids(asked)[picked]
+            slots = (firsts + so_far.counts)[picked]
+            previous = so_far.last_ids(asked)[picked]
             going = dataclasses.replace(ops, live_tokens=wanted.sum())
             found = model.after(previous, hidden[slots], logits[slots], going)
             return so_far.extended(asked, kernels, *found)

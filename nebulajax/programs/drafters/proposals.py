@@ -57,8 +57,10 @@ class Proposals(NamedTuple):
         confidences: Float[Array, " rows"] | None = None,
     ) -> "Proposals":
         """Both arrays have the rows that are going, in turn. The noise is the target's own."""
-        wanted, edits = self.going(asked), asked.edits
-        source, size = jnp.cumsum(wanted) - wanted, len(wanted)
+        wanted = self.going(asked)
+        edits = asked.edits
+        source = jnp.cumsum(wanted) - wanted
+        size = len(wanted)
         if edits is not None:
             moved = jnp.append(jnp.where(wanted > 0, source, size), size)
             # Not by slicing, which XLA makes into a copy that breaks the loop's CUDA graph.

@@ -22,16 +22,19 @@ _State = tuple[Proposals, Float[Array, "rows hidden"] | None]  # With what a hea
 
 
 def propose(model: Decoder, layers: Layers, asked: Asked, kernels: Kernels) -> Proposals:
-    unread, rows = asked.batch, len(asked.most)
+    unread = asked.batch
+    rows = len(asked.most)
 
     def extend(width: int, state: _State) -> _State:
         so_far, fed_back = state
-        wanted, is_first = so_far.going(asked), so_far.counts == 0
+        wanted = so_far.going(asked)
+        is_first = so_far.counts == 0
         counts = jnp.where(is_first, unread.counts, 1) * wanted
         ends = unread.starts + unread.counts + so_far.counts
         batch = Ragged((ends - counts) * wanted, counts, unread.page_table)
         token = spread(counts, width * rows)
-        is_given, places = is_first[token.row], unread.offsets[token.row] + token.within
+        is_given = is_first[token.row]
+        places = unread.offsets[token.row] + token.within
         token_ids = jnp.where(is_given, asked.token_ids[places], so_far.last_ids(asked)[token.row])
         features = None
         if asked.features is not None and fed_back is not None:
@@ -46,12 +49,15 @@ def propose(model: Decoder, layers: Layers, asked: Asked, kernels: Kernels) -> P
             fed_back = model.as_feature(last, ops)[jnp.cumsum(wanted) - wanted]
         return so_far._replace(layers=layers).extended(asked, kernels, logits), fed_back
 
-    is_head, width = isinstance(model, Head), len(asked.token_ids) // rows
+    is_head = isinstance(model, Head)
+    width = len(asked.token_ids) // rows
     empty = jnp.zeros((rows, model.spec.hidden_size), model.dtype) if is_head else None
     state = Proposals.none(layers, asked), empty
     if not asked.may_be_idle:
-        state, width = extend(width, state), 1
+        state = extend(width, state)
+        width = 1
     elif is_head:  # A model has little to catch up on, and too many layers to compile them twice.
-        state, width = once_if(asked.most.any(), functools.partial(extend, width), state), 1
+        state = once_if(asked.most.any(), functools.partial(extend, width), state)
+        width = 1
     step = functools.partial(extend, width)
     return jax.lax.while_loop(lambda own: own[0].going(asked).any(), step, state)[0]

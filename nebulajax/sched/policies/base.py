@@ -27,7 +27,9 @@ class Policy:
     """It chooses rows, and changes nothing but itself. The scheduler acts on its decisions."""
 
     def __init__(self, settings: Settings, fleet: Fleet, speculation: Speculation) -> None:
-        self.settings, self.fleet, self.speculation = settings, fleet, speculation
+        self.settings = settings
+        self.fleet = fleet
+        self.speculation = speculation
 
     def choose(self, now: int, lane: Lane, job: Job) -> Decision | None:
         """None if there is nothing for `job`, so that the worker's other jobs get their turn."""
@@ -56,9 +58,11 @@ def missing_tokens(request: Request, lane: Lane) -> int:
 
 
 def need_of(request: Request, lane: Lane, job: Job) -> Need:
-    kv, context = request.kv[lane.role], lane.limits.context
+    kv = request.kv[lane.role]
+    context = lane.limits.context
     reach = request.reach + lane.limits.block
-    reach, prefill_tokens = reach if reach < context else context, 0
+    reach = reach if reach < context else context
+    prefill_tokens = 0
     if job is _PREFILL:
         # The draft leaves the last token to its first draft job, which needs one to feed.
         goal = len(request.tokens) - (lane.role is Role.DRAFT)
@@ -66,7 +70,9 @@ def need_of(request: Request, lane: Lane, job: Job) -> Need:
         if kv.marks:
             reach = min([reach, *(mark for mark in kv.marks if mark > kv.valid)])
         prefill_tokens = reach - kv.valid
-    copy, pages, alone = kv.copies.get(lane), pages_for(reach), kv.strikes >= SUSPECT_STRIKES
+    copy = kv.copies.get(lane)
+    pages = pages_for(reach)
+    alone = kv.strikes >= SUSPECT_STRIKES
     if copy is None:
         leading, others = lane.ledger.split(pages)
     elif copy.pins:
@@ -84,8 +90,10 @@ class Fit:
     def __init__(self, lane: Lane) -> None:
         self.rows: list[Row] = []
         self.pages = self.prefill_tokens = self.restore_tokens = 0
-        self._room, self._free_rows = lane.ledger.room, lane.free_rows
-        self._token_limit, self._lead_room = lane.chunk_tokens, lane.ledger.lead_room
+        self._room = lane.ledger.room
+        self._free_rows = lane.free_rows
+        self._token_limit = lane.chunk_tokens
+        self._lead_room = lane.ledger.lead_room
 
     @property
     def is_full(self) -> bool:
@@ -102,10 +110,16 @@ class Fit:
 
     def add_if_resident(self, lane: Lane, due: list[Waiting]) -> bool:
         """Decoding rows, in order. False if any needs a restore, an eviction or to run alone."""
-        role, limits, rows, growth = lane.role, lane.limits, [], 0
-        block, context, lead_pages = limits.block, limits.context, limits.lead_pages
+        role = lane.role
+        limits = lane.limits
+        rows = []
+        growth = 0
+        block = limits.block
+        context = limits.context
+        lead_pages = limits.lead_pages
         for waiting in due:
-            kv, reach = waiting.request.kv[role], waiting.request.reach + block
+            kv = waiting.request.kv[role]
+            reach = waiting.request.reach + block
             if kv.current is not lane or kv.strikes or (copy := kv.copies[lane]).valid != kv.valid:
                 return False
             if reach > context:

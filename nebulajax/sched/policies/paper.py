@@ -26,12 +26,16 @@ class _Candidate(NamedTuple):
 class PaperPolicy(Policy):
     def choose(self, now: int, lane: Lane, job: Job) -> Decision | None:
         """Algorithm 1, lines 1 to 8. The scheduler freezes the result."""
-        waitlist, limit = lane.store.waitlists[job], lane.free_rows
+        waitlist = lane.store.waitlists[job]
+        limit = lane.free_rows
         if not waitlist:
             return None
         eligible = itertools.islice(waitlist, _WINDOW * limit)
         ranked = sorted(self._predict(now, lane, job, waiting) for waiting in eligible)
-        fit, input_ns, host_ns, deadline_ns = Fit(lane), 0, 0, 2**63
+        fit = Fit(lane)
+        input_ns = 0
+        host_ns = 0
+        deadline_ns = 2**63
         for _, waiting, need, host_ready_ns, own_deadline_ns in ranked[:limit]:
             ready = max(input_ns, waiting.ready_ns), max(host_ns, host_ready_ns)
             start_ns = _start_ns(now, lane, *ready, fit.restore_tokens + need.restore_tokens)
@@ -40,13 +44,15 @@ class PaperPolicy(Policy):
             bound_ns = min(deadline_ns, own_deadline_ns)
             if fit.allows(need) and in_bank and start_ns <= bound_ns:  # Eq. 8.
                 fit.add(Row(waiting.request, waiting.predecessor, need.reach), need)
-                (input_ns, host_ns), deadline_ns = ready, bound_ns
+                (input_ns, host_ns) = ready
+                deadline_ns = bound_ns
             elif not fit.rows:
                 break  # Wait for room for the head, or smaller requests would starve it.
         return Decision(fit.rows)
 
     def _predict(self, now: int, lane: Lane, job: Job, waiting: Waiting) -> _Candidate:
-        request, ready_ns = waiting.request, waiting.ready_ns
+        request = waiting.request
+        ready_ns = waiting.ready_ns
         kv = request.kv[lane.role]
         need = need_of(request, lane, job)
         need.restore_tokens = kv.valid

@@ -52,19 +52,22 @@ class ResidentPolicy(Policy):
     def choose(self, now: int, lane: Lane, job: Job) -> Decision | None:
         if self.settings.shared_cores and lane.role is Role.TARGET and self._holds(lane, job):
             return Decision([])
-        free_ns, link = max(now, lane.worker.available_ns), lane.cost.restore
+        free_ns = max(now, lane.worker.available_ns)
+        link = lane.cost.restore
         job_ns = self._job_ns(lane, job, lane.limits.batch_rows)
         candidates = self._candidates(lane, job, free_ns, job_ns)
         if not candidates:
             return None
         times = sorted([waiting.ready_ns for waiting in candidates])[: lane.limits.batch_rows]
         start_ns = max(free_ns, times[0])
-        slack_ns, has_late_rows = self.settings.slack_ns, times[-1] > start_ns + job_ns // _PATIENCE
+        slack_ns = self.settings.slack_ns
+        has_late_rows = times[-1] > start_ns + job_ns // _PATIENCE
         # Small batches only make the next ones larger.
         if has_late_rows and self._has_spare_capacity(lane.role):
             slack_ns = min(slack_ns, job_ns // _PATIENCE)
         last_ns = _worth_waiting_until(times, start_ns, job_ns, slack_ns)
-        due, fit = [each for each in candidates if each.ready_ns <= last_ns], Fit(lane)
+        due = [each for each in candidates if each.ready_ns <= last_ns]
+        fit = Fit(lane)
         due.sort(key=_READY_NS)
         if job is not Job.PREFILL and fit.add_if_resident(lane, due):
             start_ns = max(start_ns, due[len(fit.rows) - 1].ready_ns)
@@ -73,7 +76,8 @@ class ResidentPolicy(Policy):
         if not fit.rows and not fit.is_full:
             return Decision([])  # Wait for room for the head, or it could starve.
 
-        restore_ns, usual_ns = link.time_ns(fit.restore_tokens), self._restore_ns[lane.worker]
+        restore_ns = link.time_ns(fit.restore_tokens)
+        usual_ns = self._restore_ns[lane.worker]
         bind_ns = start_ns - restore_ns - _MARGIN_NS
         if bind_ns > now and not fit.is_full:
             # Rows that arrive meanwhile need time for their restores too, so look again soon.
@@ -121,7 +125,8 @@ class ResidentPolicy(Policy):
 
     def _candidates(self, lane: Lane, job: Job, free_ns: int, job_ns: int) -> list[Waiting]:
         """The lane's own requests, those with no home, and those that others would keep waiting."""
-        limit, slack_ns = lane.limits.batch_rows, self.settings.slack_ns
+        limit = lane.limits.batch_rows
+        slack_ns = self.settings.slack_ns
         prompt_ns = free_ns + job_ns // _PATIENCE
         found = _earliest(lane.waitlists[job].first(limit), free_ns, slack_ns)
         found += _earliest(lane.store.waitlists[job].first(limit), free_ns, slack_ns)
@@ -169,7 +174,8 @@ def _is_worth_restoring(
     tokens: int, waited_ns: int, fit: Fit, link: Link, hidden_ns: int, job_ns: int
 ) -> bool:
     """Rule 3: if it is hidden, or delays the batch by less than a row's share, or is overdue."""
-    own_ns, total_ns = tokens * link.token_ns, link.time_ns(fit.restore_tokens + tokens)
+    own_ns = tokens * link.token_ns
+    total_ns = link.time_ns(fit.restore_tokens + tokens)
     pays = own_ns * len(fit.rows) <= job_ns or waited_ns >= _RESTORE_WEIGHT * own_ns
     return total_ns <= hidden_ns or (pays and total_ns <= job_ns)
 
@@ -184,7 +190,8 @@ def _worth_waiting_until(times: list[int], start_ns: int, job_ns: int, slack_ns:
             ready_ns - start_ns <= slack_ns
             and (rate := rows / (ready_ns - start_ns + job_ns)) > best
         ):
-            best, last_ns = rate, ready_ns
+            best = rate
+            last_ns = ready_ns
     return last_ns
 
 
@@ -200,7 +207,9 @@ def _is_behind(lane: Lane, since_ns: int, job: Job) -> bool:
 
 def _spare(home: Lane, lane: Lane, job: Job, free_ns: int, job_ns: int) -> Iterator[Waiting]:
     """Rule 2: those of `home`'s requests that `lane` would start sooner."""
-    waitlist, rows, busy_ns = home.waitlists[job], home.limits.batch_rows, home.worker.available_ns
+    waitlist = home.waitlists[job]
+    rows = home.limits.batch_rows
+    busy_ns = home.worker.available_ns
     first = 0 if busy_ns > free_ns else rows
     if len(waitlist) <= first:
         return

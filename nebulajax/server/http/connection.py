@@ -97,6 +97,8 @@ class GatheringTransport:
         return getattr(self._transport, name)
 
     def _flush(self) -> None:
-        pending, self._pending, self._pending_bytes = self._pending, [], 0
+        pending = self._pending
+        self._pending = []
+        self._pending_bytes = 0
         if pending and not self._transport.is_closing():
             self._transport.write(b"".join(pending))

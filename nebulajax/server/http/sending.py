@@ -64,7 +64,8 @@ async def whole_response(request: Request, deltas: _Deltas, reply: Reply) -> Res
         async with contextlib.aclosing(deltas):
             async for delta in deltas:
                 await _add(reply, delta)
-        pieces, content = reply.whole(), bytearray()
+        pieces = reply.whole()
+        content = bytearray()
         for piece in pieces:
             content += piece
             if len(content) > _LARGE_BYTES:

@@ -107,14 +107,16 @@ class Uploads:
         """A client first waits behind its own grammars, so another's has few to wait for."""
         if not _is_constrained(raw):
             return [self._turns[size, False]]
-        key, fresh = (client_for(request).name, size), asyncio.Semaphore(_GRAMMARS_A_CLIENT)
+        key = (client_for(request).name, size)
+        fresh = asyncio.Semaphore(_GRAMMARS_A_CLIENT)
         return [self._clients_turns.setdefault(key, fresh), self._turns[size, True]]
 
     def _add(self, upload: _Upload, chunk: bytes) -> None:
         """Past the bound the largest body gives way, so stalled uploads shut nobody out."""
         if not upload.is_evicted:
             upload.chunks.append(chunk)
-            upload.size, self.held_bytes = upload.size + len(chunk), self.held_bytes + len(chunk)
+            upload.size = upload.size + len(chunk)
+            self.held_bytes = self.held_bytes + len(chunk)
             _check_size(upload.size)
         while self.held_bytes > MAX_HELD_BYTES and self._waiting:
             self._waiting.remove(largest := max(self._waiting, key=lambda each: each.size))
@@ -127,7 +129,8 @@ class Uploads:
 
     def _forget(self, upload: _Upload) -> None:
         self.held_bytes -= upload.size
-        upload.chunks, upload.size = [], 0
+        upload.chunks = []
+        upload.size = 0
 
 
 def _leaving_nothing(work: Callable[[bytes], _ResultT], raw: bytes) -> _ResultT:

@@ -24,7 +24,8 @@ Lanes = Mapping[Role, LaneSpec]
 class Cluster(World):
     def __init__(self, settings: Settings, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.settings, self.scheduler = settings, Scheduler(settings)
+        self.settings = settings
+        self.scheduler = Scheduler(settings)
         self.requests: dict[int, Submit] = {}
         self.truth: dict[int, list[int]] = {}
         self.outputs: dict[int, list[int]] = {}
@@ -41,7 +42,8 @@ class Cluster(World):
 
     def submit(self, time_ns: int, request: Submit) -> None:
         number = request.request
-        self.requests[number], self.outputs[number] = request, []
+        self.requests[number] = request
+        self.outputs[number] = []
         self.truth[number] = request.prompt + plain_decoding(request)
         self.entries[number] = entries_of(self.truth[number])
         self.at(time_ns, self.inbox.append, request)
@@ -83,7 +85,8 @@ class Cluster(World):
             self.inbox.append(interface.Drain(worker.index))
 
     def run(self) -> "Cluster":
-        heap, scheduler = self._heap, self.scheduler
+        heap = self._heap
+        scheduler = self.scheduler
         for _ in range(_MOST_EVENTS):
             if not heap:
                 return self
@@ -91,7 +94,8 @@ class Cluster(World):
             function(*arguments)
             is_last = not heap or heap[0][0] != self.now
             if is_last and (self.inbox or scheduler.wake_ns == self.now):
-                events, before_ns = list(self.inbox), scheduler.wake_ns
+                events = list(self.inbox)
+                before_ns = scheduler.wake_ns
                 self.inbox.clear()
                 for action in scheduler.step(self.now, events):
                     self._perform(action)
@@ -103,7 +107,8 @@ class Cluster(World):
 
     def check_the_end(self) -> None:
         for number, request in self.requests.items():
-            expected, output = self.truth[number][len(request.prompt) :], self.outputs[number]
+            expected = self.truth[number][len(request.prompt) :]
+            output = self.outputs[number]
             if (reason := self.reasons.get(number)) is None:
                 assert number in self.cancelled, "a request never ended"
             elif reason == "error":

@@ -59,7 +59,10 @@ class FakeWorker:
     def __init__(
         self, world: World, crash: Callable[[Any], None], index: int, lanes: Mapping[Role, LaneSpec]
     ) -> None:
-        self.world, self.crash, self.index, self.lanes = world, crash, index, lanes
+        self.world = world
+        self.crash = crash
+        self.index = index
+        self.lanes = lanes
         self.host = next(iter(lanes.values())).store.host
         self.control = control.WorkerControl()
         self.control.rounds.limits = _FLUSH_LIMITS[world.seed % len(_FLUSH_LIMITS)]
@@ -86,7 +89,8 @@ class FakeWorker:
         if not self.is_running:
             return
         if isinstance(event, Prepare) and event.batch > self._newest:
-            self._newest, self.held[event.bank] = event.batch, event
+            self._newest = event.batch
+            self.held[event.bank] = event
             self._check_layout(event)
         for action in self.control.step(world.now, [event]):
             match action:
@@ -129,7 +133,8 @@ class FakeWorker:
         assert len(prepare.rows) <= limits.batch_rows and len(rows) <= limits.shared_rows
 
     def _restore(self, prepare: Prepare) -> Task:
-        store, moved = self._stores[prepare.role], 0
+        store = self._stores[prepare.role]
+        moved = 0
         for row in prepare.rows:
             yield self.world.delay(1)
             if (start := row.restore_start) < (end := row.restore_end):
@@ -141,7 +146,8 @@ class FakeWorker:
         self.handle(control.Restored(prepare.bank, Copied(moved, self.world.delay(1))))
 
     def _compute(self, prepare: Prepare, given: Input) -> Task:
-        world, limits = self.world, self.lanes[prepare.role].limits
+        world = self.world
+        limits = self.lanes[prepare.role].limits
         assert self.control.bank_states.count(BankState.COMPUTING) == 1
         verify_tokens = limits.batch_rows * (limits.depth + 1) * (prepare.job is not Job.PREFILL)
         most = max(limits.prefill_tokens, verify_tokens)
@@ -165,7 +171,8 @@ class FakeWorker:
         return self.handle(control.Computed(prepare.bank, tokens, confidences))
 
     def _bring_states_to_start(self, prepare: Prepare, given: Input) -> None:
-        states, self._unsaved[prepare.bank] = self._caches[prepare.role].states, {}
+        states = self._caches[prepare.role].states
+        self._unsaved[prepare.bank] = {}
         for layout, row in zip(prepare.rows, given.rows, strict=True):
             if replay := row.replay:
                 if replay.slot is not None:
@@ -180,7 +187,8 @@ class FakeWorker:
 
     def _round(self) -> Task:
         """As late as it can run, so that a page which is taken from it too soon shows."""
-        world, launch = self.world, self._launches.popleft()
+        world = self.world
+        launch = self._launches.popleft()
         yield world.delay(world.job_ms.get(Job.VERIFY, 8))
         for changes in launch.changes:
             self._seats.change(changes)
@@ -222,13 +230,15 @@ class FakeWorker:
         """Its choices, and its new KV. A head's features are the target's entries in `source`."""
         if not row.tokens:
             return [], []
-        world, limits = self.world, self.lanes[role].limits
+        world = self.world
+        limits = self.lanes[role].limits
         assert row.end(job) <= limits.context
         assert job is not Job.DRAFT or len(row.tokens) <= limits.catch_up
         assert job is not Job.VERIFY or row.samples <= limits.depth + 1
         while job is Job.DRAFT and _CONFIDENCE ** (row.samples - 1) < row.floor:
             row = msgspec.structs.replace(row, samples=row.samples - 1)
-        key, cache = row.sampling.key, self._caches[role]
+        key = row.sampling.key
+        cache = self._caches[role]
         context = cache.context(pages, row.start)
         assert context == world.entries[key][limits.lag :][: row.start], "a job read wrong KV"
         if limits.lag:
@@ -257,7 +267,8 @@ class FakeWorker:
         return chosen, entries[: row.end(job) - row.start]
 
     def _write_back(self, prepare: Prepare, given: Input) -> Task:
-        store, new_kv = self._stores[prepare.role], self._new_kv[prepare.bank]
+        store = self._stores[prepare.role]
+        new_kv = self._new_kv[prepare.bank]
         for layout, row, entries in zip(prepare.rows, given.rows, new_kv, strict=True):
             places = range(row.start, row.start + len(entries))
             pages = {layout.host_pages[place // PAGE_TOKENS] for place in places}

@@ -14,7 +14,8 @@ class RingedMemory(Memory):
 
     def __init__(self, limits: Limits) -> None:
         super().__init__(limits.lead_capacity + limits.pages)
-        self._ring, self._span = Memory(limits.lead_capacity), limits.ring_pages
+        self._ring = Memory(limits.lead_capacity)
+        self._span = limits.ring_pages
 
     def _round(self, pages: list[int]) -> list[int]:
         return [pages[at % self._span] for at in range(len(pages))]

@@ -26,17 +26,19 @@ class _Seat:
 
 class FakeSeats:
     def __init__(self, run_row: RunRow, draft: Limits | None) -> None:
-        self._run_row, self._limits, self._lag = run_row, draft, draft.lag if draft else 0
+        self._run_row = run_row
+        self._limits = draft
+        self._lag = draft.lag if draft else 0
         self._being_read: set[int] = set()
         self._seats: dict[int, _Seat] = {}
-        self._depth, self._floor, self._trims = 0, 0.0, False
+        self._depth = 0
+        self._floor = 0.0
+        self._trims = False
 
     def change(self, changes: Changes) -> None:
-        self._depth, self._floor, self._trims = (
-            changes.depth,
-            changes.floors[0],
-            changes.floors[1] > 0,
-        )
+        self._depth = changes.depth
+        self._floor = changes.floors[0]
+        self._trims = changes.floors[1] > 0
         for join in changes.joins:
             valid = join.valid.get(Role.DRAFT, -(2**30))
             pages = collections.defaultdict[Role, list[int]](list)
@@ -85,7 +87,8 @@ class FakeSeats:
                 seat.draft_valid = (
                     seat.length + min(len(drafted), len(tokens)) * (not self._lag) - 1
                 )
-            seat.length, seat.last = seat.length + len(tokens), seat.last + tokens
+            seat.length = seat.length + len(tokens)
+            seat.last = seat.last + tokens
             seat.has_ended = stops[len(tokens) - 1] or seat.length == seat.join.max_length
             columns.seats.append(number)
             columns.tokens.append(tokens)
@@ -103,7 +106,8 @@ class FakeSeats:
         if not (limits := self._limits):
             return []
         room = min(seat.join.max_length - 1, limits.context + 1) - seat.length
-        depth, end = min(self._depth, room), seat.length - self._lag
+        depth = min(self._depth, room)
+        end = seat.length - self._lag
         if depth <= 0 or end <= 0 or seat.length - seat.draft_valid > limits.catch_up:
             return []
         count = max(end - seat.draft_valid, 1)

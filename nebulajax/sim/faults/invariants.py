@@ -12,7 +12,8 @@ from nebulajax.sim.faults.fake import FakeWorker
 
 
 def check_step(scheduler: Scheduler, workers: list[FakeWorker]) -> None:
-    admission, stores = scheduler.admission, scheduler.fleet.stores
+    admission = scheduler.admission
+    stores = scheduler.fleet.stores
     held: dict[Store, set[int]] = collections.defaultdict(set)
     waiting = collections.Counter[tuple[Store | None, Job]]()
     for request in (*admission.active.values(), *admission.draining):
@@ -41,7 +42,8 @@ def check_step(scheduler: Scheduler, workers: list[FakeWorker]) -> None:
 
 def check_idle(scheduler: Scheduler, workers: list[FakeWorker]) -> None:
     """It takes all the pages, so the scheduler is of no use afterwards."""
-    admission, recovery = scheduler.admission, scheduler.recovery
+    admission = scheduler.admission
+    recovery = scheduler.recovery
     assert not (admission.active or admission.queued or admission.draining or admission.promised)
     assert not (admission.shares or admission.leading or scheduler.seating.seats)
     assert not (

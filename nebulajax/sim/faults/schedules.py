@@ -47,7 +47,8 @@ def settings(
     **limits: Any,
 ) -> Settings:
     mode, _, policy = variant.partition(":")
-    roles, features = modes.worker_roles(mode, drafts, targets), features or {}
+    roles = modes.worker_roles(mode, drafts, targets)
+    features = features or {}
     defaults = {"batch_rows": 4, "shared_rows": 8, "prefill_tokens": 32, "pages": 32}
     limits = {**defaults, "context": 128, "depth": 4, **limits}
     limits["depth"] *= Role.DRAFT in roles[0] or features.get("lookup", False)
@@ -114,15 +115,18 @@ def run_schedule(seed: int) -> Cluster:
 
 def _draw_cluster(pick: random.Random, seed: int, variant: str) -> Cluster:
     """The limits are often tight, and the jobs' times far from the profile's."""
-    context, rows = pick.choice([24, 64, 128]), pick.randint(1, 6)
+    context = pick.choice([24, 64, 128])
+    rows = pick.randint(1, 6)
     leads: dict[str, Any] = {}
     if seed % 20 > 17:  # A model with windows, or a recurrent one.
         context, pages = (320, _RING_PAGES) if seed % 2 else (pick.choice([128, 224]), 1)
         leads = {"lead_pages": pages, "lead_capacity": pages * pick.choice([1, 2, 8])}
         leads |= {"is_recurrent": pages == 1, "snapshots": pick.choice([0, 2, 20])}
-    least, hosts = pages_for(context), pick.choice([1, 1, 2, 3]) if "pooled" in variant else 1
+    least = pages_for(context)
+    hosts = pick.choice([1, 1, 2, 3]) if "pooled" in variant else 1
     if seed % 20 in (15, 16, 17):
-        leads, hosts = {"head": {"lag": 1, "block": pick.choice([0, 9, 16])}}, 1
+        leads = {"head": {"lag": 1, "block": pick.choice([0, 9, 16])}}
+        hosts = 1
     has_seats = variant in ("colocated", "plain") and pick.random() < 0.8
     chosen = settings(
         pick.choice([0, 1, 1, 2, 3]),
@@ -166,7 +170,8 @@ def _draw_requests(pick: random.Random, cluster: Cluster) -> None:
         if index and pick.random() < 0.5:
             shared = cluster.truth[pick.randrange(index)][: pick.randint(1, context)]
             prompt = (shared + prompt[: pick.randint(0, 9)])[: context - 1]
-        room, arrival_ns = context - len(prompt), pick.randint(0, spread_ns)
+        room = context - len(prompt)
+        arrival_ns = pick.randint(0, spread_ns)
         max_tokens = pick.choice([room, pick.randint(1, room), pick.randint(1, min(room, 20))])
         stops = pick.choice([(), (), (0,), (1, 2, 3)])
         samples = pick.choice([1, 1, 1, 1, 1, 2, 6])
@@ -190,7 +195,8 @@ def _draw_requests(pick: random.Random, cluster: Cluster) -> None:
 
 
 def _strike(pick: random.Random, cluster: Cluster) -> None:
-    worker, luck = pick.choice(cluster.workers), pick.random()
+    worker = pick.choice(cluster.workers)
+    luck = pick.random()
     is_pooled = cluster.settings.policy != "cohorts"
     if is_pooled and luck < 0.1:
         cluster.add(like=worker)

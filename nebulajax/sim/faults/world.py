@@ -27,7 +27,8 @@ class Memory:
         return self.read(pages, 0, end)
 
     def read(self, pages: list[int], start: int, end: int) -> list[int]:
-        first, entries = start // PAGE_TOKENS, []
+        first = start // PAGE_TOKENS
+        entries = []
         for page in pages[first : -(-end // PAGE_TOKENS)]:
             entries += self._entries[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]
         assert len(entries) >= end - first * PAGE_TOKENS, "a row lacks pages"
@@ -49,8 +50,13 @@ class World:
         job_ms: Mapping[Job, float] | None = None,
     ) -> None:
         """`stalls` is the chance of a very long delay; `replays`, of a message coming again."""
-        self.now, self.random, self.agreement = 0, random.Random(seed), agreement
-        self.seed, self.stalls, self.replays, self.job_ms = seed, stalls, replays, job_ms or {}
+        self.now = 0
+        self.random = random.Random(seed)
+        self.agreement = agreement
+        self.seed = seed
+        self.stalls = stalls
+        self.replays = replays
+        self.job_ms = job_ms or {}
         self.inbox: list[Event] = []  # The scheduler's.
         self.killers: dict[int, Job] = {}  # Requests, and the job in which each kills its worker.
         self.not_finite: dict[int, int] = {}  # Requests, and the position that has no choice.

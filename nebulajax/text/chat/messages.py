@@ -82,7 +82,8 @@ def _read_message(turn: Turn, markup: Markup, *, is_answered: bool) -> ChatMessa
         # The library gives a reply with its headers, and such templates refuse them in a message.
         parser = ReplyParser(markup, {}, is_thinking=False, is_parallel=True)
         parts = parser.push(content, is_last=True)
-        content, reasoning = parts.content, paragraphs(reasoning, parts.reasoning)
+        content = parts.content
+        reasoning = paragraphs(reasoning, parts.reasoning)
     calls = fields.get("tool_calls") or fields.get("function_call") or []
     return ChatMessage(
         role=role,
@@ -116,9 +117,11 @@ def _read_content(fields: Turn, role: str, *, may_skip_media: bool) -> tuple[str
         return _as_json(content), ""
     if not _is_parts(content):
         raise RequestError("A message's content must be a string or text parts.", "messages")
-    texts, thoughts = [], []
+    texts = []
+    thoughts = []
     for part in content:
-        kind, text = str(part.get("type")), part.get("text", part.get("refusal"))
+        kind = str(part.get("type"))
+        text = part.get("text", part.get("refusal"))
         if kind in ("thinking", "reasoning", "redacted_thinking"):
             inner = {"content": part.get("thinking", text)}
             thoughts.append(_read_content(inner, "assistant", may_skip_media=True)[0])

@@ -256,13 +256,15 @@ def _joined(messages: Messages) -> ChatMessage:
 
 def _with_results(messages: Messages) -> Iterator[tuple[ChatMessage | None, Messages]]:
     """Each message that is no result, with the results after it. The first may follow none."""
-    message, results = None, Messages()
+    message = None
+    results = Messages()
     for following in messages:
         if following.role == "tool":
             results.append(following)
         else:
             yield message, results
-            message, results = following, []
+            message = following
+            results = []
     yield message, results
 
 

@@ -69,7 +69,8 @@ def _not_shown(template: ChatTemplate, tools: list[Json]) -> list[int]:
     if not tools:
         return []
     marks = Marks()
-    marked, marks_by_tool = [], []
+    marked = []
+    marks_by_tool = []
     for tool in tools:
         first = len(marks.made)
         marked.append(_marked_tool(tool, marks))

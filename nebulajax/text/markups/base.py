@@ -14,7 +14,8 @@ _MOST_REREAD_CHARACTERS = 1 << 20
 
 class Markup:
     SIGN = ""  # What its chat templates contain.
-    THINK, END_THINK = "<think>", "</think>"
+    THINK = "<think>"
+    END_THINK = "</think>"
     OPENERS: Tags = ()  # Of a call, or of a list of them.
     CLOSERS: Tags = ()
     HINTS: Tags = ()  # Ordinary text that begins a call if a tool's name follows.
@@ -83,7 +84,8 @@ class Markup:
         tags = (*starts, *self.CONTROL_TAGS, *(self.CLOSERS if out.tools else ()))
         reread = 0
         while tag := (yield from text.until(tags, out.content, trims=True)):
-            space, after_tag = text.trimmed, text.at
+            space = text.trimmed
+            after_tag = text.at
             if tag == self.THINK:
                 out.new_paragraph()
                 yield from self._read_reasoning(text, out)
@@ -139,7 +141,8 @@ class Markup:
             if tag not in starts:
                 yield from text.skip_space()
                 return
-            space, after_tag = text.trimmed, text.at
+            space = text.trimmed
+            after_tag = text.at
             if reread < _MOST_REREAD_CHARACTERS and (yield from self._only_calls(tag, text, out)):
                 text.at = after_tag - len(tag)
                 return

@@ -11,8 +11,10 @@ def _tag(words: str) -> str:
     return "<\uff5c" + words.replace(" ", "\u2581") + "\uff5c>"
 
 
-_CALLS, _END_CALLS = _tag("tool calls begin"), _tag("tool calls end")
-_CALL, _END_CALL = _tag("tool call begin"), _tag("tool call end")
+_CALLS = _tag("tool calls begin")
+_END_CALLS = _tag("tool calls end")
+_CALL = _tag("tool call begin")
+_END_CALL = _tag("tool call end")
 _SEPARATOR = _tag("tool sep")
 
 

@@ -9,8 +9,10 @@ from nebulajax.text.scanner import Scanner, Waiting
 
 class Gemma(Markup):
     SIGN = "<|tool_call>"
-    THINK, END_THINK = "<|channel>thought", "<channel|>"
-    OPENERS, CLOSERS = ("<|tool_call>",), ("<tool_call|>",)
+    THINK = "<|channel>thought"
+    END_THINK = "<channel|>"
+    OPENERS = ("<|tool_call>",)
+    CLOSERS = ("<tool_call|>",)
     CONTROL_TAGS = (THINK, END_THINK, "<|channel>", "<|tool_response>", GEMMA_QUOTE)
     CALL_FORM = ("<|tool_call>call:", "", "<tool_call|>")
     CALLS_FORM = ("", "", "")

@@ -16,11 +16,14 @@ _UNMARKED = re.compile(r"\|>(analysis|final)\s+(?=[^<\s])(?!to=)")  # A header t
 
 class Harmony(Markup):
     SIGN = "<|channel|>"
-    THINK, END_THINK = "<|channel|>analysis<|message|>", "<|end|>"
-    HEADER_END, ALWAYS_THINKS = "<|message|>", True
+    THINK = "<|channel|>analysis<|message|>"
+    END_THINK = "<|end|>"
+    HEADER_END = "<|message|>"
+    ALWAYS_THINKS = True
     OTHER_TAGS = (*_STARTS, *_IN_HEADERS)
     CALL_FORM = ("<|channel|>commentary to=functions.", " <|constrain|>json<|message|>", "")
-    AFTER_THINK, BEFORE_ANSWER = "<|start|>assistant", "<|channel|>final<|message|>"
+    AFTER_THINK = "<|start|>assistant"
+    BEFORE_ANSWER = "<|channel|>final<|message|>"
     CALLS_START = "<|start|>assistant"
     TEXT_BEFORE_CALLS = "<|start|>assistant<|channel|>commentary<|message|>{}<|end|>"
 

@@ -7,7 +7,8 @@ from nebulajax.text.scanner import Scanner, Waiting
 
 class Granite(Markup):
     SIGN = "<|tool_call|>"
-    OPENERS, CLOSERS = ("<|tool_call|>", "<tool_call>"), ("</tool_call>",)
+    OPENERS = ("<|tool_call|>", "<tool_call>")
+    CLOSERS = ("</tool_call>",)
     CALLS_FORM = ("<|tool_call|>[", ", ", "]")
 
     def read_answer(self, text: Scanner, out: Listener) -> Waiting[None]:
@@ -20,7 +21,8 @@ class Granite(Markup):
 
 class Phi(Markup):
     SIGN = "<|/tool|>"
-    OPENERS, CLOSERS = ("<|tool_call|>",), ("<|/tool_call|>",)
+    OPENERS = ("<|tool_call|>",)
+    CLOSERS = ("<|/tool_call|>",)
     HINTS = ("functools[",)
     CALLS_FORM = ("<|tool_call|>[", ", ", "]<|/tool_call|>")
     TOOLS_IN_SYSTEM = True

@@ -10,7 +10,8 @@ from nebulajax.text.scanner import Scanner, Waiting
 
 class Mistral(Markup):
     SIGN = "[TOOL_CALLS]"
-    THINK, END_THINK = "[THINK]", "[/THINK]"
+    THINK = "[THINK]"
+    END_THINK = "[/THINK]"
     OPENERS = ("[TOOL_CALLS]",)
     CONTROL_TAGS = (THINK, END_THINK)
     OTHER_TAGS = ("[ARGS]", "[CALL_ID]")

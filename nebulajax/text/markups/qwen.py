@@ -7,16 +7,20 @@ from nebulajax.text.markups.calls import read_name
 from nebulajax.text.markups.listener import Listener
 from nebulajax.text.scanner import Emit, Scanner, Waiting
 
-_CALL, _END_CALL = "<tool_call>", "</tool_call>"
-_FUNCTION, _END_FUNCTION = "<function=", "</function>"
-_PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
+_CALL = "<tool_call>"
+_END_CALL = "</tool_call>"
+_FUNCTION = "<function="
+_END_FUNCTION = "</function>"
+_PARAMETER = "<parameter="
+_END_PARAMETER = "</parameter>"
 _AFTER_A_VALUE = (_PARAMETER, _END_FUNCTION, _END_CALL, _FUNCTION, _CALL)
 _MOST_KEYS = 32  # That can end the value before them.
 
 
 class Qwen(Markup):
     SIGN = _CALL
-    OPENERS, CLOSERS = (_CALL,), (_END_CALL,)
+    OPENERS = (_CALL,)
+    CLOSERS = (_END_CALL,)
     HINTS = (_FUNCTION,)
     CALLS_FORM = (f"{_CALL}\n", f"\n{_END_CALL}\n{_CALL}\n", f"\n{_END_CALL}")
     CALLS_START = _CALL

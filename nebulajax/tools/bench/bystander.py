@@ -86,14 +86,16 @@ async def _exchange(port: int, request: bytes) -> str:
 
 async def run_case(server: LocalServer, name: str) -> dict[str, Any]:
     heavy = [asyncio.create_task(_exchange(server.port, each)) for each in CASES[name]()]
-    waits, memory = [], [0]
+    waits = []
+    memory = [0]
 
     async def watch_memory() -> None:
         while True:
             memory[0] = max(memory[0], server.process.memory_info().rss)
             await asyncio.sleep(0.005)
 
-    watching, began_s = asyncio.create_task(watch_memory()), time.monotonic()
+    watching = asyncio.create_task(watch_memory())
+    began_s = time.monotonic()
     while (now := time.monotonic()) < began_s + (
         1 if all(each.done() for each in heavy) else _LONGEST_CASE_S
     ):

@@ -30,7 +30,8 @@ _FLOOR = -16  # Less likely tokens are not told apart in the file.
 def measure(setup: Setup, path: str) -> dict[str, float]:
     chunks, saved = read_saved(path, setup.weights.spec.vocab_size)
     kernels = select_kernels(setup.card, setup.kernels, is_exact=setup.is_exact)
-    model, size = load_model(setup.weights, kernels, setup.dtype, lambda _: None), chunks.shape[1]
+    model = load_model(setup.weights, kernels, setup.dtype, lambda _: None)
+    size = chunks.shape[1]
     pages = pages_for(size)
     shapes = cache_shapes(model.spec, kernels, setup.kv_dtype or setup.dtype, pages)
 

@@ -34,7 +34,8 @@ class Emulation(Start, frozen=True):
 
 class EmulatedRunner:
     def __init__(self, start: Emulation) -> None:
-        self._start, self._random = start, np.random.default_rng(start.seed)
+        self._start = start
+        self._random = np.random.default_rng(start.seed)
         self._timed = TimedRunner(start.profile, start.acceptance, start.seed)
         self._lock = threading.Lock()
         gpu = tuning_for("gpu")
@@ -80,12 +81,15 @@ class EmulatedRunner:
 
     def _round(self) -> tuple[Int[np.ndarray, "rows found"], int]:
         """As `round_step`, for a draft that is right by chance. Also gives the rows' context."""
-        table, depth = self._table, int(self._table[-1, Field.DEPTH])
+        table = self._table
+        depth = int(self._table[-1, Field.DEPTH])
         lengths, longest, draft_valid = table[:, : Field.DRAFT_VALID + 1].T
         (seats,) = np.nonzero(
             lengths < np.minimum(longest, table[:, Field.CEILING]) * table[:, Field.IS_READY]
         )
-        lengths, longest, draft_valid = lengths[seats], longest[seats], draft_valid[seats]
+        lengths = lengths[seats]
+        longest = longest[seats]
+        draft_valid = draft_valid[seats]
         to_draft, to_verify = table[-1, Field.FLOORS : Field.PAGES].view(np.float32)
         while CONFIDENCE ** (depth - 1) < to_draft or (depth > 1 and CONFIDENCE**depth < to_verify):
             depth -= 1
@@ -118,7 +122,8 @@ class EmulatedRunner:
                     time.monotonic_ns(), role, tokens, restoring=False
                 )
             _sleep_until(end_ns)
-            nbytes, busy_ns = nbytes + copied.nbytes, busy_ns + copied.busy_ns
+            nbytes = nbytes + copied.nbytes
+            busy_ns = busy_ns + copied.busy_ns
         return Copied(nbytes, busy_ns)
 
 

@@ -26,7 +26,8 @@ class _Emulator(Planner):
         pass
 
     def plan_workers(self, host: HostState, placements: Sequence[Placement]) -> list[WorkerPlan]:
-        scenario, workers = self.scenario, []
+        scenario = self.scenario
+        workers = []
         for seed, placement in enumerate(placements, 1000 * scenario.seed + 300 * host.number):
             lanes = scenario.lanes(tuple(placement.rows), host.number)
             limits = {role: lane.limits for role, lane in lanes.items()}

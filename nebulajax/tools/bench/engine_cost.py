@@ -23,9 +23,12 @@ CASES: dict[str, tuple[int, dict[str, Any]]] = {
 def run_once(llm: LLM, requests: int, tokens: int, seed: int) -> dict[str, float]:
     prompts = [[(n + seed) % 256, n // 256, *range(18)] for n in range(requests)]
     params = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
-    before, began_s, own_began_s = llm.stats(), time.perf_counter(), time.process_time()
+    before = llm.stats()
+    began_s = time.perf_counter()
+    own_began_s = time.process_time()
     llm.generate(prompts, params, use_tqdm=False)
-    seconds, own_s = time.perf_counter() - began_s, time.process_time() - own_began_s
+    seconds = time.perf_counter() - began_s
+    own_s = time.process_time() - own_began_s
     after = llm.stats()
     rounds = after["rounds"] - before["rounds"]
     return {

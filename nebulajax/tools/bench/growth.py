@@ -58,7 +58,8 @@ _USUAL: dict[str, tuple[Callable[[InternalLLM, int], None], int]] = {
 
 def _cost(work: Callable[[], None]) -> tuple[float, float, int]:
     """The median seconds, this process's mean of them, and the most that Python allocated in it."""
-    seconds, own_began_s = [], time.process_time()
+    seconds = []
+    own_began_s = time.process_time()
     for _ in range(_REPEATS):
         began_s = time.perf_counter()
         work()

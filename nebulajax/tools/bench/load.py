@@ -43,7 +43,8 @@ class Subject(Protocol):
 
 class EngineSubject:
     def __init__(self, llm: InternalLLM) -> None:
-        self._llm, self.close = llm, llm.close
+        self._llm = llm
+        self.close = llm.close
         self.workers = len(llm.stats()["workers"])
 
     def begin_run(self) -> list[JobRecord]:
@@ -83,7 +84,8 @@ class UrlSubject:
         route = "completions"
         body: dict[str, Any] = {"prompt": prompt}
         if messages := _conversation(prompt):
-            route, body = "chat/completions", {"messages": messages}
+            route = "chat/completions"
+            body = {"messages": messages}
         body |= {
             name: getattr(params, name) for name in ("max_tokens", "temperature", "ignore_eos")
         }
@@ -129,7 +131,8 @@ def run_load(
     rate: float | None = None,
     seed: int = 0,
 ) -> Trace:
-    trace, generator = Trace(jobs=subject.begin_run()), random.Random(seed)
+    trace = Trace(jobs=subject.begin_run())
+    generator = random.Random(seed)
 
     async def request(prompt: Prompt, delay_s: float, turns: asyncio.Semaphore) -> None:
         await asyncio.sleep(delay_s)
@@ -141,7 +144,9 @@ def run_load(
             record.finished = bool(record.deliveries)
 
     async def all_requests() -> None:
-        turns, delay_s, requests = asyncio.Semaphore(concurrency or len(prompts)), 0.0, []
+        turns = asyncio.Semaphore(concurrency or len(prompts))
+        delay_s = 0.0
+        requests = []
         for prompt in prompts:
             requests.append(request(prompt, delay_s, turns))
             delay_s += generator.expovariate(rate) if rate else 0

@@ -31,8 +31,10 @@ from nebulajax.sched.profile import ModelProfile, Point, Slowdown
 from nebulajax.tools.check.job_times import state_bytes
 from nebulajax.worker.executor import Executor
 
-_REPEATS, _STEP_TURNS = 5, 61
-_SHORT_CONTEXT, _LONG_CONTEXT = 32, 512
+_REPEATS = 5
+_STEP_TURNS = 61
+_SHORT_CONTEXT = 32
+_LONG_CONTEXT = 512
 _SLOWDOWN_MIB = (2, 32, 128)
 
 
@@ -46,7 +48,8 @@ def _sizes(largest: int) -> list[int]:
 
 class Profiler:
     def __init__(self, setup: Setup) -> None:
-        self.limits, self.role = setup.limits, setup.role
+        self.limits = setup.limits
+        self.role = setup.role
         self.stage = STAGES[setup.role]
         self.token_bytes = setup.token_bytes
         self.pages = min(setup.host_pages, setup.limits.pages)
@@ -56,7 +59,8 @@ class Profiler:
 
     def job(self, job: Job, rows: list[RowInput], bank: int = 0) -> tuple[Prepare, Input]:
         """Each row has its own pages while they last, so that no cache flatters the result."""
-        limits, layouts = self.limits, []
+        limits = self.limits
+        layouts = []
         host = itertools.cycle(range(1, self.pages + 1))
         leading = itertools.cycle(range(1, limits.lead_capacity + 1))
         for row in rows:
@@ -85,7 +89,8 @@ class Profiler:
         def moved(layer: Any) -> Any:
             if not isinstance(layer, Recurrent):
                 return layer
-            settled, lag = np.array(layer.settled), self.limits.depth + 1
+            settled = np.array(layer.settled)
+            lag = self.limits.depth + 1
             for layout, row in zip(prepare.rows, given.rows, strict=True):
                 settled[layout.device_pages[0] :: self.limits.lead_capacity + 1] = max(
                     row.start - lag, 0
@@ -114,7 +119,8 @@ class Profiler:
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
 
             def beside_copy() -> float:
-                copying, began = thread.submit(copy), time.perf_counter()
+                copying = thread.submit(copy)
+                began = time.perf_counter()
                 self.executor.compute(*job)
                 elapsed = time.perf_counter() - began
                 copying.result()
@@ -125,7 +131,8 @@ class Profiler:
 
 
 def measure(setup: Setup) -> ModelProfile:
-    profiler, limits = Profiler(setup), setup.limits
+    profiler = Profiler(setup)
+    limits = setup.limits
     is_draft = setup.role is Role.DRAFT
     depth = limits.depth if is_draft else 1
     short, long = (
@@ -181,7 +188,8 @@ def measure(setup: Setup) -> ModelProfile:
 
 
 def _measure_link(profiler: Profiler, job: tuple[Prepare, Input], chunk: int) -> dict[str, Any]:
-    token_bytes, capacity = profiler.token_bytes, profiler.pages * PAGE_TOKENS
+    token_bytes = profiler.token_bytes
+    capacity = profiler.pages * PAGE_TOKENS
 
     def tokens_in(mib: int) -> int:
         return min(max(mib * MIB // token_bytes, 1), capacity)
@@ -198,7 +206,8 @@ def _measure_link(profiler: Profiler, job: tuple[Prepare, Input], chunk: int) ->
             write_back_percent=profiler.slowdown_percent(job, lambda: np.array(fresh.pop())),
         )
 
-    latency_ms, many = median_ms(lambda: profiler.restore(1)), tokens_in(256)
+    latency_ms = median_ms(lambda: profiler.restore(1))
+    many = tokens_in(256)
     restore_ms = median_ms(lambda: profiler.restore(many))
     sizes = sorted({tokens_in(mib) for mib in _SLOWDOWN_MIB})
     return {
@@ -211,9 +220,11 @@ def _measure_link(profiler: Profiler, job: tuple[Prepare, Input], chunk: int) ->
 
 def time_step(setup: Setup) -> dict[str, float]:
     """A CPU target's, beside the memory floor. They take turns, so that noise slows both alike."""
-    profiler, path = Profiler(setup), find_library()
+    profiler = Profiler(setup)
+    path = find_library()
     assert path is not None, "the floor is measured by the C++ kernels"
-    weights, spec = setup.weights, setup.weights.spec
+    weights = setup.weights
+    spec = setup.weights.spec
     looked_up = weights.bytes_of(EMBEDDING, spec.tensor_shapes()[EMBEDDING]) * (
         not spec.tied_embeddings
     )
@@ -221,14 +232,17 @@ def time_step(setup: Setup) -> dict[str, float]:
     memory = native.allocate(-(-int(weights.pass_cost([1])[0][0] - looked_up) // MIB) * MIB)
     memory[:] = 1
     read = functools.partial(native.load(path).NebulaRead, memory.ctypes, len(memory) // MIB)
-    short, long = 200, min(2000, setup.limits.context - 5)
+    short = 200
+    long = min(2000, setup.limits.context - 5)
 
     def verify_ms(tokens: int, context: int) -> float:
         return profiler.job_ms(profiler.decode_job(tokens, context), repeats=1)
 
     def turn() -> dict[str, float]:
         floor = min(median_ms(functools.partial(read, streams), 1) for streams in (4, 8))
-        five, one, at_long = verify_ms(5, short), verify_ms(1, short), verify_ms(1, long)
+        five = verify_ms(5, short)
+        one = verify_ms(1, short)
+        at_long = verify_ms(1, long)
         four = verify_ms(4, short)
         floor_with_kv = floor * (1 + state_bytes(setup, short) / len(memory))
         added_kv = floor * (state_bytes(setup, long) - state_bytes(setup, short)) / len(memory)

@@ -37,7 +37,8 @@ def measure_in_worker(module: str, worker: WorkerPlan, model: int, part: str) ->
 
 def measure_profile(config: Config, machine: Machine) -> Profile:
     plan = make_plan(config, machine)
-    names, models = {Role.DRAFT: config.draft_model, Role.TARGET: config.model}, {}
+    names = {Role.DRAFT: config.draft_model, Role.TARGET: config.model}
+    models = {}
     roles = [role for role in Role if any(role in worker.roles for worker in plan.workers)]
     for role in progress("Profiling", roles):
         worker = next(worker for worker in plan.workers if role in worker.roles)

@@ -31,7 +31,8 @@ def _spans(job: JobRecord) -> Iterator[tuple[str, int, int]]:
 
 def write_perfetto(trace: Trace, path: Path) -> None:
     """Chrome's trace format, which ui.perfetto.dev opens. Each worker has three tracks."""
-    origin, tracks = trace.requests[0].arrival_ns, ("jobs", "restore", "write-back")
+    origin = trace.requests[0].arrival_ns
+    tracks = ("jobs", "restore", "write-back")
     events = [
         {"ph": "M", "name": "thread_name", "pid": worker, "tid": tid, "args": {"name": track}}
         for worker in sorted({job.worker for job in trace.jobs})
@@ -55,11 +56,13 @@ def write_perfetto(trace: Trace, path: Path) -> None:
 
 def draw_timeline(trace: Trace, path: Path, start_ns: int, end_ns: int) -> None:
     """The middle of the window: about 30 jobs of each worker, with transfers beneath them."""
-    origin, workers = trace.requests[0].arrival_ns, sorted({job.worker for job in trace.jobs})
+    origin = trace.requests[0].arrival_ns
+    workers = sorted({job.worker for job in trace.jobs})
     jobs = [job for job in trace.jobs if start_ns < job.stamps.finished_ns <= end_ns]
     first = max(len(jobs) // 2 - 15 * len(workers), 0)
     figure = Figure(figsize=(11, min(1.2 + 0.5 * len(workers), 40)), layout="constrained")
-    axes, legend = figure.subplots(), {}
+    axes = figure.subplots()
+    legend = {}
     for job in jobs[first : first + 30 * len(workers)]:
         for name, start, end in _spans(job):
             band = {"restore": (0.22, 0.12), "write-back": (0.36, 0.12)}.get(name, (-0.4, 0.6))

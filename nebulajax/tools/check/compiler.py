@@ -59,14 +59,19 @@ def outside_graphs(thunks: str) -> int:
 
 def launches(thunks: str) -> int:
     """Those of one pass: the ones that always run, and the inside of the longest loop, once."""
-    own, loops, inside, depth = 0, [0], "", 0
+    own = 0
+    loops = [0]
+    inside = ""
+    depth = 0
     for indent, kind in re.findall(r"^( *)\d+: k(\w+)", thunks, re.MULTILINE):
         inside = inside if len(indent) > depth else ""
         if not inside and kind in ("While", "Conditional"):
-            inside, depth = kind, len(indent)
+            inside = kind
+            depth = len(indent)
             loops.append(0)
         elif kind not in ("CommandBuffer", "Sequential"):
-            own, loops[-1] = own + (not inside), loops[-1] + (inside == "While")
+            own = own + (not inside)
+            loops[-1] = loops[-1] + (inside == "While")
     return own + max(loops)
 
 
@@ -114,7 +119,8 @@ def examine(traced: jax.stages.Traced, platform: str, *models: Programs) -> dict
         if platform == "gpu":
             options["xla_dump_to"] = folder
         compiled = traced.lower().compile(options)
-        memory, hlo = compiled.memory_analysis(), compiled.as_text() or ""
+        memory = compiled.memory_analysis()
+        hlo = compiled.as_text() or ""
         facts = _inspect_dump(Path(folder), hlo) if platform == "gpu" else {}
         facts["needs_attention_kernel"] = any(map(_has_attention_kernel, models))
     assert memory is not None
@@ -141,7 +147,8 @@ def _has_attention_kernel(programs: Programs) -> bool:
 
 def _examine_job(programs: Programs, job: Job, which: str) -> Iterator[dict[str, Any]]:
     setup = programs.setup
-    platform, buckets = setup.card.platform, buckets_of(setup)
+    platform = setup.card.platform
+    buckets = buckets_of(setup)
     # A target's shorter prefills are its verify programs.
     shared = buckets.get(Job.VERIFY, ()) if job is Job.PREFILL else ()
     own = [bucket for bucket in buckets[job] if bucket not in shared] or buckets[job][-1:]
@@ -162,7 +169,8 @@ def _examine_job(programs: Programs, job: Job, which: str) -> Iterator[dict[str,
 
 def _examine_round(models: list[Programs], which: str) -> Iterator[dict[str, Any]]:
     programs = RoundPrograms({each.setup.role: each for each in models})
-    platform, role = programs.target.setup.card.platform, programs.target.setup.role
+    platform = programs.target.setup.card.platform
+    role = programs.target.setup.role
     for bucket in programs.buckets if which == "all" else programs.buckets[-1:]:
         facts = examine(programs.trace_round(bucket), platform, *models)
         yield {"name": f"round {bucket.tokens}"} | facts

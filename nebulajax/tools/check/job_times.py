@@ -27,7 +27,8 @@ def full_batch(setup: Setup, job: Job, context: int) -> tuple[int, int, int]:
 
 def state_bytes(setup: Setup, length: int) -> int:
     """What a pass reads of one request's KV and state. It writes a recurrent state too."""
-    spec, size = setup.weights.spec, np.dtype(setup.kv_dtype or setup.dtype).itemsize
+    spec = setup.weights.spec
+    size = np.dtype(setup.kv_dtype or setup.dtype).itemsize
     seen = [
         own.kv_heads * own.head_dim * min(length, own.window or length) for own in spec.attentions
     ]
@@ -39,10 +40,13 @@ def roofline_ms(setup: Setup, job: Job, context: int) -> float:
 
     The exchanges between a sharded model's devices are left out.
     """
-    weights, card, spec = setup.weights, setup.card, setup.weights.spec
+    weights = setup.weights
+    card = setup.card
+    spec = setup.weights.spec
     rows, each, context = full_batch(setup, job, context)
     passes = 1 if job is not Job.DRAFT or spec.block else setup.limits.depth
-    each, shapes = (job is Job.DRAFT and spec.block) or each, spec.tensor_shapes()
+    each = (job is Job.DRAFT and spec.block) or each
+    shapes = spec.tensor_shapes()
     names = [name for name in (EMBEDDING, HEAD) if name in shapes]
     tables = [math.prod(shapes[name]) for name in names]
     table_bytes = [weights.bytes_of(name, shapes[name]) for name in names]

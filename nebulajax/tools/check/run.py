@@ -106,12 +106,16 @@ def _jobs_of(worker: WorkerPlan) -> list[tuple[list[Setup], str]]:
 def _describe(
     worker: WorkerPlan, compiled: Mapping[tuple[bytes, str], list[Facts]], context: int
 ) -> Facts:
-    budget, setups = worker.budget, worker.start.setups
+    budget = worker.budget
+    setups = worker.start.setups
     assert budget is not None
-    programs, rooflines, problems = [], {}, []
+    programs = []
+    rooflines = {}
+    problems = []
     temps = collections.defaultdict[str, int](int)  # The most of a round's, and of each model's.
     for own, job in _jobs_of(worker):
-        setup, owner = own[-1], worker.role if job == "round" else own[-1].role
+        setup = own[-1]
+        owner = worker.role if job == "round" else own[-1].role
         if isinstance(job, Job):
             name = f"{owner} {job}" if job is Job.PREFILL else str(job)
             rooflines[name] = roofline_ms(setup, job, context)
@@ -125,7 +129,8 @@ def _describe(
             key = job if job == "round" else owner
             temps[key] = max(temps[key], facts.get("temp_bytes", 0))
     temp_bytes = max(temps.pop("round", 0), sum(temps.values()))
-    tokens, allowances = budget.pages * PAGE_TOKENS, budget.models.values()
+    tokens = budget.pages * PAGE_TOKENS
+    allowances = budget.models.values()
     return {
         "role": worker.role,
         "device": setups[0].card.name,

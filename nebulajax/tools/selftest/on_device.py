@@ -46,7 +46,8 @@ def kernels(setup: Setup) -> dict[str, Any]:
         for each in trials_of(setup)
     }
     size = _SUMMED_BYTES // 4 // (8 if setup.card.platform == "cpu" else 1)
-    array, total = jnp.ones(size), jax.jit(jnp.sum)
+    array = jnp.ones(size)
+    total = jax.jit(jnp.sum)
     gb_per_s = array.nbytes / median_ms(lambda: total(array).block_until_ready()) / 1e6
     share = gb_per_s / setup.card.memory_bytes_per_ns
     return report | {"memory": {"gb_per_s": gb_per_s, "share_of_bandwidth": share}}
@@ -54,7 +55,8 @@ def kernels(setup: Setup) -> dict[str, Any]:
 
 def attention(setup: Setup) -> dict[str, Any]:
     """Rows, tokens in each, and their context. The CPU gets smaller ones."""
-    limits, scale = setup.limits, 16 if setup.card.platform == "cpu" else 1
+    limits = setup.limits
+    scale = 16 if setup.card.platform == "cpu" else 1
     width = 1 if setup.role is Role.DRAFT else limits.depth + 1
     cases = {
         "full batch": (limits.batch_rows, width, 1024 // scale),
@@ -70,12 +72,11 @@ def attention(setup: Setup) -> dict[str, Any]:
 def _attention_case(
     setup: Setup, rows: int, width: int, context: int, options: dict[str, Any]
 ) -> dict[str, Any]:
-    spec, dtype, row_pages = (
-        setup.weights.spec.attentions[-1],
-        setup.dtype,
-        pages_for(context + width),
-    )
-    generator, pages = np.random.default_rng(0), rows * row_pages + 1
+    spec = setup.weights.spec.attentions[-1]
+    dtype = setup.dtype
+    row_pages = pages_for(context + width)
+    generator = np.random.default_rng(0)
+    pages = rows * row_pages + 1
     batch = Ragged(
         starts=jnp.asarray(context - generator.integers(0, PAGE_TOKENS, rows)),
         counts=jnp.full(rows, width),
@@ -106,11 +107,13 @@ def _attention_case(
         once().block_until_ready()
         return median_ms(lambda: once().block_until_ready()) / _LAYERS
 
-    ours, xla = kernels_for(setup), select_kernels(setup.card, "xla")
+    ours = kernels_for(setup)
+    xla = select_kernels(setup.card, "xla")
     exact = run(xla, queries.astype("float32"), caches_for(xla, kv.astype("float32"), 1), batch)
     error = float(jnp.abs(run(ours, queries, caches_for(ours, kv, 1), batch) - exact).max())
     read_bytes = int((batch.starts + width).sum()) * kv[0].nbytes
-    floor_ms, ours_ms = read_bytes / setup.card.memory_bytes_per_ns / 1e6, layer_ms(ours)
+    floor_ms = read_bytes / setup.card.memory_bytes_per_ns / 1e6
+    ours_ms = layer_ms(ours)
     return {
         "shape": f"{rows}x{width} at {context}",
         "ok": error <= _TOLERANCE[dtype],
@@ -122,7 +125,8 @@ def _attention_case(
 
 
 def jobs(setup: Setup) -> dict[str, Any]:
-    profiler, report = Profiler(setup), {}
+    profiler = Profiler(setup)
+    report = {}
 
     def job_of(job: Job, sampling: Sampling) -> Any:
         rows, each, context = full_batch(setup, job, PAPER_CONTEXT)

@@ -66,7 +66,8 @@ def run_selftest(
         "parts": {},
     }
     for name, part in progress("Testing", parts.items()):
-        left_s, to_come = end_s - time.monotonic(), len(parts) - len(report["parts"])
+        left_s = end_s - time.monotonic()
+        to_come = len(parts) - len(report["parts"])
         try:
             with _within(max(left_s - _KEPT_S * to_come, left_s / (to_come + 1), 0.01)):
                 report["parts"][name] = part()
@@ -113,7 +114,8 @@ def _end_to_end(config: Config, requests: int) -> Facts:
             return summarize(trace, *window_of(trace, "whole", count), subject.workers)
 
         found = {f"at {count}": figures(count) for count in _FEW_REQUESTS if count < requests}
-        found, stats = figures(requests) | found, llm.stats()
+        found = figures(requests) | found
+        stats = llm.stats()
     return found | {
         "ok": stats["compiles_after_warmup"] == 0,
         "requests": requests,

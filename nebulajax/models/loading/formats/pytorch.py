@@ -37,7 +37,8 @@ def read_header(path: str) -> dict[str, tuple[tuple[int, ...], str]]:
 def read_tensor(path: str, name: str, index: int | None = None) -> np.ndarray:
     with zipfile.ZipFile(path) as file:
         dtype, key, offset, shape, strides = _describe(file)[name]
-        content, size = _open(file, f"data/{key}").read(), np.dtype(dtype).itemsize
+        content = _open(file, f"data/{key}").read()
+        size = np.dtype(dtype).itemsize
     whole = np.ndarray(shape, dtype, content, offset * size, [n * size for n in strides])
     return (whole if index is None else whole[index]).copy()
 

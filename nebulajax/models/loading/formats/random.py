@@ -26,7 +26,8 @@ def random_tensor(name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndar
 def random_quantized(name: str, shape: tuple[int, ...], scheme: Scheme) -> Quantized:
     """Its weights lie about zero, and are about as large as `random_tensor`'s."""
     matrix = scheme.outline(shape, np.ones)
-    generator, middle = np.random.default_rng(zlib.crc32(name.encode())), 2 ** (scheme.bits - 1)
+    generator = np.random.default_rng(zlib.crc32(name.encode()))
+    middle = 2 ** (scheme.bits - 1)
     codes = generator.integers(256, size=min(matrix.codes.size, _RANDOM_PERIOD), dtype=np.uint8)
     codes &= 0xF7 if scheme.is_float else 0xFF  # No NaN.
     scale = 1 / middle / math.sqrt(shape[1])

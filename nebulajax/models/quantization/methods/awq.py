@@ -20,13 +20,15 @@ def scheme(settings: Settings, module: str) -> Scheme:
 
 
 def parts(settings: Settings, module: str, shape: tuple[int, ...]) -> Shapes:
-    (outputs, inputs), words = shape, shape[0] // 8
+    (outputs, inputs) = shape
+    words = shape[0] // 8
     groups = common.groups_in(inputs, scheme(settings, module).span)
     return {"qweight": (inputs, words), "scales": (groups, outputs), "qzeros": (groups, words)}
 
 
 def assemble(settings: Settings, module: str, scheme: Scheme, tensors: Tensors) -> Quantized:
-    codes, scales = _by_output(tensors["qweight"]), tensors["scales"].T
+    codes = _by_output(tensors["qweight"])
+    scales = tensors["scales"].T
     offsets = scales.astype(np.float32) * _by_output(tensors["qzeros"])
     scales, offsets = (spread_scales(e, scheme.span, codes.shape[1]) for e in (scales, offsets))
     return Quantized(pack_codes(codes, 4), scales, offsets=offsets)

@@ -34,7 +34,9 @@ def scheme(settings: Settings, module: str) -> Scheme | None:
 
 
 def parts(settings: Settings, module: str, shape: tuple[int, ...]) -> Shapes:
-    weights, own, (outputs, inputs) = _weights(settings, module), scheme(settings, module), shape
+    weights = _weights(settings, module)
+    own = scheme(settings, module)
+    (outputs, inputs) = shape
     assert own is not None
     rows, groups = map(common.groups_in, shape, _block(weights))
     shapes: Shapes = {"weight": shape}
@@ -51,7 +53,9 @@ def assemble(settings: Settings, module: str, scheme: Scheme, tensors: Tensors) 
         codes = common.unpack(tensors["weight_packed"], scheme.bits)
     else:
         codes = tensors["weight"] if scheme.is_float else tensors["weight"].view(np.uint8) ^ 128
-    (outputs, inputs), offsets, order = codes.shape, None, None
+    (outputs, inputs) = codes.shape
+    offsets = None
+    order = None
     rows = np.arange(outputs) // (_block(_weights(settings, module))[0] or outputs)
     scales = np.atleast_2d(tensors["weight_scale"])[rows].astype(scheme.scale_dtype)
     if scheme.offset_dtype:

@@ -9,7 +9,8 @@ from nebulajax.models.quantization.quantized import Quantized, Scheme, pack_code
 
 
 def scheme(settings: Settings, module: str) -> Scheme:
-    bits, is_symmetric = require(settings, "bits", 4, 8), settings.get("sym", True)
+    bits = require(settings, "bits", 4, 8)
+    is_symmetric = settings.get("sym", True)
     if bits == 8:
         require(settings, "sym", True)
     for pattern, changes in (settings.get("dynamic") or {}).items():
@@ -31,8 +32,10 @@ def scheme(settings: Settings, module: str) -> Scheme:
 
 
 def parts(settings: Settings, module: str, shape: tuple[int, ...]) -> Shapes:
-    own, (outputs, inputs) = scheme(settings, module), shape
-    groups, per_word = common.groups_in(inputs, own.span), 32 // own.bits
+    own = scheme(settings, module)
+    (outputs, inputs) = shape
+    groups = common.groups_in(inputs, own.span)
+    per_word = 32 // own.bits
     return {
         "qweight": (inputs // per_word, outputs),
         "scales": (groups, outputs),
@@ -42,9 +45,11 @@ def parts(settings: Settings, module: str, shape: tuple[int, ...]) -> Shapes:
 
 
 def assemble(settings: Settings, module: str, scheme: Scheme, tensors: Tensors) -> Quantized:
-    codes, scales = common.unpack(tensors["qweight"].T, scheme.bits), tensors["scales"].T
+    codes = common.unpack(tensors["qweight"].T, scheme.bits)
+    scales = tensors["scales"].T
     stored = common.unpack(tensors["qzeros"], scheme.bits).T.astype(np.int16)
-    zeros, inputs = (stored + _zero_shift(settings)) % 2**scheme.bits, codes.shape[1]
+    zeros = (stored + _zero_shift(settings)) % 2**scheme.bits
+    inputs = codes.shape[1]
     offsets = order = None
     if scheme.offset_dtype:
         offsets = spread_scales(scales.astype(np.float32) * zeros, scheme.span, inputs)

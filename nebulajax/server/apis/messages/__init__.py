@@ -245,7 +245,8 @@ def _block(item: Item) -> Json:
 
 def _finished_part(arguments: str) -> str:
     """Of arguments that a limit cut off: an object of those that are complete."""
-    decode, end = json.JSONDecoder().raw_decode, 1
+    decode = json.JSONDecoder().raw_decode
+    end = 1
     with contextlib.suppress(ValueError):
         while True:
             _, after_key = decode(arguments, arguments.index('"', end))

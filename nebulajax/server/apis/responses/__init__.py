@@ -209,7 +209,8 @@ class ResponsesReply(ItemReply):
         yield self._event(reply["status"], response=reply)
 
     def _reply(self) -> Json:
-        reason, usage = self._ending.get("finish_reason"), self._usage()["usage"]
+        reason = self._ending.get("finish_reason")
+        usage = self._usage()["usage"]
         counts = {
             name.replace("prompt", "input").replace("completion", "output"): each
             for name, each in usage.items()

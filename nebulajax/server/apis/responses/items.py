@@ -24,7 +24,8 @@ class PlainItems:
     def __init__(self, given: Json) -> None:
         self.passed_over: list[str] = []  # What was left out, by names for the reply's header.
         self._added_tools: list[Json] = []
-        items, tools = given.get("input"), given.get("tools", [])
+        items = given.get("input")
+        tools = given.get("tools", [])
         if isinstance(items, str):
             items = [{"role": "user", "content": items}]
         self.items = self._plain_items(items) if isinstance(items, list) else items

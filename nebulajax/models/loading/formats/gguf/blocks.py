@@ -29,7 +29,8 @@ def _packed(words: np.ndarray, bits: int) -> np.ndarray:
 
 
 def _q5(blocks: Blocks, at: int) -> np.ndarray:
-    low, high = blocks[:, at + 4 :], np.unpackbits(blocks[:, at : at + 4], 1, bitorder="little")
+    low = blocks[:, at + 4 :]
+    high = np.unpackbits(blocks[:, at : at + 4], 1, bitorder="little")
     return pack_codes(np.concatenate([low & 15, low >> 4], axis=1) | high << 4, 5)
 
 

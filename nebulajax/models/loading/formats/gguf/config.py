@@ -49,7 +49,9 @@ def head_counts(metadata: Metadata) -> tuple[int, int]:
 
 def read_config(metadata: Metadata, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
     """`shapes` are the tensors'. A setting that we do not know may change the arithmetic."""
-    family, own, kind = family_of(metadata), _own(metadata), metadata["general.architecture"]
+    family = family_of(metadata)
+    own = _own(metadata)
+    kind = metadata["general.architecture"]
     _require(own, [*_SIZES, "attention.head_count"], "its metadata lacks")
     _require(shapes, ["model.embed_tokens.weight"], "its tensors lack")
     heads, kv_heads = head_counts(metadata)

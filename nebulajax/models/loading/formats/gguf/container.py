@@ -8,7 +8,8 @@ from typing import IO, Any, NamedTuple
 from nebulajax.errors import ConfigError
 
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_TEXT, _LIST = 8, 9
+_TEXT = 8
+_LIST = 9
 
 
 class Placed(NamedTuple):
@@ -28,7 +29,8 @@ class Header:
 
 class _Reader:
     def __init__(self, file: IO[bytes]) -> None:
-        self._file, self.size = file, file.seek(0, os.SEEK_END)
+        self._file = file
+        self.size = file.seek(0, os.SEEK_END)
         self.place = file.seek(0)
 
     def take(self, count: int) -> bytes:
@@ -67,7 +69,8 @@ def read_container(file: IO[bytes]) -> Header:
     metadata = {reader.text(): reader.values(reader.numbers("I")[0], 1)[0] for _ in range(keys)}
     entries = {}
     for _ in range(tensors):
-        name, shape = reader.text(), reader.numbers("Q", *reader.numbers("I"))
+        name = reader.text()
+        shape = reader.numbers("Q", *reader.numbers("I"))
         entries[name] = Placed(shape[::-1], *reader.numbers("I"), *reader.numbers("Q"))
     if len(entries) != tensors:
         raise ConfigError("its header names a tensor twice; download it again")

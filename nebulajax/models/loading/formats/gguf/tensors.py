@@ -74,10 +74,8 @@ def read_header(path: str) -> dict[str, tuple[tuple[int, ...], str | Scheme]]:
 
 def read_tensor(path: str, name: str) -> Any:
     entry = _renamed(open_header(path))[name]
-    tensor, metadata = (
-        _read(path, entry),
-        open_header(SHARD.sub(r"-00001-of-\2.gguf", path)).metadata,
-    )
+    tensor = _read(path, entry)
+    metadata = open_header(SHARD.sub(r"-00001-of-\2.gguf", path)).metadata
     heads = dict(zip(("q_proj", "k_proj"), head_counts(metadata), strict=True))
     if not family_of(metadata).GGUF_INTERLEAVES or name.split(".")[-2] not in heads:
         return tensor
@@ -93,7 +91,8 @@ def _read(path: str, entry: Placed) -> np.ndarray | Quantized:
         file.seek(entry.start)
         if isinstance(own.kind, str) or own.read is None:
             return np.fromfile(file, str(own.kind), np.prod(entry.shape)).reshape(entry.shape)
-        whole, row_bytes = own.kind.outline(entry.shape, np.empty), own.nbytes(entry.shape[1:])
+        whole = own.kind.outline(entry.shape, np.empty)
+        row_bytes = own.nbytes(entry.shape[1:])
         step = -(-_SLICE_BYTES // row_bytes)
         for first in range(0, entry.shape[0], step):
             rows = min(step, entry.shape[0] - first)

@@ -13,14 +13,13 @@ from nebulajax.text.transformers_import import load_transformers
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)
 
-_LEAD, _UPPER, _LOWER = (
-    r"[^\r\n\p{L}\p{N}]?",
-    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
-    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
-)
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _WORDS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+"
 _CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
-_SIGNS, _SPACES = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_SIGNS = r" ?[^\s\p{L}\p{N}]+"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _LLAMA3 = rf"{_WORDS}|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}"
 _QWEN2 = rf"{_WORDS}|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}"
 _TEKKEN = rf"{_CASED_WORDS}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"
@@ -40,7 +39,8 @@ def read_tokenizer(metadata: Mapping[str, Any]) -> tuple[Tokenizer, set[int]]:
     build = {"gpt2": _of_bytes, "llama": _of_pieces}.get(own.get("model", ""))
     if not build:
         raise ConfigError(f"its tokenizer, {own.get('model')}, is not implemented")
-    tokens, kinds = list(own["tokens"]), own.get("token_type") or [_NORMAL] * len(own["tokens"])
+    tokens = list(own["tokens"])
+    kinds = own.get("token_type") or [_NORMAL] * len(own["tokens"])
     while kinds[len(tokens) - 1] == _UNUSED:  # They only pad the embedding.
         tokens.pop()
     vocab = {token: place for place, token in enumerate(tokens)}
@@ -74,10 +74,8 @@ def read_tokenizer(metadata: Mapping[str, Any]) -> tuple[Tokenizer, set[int]]:
 
 
 def _templates(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:
-    usual, names = (
-        metadata.get("tokenizer.chat_template"),
-        metadata.get("tokenizer.chat_templates", ()),
-    )
+    usual = metadata.get("tokenizer.chat_template")
+    names = metadata.get("tokenizer.chat_templates", ())
     named = {name: metadata[f"tokenizer.chat_template.{name}"] for name in names}
     return named | {"default": usual} if named and usual else usual
 
@@ -113,7 +111,8 @@ def _of_pieces(own: Mapping[str, Any], vocab: dict[str, int]) -> tuple[tokenizer
     model = tokenizers.models.BPE(
         vocab, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True
     )
-    backend, spaces = tokenizers.Tokenizer(model), int(own.get("add_space_prefix", True))
+    backend = tokenizers.Tokenizer(model)
+    spaces = int(own.get("add_space_prefix", True))
     backend.normalizer = normalizers.Sequence(
         [*[normalizers.Prepend("▁")] * spaces, normalizers.Replace(" ", "▁")]
     )
