@@ -39,7 +39,7 @@ def test_no_two_classes_share_a_name():
 
 def test_one_file_changes_a_requests_phase():
     changing = [path for path, source in SOURCES.items() if re.search(r"request\.enter\(", source)]
-    assert changing == ["sched/requests.py"]
+    assert changing == ["sched/requests/lifecycle.py"]
     stores = [
         (path, node.attr)
         for path, source in SOURCES.items()

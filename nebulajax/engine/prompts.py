@@ -28,7 +28,7 @@ class CheckedPrompt(NamedTuple):
     params: SamplingParams
     grammar: Grammar
     is_chat: bool
-    bad_words: Sequence[list[int]] = ()  # These two are as in `Extras`.
+    bad_words: Sequence[list[int]] = ()  # These two are as in `LogitOptions`.
     allowed: bytes = b""
     seed: int = 0  # Its own, or one that was drawn for it.
 

@@ -85,8 +85,8 @@ class Sample:
             stop_reason = tokens[-1]
 
         logprobs = None
-        extras = self.submit.sampling.extras
-        if extras and extras.logprobs is not None:
+        logit_options = self.submit.sampling.logit_options
+        if logit_options and logit_options.logprobs is not None:
             pairs = zip(tokens, emit.scored, strict=False)
             logprobs = [_logprobs(token, scored, self.model) for token, scored in pairs]
         return Delta(

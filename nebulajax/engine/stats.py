@@ -8,8 +8,8 @@ from nebulajax.config import Config
 from nebulajax.engine.supervisor import SupervisedWorker, Supervisor
 from nebulajax.kv.pages import PageAllocator
 from nebulajax.kv.prefixes import SharedPages
-from nebulajax.sched.advice import advise
 from nebulajax.sched.scheduler import Scheduler
+from nebulajax.sched.speculation.advice import advise
 
 
 def collect_stats(
@@ -40,7 +40,7 @@ def _worker_stats(
     if worker.index < len(scheduler.workers):  # It learns of a new worker once that is ready.
         scheduled = scheduler.workers[worker.index]
         busy_s = scheduled.busy_ns / 1e9
-        kv_usage = _highest_usage(lane.ledger.pages for lane in scheduled.lanes.values())
+        kv_usage = _highest_usage(lane.page_pool.pages for lane in scheduled.lanes.values())
     launched = worker.launched
     # A dead worker's pid may be another process's by now.
     is_running = worker.index in supervisor.channels

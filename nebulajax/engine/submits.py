@@ -10,7 +10,7 @@ from nebulajax.engine.samples import Deliver, PromptScores, Sample
 from nebulajax.kv.pages import PAGE_TOKENS
 from nebulajax.models.loading.checkpoint import Checkpoint
 from nebulajax.planning.plan import Plan
-from nebulajax.protocol.messages import Extras, Sampling
+from nebulajax.protocol.messages import LogitOptions, Sampling
 from nebulajax.sched.interface import Origin, Submit
 from nebulajax.text.detokenizer import Detokenizer
 
@@ -67,8 +67,8 @@ def _submits(
     origin = Origin(client, call, cache_salt, leader)
 
     for index, request in enumerate(requests):
-        extras = _extras(prompt, model, request, stop_token_ids, is_first=index == 0)
-        sampling = _sampling(prompt, model, index, extras)
+        logit_options = _logit_options(prompt, model, request, stop_token_ids, is_first=index == 0)
+        sampling = _sampling(prompt, model, index, logit_options)
         yield Submit(request, prompt.token_ids, max_tokens, sampling, stop_token_ids, origin=origin)
 
 
@@ -97,11 +97,11 @@ def _setting(prompt: CheckedPrompt, model: Checkpoint, name: str, default: float
 
 
 def _sampling(
-    prompt: CheckedPrompt, model: Checkpoint, sample_index: int, extras: Extras | None
+    prompt: CheckedPrompt, model: Checkpoint, sample_index: int, logit_options: LogitOptions | None
 ) -> Sampling:
     temperature = _setting(prompt, model, "temperature", 1)
     if temperature < _COLDEST:
-        return Sampling(extras=extras)
+        return Sampling(logit_options=logit_options)
     top_k = int(_setting(prompt, model, "top_k", 0))
     digest = hashlib.blake2b(f"{prompt.seed} {sample_index}".encode(), digest_size=8).digest()
     return Sampling(
@@ -110,24 +110,24 @@ def _sampling(
         top_p=_setting(prompt, model, "top_p", 1),
         min_p=_setting(prompt, model, "min_p", 0),
         key=int.from_bytes(digest, "little"),
-        extras=extras,
+        logit_options=logit_options,
     )
 
 
-def _extras(
+def _logit_options(
     prompt: CheckedPrompt,
     model: Checkpoint,
     request: int,
     stop_token_ids: frozenset[int],
     *,
     is_first: bool,
-) -> Extras | None:
+) -> LogitOptions | None:
     """The options that change or report logits, or None if the request has none of them."""
     params = prompt.params
     prompt_length = len(prompt.token_ids)
     delays_stop = params.min_tokens > 0 and bool(stop_token_ids)
     prompt_logprobs = params.prompt_logprobs if is_first else None
-    extras = Extras(
+    logit_options = LogitOptions(
         request=request,
         prompt_length=prompt_length,
         presence_penalty=float(params.presence_penalty),
@@ -143,5 +143,5 @@ def _extras(
         logprobs=None if params.logprobs is None else int(params.logprobs),
         prompt_logprobs=None if prompt_logprobs is None else int(prompt_logprobs),
     )
-    is_neutral = extras == Extras(request=request, prompt_length=prompt_length)
-    return None if is_neutral else extras
+    is_neutral = logit_options == LogitOptions(request=request, prompt_length=prompt_length)
+    return None if is_neutral else logit_options

@@ -32,7 +32,7 @@ class DenseOps(NamedTuple):
     def add_then_norm(self, branch: Array, normed: Normed) -> tuple[Array, Array | Normed]:
         return add_then_norm(branch, normed)
 
-    def remember(self, spec: Attention, given: Projected, cache: None) -> tuple[Heads, Any]:
+    def write_kv(self, spec: Attention, given: Projected, cache: None) -> tuple[Heads, Any]:
         return split_heads(spec, given, self.norm)
 
     def attend(
@@ -58,7 +58,7 @@ class DenseBlockOps(DenseOps):
     Here `sequences` is `[blocks, context]`, and true where a block sees that position.
     """
 
-    def remember(self, spec: Attention, given: Projected, cache: Any) -> tuple[Heads, Any]:
+    def write_kv(self, spec: Attention, given: Projected, cache: Any) -> tuple[Heads, Any]:
         queries, own = split_heads(spec, given, self.norm)
         return queries, own if cache is None else (cache, own)
 

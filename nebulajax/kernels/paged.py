@@ -49,10 +49,10 @@ class PagedOps:
     def add_then_norm(self, branch: Array, normed: Normed) -> tuple[Array, Array | Normed]:
         return self.kernels.add_then_norm(branch, normed)
 
-    def remember(self, spec: Attention, given: Projected, cache: Any) -> tuple[Heads, Any]:
+    def write_kv(self, spec: Attention, given: Projected, cache: Any) -> tuple[Heads, Any]:
         if not isinstance(cache, Ring):
-            return self.kernels.remember(spec, given, cache, self.slots[0])
-        queries, pages = self.kernels.remember(spec, given, cache.pages, self.slots[1])
+            return self.kernels.write_kv(spec, given, cache, self.slots[0])
+        queries, pages = self.kernels.write_kv(spec, given, cache.pages, self.slots[1])
         return queries, Ring(pages, cache.span)
 
     def attend(self, spec: Attention, queries: Heads, cache: Any, sinks: Sinks) -> Heads:
@@ -209,24 +209,26 @@ def cache_shapes(
     kernels: Kernels,
     dtype: Any,
     pages: int,
-    lead: tuple[int, int] = (0, 0),
+    state_pages: tuple[int, int] = (0, 0),
     lag: int = 1,
 ) -> Layers:
-    """`lead` is a request's lead pages, and their number in all. The spare page comes on top."""
-    (span, leading) = lead
+    """`state_pages` is how many one request has, and all. The spare page comes on top."""
+    (span, state_capacity) = state_pages
     layers = list[Any]()
     for layer in spec.layers:
         if net := layer.delta_net:
             shapes = zip(net.state_shapes(lag), (jnp.float32, jnp.float32, jnp.int32), strict=True)
-            arrays: Any = [jax.ShapeDtypeStruct((1 + leading, *own), kind) for own, kind in shapes]
+            arrays: Any = [
+                jax.ShapeDtypeStruct((1 + state_capacity, *own), kind) for own, kind in shapes
+            ]
             layers.append(Recurrent(*arrays))
         elif (own := layer.attention) and own.shares is None:
             is_ring = own.window and span
-            count = 1 + leading + (0 if is_ring else pages)
+            count = 1 + state_capacity + (0 if is_ring else pages)
             shape: Any = kernels.cache_shape(count, own.kv_heads, own.head_dim, dtype)
             layers.append(Ring(shape, span) if is_ring else shape)
         else:
             layers.append(None)
     _, planes, unit = spec.kv_shape
-    store = kernels.cache_shape(1 + leading + pages, planes // 2, unit, dtype)
+    store = kernels.cache_shape(1 + state_capacity + pages, planes // 2, unit, dtype)
     return layers + [store] * spec.feature_rows

@@ -150,10 +150,10 @@ class Kernels:
     def add_then_norm(self, branch: Array, normed: Normed) -> tuple[Array, Array | Normed]:
         return add_then_norm(branch, normed)
 
-    def remember(
+    def write_kv(
         self, spec: Attention, given: Projected, cache: LayerCache, slots: Int[Array, " tokens"]
     ) -> tuple[Heads, LayerCache]:
-        """As `Ops.remember`. Reading the old cache afterwards would make XLA copy it."""
+        """As `Ops.write_kv`. Reading the old cache afterwards would make XLA copy it."""
         queries, both = split_heads(spec, given, self.norm)
         if both is None:
             return queries, cache

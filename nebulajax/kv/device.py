@@ -31,7 +31,7 @@ Layers = list[Any]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Ring:
-    """A window's KV. A request has only its lead pages here, and goes round them."""
+    """A window's KV. A request has only its state pages here, and goes round them."""
 
     pages: LayerCache
     span: int = dataclasses.field(metadata={"static": True})  # A request's pages.

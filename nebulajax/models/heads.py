@@ -101,7 +101,7 @@ class BlockHead(Head):
         rotation_for = rotations(positions)
         mixers = [layer.mixer for layer in self.layers]
         return features, [
-            ops.remember(own.spec, own.project(features, rotation_for(own.spec), ops), cache)[1]
+            ops.write_kv(own.spec, own.project(features, rotation_for(own.spec), ops), cache)[1]
             for own, cache in zip(mixers, caches, strict=True)
         ]
 

@@ -56,7 +56,7 @@ class Ops(Protocol):
     ) -> tuple[Float[Array, "tokens size"], Array | Normed]:
         """As in `operands`."""
 
-    def remember(
+    def write_kv(
         self, spec: Attention, given: Projected, cache: LayerState
     ) -> tuple[Heads, LayerState]:
         """The queries of `rotary.split_heads`, and the cache with its keys and values added."""

@@ -26,7 +26,7 @@ class Rotation(NamedTuple):
 
 
 class Projected(NamedTuple):
-    """What `Ops.remember` is given."""
+    """What `Ops.write_kv` is given."""
 
     joined: Float[Array, "tokens projections"]  # As `Attention.projections`, end to end.
     dtype: DTypeLike

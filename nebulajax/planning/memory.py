@@ -18,11 +18,11 @@ from nebulajax.kv.banks import BANKS
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
 from nebulajax.models.spec import EMBEDDING, HEAD, LayerSpec
 from nebulajax.planning import modes
-from nebulajax.planning.lead_pages import Lead, lead_of
 from nebulajax.planning.models import Model
 from nebulajax.planning.placement import Placement
+from nebulajax.planning.state_pages import StatePages, plan_state_pages
 from nebulajax.protocol.messages import DRAFT_CATCH_UP, Role
-from nebulajax.sched.recurrent import MOST_SAVES
+from nebulajax.sched.requests.recurrent import MOST_SAVES
 
 _PROCESS_BYTES = 600 * MIB  # Python, JAX, compiled programs and activations.
 _ACCELERATOR_PROCESS_BYTES = 2 * GIB  # With the driver's libraries, and a tensor on its way.
@@ -33,7 +33,7 @@ _STAGING_SHARE = 0.02  # Of a device, for each bank at most. Less where weights 
 _MOST_PINNED_BYTES = 16 * GIB  # For each store. Pinning commits it, and takes seconds.
 _CPU_KV_TOKENS = 8192  # A CPU worker's cache is resident from the start, so it is kept modest.
 _LEAST_TOKENS = 256
-_CPU_LEAD_BYTES = 2 * GIB
+_CPU_STATE_BYTES = 2 * GIB
 _SNAPSHOTS_A_REQUEST = 4
 
 Models = Mapping[Role, Model]
@@ -47,17 +47,21 @@ class Allowance:
     job_bytes: int = 0  # The temporaries and results of its jobs.
     staging_buffers: int = 2  # For each bank.
     staging_bytes: int = 0
-    lead: Lead
+    state_plan: StatePages
 
     @property
     def token_bytes(self) -> int:
-        return self.lead.token_bytes
+        return self.state_plan.token_bytes
 
     @property
     def fixed_bytes(self) -> int:
         spare_page = PAGE_TOKENS * self.token_bytes
         return (
-            self.weight_bytes + self.job_bytes + self.staging_bytes + spare_page + self.lead.nbytes
+            self.weight_bytes
+            + self.job_bytes
+            + self.staging_bytes
+            + spare_page
+            + self.state_plan.nbytes
         )
 
 
@@ -111,8 +115,8 @@ def plan_memory(
     held = [each for own in on_cpu.values() for each in own.values()]
     token_bytes = sum(each.token_bytes for each in held)
     spare -= len(on_cpu) * _PROCESS_BYTES + sum(each.weight_bytes for each in held)
-    on_cpu = _with_leads(on_cpu, min(spare // 4, _CPU_LEAD_BYTES), max_active)
-    spare -= sum(each.lead.nbytes for own in on_cpu.values() for each in own.values())
+    on_cpu = _with_state_pages(on_cpu, min(spare // 4, _CPU_STATE_BYTES), max_active)
+    spare -= sum(each.state_plan.nbytes for own in on_cpu.values() for each in own.values())
     if (shortfall := (config.kv_tokens or least) * token_bytes + least_host_bytes - spare) > 0:
         raise _too_little(
             machine.free_host_bytes,
@@ -157,17 +161,17 @@ def plan_memory(
     )
 
 
-def _with_leads(
+def _with_state_pages(
     sharing: Mapping[Placement, Mapping[Role, Allowance]], nbytes: int, max_active: int
 ) -> dict[Placement, dict[Role, Allowance]]:
-    """They share `nbytes`, so that each has lead pages for about as many requests."""
-    total = sum(each.lead.request_bytes for own in sharing.values() for each in own.values())
+    """They share `nbytes`, so that each has state pages for about as many requests."""
+    total = sum(each.state_plan.request_bytes for own in sharing.values() for each in own.values())
 
     def sized(own: Allowance, placement: Placement, role: Role) -> Allowance:
-        share = nbytes * own.lead.request_bytes // max(total, 1)
+        share = nbytes * own.state_plan.request_bytes // max(total, 1)
         most = max_active if placement.devices else min(max_active, BANKS * placement.rows[role])
         return dataclasses.replace(
-            own, lead=own.lead.within(share, most, is_steady=not placement.devices)
+            own, state_plan=own.state_plan.within(share, most, is_steady=not placement.devices)
         )
 
     return {
@@ -193,7 +197,7 @@ def _share_accelerator(
         usable = max(min(usable, idle) - others * _CUDA_PROCESS_BYTES, 0)
     held = [each for own in sharing.values() for each in own.values()]
     needed = sum(each.fixed_bytes + (config.kv_tokens or least) * each.token_bytes for each in held)
-    sharing = _with_leads(sharing, (usable - needed) * 2 // 3, max_active)
+    sharing = _with_state_pages(sharing, (usable - needed) * 2 // 3, max_active)
     held = [each for own in sharing.values() for each in own.values()]
     room = usable - sum(each.fixed_bytes for each in held)
     token_bytes = sum(each.token_bytes for each in held)
@@ -234,10 +238,10 @@ def _allowance(
     tuning = tuning_for(card.platform)
     round_tokens = rows * (model.depth + 1)
     shards = placement.shards if placement.devices else 1
-    # A chunk that rides in a verify job is no larger than one that runs alone.
-    lead = lead_of(model, shards, context, model.depth, tuning.prefill_tokens)
+    # A chunk that is piggybacked on a verify job is no larger than one that runs alone.
+    state_plan = plan_state_pages(model, shards, context, model.depth, tuning.prefill_tokens)
     if not placement.devices:
-        return Allowance(weight_bytes=model.weight_bytes, lead=lead)
+        return Allowance(weight_bytes=model.weight_bytes, state_plan=state_plan)
     is_packed = config.kernels != "xla" and model.dtype != "float32"
     weight_bytes = model.weights.placed_bytes(shards, tuning.packed_tile if is_packed else (1, 1))
     token_bytes = model.token_bytes // shards
@@ -251,7 +255,7 @@ def _allowance(
         pass_tokens = tuning.prefill_tokens + round_tokens
     widest = max(_widest_activations(layer, spec.hidden_size) for layer in spec.layers)
     activations = 4 * pass_tokens * (widest + 8 * spec.hidden_size)
-    activations += (BANKS * MOST_SAVES + 1) * lead.state_bytes
+    activations += (BANKS * MOST_SAVES + 1) * state_plan.state_bytes
     # Each bank keeps its job's new KV for the write-back, and gathering it takes a third copy.
     new_kv = (BANKS + 1) * max(tuning.prefill_tokens, round_tokens) * token_bytes
     widened = _widened_bytes(model) // placement.shards
@@ -268,7 +272,7 @@ def _allowance(
         + _SPAN_BYTES,
         staging_buffers=buffers,
         staging_bytes=BANKS * buffers * tuning.chunk_bytes,
-        lead=lead,
+        state_plan=state_plan,
     )
 
 

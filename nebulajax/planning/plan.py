@@ -204,8 +204,12 @@ def _cached_pages(config: Config, sizes: Sizes) -> int:
     if not config.enable_prefix_caching:
         return 0
     budgets = sizes.budgets.values()
-    leads = [(each.pages, own.lead) for each in budgets if (own := each.models.get(Role.TARGET))]
-    on_devices = sum(pages + lead.pages * lead.requests for pages, lead in leads)
+    state_plans = [
+        (each.pages, own.state_plan) for each in budgets if (own := each.models.get(Role.TARGET))
+    ]
+    on_devices = sum(
+        pages + state_plan.pages * state_plan.requests for pages, state_plan in state_plans
+    )
     on_devices = on_devices or sum(each.pages for each in budgets)
     return sizes.host_pages if config.host_kv_tokens else on_devices
 
@@ -235,11 +239,11 @@ def _setup(
         for peer, each in sizes.budgets.items()
         if role in peer.rows
     ]
-    lead = budget.models[role].lead
+    state_plan = budget.models[role].state_plan
     limits = Limits(
-        lead_pages=lead.pages,
-        lead_capacity=lead.pages * lead.requests,
-        is_recurrent=lead.state_bytes > 0,
+        state_pages=state_plan.pages,
+        state_capacity=state_plan.pages * state_plan.requests,
+        is_recurrent=state_plan.state_bytes > 0,
         batch_rows=placement.rows[role],
         shared_rows=BANKS * placement.rows[role],
         prefill_tokens=tuning.prefill_tokens,

@@ -13,7 +13,7 @@ from nebulajax.hardware.tuning import tuning_for
 from nebulajax.kernels.cpu.library import Dots, instruction_sets
 from nebulajax.planning.models import Model, open_models
 from nebulajax.protocol.messages import Role
-from nebulajax.sched.profile import ModelProfile, Point, Profile
+from nebulajax.sched.cost.profile import ModelProfile, Point, Profile
 
 FILE_VERSION = 1
 _ROOFLINE_TOKENS = sorted({base * 2**power for base in (4, 5, 6, 7) for power in range(9)} | {1})

@@ -74,7 +74,7 @@ def round_buckets(setup: Setup) -> list[Bucket]:
 
 def bucket_for(buckets: Sequence[Bucket], rows: Sequence[RowInput]) -> Bucket:
     tokens = sum([len(row.tokens) for row in rows])
-    is_greedy = not any(row.sampling.temperature or row.sampling.extras for row in rows)
+    is_greedy = not any(row.sampling.temperature or row.sampling.logit_options for row in rows)
     return next(
         bucket
         for bucket in buckets

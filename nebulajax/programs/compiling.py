@@ -90,7 +90,7 @@ class Programs:
         self.setup = setup
         limits = setup.limits
         kv_dtype = setup.kv_dtype or setup.dtype
-        sizes = limits.pages, (limits.lead_pages, limits.lead_capacity), limits.depth + 1
+        sizes = limits.pages, (limits.state_pages, limits.state_capacity), limits.depth + 1
         self.layers = cache_shapes(model.spec, self.kernels, kv_dtype, *sizes)
         self.stored_dtype = self.kernels.stored_dtype(kv_dtype)
         self.weights, self.cache = self.shards.outline((weights, self.layers), STACKED)
@@ -197,7 +197,7 @@ class Programs:
             kernels,
             shapes,
             self._structure,
-            setup.limits.lead_pages,
+            setup.limits.state_pages,
         )
 
     def model(self, arrays: list[Array]) -> Decoder:

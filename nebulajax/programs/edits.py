@@ -24,34 +24,46 @@ NO_CHANGES = LogitChanges(np.zeros(0, np.int32), np.zeros((3, 0), np.float32))
 
 def changes_for(row: RowInput, positions: int, recent: int | None = None) -> list[LogitChanges]:
     """After each of the row's last `positions` tokens. `recent` limits how far back to look."""
-    extras = row.sampling.extras
-    assert extras is not None
+    logit_options = row.sampling.logit_options
+    assert logit_options is not None
     first_length = row.start + bool(row.source_pages) + len(row.tokens) - positions + 1
     banned = (
-        extras.stop_token_ids if first_length - extras.prompt_length < extras.min_tokens else []
+        logit_options.stop_token_ids
+        if first_length - logit_options.prompt_length < logit_options.min_tokens
+        else []
     )
-    tokens = np.array(row.history + row.tokens if extras.has_penalty else [], np.int32)
+    tokens = np.array(row.history + row.tokens if logit_options.has_penalty else [], np.int32)
     # The other penalties are for the output alone.
-    since = 0 if extras.repetition_penalty != 1 else extras.prompt_length
+    since = 0 if logit_options.repetition_penalty != 1 else logit_options.prompt_length
     since = max(since, len(tokens) - recent) if recent else since
-    named = np.array([*extras.logit_bias, *banned, *(e[-1] for e in extras.bad_words)], np.int32)
-    output = (row.history + row.tokens)[extras.prompt_length :] if extras.bad_words else []
+    named = np.array(
+        [*logit_options.logit_bias, *banned, *(e[-1] for e in logit_options.bad_words)], np.int32
+    )
+    output = (
+        (row.history + row.tokens)[logit_options.prompt_length :] if logit_options.bad_words else []
+    )
     ids = np.unique(np.concatenate([tokens[since:], named]))
     places = np.searchsorted(ids, tokens[since:])
 
     bias = np.zeros(len(ids), np.float32)
-    bias[np.searchsorted(ids, list(extras.logit_bias))] = list(extras.logit_bias.values())
+    bias[np.searchsorted(ids, list(logit_options.logit_bias))] = list(
+        logit_options.logit_bias.values()
+    )
     ban = _BANNED * np.isin(ids, banned)
     changes = []
     for length in range(first_length, first_length + positions):
         known = places[: max(length - since, 0)]
-        counts = np.bincount(known[max(extras.prompt_length - since, 0) :], minlength=len(ids))
+        counts = np.bincount(
+            known[max(logit_options.prompt_length - since, 0) :], minlength=len(ids)
+        )
         factor = np.ones(len(ids))
-        factor[known] = extras.repetition_penalty
-        penalty = extras.frequency_penalty * counts + extras.presence_penalty * (counts > 0)
-        penalty = penalty + ban * (length - extras.prompt_length < extras.min_tokens)
-        so_far = output[: length - extras.prompt_length]
-        for *before, last in extras.bad_words:
+        factor[known] = logit_options.repetition_penalty
+        penalty = logit_options.frequency_penalty * counts + logit_options.presence_penalty * (
+            counts > 0
+        )
+        penalty = penalty + ban * (length - logit_options.prompt_length < logit_options.min_tokens)
+        so_far = output[: length - logit_options.prompt_length]
+        for *before, last in logit_options.bad_words:
             if not before or so_far[-len(before) :] == before:
                 penalty[np.searchsorted(ids, last)] = _BANNED
         changes.append(LogitChanges(ids, np.stack([bias, factor, penalty], dtype=np.float32)))

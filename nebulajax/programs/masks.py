@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import llguidance
 
-from nebulajax.protocol.messages import Extras, RowInput
+from nebulajax.protocol.messages import LogitOptions, RowInput
 from nebulajax.text.grammar import TRIAL_STACK_BYTES, Vocabulary, error_of, new_matcher
 
 _PATIENCE_S = 0.05  # For all of a job's masks. The other rows wait meanwhile.
@@ -61,26 +61,26 @@ class Masks:
 
     def of(self, row: RowInput) -> RowMasks:
         """None at all while its grammar compiles. The scheduler then sends the row again."""
-        extras = row.sampling.extras
-        assert extras is not None
-        whole = self._follow(row, extras, extras.grammar)
-        if not extras.answer_grammar:
+        logit_options = row.sampling.logit_options
+        assert logit_options is not None
+        whole = self._follow(row, logit_options, logit_options.grammar)
+        if not logit_options.answer_grammar:
             return whole
-        answer = self._follow(row, extras, extras.answer_grammar)
+        answer = self._follow(row, logit_options, logit_options.answer_grammar)
         if answer.error and not answer.bits:  # The output is a call.
             return whole
         count = min(len(whole.bits), len(answer.bits))
         error = whole.error if count == len(whole.bits) else ""
         return RowMasks(whole.bits[:count], error, answer.bits[:count])
 
-    def _follow(self, row: RowInput, extras: Extras, grammar: str) -> RowMasks:
+    def _follow(self, row: RowInput, logit_options: LogitOptions, grammar: str) -> RowMasks:
         assert self._tokens is not None
-        key = extras.request, grammar
+        key = logit_options.request, grammar
         matcher, taken = self._matcher(key)
         if matcher is None:
             return RowMasks([])
         committed = len(row.tokens) - row.samples + 1
-        output = (row.history + row.tokens[:committed])[extras.prompt_length :]
+        output = (row.history + row.tokens[:committed])[logit_options.prompt_length :]
         matcher.consume_tokens(output[taken:])
         self._matchers[key] = matcher, len(output)
         if len(self._matchers) > self._most_matchers:

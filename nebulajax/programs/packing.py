@@ -63,7 +63,8 @@ def pack(
         return step
     # A draft only has to guess well, so it keeps the first position's edits for all its proposals.
     changes = [
-        changes_for(row, 1, DRAFT_EDITS)[0] if row.sampling.extras else NO_CHANGES for row in rows
+        changes_for(row, 1, DRAFT_EDITS)[0] if row.sampling.logit_options else NO_CHANGES
+        for row in rows
     ]
     return step._replace(edits=pack_edits(changes, bucket.rows, bucket.edits))
 
@@ -94,5 +95,5 @@ def unpack(output: StepOutput, rows: Sequence[RowInput]) -> Chosen:
     if output.confidences is None:
         return Chosen(tokens, [])
     flat = iter(np.asarray(output.confidences).tolist())
-    asked = [list(itertools.islice(flat, row.samples)) for row in rows]
-    return Chosen(tokens, [each[: len(own)] for each, own in zip(asked, tokens, strict=True)])
+    draft_input = [list(itertools.islice(flat, row.samples)) for row in rows]
+    return Chosen(tokens, [each[: len(own)] for each, own in zip(draft_input, tokens, strict=True)])

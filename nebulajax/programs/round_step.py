@@ -13,7 +13,7 @@ from nebulajax.kv.device import Layers
 from nebulajax.kv.features import read_features
 from nebulajax.models.decoder import Decoder
 from nebulajax.programs.buckets import PREFILL_TILE_TOKENS, Bucket
-from nebulajax.programs.drafters import Asked, propose
+from nebulajax.programs.drafters import DraftInput, propose
 from nebulajax.programs.drafters.proposals import once_if
 from nebulajax.programs.passes import choose_last, run_model
 from nebulajax.programs.seat_table import RECENT_TOKENS, Field, SeatTable
@@ -169,7 +169,7 @@ def _draft(
     batch = Ragged((ends - counts) * (most > 0), counts, pages[Role.DRAFT])
     token = spread(counts, size)
     granted = jnp.minimum(own[:, Field.CEILING] + limits.depth, own[:, Field.MAX_LENGTH])
-    asked = Asked(
+    draft_input = DraftInput(
         batch=batch,
         token_ids=own[token.row, Field.LAST_TOKEN + 1 - counts[token.row] + token.within],
         features=_features(
@@ -183,7 +183,7 @@ def _draft(
         depth=limits.depth,
         may_be_idle=True,
     )
-    done = propose(stage.model, stage.layers, asked, stage.kernels)
+    done = propose(stage.model, stage.layers, draft_input, stage.kernels)
     is_proposed = jnp.arange(limits.depth) < done.counts[:, None]
     # As a mask, since a cumulative product takes several kernels.
     is_before = jnp.tri(limits.depth, dtype=bool)

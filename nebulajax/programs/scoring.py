@@ -1,4 +1,4 @@
-"""The target's choices and log-probabilities for the rows that have `Extras`.
+"""The target's choices and log-probabilities for the rows that have `LogitOptions`.
 
 They come from the job's hidden states, by a second program that takes a slice of positions at a
 time. So other rows pay nothing for these options, and a long prompt's logits are never all alive.
@@ -164,17 +164,19 @@ class Scorer:
         for index, row in enumerate(rows):
             first = offset
             offset = offset + len(row.tokens)
-            extras = row.sampling.extras
-            if extras is None:
+            logit_options = row.sampling.logit_options
+            if logit_options is None:
                 continue
             for at, token in enumerate(row.followers):
                 yield _Position(
-                    index, first + at, row.start + at + 1, token, extras.prompt_logprobs
+                    index, first + at, row.start + at + 1, token, logit_options.prompt_logprobs
                 )
             if not row.samples:
                 continue
             masks = (
-                self._masks.of(row) if extras.grammar else RowMasks([extras.allowed] * row.samples)
+                self._masks.of(row)
+                if logit_options.grammar
+                else RowMasks([logit_options.allowed] * row.samples)
             )
             if masks.error:
                 errors[index] = masks.error
@@ -183,7 +185,7 @@ class Scorer:
             for number, (changes, mask) in enumerate(pairs):
                 at = first_sampled + number
                 place = (index, first + at, row.start + at + 1)
-                unmasked = _Position(*place, -1, extras.logprobs, row.sampling, changes)
+                unmasked = _Position(*place, -1, logit_options.logprobs, row.sampling, changes)
                 if masks.answer_bits and masks.answer_bits[number] != mask:
                     call_tokens = _without(mask, masks.answer_bits[number])
                     mask = masks.answer_bits[number]

@@ -12,7 +12,7 @@ from nebulajax.kv.device import Layers, Slots, Tokens
 from nebulajax.kv.pages import PAGE_TOKENS, SPARE_PAGE
 from nebulajax.models.decoder import Decoder
 from nebulajax.programs.buckets import Bucket
-from nebulajax.programs.drafters import Asked, propose
+from nebulajax.programs.drafters import DraftInput, propose
 from nebulajax.programs.passes import choose_last, run_model
 from nebulajax.protocol.messages import NOT_FINITE
 from nebulajax.sampling.filters import SamplingRows
@@ -60,8 +60,8 @@ def draft(
     depth = bucket.samples // bucket.rows
     limits = (batch.page_table != SPARE_PAGE).sum(axis=1) * PAGE_TOKENS
     rows = step.samples, step.floors, limits, step.sampling, step.edits
-    asked = Asked(batch, step.token_ids, step.features, *rows, depth, may_be_idle=False)
-    done = propose(model, layers, asked, kernels)
+    draft_input = DraftInput(batch, step.token_ids, step.features, *rows, depth, may_be_idle=False)
+    done = propose(model, layers, draft_input, kernels)
     slot = spread(step.samples, bucket.samples)
     size = bucket.tokens
     if step.features is None:  # A head's KV for its own proposals is of no further use.

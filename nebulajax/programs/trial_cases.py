@@ -48,7 +48,7 @@ def cases_for(setup: Setup, *, is_small: bool) -> Iterator[Case]:
         for own in dict.fromkeys(spec.attentions):
             if own.shares is None:
                 yield _attention(setup, own, counts, context)
-                yield _remember(setup, own, tokens)
+                yield _write_kv(setup, own, tokens)
             if spec.block and not own.window:
                 yield _attention(
                     setup, folded_attention(own, spec.block), [1] * len(counts), context
@@ -94,7 +94,7 @@ def _attention(setup: Setup, spec: Attention, counts: list[int], context: int) -
     return Case("attention", inputs, run)
 
 
-def _remember(setup: Setup, spec: Attention, tokens: int) -> Case:
+def _write_kv(setup: Setup, spec: Attention, tokens: int) -> Case:
     pages = pages_for(tokens) + 1
 
     def inputs(kernels: Kernels) -> tuple[Any, ...]:
@@ -106,10 +106,10 @@ def _remember(setup: Setup, spec: Attention, tokens: int) -> Case:
 
     def run(kernels: Kernels, joined: Any, rotation: Any, norm: Any, cache: Any, slots: Any) -> Any:
         given = Projected(joined, setup.dtype, rotation, norm, norm, 1e-6, None)
-        queries, cache = kernels.remember(spec, given, cache, slots)
+        queries, cache = kernels.write_kv(spec, given, cache, slots)
         return queries, device.widen(cache, jnp.float32)
 
-    return Case("remember", inputs, run)
+    return Case("write_kv", inputs, run)
 
 
 def _add_then_norm(setup: Setup, tokens: int) -> Case:

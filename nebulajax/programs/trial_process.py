@@ -79,7 +79,7 @@ def _try(setup: Setup, kernels: Kernels, cases: list[Case], options: Mapping[str
     error = float(np.max(errors))
     (own_us, plain_us) = np.prod(times, axis=0) ** (1 / len(times))
     fault = ""
-    dtype = (name == "remember" and setup.kv_dtype) or setup.dtype
+    dtype = (name == "write_kv" and setup.kv_dtype) or setup.dtype
     if not error <= _TOLERANCES[dtype]:
         fault = f"is wrong, by {error:.2g} of the largest value"
     elif own_us > _NOISE * plain_us:

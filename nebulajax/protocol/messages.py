@@ -37,7 +37,7 @@ class Message(Record, frozen=True, tag=True):
     pass
 
 
-class Extras(Record, frozen=True, kw_only=True):
+class LogitOptions(Record, frozen=True, kw_only=True):
     """The options that need a request's own tokens, or return more than a token."""
 
     request: int
@@ -66,7 +66,7 @@ class Sampling(Record, frozen=True):
     top_p: float = 1.0
     key: int = 0  # 64 bits, from the seed and the sample's index.
     min_p: float = 0.0
-    extras: Extras | None = None
+    logit_options: LogitOptions | None = None
 
 
 class Scored(Record, frozen=True):
@@ -161,8 +161,8 @@ class Limits(Record, frozen=True, kw_only=True):
     seats: int = 0  # Up to `batch_rows` of them run, and the others are being left.
     # A request's first pages come from a supply of their own, besides `pages`. They also own a
     # place in the rings of windowed layers, or else a recurrent state.
-    lead_pages: int = 0
-    lead_capacity: int = 0
+    state_pages: int = 0
+    state_capacity: int = 0
     is_recurrent: bool = False
     # 1 for a head, whose KV at a position needs the target's feature there, and the next token.
     lag: int = 0
@@ -175,7 +175,7 @@ class Limits(Record, frozen=True, kw_only=True):
 
     @property
     def ring_pages(self) -> int:
-        return 0 if self.is_recurrent else self.lead_pages
+        return 0 if self.is_recurrent else self.state_pages
 
 
 class Prepare(Message, frozen=True):

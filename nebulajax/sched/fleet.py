@@ -1,5 +1,6 @@
 """The workers and host stores that there are now."""
 
+import math
 from collections.abc import Mapping
 
 from nebulajax.kv.pages import pages_for
@@ -15,12 +16,16 @@ class Fleet:
         # These two have only what takes batches.
         self.lanes: dict[Role, list[Lane]] = {role: [] for role in Role}
         self.open_stores: dict[Role, list[Store]] = {role: [] for role in Role}
-        self.catch_up, self.lag = DRAFT_CATCH_UP, 0  # The draft's, as in `Limits`.
+        # These two are the draft's, as in `Limits`.
+        self.catch_up = DRAFT_CATCH_UP
+        self.lag = 0
         for index, lanes in enumerate(settings.workers):
             self.join(index, lanes)
-        self._active_a_row = settings.max_active_requests, self._rows()
+        self._initial_max_active = settings.max_active_requests
+        self._initial_rows = self._rows()
 
     def join(self, index: int, lanes: Mapping[Role, LaneSpec]) -> Worker:
+        """Opens a worker for batches: a new one, or one that has been restarted."""
         while index >= len(self.workers):
             self.workers.append(Worker(len(self.workers)))
         worker = self.workers[index]
@@ -30,7 +35,7 @@ class Fleet:
         for role, spec in lanes.items():
             # F.2: any one request must fit any worker.
             assert pages_for(spec.limits.context) <= min(spec.limits.pages, spec.store.pages)
-            assert spec.limits.lead_pages <= spec.limits.lead_capacity
+            assert spec.limits.state_pages <= spec.limits.state_capacity
             if not (store := self.stores.get((spec.store.host, role))):
                 store = self.stores[spec.store.host, role] = Store(role, spec.store)
             lane = worker.lanes[role] = Lane(worker, store, spec)
@@ -44,7 +49,10 @@ class Fleet:
         return worker
 
     def close(self, worker: Worker) -> None:
-        for role, lane in worker.lanes.items() if worker.is_open else ():
+        """Gives a worker no more batches."""
+        if not worker.is_open:
+            return
+        for role, lane in worker.lanes.items():
             self.lanes[role].remove(lane)
             lane.store.lanes.remove(lane)
             if not lane.store.lanes:
@@ -52,20 +60,25 @@ class Fleet:
         worker.is_open = False
 
     def give_up(self, host: int) -> list[Worker]:
-        """Returns the host's workers."""
+        """Marks a host's stores as lost, and returns its workers."""
         for role in Role:
             if store := self.stores.pop((host, role), None):
                 store.is_lost = True
-        return [w for w in self.workers if any(ln.store.host == host for ln in w.lanes.values())]
+        return [
+            worker
+            for worker in self.workers
+            if any(lane.store.host == host for lane in worker.lanes.values())
+        ]
 
     def draft_context(self) -> int:
-        """0 while there is no draft."""
+        """The longest request that every draft worker can take, or 0 while there is none."""
         return min((lane.limits.context for lane in self.lanes[Role.DRAFT]), default=0)
 
     def _rows(self) -> int:
         return sum(lane.limits.batch_rows for lanes in self.lanes.values() for lane in lanes)
 
     def max_active_requests(self) -> int:
-        """None is admitted while there is no target."""
-        requests, rows = self._active_a_row
-        return -(-requests * self._rows() // rows) if self.lanes[Role.TARGET] else 0
+        """The limit on admissions, which follows the rows of all the open workers together."""
+        if not self.lanes[Role.TARGET]:
+            return 0
+        return math.ceil(self._initial_max_active * self._rows() / self._initial_rows)

@@ -3,8 +3,8 @@
 import msgspec
 
 from nebulajax.protocol.messages import Job, Role, RowInput
-from nebulajax.sched.acceptance import agreement
-from nebulajax.sched.speculation import Speculation
+from nebulajax.sched.speculation.acceptance import common_prefix_length
+from nebulajax.sched.speculation.depth import Speculation
 from nebulajax.sched.state import Batch, Request, Row
 
 _MASKED = RowInput()
@@ -23,7 +23,7 @@ def inputs_for(batch: Batch, speculation: Speculation, draft_context: int) -> li
     if batch.lane.limits.lag:
         inputs = [_for_head(*each) for each in zip(batch.rows, inputs, strict=True)]
     return [
-        _with_extras(given, row.request, role) if given.sampling.extras else given
+        _with_history(given, row.request, role) if given.sampling.logit_options else given
         for row, given in zip(batch.rows, inputs, strict=True)
     ]
 
@@ -54,10 +54,12 @@ def _to_verify(rows: list[Row]) -> list[RowInput]:
             continue
         tokens = request.tokens
         start = request.kv[role].valid
-        guess = request.guess
-        if guess.proposals is not guess.draft:
-            request.kv[Role.DRAFT].roll_back(len(tokens) + agreement(guess.draft, guess.proposals))
-        fed = tokens[start:] + guess.proposals
+        draft_state = request.draft_state
+        if draft_state.proposals is not draft_state.draft:
+            request.kv[Role.DRAFT].roll_back(
+                len(tokens) + common_prefix_length(draft_state.draft, draft_state.proposals)
+            )
+        fed = tokens[start:] + draft_state.proposals
         inputs.append(RowInput(start, fed, len(fed), request.sampling))
     return inputs
 
@@ -83,21 +85,25 @@ def _for_head(row: Row, given: RowInput) -> RowInput:
     return msgspec.structs.replace(given, **changes)
 
 
-def _with_extras(given: RowInput, request: Request, role: Role) -> RowInput:
+def _with_history(given: RowInput, request: Request, role: Role) -> RowInput:
     """Adds the request's own tokens, where its options need them."""
-    extras = given.sampling.extras
+    logit_options = given.sampling.logit_options
     start = given.start
-    assert extras is not None
+    assert logit_options is not None
     is_target = role is Role.TARGET
     needs_history = given.samples and (
-        extras.has_penalty or extras.bad_words or (extras.grammar and is_target)
+        logit_options.has_penalty
+        or logit_options.bad_words
+        or (logit_options.grammar and is_target)
     )
     scores_prompt = is_target and request.scores_prompt
     if not is_target:  # A draft runs unmasked.
-        extras = msgspec.structs.replace(extras, grammar="", answer_grammar="", allowed=b"")
+        logit_options = msgspec.structs.replace(
+            logit_options, grammar="", answer_grammar="", allowed=b""
+        )
     return msgspec.structs.replace(
         given,
-        sampling=msgspec.structs.replace(given.sampling, extras=extras),
+        sampling=msgspec.structs.replace(given.sampling, logit_options=logit_options),
         history=request.tokens[: start + bool(given.source_pages)] if needs_history else [],
         followers=request.tokens[start + 1 : start + 1 + len(given.tokens)]
         if scores_prompt

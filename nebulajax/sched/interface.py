@@ -12,7 +12,7 @@ import msgspec
 from nebulajax.config import MAX_DEPTH
 from nebulajax.protocol import messages, traffic
 from nebulajax.protocol.messages import Role
-from nebulajax.sched.profile import ModelProfile, Workload
+from nebulajax.sched.cost.profile import ModelProfile, Workload
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -2,46 +2,55 @@
 
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
 from nebulajax.protocol.messages import Job, Role
-from nebulajax.sched.ledger import Copy
+from nebulajax.sched.page_pool import Copy
 from nebulajax.sched.state import KV, Batch, Lane, Request, Row
 
 _AHEAD_PAGES = 4
 
 
 class Residency:
-    """A request waits in its home lane's waitlist if it has a home, and else in its store's."""
+    """Puts requests on waitlists, and gives them device pages.
+
+    A request's home is the lane that it is assigned to, or else the one that has its KV. It waits
+    in its home's waitlist, or with no home in its store's, from which any worker takes.
+    """
 
     def __init__(self, *, keeps_kv: bool) -> None:
-        self.keeps_kv = keeps_kv
+        self.keeps_kv = keeps_kv  # As in `Settings`.
 
     def enter(
         self, requests: list[Request], role: Role, job: Job, now: int, after: Batch | None = None
     ) -> None:
+        """Makes the requests wait for `job`. They are ready now, or once `after` finishes."""
         for request in requests:
             kv = request.kv[role]
-            home = kv.assigned or (kv.current if self.keeps_kv else None)
             store = kv.store
             assert store is not None
-            kv.waitlist = (home.waitlists if home and home.worker.is_open else store.waitlists)[job]
+            home = kv.assigned or (kv.current if self.keeps_kv else None)
+            waitlists = home.waitlists if home and home.worker.is_open else store.waitlists
+            kv.waitlist = waitlists[job]
             kv.waitlist.add(request, now, after)
             store.waiting[job] += 1
 
     def leave(self, request: Request, role: Role) -> tuple[int, Batch | None]:
+        """Takes a request off its waitlist. Returns when it is ready, and after which batch."""
         kv = request.kv[role]
         waitlist = kv.waitlist
-        kv.waitlist = None
         assert waitlist is not None and kv.store is not None
+        kv.waitlist = None
         kv.store.waiting[waitlist.job] -= 1
         return waitlist.remove(request)
 
     def rehome(self, request: Request, role: Role) -> None:
-        """If it waits, it goes to the waitlist that it would enter now."""
-        if (waitlist := request.kv[role].waitlist) is not None:
-            self.enter([request], role, waitlist.job, *self.leave(request, role))
+        """Moves a waiting request to the waitlist that it would enter now."""
+        waitlist = request.kv[role].waitlist
+        if waitlist is not None:
+            ready_ns, predecessor = self.leave(request, role)
+            self.enter([request], role, waitlist.job, ready_ns, predecessor)
 
     def vacate(self, lane: Lane) -> None:
-        """For a lane that takes no more batches. Copies that its last ones use are left."""
-        for copy in lane.ledger.copies:
+        """Empties a lane that takes no more batches, but for the copies that its last ones use."""
+        for copy in lane.page_pool.copies:
             if not copy.pins:
                 self._evict(lane, copy)
         for waitlist in lane.waitlists.values():
@@ -49,68 +58,82 @@ class Residency:
                 self.rehome(waiting.request, lane.role)
 
     def reserve(self, batch: Batch) -> None:
-        """Takes the rows out of their waitlists, and gives each its device pages."""
+        """Takes a batch's rows off their waitlists, and gives each its device pages."""
         lane = batch.lane
-        role = batch.lane.role
-        rows = batch.rows
-        for row in rows:
-            self.leave(request := row.request, role)
-            kv = request.kv[role]
-            row.copy = kv.copies[lane] if kv.current is lane else self._make_current(request, lane)
-        lane.ledger.pin([row.copy for row in rows])
-        # Only now, so that no row evicts another of its batch.
-        short = [row for row in rows if row.reach > len(row.copy.pages) * PAGE_TOKENS]
-        ahead = self._tokens_ahead(lane, short)
-        for row in short:
-            most = min(row.reach + ahead, row.request.max_length, lane.limits.context)
-            self.grow(lane, row.copy, pages_for(max(most, row.reach)))
+        for row in batch.rows:
+            self.leave(row.request, lane.role)
+            kv = row.request.kv[lane.role]
+            if kv.current is lane:
+                row.copy = kv.copies[lane]
+            else:
+                row.copy = self._make_current(row.request, lane)
+        lane.page_pool.pin([row.copy for row in batch.rows])
 
-    def _tokens_ahead(self, lane: Lane, rows: list[Row]) -> int:
-        """While half of the pages stay free, a row takes several, so that few rounds need any."""
-        pages = lane.ledger.pages
-        wanted = sum([pages_for(row.reach) + _AHEAD_PAGES - len(row.copy.pages) for row in rows])
-        is_plenty = self.keeps_kv and pages.free - wanted > pages.capacity // 2
-        return _AHEAD_PAGES * PAGE_TOKENS if is_plenty and not lane.ledger.lead_pages else 0
+        # They grow only once all are pinned, so that no row evicts another of its batch.
+        growing = [row for row in batch.rows if row.reach > len(row.copy.pages) * PAGE_TOKENS]
+        tokens_ahead = self._tokens_ahead(lane, growing)
+        for row in growing:
+            wanted = min(row.reach + tokens_ahead, row.request.max_length, lane.limits.context)
+            self.grow(lane, row.copy, pages_for(max(wanted, row.reach)))
 
-    def pin(self, request: Request, lane: Lane) -> Copy:
-        """Its copy there, which becomes the current one."""
-        lane.ledger.pin([copy := self._make_current(request, lane)])
-        return copy
-
-    def _make_current(self, request: Request, lane: Lane) -> Copy:
-        kv = request.kv[lane.role]
-        if kv.current is not lane:
-            if kv.current:
-                kv.current.ledger.left_behind(kv.copies[kv.current])
-            kv.current = lane
-        return kv.copies.get(lane) or kv.copies.setdefault(lane, Copy(request))
+    def pin(self, request: Request, lane: Lane) -> None:
+        """Pins the request's copy on a lane, which is made if need be and becomes current."""
+        lane.page_pool.pin([self._make_current(request, lane)])
 
     def grow(self, lane: Lane, copy: Copy, pages: int) -> None:
-        """For a copy that is pinned. There must be room."""
-        if pages > len(copy.pages):
-            leading, others = (ledger := lane.ledger).missing(copy, pages)
-            while ledger.leading.free < leading or ledger.pages.free < others:
-                self._evict(lane, ledger.victim())
-            copy.pages = copy.pages + ledger.leading.take(leading) + ledger.pages.take(others)
+        """Gives a pinned copy `pages` in all, evicting others for them. There must be room."""
+        if pages <= len(copy.pages):
+            return
+        pool = lane.page_pool
+        state_pages, ordinary_pages = pool.missing(copy, pages)
+        while pool.state_allocator.free < state_pages or pool.pages.free < ordinary_pages:
+            self._evict(lane, pool.victim())
+        new_pages = pool.state_allocator.take(state_pages) + pool.pages.take(ordinary_pages)
+        # A new list, since messages that are on their way share the old one.
+        copy.pages = copy.pages + new_pages
 
     def release(self, batch: Batch) -> None:
-        batch.lane.ledger.unpin(copies := [row.copy for row in batch.rows])
-        for copy in () if self.keeps_kv else copies:
+        """Unpins a retired batch's copies. Under the paper's policy that frees their pages too."""
+        copies = [row.copy for row in batch.rows]
+        batch.lane.page_pool.unpin(copies)
+        if self.keeps_kv:
+            return
+        for copy in copies:
             if not copy.pins:
                 self._evict(batch.lane, copy)
 
     def forget(self, kv: KV) -> None:
-        """For a request that no batch refers to."""
+        """Frees one model's copies on every device, for a request that no batch refers to."""
         for lane, copy in kv.copies.items():
-            lane.ledger.drop(copy)
+            lane.page_pool.drop(copy)
         kv.copies.clear()
         kv.current = None
 
+    def _tokens_ahead(self, lane: Lane, rows: list[Row]) -> int:
+        """How far beyond its reach each of `rows` may grow, so that few rounds need a page.
+
+        That is several pages, as long as half of the pool then stays free.
+        """
+        if not self.keeps_kv or lane.page_pool.state_pages:
+            return 0
+        pages = lane.page_pool.pages
+        wanted = sum([pages_for(row.reach) + _AHEAD_PAGES - len(row.copy.pages) for row in rows])
+        is_plenty = pages.free - wanted > pages.capacity // 2
+        return _AHEAD_PAGES * PAGE_TOKENS if is_plenty else 0
+
+    def _make_current(self, request: Request, lane: Lane) -> Copy:
+        kv = request.kv[lane.role]
+        if kv.current and kv.current is not lane:
+            kv.current.page_pool.mark_outdated(kv.copies[kv.current])
+        kv.current = lane
+        if lane not in kv.copies:
+            kv.copies[lane] = Copy(request)
+        return kv.copies[lane]
+
     def _evict(self, lane: Lane, copy: Copy) -> None:
-        request = copy.request
         kv = copy.request.kv[lane.role]
-        lane.ledger.drop(kv.copies.pop(lane))
+        lane.page_pool.drop(kv.copies.pop(lane))
         if kv.current is lane:
             kv.current = None
             if self.keeps_kv and not kv.assigned:
-                self.rehome(request, lane.role)
+                self.rehome(copy.request, lane.role)

@@ -1,11 +1,11 @@
 """Takes in what workers report of a batch: proposals, verdicts and chunks of prefill."""
 
 from nebulajax.protocol.messages import Finished, Job, Role
-from nebulajax.sched.acceptance import agreement
 from nebulajax.sched.interface import Counters, Emit
 from nebulajax.sched.phase import Phase
-from nebulajax.sched.requests import Requests
-from nebulajax.sched.speculation import Speculation
+from nebulajax.sched.requests.lifecycle import Requests
+from nebulajax.sched.speculation.acceptance import common_prefix_length
+from nebulajax.sched.speculation.depth import Speculation
 from nebulajax.sched.state import Batch, Request
 
 
@@ -15,7 +15,7 @@ class Results:
         self._speculation = speculation
         self._counters = counters
 
-    def hear(self, now: int, batch: Batch, report: Finished) -> list[Emit]:
+    def on_report(self, now: int, batch: Batch, report: Finished) -> list[Emit]:
         failed = [(batch.rows[at].request, error) for at, error in report.failures.items()]
         emits = [self._requests.fail(each, error) for each, error in failed if not each.is_masked]
         if batch.job is Job.DRAFT:
@@ -35,8 +35,8 @@ class Results:
                 continue
             given = batch.inputs[index]
             draft = report.tokens[index]
-            request.guess.draft = draft
-            request.guess.confidences = report.confidences[index]
+            request.draft_state.draft = draft
+            request.draft_state.confidences = report.confidences[index]
             if given.tokens:
                 request.kv[role].valid = row.copy.valid = given.end(batch.job)
 
@@ -49,26 +49,28 @@ class Results:
         draft = Role.DRAFT
         target = Role.TARGET
         between_rounds = Phase.BETWEEN_ROUNDS
-        learns = self._speculation.learns_from_each
+        learns = self._speculation.tracks_each_request
         for index, row in enumerate(batch.decoding):
             if (request := row.request).is_masked:
                 continue
-            guess = request.guess
+            draft_state = request.draft_state
             chosen = report.tokens[index]
             request.verifying = None
             if chosen:
-                kept = agreement(guess.proposals, chosen[:-1])  # It may not have judged them all.
-                proposed.append(len(guess.proposals))
+                kept = common_prefix_length(
+                    draft_state.proposals, chosen[:-1]
+                )  # It may not have judged them all.
+                proposed.append(len(draft_state.proposals))
                 accepted.append(kept)
                 request.kv[target].valid = row.copy.valid = len(request.tokens) + kept
                 request.kv[draft].roll_back(row.copy.valid)
                 del chosen[kept + 1 :]
                 if learns:
-                    self._speculation.observe(guess, chosen)
+                    self._speculation.observe(draft_state, chosen)
                 emits.append(requests.commit(request, chosen, report.scored.get(index), now))
             else:
                 _postpone(request)
-            guess.end_round()
+            draft_state.end_round()
             if request.phase is between_rounds:
                 requests.advance(request, now)
         self._counters.count_rounds(proposed, accepted)

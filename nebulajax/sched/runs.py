@@ -5,12 +5,12 @@ from collections.abc import Mapping
 
 from nebulajax.protocol.messages import Job, Role, Stamps
 from nebulajax.protocol.seats import Columns, Flushed, Ran, SeatReport
+from nebulajax.sched.cost.profile import Workload
 from nebulajax.sched.interface import Action, Counters, Emit, JobRecord, Send
 from nebulajax.sched.mixing import ADDED_ROUNDS, largest_chunk
-from nebulajax.sched.profile import Workload
-from nebulajax.sched.requests import Requests
-from nebulajax.sched.seating import Seat, SeatRun
-from nebulajax.sched.speculation import Speculation
+from nebulajax.sched.requests.lifecycle import Requests
+from nebulajax.sched.requests.seating import Seat, SeatRun
+from nebulajax.sched.speculation.depth import Speculation
 
 _REVIEW_ROUNDS = 8
 _LEARN_EVERY_NS = 10_000_000
@@ -42,10 +42,10 @@ class Runs:
         self._counters = counters
         self.records_all = False  # Else only the rounds that the costs learn from.
 
-    def hear(self, now: int, report: SeatReport) -> list[Action]:
-        if not (run := self._seating.runs.get(report.run)) or report.number <= run.heard:
+    def on_report(self, now: int, report: SeatReport) -> list[Action]:
+        if not (run := self._seating.runs.get(report.run)) or report.number <= run.last_report:
             return []
-        run.heard = report.number
+        run.last_report = report.number
         if isinstance(report, Flushed):
             self._flushed(now, run, report)
             return []
@@ -53,13 +53,18 @@ class Runs:
         self._counters.count_rounds(report.columns.proposed, report.columns.accepted)
         self._speculation.observe_many(report.columns.proposed, report.columns.accepted)
         run.worker.busy_ns += report.finished_ns - report.started_ns
-        run.unlearned_ns += report.finished_ns - report.started_ns
-        learns = run.unlearned_ns >= _LEARN_EVERY_NS
-        records = self._record(run, report, learns=learns) if learns or self.records_all else []
-        run.unlearned_ns *= not learns
+        run.ns_since_cost_update += report.finished_ns - report.started_ns
+        should_update_costs = run.ns_since_cost_update >= _LEARN_EVERY_NS
+        records = (
+            self._record(run, report, should_update_costs=should_update_costs)
+            if should_update_costs or self.records_all
+            else []
+        )
+        if should_update_costs:
+            run.ns_since_cost_update = 0
         run.rounds += 1
-        if run.scouting:
-            run.scouting -= 1
+        if run.probe_rounds:
+            run.probe_rounds -= 1
             self._steer(run)
         if run.rounds % _REVIEW_ROUNDS == 0:
             self._review(run, report)
@@ -91,21 +96,21 @@ class Runs:
             emits.append(
                 Emit(request.id, tokens, None, receipt.cached_tokens or 0, receipt.queued_ns)
             )
-            if len(request.tokens) >= seat.tend_at:
-                self._tend(seat)
+            if len(request.tokens) >= seat.next_page_check_length:
+                self._extend_pages(seat)
         self._counters.generated_tokens += generated
         return emits
 
-    def _tend(self, seat: Seat) -> None:
+    def _extend_pages(self, seat: Seat) -> None:
         request = seat.request
-        seat.tend_at = seat.grant_at
+        seat.next_page_check_length = seat.grant_at
         request.prefills_seated = False
         if len(request.tokens) >= seat.grant_at:
             most = self._requests.lengths(request, request.max_length)
             if not self._seating.grant(seat, most) and len(request.tokens) >= seat.ceiling:
                 self._seating.vacate(request)  # To wait for pages as any request does.
 
-    def _record(self, run: SeatRun, report: Ran, *, learns: bool) -> list[JobRecord]:
+    def _record(self, run: SeatRun, report: Ran, *, should_update_costs: bool) -> list[JobRecord]:
         """A round is one program, so only its whole time is known.
 
         Each job takes the surprise in proportion to its share. The shares vary with the depth, so
@@ -122,7 +127,7 @@ class Runs:
             own_ns, device_ns = (
                 ns * own // sum(predicted) for ns in (elapsed_ns, report.device_ns)
             )
-            if learns:
+            if should_update_costs:
                 weight = own * sum(predicted) / sum(each * each for each in predicted)
                 lanes[role].cost.observe(workload, round(own * surprise**weight))
             stamps = Stamps(at_ns, at_ns, at_ns, at_ns, at_ns + own_ns, at_ns + own_ns, device_ns)
@@ -141,12 +146,14 @@ class Runs:
         run.worth_verifying = speculation.worth_verifying(len(report.columns.seats))
         self._steer(run)
         self._size_chunks(run, report)
-        if Role.DRAFT not in run.worker.lanes or not (speculation.cap or speculation.wants_scout):
+        if Role.DRAFT not in run.worker.lanes or not (
+            speculation.depth_cap or speculation.wants_probe
+        ):
             return
         for seat in run.seats.values():
             if not (seat.is_drafted or seat.is_leaving) and self._requests.depth_for(seat.request):
                 self._seating.vacate(seat.request)
-                if not speculation.cap:
+                if not speculation.depth_cap:
                     return
 
     def _size_chunks(self, run: SeatRun, report: Ran) -> None:
@@ -168,8 +175,8 @@ class Runs:
             self._seating.changed[run] = None
 
     def _steer(self, run: SeatRun) -> None:
-        depth = self._speculation.cap or min(run.scouting, 1)
-        floors = self._speculation.floor, 0.0 if run.scouting else run.worth_verifying
+        depth = self._speculation.depth_cap or min(run.probe_rounds, 1)
+        floors = self._speculation.floor, 0.0 if run.probe_rounds else run.worth_verifying
         if depth != run.depth or math.dist(floors, run.floors) > _FLOOR_MARGIN:
             run.depth = depth
             run.floors = floors

@@ -12,25 +12,26 @@ from collections.abc import Iterable
 from nebulajax.protocol import messages
 from nebulajax.protocol.messages import Job, Role
 from nebulajax.protocol.seats import SeatReport
-from nebulajax.sched import interface, recurrent
-from nebulajax.sched.admission import Admission
+from nebulajax.sched import interface
+from nebulajax.sched.cost.profile import Workload
 from nebulajax.sched.fleet import Fleet
 from nebulajax.sched.inputs import inputs_for
 from nebulajax.sched.interface import Action, Counters, Emit, Event, Send, Settings
 from nebulajax.sched.mixing import Mixing
-from nebulajax.sched.moves import Mover
 from nebulajax.sched.policies.base import Decision
 from nebulajax.sched.policies.cohorts import CohortPolicy
 from nebulajax.sched.policies.paper import PaperPolicy
 from nebulajax.sched.policies.resident import ResidentPolicy
-from nebulajax.sched.profile import Workload
-from nebulajax.sched.recovery import Recovery
-from nebulajax.sched.requests import Requests
+from nebulajax.sched.requests import recurrent
+from nebulajax.sched.requests.admission import Admission
+from nebulajax.sched.requests.lifecycle import Requests
+from nebulajax.sched.requests.moves import Mover
+from nebulajax.sched.requests.recovery import Recovery
+from nebulajax.sched.requests.seating import Seating
 from nebulajax.sched.residency import Residency
 from nebulajax.sched.results import Results
 from nebulajax.sched.runs import Runs
-from nebulajax.sched.seating import Seating
-from nebulajax.sched.speculation import Speculation
+from nebulajax.sched.speculation.depth import Speculation
 from nebulajax.sched.state import Batch, BatchState, Lane, Worker
 
 _POLICIES = {"paper": PaperPolicy, "resident": ResidentPolicy, "cohorts": CohortPolicy}
@@ -99,9 +100,9 @@ class Scheduler:
 
     def _apply(self, now: int, event: Event) -> Iterable[Action]:
         if isinstance(event, _BatchReport):
-            return self._hear(now, event)
+            return self._on_batch_report(now, event)
         if isinstance(event, SeatReport):
-            return self.runs.hear(now, event)
+            return self.runs.on_report(now, event)
         if isinstance(event, interface.Submit):
             self.requests.submit(event, now)
         elif isinstance(event, interface.Cancel):
@@ -112,7 +113,7 @@ class Scheduler:
             return self._change_fleet(now, event)
         return ()
 
-    def _hear(self, now: int, report: _BatchReport) -> Iterable[Action]:
+    def _on_batch_report(self, now: int, report: _BatchReport) -> Iterable[Action]:
         """A report that does not follow from its batch's state is stale, and is dropped."""
         batch = self._batches.get(report.batch)
         if not batch or batch.state is not _REPORTED_IN[type(report)]:
@@ -214,7 +215,7 @@ class Scheduler:
         bank = lane.worker.banks.index(None)
         decoding, prefilling = ([], decision.rows) if job is Job.PREFILL else (decision.rows, [])
         if job is Job.VERIFY and self._mixing:
-            prefilling = self._mixing.riders(lane, decoding)
+            prefilling = self._mixing.piggybacked_prefills(lane, decoding)
         batch = Batch(next(self._batch_ids), job, lane, bank, decoding, prefilling)
         batch.end_ns = decision.end_ns
         worker.asleep_until_ns = 0
@@ -314,7 +315,7 @@ class Scheduler:
             waitlist.predecessor_finished(batch)
         self._to_progress |= batch.awaited_by
         self._wake(batch.lane.worker)
-        return self._results.hear(now, batch, report)
+        return self._results.on_report(now, batch, report)
 
     def _retired(self, now: int, batch: Batch, report: messages.Retired) -> list[Action]:
         lane = batch.lane

@@ -12,15 +12,15 @@ from nebulajax.kv.banks import BANKS
 from nebulajax.kv.prefixes import SharedPages
 from nebulajax.kv.snapshots import Snapshot, Snapshots
 from nebulajax.protocol.messages import STAGES, Job, Role, RowInput, Sampling, Scored
-from nebulajax.sched.acceptance import Guess
-from nebulajax.sched.cost import CostModel
+from nebulajax.sched.cost.model import CostModel
+from nebulajax.sched.cost.profile import Workload
+from nebulajax.sched.draft_state import DraftState
 from nebulajax.sched.interface import LaneSpec, Origin, StoreSpec
-from nebulajax.sched.ledger import Copy, Ledger
+from nebulajax.sched.page_pool import Copy, DevicePagePool
 from nebulajax.sched.phase import SUCCESSORS, Phase
-from nebulajax.sched.profile import Workload
 from nebulajax.sched.waitlist import Waitlist
 
-SUSPECT_STRIKES = 2
+SUSPECT_CRASHES = 2
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -40,7 +40,7 @@ class KV:
     last_run: Lane | None = None
     waitlist: Waitlist[Request, Batch] | None = None  # Where the request waits for this model.
     prefilling: bool = False
-    strikes: int = 0  # Workers that died in its jobs, since its last whole round.
+    crash_count: int = 0  # Workers that died in its jobs, since its last whole round.
     # These three are a recurrent model's.
     marks: tuple[int, ...] = ()  # The positions in its prompt that are to have a snapshot.
     saved_at: int = 0
@@ -90,7 +90,7 @@ class Request:
     verifying: Batch | None = None
     depth: int = 0  # The most to draft in the open round.
     reach: int = 0  # The most positions that the open round can write.
-    guess: Guess = dataclasses.field(default_factory=Guess)
+    draft_state: DraftState = dataclasses.field(default_factory=DraftState)
     prompt_scored: list[Scored] = dataclasses.field(default_factory=list)
     committed_ns: int = 0
     resumed_ns: int = 0
@@ -110,10 +110,10 @@ class Request:
     @property
     def scores_prompt(self) -> bool:
         """Whether it still needs logits for every token of its prompt."""
-        extras = self.sampling.extras
-        if extras is None or extras.prompt_logprobs is None:
+        logit_options = self.sampling.logit_options
+        if logit_options is None or logit_options.prompt_logprobs is None:
             return False
-        return len(self.tokens) == extras.prompt_length
+        return len(self.tokens) == logit_options.prompt_length
 
 
 def enter_all(requests: list[Request], phase: Phase) -> None:
@@ -150,7 +150,7 @@ class Batch:
     lane: Lane
     bank: int
     decoding: list[Row]
-    prefilling: list[Row]  # All of a prefill job's rows, or those that ride in a verify job.
+    prefilling: list[Row]  # All of a prefill job's rows, or those piggybacked on a verify job.
     rows: list[Row] = dataclasses.field(init=False)  # Both.
     state: BatchState = BatchState.FROZEN
     inputs: list[RowInput] = dataclasses.field(default_factory=list)
@@ -205,8 +205,8 @@ class Lane:
         self.profile = spec.profile
         self.cost = CostModel(spec.profile)
         self.chunk_tokens = spec.limits.prefill_tokens  # Of prefill, in its next batch.
-        self.ledger = Ledger[Request](
-            spec.limits.pages, spec.limits.lead_pages, spec.limits.lead_capacity
+        self.page_pool = DevicePagePool[Request](
+            spec.limits.pages, spec.limits.state_pages, spec.limits.state_capacity
         )
         store.is_recurrent = spec.limits.is_recurrent
         store.lag = spec.limits.lag

@@ -10,8 +10,8 @@ import numpy as np
 
 from nebulajax.errors import ConfigError
 from nebulajax.protocol.messages import Job, Role
+from nebulajax.sched.cost.profile import Profile
 from nebulajax.sched.interface import JobRecord
-from nebulajax.sched.profile import Profile
 
 
 @dataclasses.dataclass(slots=True)

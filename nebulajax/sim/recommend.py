@@ -17,8 +17,8 @@ from nebulajax.planning.choice import span_of, usual_draft
 from nebulajax.planning.models import open_models
 from nebulajax.planning.profiles import FILE_VERSION, profile_of
 from nebulajax.protocol.messages import Role
-from nebulajax.sched.pace import Pools, pace_of, tokens_per_round
-from nebulajax.sched.profile import Profile
+from nebulajax.sched.cost.pace import Pools, pace_of, tokens_per_round
+from nebulajax.sched.cost.profile import Profile
 from nebulajax.sim.run import simulate
 from nebulajax.sim.scenario import Scenario
 

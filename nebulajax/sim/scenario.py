@@ -11,8 +11,8 @@ from nebulajax.kv.banks import BANKS
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
 from nebulajax.planning import modes
 from nebulajax.protocol.messages import Limits, Role
+from nebulajax.sched.cost.profile import ModelProfile, Profile
 from nebulajax.sched.interface import LaneSpec, Settings, StoreSpec
-from nebulajax.sched.profile import ModelProfile, Profile
 
 _PREFILL_TOKENS = 512
 

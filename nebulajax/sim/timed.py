@@ -6,7 +6,7 @@ The simulator lets that time pass on its virtual clock, and an emulated worker s
 import random
 
 from nebulajax.protocol.messages import Copied, Job, Prepare, Role, RowInput, as_drafted
-from nebulajax.sched.profile import Profile, Workload
+from nebulajax.sched.cost.profile import Profile, Workload
 from nebulajax.worker import control
 
 CHOICE = 65

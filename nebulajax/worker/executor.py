@@ -126,13 +126,16 @@ class Executor:
         if not any(row.tokens for row in given.rows):
             return Chosen([[] for _ in given.rows], [[] for _ in given.rows])
         rows = given.rows
-        has_extras = False
+        has_logit_options = False
         if self._states:
             self._states.bring_to_start(prepare, rows)
         if self._setup.role is Role.TARGET:
-            has_extras = any(row.sampling.extras for row in rows)
-        if has_extras:  # The scorer chooses their tokens.
-            rows = [RowInput(row.start, row.tokens) if row.sampling.extras else row for row in rows]
+            has_logit_options = any(row.sampling.logit_options for row in rows)
+        if has_logit_options:  # The scorer chooses their tokens.
+            rows = [
+                RowInput(row.start, row.tokens) if row.sampling.logit_options else row
+                for row in rows
+            ]
         output = self._run(prepare.job, prepare.rows, rows)
         self._new_kv[prepare.bank] = output.kv
         self.dispatched_ns = time.monotonic_ns()
@@ -140,7 +143,7 @@ class Executor:
         def finish() -> tuple[Chosen, Any]:
             return unpack(jax.block_until_ready(output), rows), output.hidden
 
-        if not has_extras:
+        if not has_logit_options:
             return finish()[0]
         programs = {e: functools.partial(self._score, e) for e in scoring_sizes(self._setup)}
         return self._scorer.complete(given.rows, finish, programs)

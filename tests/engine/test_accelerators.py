@@ -34,6 +34,6 @@ def test_kernels_that_are_wrong_hang_or_are_slow_are_replaced_at_the_start(
         expected = [hf.greedy(qwen, prompt, 8, ignore_eos=True) for prompt in PROMPTS]
         assert token_ids(llm, PROMPTS, greedy(8)) == expected
     said = capfd.readouterr().err
-    for fault in ("attention kernel is wrong", "norm kernel hung", "remember kernel is slower"):
+    for fault in ("attention kernel is wrong", "norm kernel hung", "write_kv kernel is slower"):
         assert fault in said
     assert said.count("so the plain XLA version takes its place") == 3

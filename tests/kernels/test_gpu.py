@@ -95,14 +95,14 @@ def test_add_then_norm():
         (jnp.uint8, 0.25, {"is_gated": True, "values_from_keys": True, "normed": "v"}),
     ],
 )
-def test_remember(stored, share, changes):
+def test_write_kv(stored, share, changes):
     """Against the reference in float32, which is held to transformers."""
     rng, rope = np.random.default_rng(0), Rope(theta=1e4, rotated_share=share)
     spec = Attention(heads=4, kv_heads=2, head_dim=128, rope=rope, **changes)
     joined = rng.normal(size=(2, sum(spec.projections.values()))).astype("f")
     norms = rng.normal(size=(2, 128)).astype("f") ** 3  # Some keys are then subnormal in FP8.
 
-    def remember(kernels, dtype):
+    def write_kv(kernels, dtype):
         rotation = rotation_of(rope, 128, jnp.array([3, 900]))
         given = Projected(
             jnp.asarray(joined),
@@ -112,10 +112,10 @@ def test_remember(stored, share, changes):
             1e-6,
             jnp.array([0.5, 2]),
         )
-        return kernels.remember(spec, given, jnp.ones((2, 16, 512), stored), jnp.array([30, 7]))
+        return kernels.write_kv(spec, given, jnp.ones((2, 16, 512), stored), jnp.array([30, 7]))
 
-    found = jax.jit(functools.partial(remember, kernels_with("wgmma"), BF16))()
-    for ours, theirs in zip(found, remember(Kernels(platform="gpu"), jnp.float32), strict=True):
+    found = jax.jit(functools.partial(write_kv, kernels_with("wgmma"), BF16))()
+    for ours, theirs in zip(found, write_kv(Kernels(platform="gpu"), jnp.float32), strict=True):
         np.testing.assert_allclose(widen(ours, "f"), widen(theirs, "f"), rtol=2**-7, atol=1e-5)
 
 

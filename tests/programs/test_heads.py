@@ -20,7 +20,7 @@ from nebulajax.models.loading.built_in import KNOWN_CONFIGS
 from nebulajax.models.loading.head_checkpoint import read_head
 from nebulajax.models.loading.inventory import find_weights
 from nebulajax.planning.models import open_models
-from nebulajax.programs.drafters import Asked, propose
+from nebulajax.programs.drafters import DraftInput, propose
 from nebulajax.programs.loading import load_model
 from nebulajax.programs.passes import run_model
 from nebulajax.protocol.messages import Role
@@ -65,8 +65,8 @@ def test_logits(kind, tmp_path):
         _, layers, ops = run_model(target, zeros_like(caches[0]), ids[:-1], batch, kernels, 64)
         features = read_features(layers[-taps.rows :], ops.slots[0], taps.size)
         rows = jnp.array([4]), jnp.zeros(1), jnp.array([48])
-        asked = Asked(batch, ids[1:], features, *rows, None, None, 4, may_be_idle=False)
-        return propose(head, zeros_like(caches[1]), asked, kernels)
+        draft_input = DraftInput(batch, ids[1:], features, *rows, None, None, 4, may_be_idle=False)
+        return propose(head, zeros_like(caches[1]), draft_input, kernels)
 
     SEEN.clear()
     done = jax.block_until_ready(draft(target, head, jnp.array(tokens)))

@@ -15,10 +15,10 @@ from nebulajax.protocol.messages import (
     Stamps,
     Started,
 )
-from nebulajax.sched.cost import CostModel
+from nebulajax.sched.cost.model import CostModel
+from nebulajax.sched.cost.profile import Workload
 from nebulajax.sched.fleet import Fleet
 from nebulajax.sched.interface import Cancel
-from nebulajax.sched.profile import Workload
 from nebulajax.sched.scheduler import Scheduler
 from nebulajax.sched.state import Batch, BatchState, Request, Row
 from nebulajax.sched.waitlist import Waitlist
@@ -124,7 +124,7 @@ def test_a_bank_takes_half_the_pages_unless_one_request_needs_more():
 
 def test_nothing_overtakes_a_head_that_does_not_fit_yet():
     worker = target(pages=8)
-    worker.lanes[Role.TARGET].ledger.pages.take(4)
+    worker.lanes[Role.TARGET].page_pool.pages.take(4)
     assert batch_of(worker, [(request(0, 100), 0), (request(1), 1)]) == []
 
 

@@ -7,9 +7,9 @@ import pytest
 from nebulajax.models.drafters.lookup import LONGEST_MATCH, as_text, look_up
 from nebulajax.planning.profiles import read_profile
 from nebulajax.protocol.messages import Job, Prepare, Role
-from nebulajax.sched.advice import advise
-from nebulajax.sched.profile import ModelProfile, Point, Profile
+from nebulajax.sched.cost.profile import ModelProfile, Point, Profile
 from nebulajax.sched.scheduler import Scheduler
+from nebulajax.sched.speculation.advice import advise
 from nebulajax.sim.faults.cluster import Cluster
 from nebulajax.sim.faults.fake import plain_decoding
 from nebulajax.sim.faults.schedules import settings, submit

@@ -6,7 +6,8 @@ import pytest
 
 from nebulajax.kv.banks import BankState
 from nebulajax.protocol.messages import Job
-from nebulajax.sched import admission, recovery, scheduler, state
+from nebulajax.sched import scheduler, state
+from nebulajax.sched.requests import admission, recovery
 from nebulajax.sim.faults.cluster import Cluster
 from nebulajax.sim.faults.fake import FakeWorker
 from nebulajax.sim.faults.schedules import VARIANTS, run_schedule, settings, submit

@@ -8,8 +8,8 @@ import pytest
 from nebulajax import ConfigError
 from nebulajax.planning.profiles import read_profile, write_profile
 from nebulajax.protocol.messages import Job, Role, Stamps
+from nebulajax.sched.cost.profile import Workload
 from nebulajax.sched.interface import JobRecord
-from nebulajax.sched.profile import Workload
 from nebulajax.sim.figures import RequestRecord, Trace, summarize, window_of
 from nebulajax.sim.recommend import shortlist
 from nebulajax.sim.run import simulate

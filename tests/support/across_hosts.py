@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from nebulajax import ConfigError, SamplingParams
-from nebulajax.sched.moves import Mover
+from nebulajax.sched.requests.moves import Mover
 from tests.support import engines, two_hosts
 from tests.support.engines import eventually, random_prompt
 

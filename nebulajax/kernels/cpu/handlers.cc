@@ -188,12 +188,12 @@ ffi::Error RememberHandler(ffi::AnyBuffer, FloatsR2 joined, FloatsR2 cos, Floats
   if (!(is_narrow || cache->element_type() == ffi::F32) || size > kMostHeadSize ||
       size % set.lanes != 0 || problem.pairs % set.lanes != 0 || problem.values_after < 0 ||
       std::any_of(problem.slots, problem.slots + tokens, is_outside)) {
-    return ffi::Error::InvalidArgument("remember: unsupported shapes, or a slot outside the cache");
+    return ffi::Error::InvalidArgument("write_kv: unsupported shapes, or a slot outside the cache");
   }
   threads->Run((tokens - 1) / kPage + 1, [&](int64_t task) {
     for (int64_t token = task * kPage; token < std::min(tokens, (task + 1) * kPage); ++token) {
       if (problem.slots[token] >= kPage) {
-        set.remember[is_narrow](problem, token);
+        set.write_kv[is_narrow](problem, token);
       } else {  // Padding lies in page 0.
         std::fill_n(problem.queries + token * heads * size, heads * size, 0.0f);
       }

@@ -174,7 +174,7 @@ class CpuKernels(Kernels):
         options = {"instruction_set": self.instruction_set, "epsilon": np.float32(epsilon)}
         return call(x, scale.astype(jnp.float32), **options)
 
-    def remember(
+    def write_kv(
         self, spec: Attention, given: Projected, cache: LayerCache, slots: Int[Array, " tokens"]
     ) -> tuple[Heads, LayerCache]:
         rotation = given.rotation
@@ -190,7 +190,7 @@ class CpuKernels(Kernels):
             and size <= _MOST_HEAD_SIZE
             and math.gcd(size, cos.shape[1]) % self.instructions.lanes == 0
         ):
-            return super().remember(spec, given, cache, slots)
+            return super().write_kv(spec, given, cache, slots)
         norms = given.query_norm, given.key_norm, jnp.ones(size) if "v" in spec.normed else None
         out = jax.ShapeDtypeStruct((tokens, spec.heads, size), jnp.float32)
         call = jax.ffi.ffi_call("NebulaRemember", (cache, out), input_output_aliases={0: 0})

@@ -143,5 +143,5 @@ struct InstructionSet {
   void (*gate)(const float* x, const Activation&, int64_t size, float* out);
   void (*recur)(const Recurrence&, const RecurrentRow&, int64_t key_head);
   Best (*best)(const float* scores, int64_t size);
-  void (*remember[2])(const Projections&, int64_t token);  // For a cache of float32, and of float16.
+  void (*write_kv[2])(const Projections&, int64_t token);  // For a cache of float32, and of float16.
 };

@@ -48,12 +48,12 @@ def _unit(x: Array, epsilon: float) -> Array:
     return x * lax.rsqrt((x * x).sum() * (1 / x.shape[0]) + epsilon)
 
 
-def can_remember(spec: Attention, given: Projected) -> bool:
+def can_write_kv(spec: Attention, given: Projected) -> bool:
     is_usual = given.rotation is None or given.rotation.query_gain is None
     return is_usual and spec.head_dim % THREADS == 0 and spec.shares is None
 
 
-def remember(
+def write_kv(
     gpu: Gpu, spec: Attention, given: Projected, cache: Flat, slots: Int[Array, " tokens"]
 ) -> tuple[Heads, Flat]:
     """A program takes one token's queries, key and value for one KV head."""
@@ -64,8 +64,8 @@ def remember(
     optional = (rotation and rotation.factors, given.query_norm, given.key_norm, given.kv_scales)
     cache_ref = jax.new_ref(cache.reshape(-1, cache.shape[2]))
     by_head = gpu.kernel(
-        functools.partial(_remember, spec, given.epsilon, pairs, cache_ref),
-        "remember",
+        functools.partial(_write_kv, spec, given.epsilon, pairs, cache_ref),
+        "write_kv",
         {"token": tokens, "head": spec.kv_heads},
         # As attention reads them, so that XLA has nothing left to transpose.
         out_type=jax.ShapeDtypeStruct((spec.kv_heads, tokens, group, spec.head_dim), given.dtype),
@@ -75,7 +75,7 @@ def remember(
     return queries, jax.freeze(cache_ref).reshape(cache.shape)
 
 
-def _remember(
+def _write_kv(
     spec: Attention,
     epsilon: float,
     pairs: int,

@@ -26,7 +26,7 @@ class GpuKernels(Kernels):
 
     gpu: Gpu
 
-    TRIED = ("attention", "add_then_norm", "remember", "matmul", "routed")
+    TRIED = ("attention", "add_then_norm", "write_kv", "matmul", "routed")
 
     def stored_dtype(self, dtype: Any) -> np.dtype:
         return Kernels(platform="gpu").stored_dtype(dtype)  # Also where they are interpreted.
@@ -62,12 +62,12 @@ class GpuKernels(Kernels):
             return super().add_then_norm(branch, normed)
         return fused.add_then_norm(self.gpu, branch, normed)
 
-    def remember(
+    def write_kv(
         self, spec: Attention, given: Projected, cache: LayerCache, slots: Int[Array, " tokens"]
     ) -> tuple[Heads, LayerCache]:
-        if "remember" in self.plain or not fused.can_remember(spec, given):
-            return super().remember(spec, given, cache, slots)
-        return fused.remember(self.gpu, spec, given, cache, slots)
+        if "write_kv" in self.plain or not fused.can_write_kv(spec, given):
+            return super().write_kv(spec, given, cache, slots)
+        return fused.write_kv(self.gpu, spec, given, cache, slots)
 
     def _packs(self, matrix: Any, *, in_stack: bool) -> bool:
         """A matrix of 16 bits that is no expert's is left to cuBLAS."""

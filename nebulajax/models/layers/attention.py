@@ -33,7 +33,7 @@ class SelfAttention(nnx.Module):
         dtype = dtype_of(x)
         joined = projected.joined
         kv_scales = projected.kv_scales
-        queries, cache = ops.remember(spec, projected, cache)
+        queries, cache = ops.write_kv(spec, projected, cache)
         attended = ops.attend(spec, queries, cache, value_of(self.sinks))
         if kv_scales is not None:
             attended *= kv_scales[1].astype(dtype)

@@ -5,10 +5,10 @@ from nebulajax.kv.device import Layers
 from nebulajax.models.decoder import Decoder
 from nebulajax.models.heads import BlockHead
 from nebulajax.programs.drafters import blockwise, stepwise
-from nebulajax.programs.drafters.proposals import Asked, Proposals
+from nebulajax.programs.drafters.proposals import DraftInput, Proposals
 
 
-def propose(model: Decoder, layers: Layers, asked: Asked, kernels: Kernels) -> Proposals:
+def propose(model: Decoder, layers: Layers, draft_input: DraftInput, kernels: Kernels) -> Proposals:
     if isinstance(model, BlockHead):
-        return blockwise.propose(model, layers, asked, kernels)
-    return stepwise.propose(model, layers, asked, kernels)
+        return blockwise.propose(model, layers, draft_input, kernels)
+    return stepwise.propose(model, layers, draft_input, kernels)

@@ -15,19 +15,19 @@ from nebulajax.kernels.reference import Kernels
 from nebulajax.kv.device import Layers
 from nebulajax.models.decoder import Decoder
 from nebulajax.models.heads import Head
-from nebulajax.programs.drafters.proposals import Asked, Proposals, once_if
+from nebulajax.programs.drafters.proposals import DraftInput, Proposals, once_if
 from nebulajax.programs.passes import run_model
 
 _State = tuple[Proposals, Float[Array, "rows hidden"] | None]  # With what a head feeds back.
 
 
-def propose(model: Decoder, layers: Layers, asked: Asked, kernels: Kernels) -> Proposals:
-    unread = asked.batch
-    rows = len(asked.most)
+def propose(model: Decoder, layers: Layers, draft_input: DraftInput, kernels: Kernels) -> Proposals:
+    unread = draft_input.batch
+    rows = len(draft_input.most)
 
     def extend(width: int, state: _State) -> _State:
         so_far, fed_back = state
-        wanted = so_far.going(asked)
+        wanted = so_far.going(draft_input)
         is_first = so_far.counts == 0
         counts = jnp.where(is_first, unread.counts, 1) * wanted
         ends = unread.starts + unread.counts + so_far.counts
@@ -35,10 +35,14 @@ def propose(model: Decoder, layers: Layers, asked: Asked, kernels: Kernels) -> P
         token = spread(counts, width * rows)
         is_given = is_first[token.row]
         places = unread.offsets[token.row] + token.within
-        token_ids = jnp.where(is_given, asked.token_ids[places], so_far.last_ids(asked)[token.row])
+        token_ids = jnp.where(
+            is_given, draft_input.token_ids[places], so_far.last_ids(draft_input)[token.row]
+        )
         features = None
-        if asked.features is not None and fed_back is not None:
-            features = jnp.where(is_given[:, None], asked.features[places], fed_back[token.row])
+        if draft_input.features is not None and fed_back is not None:
+            features = jnp.where(
+                is_given[:, None], draft_input.features[places], fed_back[token.row]
+            )
         hidden, layers, ops = run_model(
             model, so_far.layers, token_ids, batch, kernels, width, features
         )
@@ -47,17 +51,17 @@ def propose(model: Decoder, layers: Layers, asked: Asked, kernels: Kernels) -> P
         if isinstance(model, Head):
             logits = model.in_target_order(logits)
             fed_back = model.as_feature(last, ops)[jnp.cumsum(wanted) - wanted]
-        return so_far._replace(layers=layers).extended(asked, kernels, logits), fed_back
+        return so_far._replace(layers=layers).extended(draft_input, kernels, logits), fed_back
 
     is_head = isinstance(model, Head)
-    width = len(asked.token_ids) // rows
+    width = len(draft_input.token_ids) // rows
     empty = jnp.zeros((rows, model.spec.hidden_size), model.dtype) if is_head else None
-    state = Proposals.none(layers, asked), empty
-    if not asked.may_be_idle:
+    state = Proposals.none(layers, draft_input), empty
+    if not draft_input.may_be_idle:
         state = extend(width, state)
         width = 1
     elif is_head:  # A model has little to catch up on, and too many layers to compile them twice.
-        state = once_if(asked.most.any(), functools.partial(extend, width), state)
+        state = once_if(draft_input.most.any(), functools.partial(extend, width), state)
         width = 1
     step = functools.partial(extend, width)
-    return jax.lax.while_loop(lambda own: own[0].going(asked).any(), step, state)[0]
+    return jax.lax.while_loop(lambda own: own[0].going(draft_input).any(), step, state)[0]

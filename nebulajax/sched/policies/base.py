@@ -8,8 +8,8 @@ from nebulajax.kv.pages import PAGE_TOKENS, pages_for
 from nebulajax.protocol.messages import Job, Role
 from nebulajax.sched.fleet import Fleet
 from nebulajax.sched.interface import Settings
-from nebulajax.sched.speculation import Speculation
-from nebulajax.sched.state import SUSPECT_STRIKES, Lane, Request, Row, Worker
+from nebulajax.sched.speculation.depth import Speculation
+from nebulajax.sched.state import SUSPECT_CRASHES, Lane, Request, Row, Worker
 from nebulajax.sched.waitlist import Waiting
 
 _PREFILL = Job.PREFILL  # Python 3.11 takes as long to look a member up as to make three calls.
@@ -24,7 +24,7 @@ class Decision(NamedTuple):
 
 
 class Policy:
-    """It chooses rows, and changes nothing but itself. The scheduler acts on its decisions."""
+    """Chooses the rows of batches. It changes nothing but itself: the scheduler acts on it."""
 
     def __init__(self, settings: Settings, fleet: Fleet, speculation: Speculation) -> None:
         self.settings = settings
@@ -32,7 +32,7 @@ class Policy:
         self.speculation = speculation
 
     def choose(self, now: int, lane: Lane, job: Job) -> Decision | None:
-        """None if there is nothing for `job`, so that the worker's other jobs get their turn."""
+        """The rows of the lane's next `job`, or None to give the worker's other jobs their turn."""
         raise NotImplementedError
 
     def next_choice_ns(self, worker: Worker) -> int:
@@ -41,104 +41,124 @@ class Policy:
 
 
 class Need(msgspec.Struct, gc=False):
-    """What one row takes of a lane."""
+    """What one row would take of a lane."""
 
-    reach: int
+    reach: int  # The length up to which its job may write KV.
     pages: int
-    lead_pages: int
+    state_pages: int
     prefill_tokens: int
     restore_tokens: int
-    alone: bool = False  # It may be what kills workers, which only a batch of its own can show.
+    # It may be what kills workers, which only a batch of its own can show.
+    must_run_alone: bool = False
 
 
 def missing_tokens(request: Request, lane: Lane) -> int:
+    """How much of a request's KV would have to be restored for it to run on `lane`."""
     kv = request.kv[lane.role]
     copy = kv.copies.get(lane)
     return kv.valid - copy.valid if copy else kv.valid
 
 
 def need_of(request: Request, lane: Lane, job: Job) -> Need:
+    """What the request's next `job` would take of `lane`."""
     kv = request.kv[lane.role]
-    context = lane.limits.context
-    reach = request.reach + lane.limits.block
-    reach = reach if reach < context else context
-    prefill_tokens = 0
     if job is _PREFILL:
-        # The draft leaves the last token to its first draft job, which needs one to feed.
-        goal = len(request.tokens) - (lane.role is Role.DRAFT)
-        reach = min(goal, kv.valid + lane.chunk_tokens)
-        if kv.marks:
-            reach = min([reach, *(mark for mark in kv.marks if mark > kv.valid)])
+        reach = _end_of_next_chunk(request, lane)
         prefill_tokens = reach - kv.valid
+    else:
+        reach = min(request.reach + lane.limits.block, lane.limits.context)
+        prefill_tokens = 0
+
     copy = kv.copies.get(lane)
     pages = pages_for(reach)
-    alone = kv.strikes >= SUSPECT_STRIKES
     if copy is None:
-        leading, others = lane.ledger.split(pages)
+        state_pages, ordinary_pages = lane.page_pool.split(pages)
     elif copy.pins:
-        leading, others = lane.ledger.missing(copy, pages)
-    else:
-        leading, others = lane.ledger.split(max(pages, len(copy.pages)))
-    return Need(
-        reach, others, leading, prefill_tokens, kv.valid - (copy.valid if copy else 0), alone
-    )
+        state_pages, ordinary_pages = lane.page_pool.missing(copy, pages)
+    else:  # The pool's room includes an evictable copy's pages, so keeping them takes room too.
+        state_pages, ordinary_pages = lane.page_pool.split(max(pages, len(copy.pages)))
+    restore_tokens = kv.valid - copy.valid if copy else kv.valid
+    is_suspect = kv.crash_count >= SUSPECT_CRASHES
+    return Need(reach, ordinary_pages, state_pages, prefill_tokens, restore_tokens, is_suspect)
+
+
+def _end_of_next_chunk(request: Request, lane: Lane) -> int:
+    kv = request.kv[lane.role]
+    last = len(request.tokens)
+    if lane.role is Role.DRAFT:  # Its first draft job needs one token to feed.
+        last -= 1
+    end = min(last, kv.valid + lane.chunk_tokens)
+    for mark in kv.marks:  # A recurrent state can be saved only between two chunks.
+        if mark > kv.valid:
+            end = min(end, mark)
+    return end
 
 
 class Fit:
-    """Fit(B, w), for a batch that grows by a row at a time."""
+    """The paper's Fit(B, w): a batch that grows by a row at a time, within its lane's limits."""
 
     def __init__(self, lane: Lane) -> None:
         self.rows: list[Row] = []
-        self.pages = self.prefill_tokens = self.restore_tokens = 0
-        self._room = lane.ledger.room
-        self._free_rows = lane.free_rows
-        self._token_limit = lane.chunk_tokens
-        self._lead_room = lane.ledger.lead_room
+        self.pages = 0
+        self.prefill_tokens = 0
+        self.restore_tokens = 0
+        self._state_pages = 0
+        self._max_rows = lane.free_rows
+        self._max_pages = lane.page_pool.room
+        self._max_state_pages = lane.page_pool.state_room
+        self._max_prefill_tokens = lane.chunk_tokens
 
     @property
     def is_full(self) -> bool:
-        return len(self.rows) >= self._free_rows
+        return len(self.rows) >= self._max_rows
 
     def allows(self, need: Need) -> bool:
+        """Whether one more row with this need would fit."""
         return (
-            len(self.rows) < self._free_rows
-            and self.pages + need.pages <= self._room
-            and need.lead_pages <= self._lead_room
-            and self.prefill_tokens + need.prefill_tokens <= self._token_limit
-            and not (need.alone and self.rows)
+            len(self.rows) < self._max_rows
+            and self.pages + need.pages <= self._max_pages
+            and self._state_pages + need.state_pages <= self._max_state_pages
+            and self.prefill_tokens + need.prefill_tokens <= self._max_prefill_tokens
+            and not (need.must_run_alone and self.rows)
         )
-
-    def add_if_resident(self, lane: Lane, due: list[Waiting]) -> bool:
-        """Decoding rows, in order. False if any needs a restore, an eviction or to run alone."""
-        role = lane.role
-        limits = lane.limits
-        rows = []
-        growth = 0
-        block = limits.block
-        context = limits.context
-        lead_pages = limits.lead_pages
-        for waiting in due:
-            kv = waiting.request.kv[role]
-            reach = waiting.request.reach + block
-            if kv.current is not lane or kv.strikes or (copy := kv.copies[lane]).valid != kv.valid:
-                return False
-            if reach > context:
-                reach = context
-            if reach > (held := len(copy.pages)) * PAGE_TOKENS:
-                if held < lead_pages:
-                    return False
-                growth += pages_for(reach) - held
-            rows.append(Row(waiting.request, waiting.predecessor, reach))
-        if growth > lane.ledger.pages.free:
-            return False
-        self.rows = rows[: max(self._free_rows, 0)]
-        return True
 
     def add(self, row: Row, need: Need) -> None:
         self.rows.append(row)
         self.pages += need.pages
-        self._lead_room -= need.lead_pages
+        self._state_pages += need.state_pages
         self.prefill_tokens += need.prefill_tokens
         self.restore_tokens += need.restore_tokens
-        if need.alone:
-            self._free_rows = 1
+        if need.must_run_alone:
+            self._max_rows = 1
+
+    def add_if_resident(self, lane: Lane, candidates: list[Waiting]) -> bool:
+        """Fills an empty batch with decoding rows, in order, without working out each one's need.
+
+        That is the usual case, and far quicker. It adds nothing, and returns False, if any of them
+        needs a restore or an eviction, or has been in a crash.
+        """
+        role = lane.role
+        block = lane.limits.block
+        context = lane.limits.context
+        rows = []
+        new_pages = 0
+        for waiting in candidates:
+            kv = waiting.request.kv[role]
+            if kv.current is not lane or kv.crash_count:
+                return False
+            copy = kv.copies[lane]
+            if copy.valid != kv.valid:
+                return False
+            reach = waiting.request.reach + block
+            if reach > context:
+                reach = context
+            held_pages = len(copy.pages)
+            if reach > held_pages * PAGE_TOKENS:
+                if held_pages < lane.limits.state_pages:
+                    return False
+                new_pages += pages_for(reach) - held_pages
+            rows.append(Row(waiting.request, waiting.predecessor, reach))
+        if new_pages > lane.page_pool.pages.free:
+            return False
+        self.rows = rows[: max(self._max_rows, 0)]
+        return True

@@ -20,93 +20,114 @@ import operator
 from collections.abc import Iterator
 
 from nebulajax.protocol.messages import STAGES, Job, Role
-from nebulajax.sched.cost import Link
+from nebulajax.sched.cost.model import Link
+from nebulajax.sched.cost.profile import Workload
 from nebulajax.sched.fleet import Fleet
 from nebulajax.sched.interface import Settings
-from nebulajax.sched.policies.base import Decision, Fit, Policy, missing_tokens, need_of
-from nebulajax.sched.profile import Workload
-from nebulajax.sched.speculation import Speculation
+from nebulajax.sched.policies.base import Decision, Fit, Need, Policy, missing_tokens, need_of
+from nebulajax.sched.speculation.depth import Speculation
 from nebulajax.sched.state import BatchState, Lane, Row, Store, Worker
 from nebulajax.sched.waitlist import Waiting
 
-_RESTORE_WEIGHT = 400
-_PATIENCE = 64  # A batch always waits its own time over this for late rows,
-_GAIN = 1.4  # and up to the slack if that raises its rows a second by this factor.
-_SPARE = 1.2
+_RESTORE_WEIGHT = 400  # Rule 1's multiple.
+_PATIENCE = 64  # A batch always waits its own time over this for late rows.
+_GAIN_TO_WAIT = 1.4  # It waits up to the slack if that raises its rows a second by this factor.
+_SPARE_CAPACITY = 1.2  # A pool that is so many times faster than the other has time to spare.
 _MARGIN_NS = 7_000_000  # For planning, the messages, and Python's 5 ms turns between threads.
+_MOST_PEERS = 16  # The other workers to look at for one batch.
 _READY_NS = operator.attrgetter("ready_ns")
-_PEERS = 16  # The most other workers to look at for one batch.
 
 
 class ResidentPolicy(Policy):
     def __init__(self, settings: Settings, fleet: Fleet, speculation: Speculation) -> None:
         super().__init__(settings, fleet, speculation)
-        self._lanes = fleet.lanes
-        # A fading peak of recent batches'.
-        self._restore_ns = collections.defaultdict[Worker, int](int)
-        self._turns = collections.Counter[Store]()  # Each host's workers are looked at in turn.
+        # For each worker, a fading peak of its recent batches' restore times.
+        self._usual_restore_ns = collections.defaultdict[Worker, int](int)
+        # Each host's workers are looked at in turn.
+        self._peers_visited = collections.Counter[Store]()
 
     def next_choice_ns(self, worker: Worker) -> int:
-        return worker.available_ns - self._restore_ns[worker] - _MARGIN_NS
+        return worker.available_ns - self._usual_restore_ns[worker] - _MARGIN_NS
 
     def choose(self, now: int, lane: Lane, job: Job) -> Decision | None:
-        if self.settings.shared_cores and lane.role is Role.TARGET and self._holds(lane, job):
+        shares_cores = self.settings.shared_cores and lane.role is Role.TARGET
+        if shares_cores and self._should_wait_for_drafts(lane, job):
             return Decision([])
         free_ns = max(now, lane.worker.available_ns)
-        link = lane.cost.restore
         job_ns = self._job_ns(lane, job, lane.limits.batch_rows)
         candidates = self._candidates(lane, job, free_ns, job_ns)
         if not candidates:
             return None
-        times = sorted([waiting.ready_ns for waiting in candidates])[: lane.limits.batch_rows]
-        start_ns = max(free_ns, times[0])
-        slack_ns = self.settings.slack_ns
-        has_late_rows = times[-1] > start_ns + job_ns // _PATIENCE
-        # Small batches only make the next ones larger.
-        if has_late_rows and self._has_spare_capacity(lane.role):
-            slack_ns = min(slack_ns, job_ns // _PATIENCE)
-        last_ns = _worth_waiting_until(times, start_ns, job_ns, slack_ns)
-        due = [each for each in candidates if each.ready_ns <= last_ns]
-        fit = Fit(lane)
+
+        ready_times = sorted([waiting.ready_ns for waiting in candidates])
+        ready_times = ready_times[: lane.limits.batch_rows]
+        start_ns = max(free_ns, ready_times[0])
+        cutoff_ns = self._worth_waiting_until(lane, ready_times, start_ns, job_ns)
+        due = [waiting for waiting in candidates if waiting.ready_ns <= cutoff_ns]
         due.sort(key=_READY_NS)
+
+        fit = Fit(lane)
         if job is not Job.PREFILL and fit.add_if_resident(lane, due):
             start_ns = max(start_ns, due[len(fit.rows) - 1].ready_ns)
         else:
-            start_ns = _weigh_restores(now, lane, job, due, fit, start_ns, job_ns)
+            start_ns = _fill_with_restores(now, lane, job, due, fit, start_ns, job_ns)
         if not fit.rows and not fit.is_full:
-            return Decision([])  # Wait for room for the head, or it could starve.
-
-        restore_ns = link.time_ns(fit.restore_tokens)
-        usual_ns = self._restore_ns[lane.worker]
-        bind_ns = start_ns - restore_ns - _MARGIN_NS
-        if bind_ns > now and not fit.is_full:
-            # Rows that arrive meanwhile need time for their restores too, so look again soon.
-            soon_ns = max(start_ns - usual_ns - _MARGIN_NS, now + usual_ns // 8 + _MARGIN_NS // 8)
-            return Decision([], retry_ns=min(bind_ns, soon_ns))
-        self._restore_ns[lane.worker] = max(restore_ns, usual_ns * 15 // 16)
+            return Decision([])  # Wait for room for the first, or it could starve.
         if len(fit.rows) < lane.limits.batch_rows:
             job_ns = self._job_ns(lane, job, len(fit.rows))
-        return Decision(fit.rows, max(start_ns, now + restore_ns) + job_ns)
+        return self._bind_or_retry(now, lane, fit, start_ns, job_ns)
 
-    def _holds(self, lane: Lane, job: Job) -> bool:
+    def _bind_or_retry(
+        self, now: int, lane: Lane, fit: Fit, start_ns: int, job_ns: int
+    ) -> Decision:
+        """Rule 4: takes the batch if it is full or its restore must begin, and else waits."""
+        restore_ns = lane.cost.restore.time_ns(fit.restore_tokens)
+        usual_ns = self._usual_restore_ns[lane.worker]
+        latest_bind_ns = start_ns - restore_ns - _MARGIN_NS
+        if latest_bind_ns > now and not fit.is_full:
+            # Rows that arrive meanwhile need time for their restores too, so look again soon.
+            usual_bind_ns = start_ns - usual_ns - _MARGIN_NS
+            soonest_ns = now + usual_ns // 8 + _MARGIN_NS // 8
+            return Decision([], retry_ns=min(latest_bind_ns, max(usual_bind_ns, soonest_ns)))
+        self._usual_restore_ns[lane.worker] = max(restore_ns, usual_ns * 15 // 16)
+        return Decision(fit.rows, end_ns=max(start_ns, now + restore_ns) + job_ns)
+
+    def _should_wait_for_drafts(self, lane: Lane, job: Job) -> bool:
+        """Whether a target that shares its cores should hold its next job back."""
         latest = lane.worker.latest
+        running = latest if latest and latest.state < BatchState.FINISHED else None
         if job is Job.PREFILL:  # Or two chunks would run while a stream is only being drafted.
-            return bool(latest and latest.job is job and latest.state < BatchState.FINISHED)
+            return running is not None and running.job is Job.PREFILL
         if lane.store.waiting[job] >= lane.limits.batch_rows:
             return False
-        if latest and latest.state < BatchState.FINISHED:
-            return True
-        return any(
-            each.store.waiting[Job.DRAFT]
-            or any(
-                b and b.job is Job.DRAFT and b.state < BatchState.FINISHED
-                for b in each.worker.banks
-            )
-            for each in self._lanes[Role.DRAFT]
-        )
+        return running is not None or any(map(_has_drafting_left, self.fleet.lanes[Role.DRAFT]))
+
+    def _worth_waiting_until(
+        self, lane: Lane, ready_times: list[int], start_ns: int, job_ns: int
+    ) -> int:
+        """Rule 3: the time by which a row must be ready to join. `ready_times` are in order."""
+        slack_ns = self.settings.slack_ns
+        patience_ns = job_ns // _PATIENCE
+        has_late_rows = ready_times[-1] > start_ns + patience_ns
+        # In the faster pool, small batches only make the next ones larger.
+        if has_late_rows and self._has_spare_capacity(lane.role):
+            slack_ns = min(slack_ns, patience_ns)
+
+        cutoff_ns = start_ns + min(patience_ns, slack_ns)
+        punctual_rows = bisect.bisect_right(ready_times, cutoff_ns)
+        rate_to_beat = _GAIN_TO_WAIT * punctual_rows / max(job_ns, 1)
+        for rows, ready_ns in enumerate(ready_times[punctual_rows:], punctual_rows + 1):
+            delay_ns = ready_ns - start_ns
+            if delay_ns > slack_ns:
+                break
+            rate = rows / (delay_ns + job_ns)
+            if rate > rate_to_beat:
+                rate_to_beat = rate
+                cutoff_ns = ready_ns
+        return cutoff_ns
 
     def _job_ns(self, lane: Lane, job: Job, rows: int) -> int:
-        """Roughly, as the rows' inputs are not known yet."""
+        """How long a job of so many rows takes. Roughly, as their inputs are not known yet."""
         depth = self.speculation.depth
         if job is Job.DRAFT:
             return lane.cost.job_ns(Workload(job, rows, max(depth, 1), 0))
@@ -115,54 +136,78 @@ class ResidentPolicy(Policy):
 
     def _has_spare_capacity(self, role: Role) -> bool:
         """Eq. 2 and 3: whether the other pool is clearly the slower."""
-        rates = {}
-        for each, lanes in self._lanes.items():
-            if lanes and (each is role or self.speculation.depth):
+        rows_per_ns = {}
+        for pool, lanes in self.fleet.lanes.items():
+            if lanes and (pool is role or self.speculation.depth):
                 rows = lanes[0].limits.batch_rows
-                job_ns = self._job_ns(lanes[0], STAGES[each], rows)
-                rates[each] = len(lanes) * rows / max(job_ns, 1)
-        return rates[role] > _SPARE * min(rates.values())
+                job_ns = self._job_ns(lanes[0], STAGES[pool], rows)
+                rows_per_ns[pool] = len(lanes) * rows / max(job_ns, 1)
+        return rows_per_ns[role] > _SPARE_CAPACITY * min(rows_per_ns.values())
 
     def _candidates(self, lane: Lane, job: Job, free_ns: int, job_ns: int) -> list[Waiting]:
         """The lane's own requests, those with no home, and those that others would keep waiting."""
-        limit = lane.limits.batch_rows
+        max_rows = lane.limits.batch_rows
         slack_ns = self.settings.slack_ns
-        prompt_ns = free_ns + job_ns // _PATIENCE
-        found = _earliest(lane.waitlists[job].first(limit), free_ns, slack_ns)
-        found += _earliest(lane.store.waitlists[job].first(limit), free_ns, slack_ns)
-        if len(peers := lane.store.lanes) == 1:
-            return found
-        lacking = limit - sum([waiting.ready_ns <= prompt_ns for waiting in found])
-        for _ in range(min(len(peers), _PEERS)):
-            self._turns[lane.store] += 1
-            if (peer := peers[-self._turns[lane.store] % len(peers)]) is lane:
+        candidates = _within_slack(lane.waitlists[job].first(max_rows), free_ns, slack_ns)
+        candidates += _within_slack(lane.store.waitlists[job].first(max_rows), free_ns, slack_ns)
+        peers = lane.store.lanes
+        if len(peers) == 1:
+            return candidates
+
+        punctual_ns = free_ns + job_ns // _PATIENCE
+        empty_rows = max_rows - _count_ready(candidates, punctual_ns)
+        for _ in range(min(len(peers), _MOST_PEERS)):
+            peer = self._next_peer(lane.store)
+            if peer is lane:
                 continue
-            if lacking <= 0 and not _is_behind(peer, found[0].ready_ns - job_ns, job):
+            # A full batch takes only from a peer whose requests have waited a job longer than ours.
+            if empty_rows <= 0 and not _waits_since(peer, job, candidates[0].ready_ns - job_ns):
                 break
-            spare = _spare(peer, lane, job, free_ns, job_ns)
-            most = max(lacking, limit // 8 + 1)
-            taken = _earliest(list(itertools.islice(spare, most)), free_ns, slack_ns)
-            found += taken
-            lacking -= sum([waiting.ready_ns <= prompt_ns for waiting in taken])
-            if lacking <= 0:
+            most_taken = max(empty_rows, max_rows // 8 + 1)
+            stealable = itertools.islice(_stealable(peer, lane, job, free_ns, job_ns), most_taken)
+            taken = _within_slack(list(stealable), free_ns, slack_ns)
+            candidates += taken
+            empty_rows -= _count_ready(taken, punctual_ns)
+            if empty_rows <= 0:
                 break
-        return found
+        return candidates
+
+    def _next_peer(self, store: Store) -> Lane:
+        self._peers_visited[store] += 1
+        return store.lanes[-self._peers_visited[store] % len(store.lanes)]
 
 
-def _weigh_restores(
+def _has_drafting_left(draft: Lane) -> bool:
+    """Whether a draft job is waited for, or has yet to finish."""
+    if draft.store.waiting[Job.DRAFT]:
+        return True
+    return any(
+        batch and batch.job is Job.DRAFT and batch.state < BatchState.FINISHED
+        for batch in draft.worker.banks
+    )
+
+
+def _fill_with_restores(
     now: int, lane: Lane, job: Job, due: list[Waiting], fit: Fit, start_ns: int, job_ns: int
 ) -> int:
     """Fills `fit` by rules 1 and 3. Returns when the batch can start."""
     link = lane.cost.restore
     # What a prefill restores is mostly a cached prefix, which must not count against it.
-    weight = 0 if job is Job.PREFILL else _RESTORE_WEIGHT * link.token_ns
-    ranked = [(waiting, need_of(waiting.request, lane, job)) for waiting in due]
-    ranked.sort(key=lambda each: each[0].ready_ns + weight * each[1].restore_tokens)
-    for waiting, need in ranked:
-        is_cheap = not (need.restore_tokens and fit.rows) or _is_worth_restoring(
-            need.restore_tokens, now - waiting.ready_ns, fit, link, start_ns - now, job_ns
-        )
-        if is_cheap and fit.allows(need):
+    penalty_ns_a_token = 0 if job is Job.PREFILL else _RESTORE_WEIGHT * link.token_ns
+
+    def rank(candidate: tuple[Waiting, Need]) -> float:
+        waiting, need = candidate
+        return waiting.ready_ns + penalty_ns_a_token * need.restore_tokens
+
+    candidates = [(waiting, need_of(waiting.request, lane, job)) for waiting in due]
+    for waiting, need in sorted(candidates, key=rank):
+        is_worth_adding = True
+        if need.restore_tokens and fit.rows:
+            waited_ns = now - waiting.ready_ns
+            is_worth_adding = _is_worth_restoring(
+                need.restore_tokens, waited_ns, fit, link, start_ns - now, job_ns
+            )
+        if is_worth_adding and fit.allows(need):
             fit.add(Row(waiting.request, waiting.predecessor, need.reach), need)
             start_ns = max(start_ns, waiting.ready_ns)
         elif fit.is_full or not fit.rows:
@@ -171,53 +216,53 @@ def _weigh_restores(
 
 
 def _is_worth_restoring(
-    tokens: int, waited_ns: int, fit: Fit, link: Link, hidden_ns: int, job_ns: int
+    tokens: int, waited_ns: int, fit: Fit, link: Link, until_start_ns: int, job_ns: int
 ) -> bool:
-    """Rule 3: if it is hidden, or delays the batch by less than a row's share, or is overdue."""
-    own_ns = tokens * link.token_ns
-    total_ns = link.time_ns(fit.restore_tokens + tokens)
-    pays = own_ns * len(fit.rows) <= job_ns or waited_ns >= _RESTORE_WEIGHT * own_ns
-    return total_ns <= hidden_ns or (pays and total_ns <= job_ns)
+    """Rule 3: whether to add a row that needs `tokens` restored."""
+    batch_restore_ns = link.time_ns(fit.restore_tokens + tokens)
+    if batch_restore_ns <= until_start_ns:  # It is hidden behind the running job.
+        return True
+    if batch_restore_ns > job_ns:
+        return False
+    row_restore_ns = tokens * link.token_ns
+    costs_less_than_a_row = row_restore_ns * len(fit.rows) <= job_ns
+    is_overdue = waited_ns >= _RESTORE_WEIGHT * row_restore_ns
+    return costs_less_than_a_row or is_overdue
 
 
-def _worth_waiting_until(times: list[int], start_ns: int, job_ns: int, slack_ns: int) -> int:
-    """Rule 3, given when each candidate is ready, in order."""
-    last_ns = start_ns + min(job_ns // _PATIENCE, slack_ns)
-    prompt = bisect.bisect_right(times, last_ns)
-    best = _GAIN * prompt / max(job_ns, 1)
-    for rows, ready_ns in enumerate(times[prompt:], prompt + 1):
-        if (
-            ready_ns - start_ns <= slack_ns
-            and (rate := rows / (ready_ns - start_ns + job_ns)) > best
-        ):
-            best = rate
-            last_ns = ready_ns
-    return last_ns
+def _within_slack(candidates: list[Waiting], free_ns: int, slack_ns: int) -> list[Waiting]:
+    """Those that are ready soon enough to share a batch with the first."""
+    if not candidates:
+        return []
+    cutoff_ns = max(free_ns, candidates[0].ready_ns) + slack_ns
+    return [waiting for waiting in candidates if waiting.ready_ns <= cutoff_ns]
 
 
-def _earliest(waiting: list[Waiting], free_ns: int, slack_ns: int) -> list[Waiting]:
-    """Those that could share a batch with the first."""
-    last_ns = max(free_ns, waiting[0].ready_ns) + slack_ns if waiting else 0
-    return [each for each in waiting if each.ready_ns <= last_ns]
+def _count_ready(candidates: list[Waiting], by_ns: int) -> int:
+    return len([waiting for waiting in candidates if waiting.ready_ns <= by_ns])
 
 
-def _is_behind(lane: Lane, since_ns: int, job: Job) -> bool:
-    return any(first.ready_ns < since_ns for first in itertools.islice(lane.waitlists[job], 1))
+def _waits_since(lane: Lane, job: Job, since_ns: int) -> bool:
+    """Whether the lane's first request was ready before `since_ns`."""
+    first = next(iter(lane.waitlists[job]), None)
+    return first is not None and first.ready_ns < since_ns
 
 
-def _spare(home: Lane, lane: Lane, job: Job, free_ns: int, job_ns: int) -> Iterator[Waiting]:
-    """Rule 2: those of `home`'s requests that `lane` would start sooner."""
+def _stealable(home: Lane, thief: Lane, job: Job, free_ns: int, job_ns: int) -> Iterator[Waiting]:
+    """Rule 2: those of `home`'s requests that `thief`, free at `free_ns`, would start sooner."""
     waitlist = home.waitlists[job]
-    rows = home.limits.batch_rows
-    busy_ns = home.worker.available_ns
-    first = 0 if busy_ns > free_ns else rows
-    if len(waitlist) <= first:
+    batch_rows = home.limits.batch_rows
+    home_free_ns = home.worker.available_ns
+    # A home that is free as soon keeps its next batch.
+    kept_rows = 0 if home_free_ns > free_ns else batch_rows
+    if len(waitlist) <= kept_rows:
         return
-    front_ns = max(busy_ns, next(iter(waitlist)).ready_ns)
-    for place, waiting in enumerate(itertools.islice(waitlist, first, 3 * rows), first):
-        at_home_ns = front_ns + place // rows * job_ns
-        if waiting.ready_ns >= at_home_ns:
+    first_start_ns = max(home_free_ns, next(iter(waitlist)).ready_ns)
+    queue = itertools.islice(waitlist, kept_rows, 3 * batch_rows)
+    for place, waiting in enumerate(queue, kept_rows):
+        start_at_home_ns = first_start_ns + place // batch_rows * job_ns
+        if waiting.ready_ns >= start_at_home_ns:
             return
-        restore_ns = lane.cost.restore.time_ns(missing_tokens(waiting.request, lane))
-        if max(free_ns, waiting.ready_ns) + restore_ns < at_home_ns:
+        restore_ns = thief.cost.restore.time_ns(missing_tokens(waiting.request, thief))
+        if max(free_ns, waiting.ready_ns) + restore_ns < start_at_home_ns:
             yield waiting

@@ -16,8 +16,8 @@ from nebulajax.protocol import messages
 from nebulajax.protocol.messages import Copied, Input, Job, Prepare, Role
 from nebulajax.protocol.traffic import Command
 from nebulajax.sched.interface import LaneSpec, Submit
-from nebulajax.sim.faults.fake_leads import RingedMemory, State
 from nebulajax.sim.faults.fake_seats import FakeSeats
+from nebulajax.sim.faults.fake_states import RingedMemory, State
 from nebulajax.sim.faults.world import Memory, World
 from nebulajax.worker import control, rounds
 
@@ -49,7 +49,7 @@ def plain_decoding(request: Submit) -> list[int]:
 
 def _cache_for(limits: messages.Limits) -> Memory:
     return (
-        RingedMemory(limits) if limits.ring_pages else Memory(limits.lead_capacity + limits.pages)
+        RingedMemory(limits) if limits.ring_pages else Memory(limits.state_capacity + limits.pages)
     )
 
 
@@ -127,9 +127,9 @@ class FakeWorker:
             for page, owner in zip(row.device_pages, row.host_pages, strict=False):
                 assert owners.setdefault(page, owner) == owner, "requests share a device page"
             assert all(
-                page <= limits.lead_capacity for page in row.device_pages[: limits.lead_pages]
+                page <= limits.state_capacity for page in row.device_pages[: limits.state_pages]
             )
-        assert all(0 < page <= limits.lead_capacity + limits.pages for page in owners)
+        assert all(0 < page <= limits.state_capacity + limits.pages for page in owners)
         assert len(prepare.rows) <= limits.batch_rows and len(rows) <= limits.shared_rows
 
     def _restore(self, prepare: Prepare) -> Task:

@@ -45,18 +45,20 @@ def check_idle(scheduler: Scheduler, workers: list[FakeWorker]) -> None:
     admission = scheduler.admission
     recovery = scheduler.recovery
     assert not (admission.active or admission.queued or admission.draining or admission.promised)
-    assert not (admission.shares or admission.leading or scheduler.seating.seats)
+    assert not (admission.shares or admission.prefilling_leaders or scheduler.seating.seats)
     assert not (
         recovery.mover.copying or any(each.phase is not Phase.CLOSED for each in recovery.suspended)
     )
-    caches = [lane.ledger for worker in scheduler.workers for lane in worker.lanes.values()]
+    caches = [lane.page_pool for worker in scheduler.workers for lane in worker.lanes.values()]
     assert all(cache.room == cache.pages.capacity for cache in caches)
-    assert all(cache.leading.free == cache.leading.capacity for cache in caches)
+    assert all(cache.state_allocator.free == cache.state_allocator.capacity for cache in caches)
     stores = scheduler.fleet.stores.values()
     assert all(store.snapshots.unused == store.snapshots.capacity for store in stores)
     assert not any(store.requests for store in stores)
     allocators: list[tuple[SharedPages | PageAllocator, int]] = [(e.pages, 0) for e in stores]
-    for pages, after in allocators + [(cache.pages, cache.leading.capacity) for cache in caches]:
+    for pages, after in allocators + [
+        (cache.pages, cache.state_allocator.capacity) for cache in caches
+    ]:
         assert sorted(pages.take(pages.free)) == list(range(after + 1, after + pages.capacity + 1))
     assert not any(any(worker.banks) for worker in scheduler.workers)
     assert not any(worker.held for worker in workers if worker.is_connected)

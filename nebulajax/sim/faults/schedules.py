@@ -10,8 +10,8 @@ from nebulajax.kv.pages import pages_for
 from nebulajax.planning import modes
 from nebulajax.protocol.messages import Input, Job, Limits, Role, Sampling
 from nebulajax.protocol.seats import MOST_STOPS
+from nebulajax.sched.cost.profile import ModelProfile, Point
 from nebulajax.sched.interface import LaneSpec, Origin, Settings, StoreSpec, Submit
-from nebulajax.sched.profile import ModelProfile, Point
 from nebulajax.sim.faults.cluster import Cluster
 from nebulajax.sim.faults.fake import VOCAB
 from nebulajax.sim.faults.world import MS
@@ -117,15 +117,15 @@ def _draw_cluster(pick: random.Random, seed: int, variant: str) -> Cluster:
     """The limits are often tight, and the jobs' times far from the profile's."""
     context = pick.choice([24, 64, 128])
     rows = pick.randint(1, 6)
-    leads: dict[str, Any] = {}
+    state_limits: dict[str, Any] = {}
     if seed % 20 > 17:  # A model with windows, or a recurrent one.
         context, pages = (320, _RING_PAGES) if seed % 2 else (pick.choice([128, 224]), 1)
-        leads = {"lead_pages": pages, "lead_capacity": pages * pick.choice([1, 2, 8])}
-        leads |= {"is_recurrent": pages == 1, "snapshots": pick.choice([0, 2, 20])}
+        state_limits = {"state_pages": pages, "state_capacity": pages * pick.choice([1, 2, 8])}
+        state_limits |= {"is_recurrent": pages == 1, "snapshots": pick.choice([0, 2, 20])}
     least = pages_for(context)
     hosts = pick.choice([1, 1, 2, 3]) if "pooled" in variant else 1
     if seed % 20 in (15, 16, 17):
-        leads = {"head": {"lag": 1, "block": pick.choice([0, 9, 16])}}
+        state_limits = {"head": {"lag": 1, "block": pick.choice([0, 9, 16])}}
         hosts = 1
     has_seats = variant in ("colocated", "plain") and pick.random() < 0.8
     chosen = settings(
@@ -139,12 +139,12 @@ def _draw_cluster(pick: random.Random, seed: int, variant: str) -> Cluster:
         slack_ns=pick.choice([0, 3 * MS, 100 * MS]),
         batch_rows=rows,
         shared_rows=pick.randint(rows, 2 * rows),
-        prefill_tokens=max(pick.choice([1, 7, 7, 16, 16, 64, 64]), 7 * bool(leads)),
+        prefill_tokens=max(pick.choice([1, 7, 7, 16, 16, 64, 64]), 7 * bool(state_limits)),
         depth=pick.randint(0, 8),
         pages=least * pick.choice([1, 2, 10]),
         context=context,
         seats=2 * rows * has_seats,
-        **leads,
+        **state_limits,
         features={
             "auto_depth": pick.random() < 0.5,
             "lookup": not has_seats and pick.random() < 0.5,

@@ -18,7 +18,7 @@ from nebulajax.programs.seat_table import Field, Found, SeatTable, unpack_round
 from nebulajax.programs.steps import StepOutput
 from nebulajax.protocol.messages import DRAFT_CATCH_UP, Copied, Limits, Role
 from nebulajax.protocol.start import Start
-from nebulajax.sched.profile import Profile
+from nebulajax.sched.cost.profile import Profile
 from nebulajax.sched.runs import round_jobs
 from nebulajax.sim.timed import CHOICE, CONFIDENCE, TimedRunner
 from nebulajax.worker import control, rounds

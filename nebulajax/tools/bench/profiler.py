@@ -27,7 +27,7 @@ from nebulajax.kv.pages import PAGE_TOKENS, pages_for
 from nebulajax.models.spec import EMBEDDING
 from nebulajax.protocol.messages import STAGES, Input, Job, Prepare, Role, RowInput, RowLayout
 from nebulajax.protocol.start import Setup
-from nebulajax.sched.profile import ModelProfile, Point, Slowdown
+from nebulajax.sched.cost.profile import ModelProfile, Point, Slowdown
 from nebulajax.tools.check.job_times import state_bytes
 from nebulajax.worker.executor import Executor
 
@@ -62,13 +62,13 @@ class Profiler:
         limits = self.limits
         layouts = []
         host = itertools.cycle(range(1, self.pages + 1))
-        leading = itertools.cycle(range(1, limits.lead_capacity + 1))
+        state_pages = itertools.cycle(range(1, limits.state_capacity + 1))
         for row in rows:
             pages = list(
                 itertools.islice(host, pages_for(row.end(job) + limits.block * (job is Job.DRAFT)))
             )
-            first = list(itertools.islice(leading, min(limits.lead_pages, len(pages))))
-            others = [limits.lead_capacity + page for page in pages[len(first) :]]
+            first = list(itertools.islice(state_pages, min(limits.state_pages, len(pages))))
+            others = [limits.state_capacity + page for page in pages[len(first) :]]
             layouts.append(RowLayout(pages, first + others, 0, 0, 0))
         return Prepare(0, bank, self.role, job, layouts), Input(0, rows)
 
@@ -92,7 +92,7 @@ class Profiler:
             settled = np.array(layer.settled)
             lag = self.limits.depth + 1
             for layout, row in zip(prepare.rows, given.rows, strict=True):
-                settled[layout.device_pages[0] :: self.limits.lead_capacity + 1] = max(
+                settled[layout.device_pages[0] :: self.limits.state_capacity + 1] = max(
                     row.start - lag, 0
                 )
             return layer._replace(settled=jax.device_put(settled, layer.settled.sharding))

@@ -16,7 +16,7 @@ from nebulajax.kv.pages import PAGE_TOKENS
 from nebulajax.planning.plan import WorkerPlan, make_plan
 from nebulajax.planning.profiles import FILE_VERSION
 from nebulajax.protocol.messages import Role
-from nebulajax.sched.profile import ModelProfile, Profile
+from nebulajax.sched.cost.profile import ModelProfile, Profile
 from nebulajax.text.progress import progress
 
 

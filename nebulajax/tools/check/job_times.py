@@ -20,8 +20,10 @@ def full_batch(setup: Setup, job: Job, context: int) -> tuple[int, int, int]:
         return 1, min(limits.prefill_tokens, limits.context), 0
     context = max(min(context, limits.context - limits.depth - 2), 0)
     rows = min(limits.batch_rows, max(limits.pages * PAGE_TOKENS // (context + PAGE_TOKENS), 1))
-    if limits.lead_pages:
-        rows = min(rows, limits.lead_capacity // min(limits.lead_pages, context // PAGE_TOKENS + 2))
+    if limits.state_pages:
+        rows = min(
+            rows, limits.state_capacity // min(limits.state_pages, context // PAGE_TOKENS + 2)
+        )
     return rows, 1 if job is Job.DRAFT else limits.depth + 1, context
 
 

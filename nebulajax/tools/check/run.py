@@ -138,7 +138,7 @@ def _describe(
         "weight_bytes": sum(each.weight_bytes for each in allowances),
         "temp_bytes": temp_bytes,
         "staging_bytes": sum(each.staging_bytes for each in allowances),
-        "kv_bytes": sum(tokens * each.token_bytes + each.lead.nbytes for each in allowances),
+        "kv_bytes": sum(tokens * each.token_bytes + each.state_plan.nbytes for each in allowances),
         "kv_tokens": tokens,
         "share_bytes": budget.share_bytes or None,
         "roofline_ms": rooflines,

@@ -16,7 +16,7 @@ def _after(seconds, array):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Planted(Kernels):
-    TRIED = ("attention", "add_then_norm", "remember", "matmul")
+    TRIED = ("attention", "add_then_norm", "write_kv", "matmul")
 
     is_interpreted = False
 
@@ -29,9 +29,9 @@ class Planted(Kernels):
         own = branch if "add_then_norm" in self.plain else _after(1e6, branch)
         return super().add_then_norm(own, normed)
 
-    def remember(self, spec, given, cache, slots):
-        return super().remember(
-            spec, given, cache, slots if "remember" in self.plain else _after(0.02, slots)
+    def write_kv(self, spec, given, cache, slots):
+        return super().write_kv(
+            spec, given, cache, slots if "write_kv" in self.plain else _after(0.02, slots)
         )
 
 

@@ -27,13 +27,13 @@ class _Call(_Share):
     prefilling: list[Request] = dataclasses.field(default_factory=list)  # Or lately so.
 
     def prefill_chunks(self, chunk_tokens: int) -> float:
-        """How many its requests keep in the waitlists, ahead of any newcomer's."""
+        """How many chunks of prefill the call keeps in the waitlists, ahead of a newcomer's."""
         self.prefilling = [
-            each
-            for each in self.prefilling
-            if each.phase <= Phase.PREFILLING or each.prefills_seated
+            request
+            for request in self.prefilling
+            if request.phase <= Phase.PREFILLING or request.prefills_seated
         ]
-        left = (len(each.tokens) - each.kv[Role.TARGET].valid for each in self.prefilling)
+        left = (len(request.tokens) - request.kv[Role.TARGET].valid for request in self.prefilling)
         return sum(min(tokens / chunk_tokens, 1) for tokens in left)
 
 
@@ -43,7 +43,9 @@ class _Client(_Share):
     waiting: collections.OrderedDict[_Call, None] = dataclasses.field(
         default_factory=collections.OrderedDict
     )
-    several: dict[_Call, None] = dataclasses.field(default_factory=dict)  # Have 2 or more active.
+    calls_with_several: dict[_Call, None] = dataclasses.field(
+        default_factory=dict
+    )  # Have 2 or more active.
 
 
 _ShareT = TypeVar("_ShareT", bound=_Share)
@@ -55,17 +57,20 @@ class Shares:
     def __init__(self) -> None:
         self._clients: dict[str, _Client] = {}
         self._waiting: dict[_Client, None] = {}
-        self._several: dict[_Client, None] = {}
+        self._clients_with_several: dict[_Client, None] = {}
 
     def __bool__(self) -> bool:
         return bool(self._clients)
 
     def enqueue(self, request: Request, *, is_first: bool) -> None:
+        """Queues a request behind its call's others, or if it `is_first` ahead of them."""
         if not (client := self._clients.get(request.origin.client)):
             client = self._clients[request.origin.client] = _Client()
         if not (call := client.calls.get(_call_of(request))):
             call = client.calls[_call_of(request)] = _Call()
-        self._waiting[client] = client.waiting[call] = call.queued[request] = None
+        call.queued[request] = None
+        client.waiting[call] = None
+        self._waiting[client] = None
         if is_first:
             call.queued.move_to_end(request, last=False)
             client.waiting.move_to_end(call, last=False)
@@ -78,6 +83,7 @@ class Shares:
                     yield from itertools.islice(call.queued, _MOST_PASSED)
 
     def admit(self, request: Request) -> None:
+        """Counts a queued request as active, in its call's share and its client's."""
         client, call = self._holders(request)
         client.active[request] = call.active[request] = None
         call.prefilling.append(request)
@@ -94,12 +100,16 @@ class Shares:
             del self._clients[request.origin.client]
 
     def victim_for(self, request: Request, active: int) -> Request | None:
-        """The newest of a hog that has twice what this one's client or call would then have."""
+        """The request to preempt for this one, if any.
+
+        It is the newest of a client, or else of another call of the same client, that has twice
+        as many active as this request's would then have.
+        """
         client, call = self._holders(request)
         levels: list[tuple[_Share, Iterable[_Share]]]
-        levels = [(client, self._several), (call, client.several)]
+        levels = [(client, self._clients_with_several), (call, client.calls_with_several)]
         for own, others in levels:
-            hog = max(others, key=lambda each: len(each.active), default=own)
+            hog = max(others, key=lambda share: len(share.active), default=own)
             if len(hog.active) >= max(2 * (len(own.active) + 1), _LEAST_HOG_SHARE * active):
                 return next(reversed(hog.active))
         return None
@@ -112,8 +122,8 @@ class Shares:
         call.queued.pop(request, None)
         _keep_if(client.waiting, call, bool(call.queued))
         _keep_if(self._waiting, client, bool(client.waiting))
-        _keep_if(client.several, call, len(call.active) > 1)
-        _keep_if(self._several, client, len(client.active) > 1)
+        _keep_if(client.calls_with_several, call, len(call.active) > 1)
+        _keep_if(self._clients_with_several, client, len(client.active) > 1)
 
 
 def _call_of(request: Request) -> Hashable:
@@ -128,7 +138,7 @@ def _keep_if(shares: dict[_ShareT, None], share: _ShareT, belongs: bool) -> None
 
 
 def _fewest_first(shares: Iterable[_ShareT]) -> Iterator[_ShareT]:
-    """It sorts only those with an active request, so a long queue costs nothing."""
+    """In order of their active requests. The idle need no sorting, so a long queue is cheap."""
     busy = []
     for share in shares:
         if share.active:

@@ -1,4 +1,4 @@
-"""What a fake device keeps in lead pages: the ring of a window, or a recurrent state."""
+"""What a fake device keeps in state pages: the ring of a window, or a recurrent state."""
 
 from typing import NamedTuple
 
@@ -13,8 +13,8 @@ class RingedMemory(Memory):
     """What its ring no longer holds is read as 0, unless the reader says that it needs none."""
 
     def __init__(self, limits: Limits) -> None:
-        super().__init__(limits.lead_capacity + limits.pages)
-        self._ring = Memory(limits.lead_capacity)
+        super().__init__(limits.state_capacity + limits.pages)
+        self._ring = Memory(limits.state_capacity)
         self._span = limits.ring_pages
 
     def _round(self, pages: list[int]) -> list[int]:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
 from nebulajax.protocol.messages import STAGES, Job, Role
-from nebulajax.sched.admission import Admission
+from nebulajax.sched.cost.profile import Workload
 from nebulajax.sched.interface import Counters, Move, Moved
 from nebulajax.sched.phase import Phase
-from nebulajax.sched.profile import Workload
-from nebulajax.sched.speculation import Speculation
+from nebulajax.sched.requests.admission import Admission
+from nebulajax.sched.speculation.depth import Speculation
 from nebulajax.sched.state import Request, Store
 
 _LATENCY_NS = 5_000_000  # Of a copy: a call to each of two hosts.

@@ -6,13 +6,13 @@ request's are. Once every batch that has it has retired or been lost, nothing to
 """
 
 from nebulajax.protocol.messages import Role
-from nebulajax.sched.admission import Admission
 from nebulajax.sched.fleet import Fleet
 from nebulajax.sched.interface import Emit, Move
-from nebulajax.sched.moves import Mover
 from nebulajax.sched.phase import Phase
-from nebulajax.sched.requests import Requests
-from nebulajax.sched.state import SUSPECT_STRIKES, Batch, BatchState, Request, Worker
+from nebulajax.sched.requests.admission import Admission
+from nebulajax.sched.requests.lifecycle import Requests
+from nebulajax.sched.requests.moves import Mover
+from nebulajax.sched.state import KV, SUSPECT_CRASHES, Batch, BatchState, Request, Store, Worker
 
 _BALANCE_EVERY_NS = 50_000_000
 _MOST_MOVES = 16  # For each model, each time.
@@ -31,56 +31,65 @@ class Recovery:
         self._has_masked = False
 
     def abandon(self, batch: Batch, *, is_to_blame: bool) -> list[Emit]:
-        """For a lost worker's batch. What it wrote to the store, if anything, does not count."""
+        """Suspends the requests of a lost worker's batch. What it may have written does not count.
+
+        Returns the failure of a request that has now been shown to kill workers.
+        """
         role = batch.lane.role
-        emits = []
         for row in batch.rows:
             self._suspend(row.request)
-        for row, given in zip(batch.rows, batch.inputs, strict=False):
-            if not given.tokens:
+        failures = []
+        for row, row_input in zip(batch.rows, batch.inputs, strict=False):
+            if not row_input.tokens:
                 continue
-            request = row.request
             kv = row.request.kv[role]
-            kv.roll_back(given.start)
-            kv.strikes += is_to_blame
-            is_proved = is_to_blame and len(batch.rows) == 1 and kv.strikes > SUSPECT_STRIKES
-            if is_proved and role is Role.TARGET and request.phase is not Phase.CLOSED:
-                error = f"{kv.strikes} workers in a row died while computing this request."
-                emits.append(self._requests.fail(request, error))
+            kv.roll_back(row_input.start)
+            if not is_to_blame:
+                continue
+            kv.crash_count += 1
+            is_the_cause = len(batch.rows) == 1 and kv.crash_count > SUSPECT_CRASHES
+            # One that kills drafts can go on without them.
+            if is_the_cause and role is Role.TARGET and row.request.phase is not Phase.CLOSED:
+                error = f"{kv.crash_count} workers in a row died while computing this request."
+                failures.append(self._requests.fail(row.request, error))
         if batch.state is BatchState.STARTED:
             for waitlist in batch.awaited_in:
                 waitlist.predecessor_finished(batch)
-        return emits
+        return failures
 
     def abandon_seats(self, worker: Worker, now: int, *, may_blame: bool) -> None:
-        """Each goes on from what had been written back. A suspect then runs in batches."""
-        for seat in self._requests.seating.end_run(worker):
+        """Suspends a lost worker's seated requests. Each goes on from what was written back."""
+        seating = self._requests.seating
+        for seat in seating.end_run(worker):
             self._suspend(seat.request)
-            seat.request.kv[Role.TARGET].strikes += may_blame
-            self._requests.seating.free(seat)
+            if may_blame:  # It then runs in batches, where it can be tried alone.
+                seat.request.kv[Role.TARGET].crash_count += 1
+            seating.free(seat)
             self._requests.left_seat(seat.request, now)
 
     def fleet_changed(self) -> None:
-        # That decides which models a request needs, and how many pages.
-        is_general = self._requests.draft_context != self._fleet.draft_context()
-        self._requests.draft_context = self._fleet.draft_context()
+        """Suspends the requests that a worker's coming or going affects."""
+        # The draft's context decides which models every request needs, and how many pages.
+        draft_context = self._fleet.draft_context()
+        affects_all = draft_context != self._requests.draft_context
+        self._requests.draft_context = draft_context
         for request in self._admission.active.values():
-            if is_general:
+            if affects_all:
                 self._suspend(request)
             for role, kv in request.kv.items():
-                store = kv.destination
-                others = self._fleet.open_stores[role]
-                if not (store and store.lanes):
-                    kept = kv.store if kv.store and not kv.store.is_lost else None
-                    request.direct(role, min(others, key=lambda each: each.load, default=kept))
+                if not (kv.destination and kv.destination.lanes):
+                    request.direct(role, self._new_store_for(kv, role))
                 if kv.destination is not kv.store:
                     self._suspend(request)
 
     def settle(self, now: int) -> tuple[list[Move], bool]:
-        """Returns the copies to make, and whether any row was masked since the last call."""
+        """Resumes every suspended request that can be, and now and then balances the hosts.
+
+        Returns the copies to make, and whether any row was masked since the last call.
+        """
         if now >= self._next_balance_ns:
             self._next_balance_ns = now + _BALANCE_EVERY_NS
-            self._balance()
+            self._balance_hosts()
         moves = []
         for request in list(self.suspended):
             if request.phase is Phase.CLOSED:
@@ -91,13 +100,21 @@ class Recovery:
         self._has_masked = False
         return moves, has_masked
 
-    def _balance(self) -> None:
+    def _new_store_for(self, kv: KV, role: Role) -> Store | None:
+        """The least busy store that has workers. With none, KV stays put if its host is alive."""
+        if open_stores := self._fleet.open_stores[role]:
+            return min(open_stores, key=lambda store: store.load)
+        return kv.store if kv.store and not kv.store.is_lost else None
+
+    def _balance_hosts(self) -> None:
         for role in Role:
             for _ in range(_MOST_MOVES):
-                if not (chosen := self.mover.next_to_move(role)):
+                move = self.mover.next_to_move(role)
+                if move is None:
                     break
-                chosen[0].direct(role, chosen[1])
-                self._suspend(chosen[0])
+                request, destination = move
+                request.direct(role, destination)
+                self._suspend(request)
 
     def _suspend(self, request: Request) -> None:
         if not request.is_masked:
@@ -106,10 +123,12 @@ class Recovery:
             self._has_masked = True
 
     def _resume(self, request: Request, now: int) -> list[Move]:
+        """Starts a request again, or else returns the copy of its KV that must come first."""
         for role, kv in request.kv.items():
             kv.roll_back(len(request.tokens) - 1)  # Beyond it lie proposals.
-            kv.version, kv.prefilling = 0, False  # A lost batch may or may not have left its own.
-            if any(lane.limits.lead_pages for lane in kv.copies):
+            kv.version = 0  # A lost batch may or may not have left its own.
+            kv.prefilling = False
+            if any(lane.limits.state_pages for lane in kv.copies):
                 self._admission.residency.forget(kv)  # Masked rounds may have run too far ahead.
             if kv.destination is not kv.store and (move := self.mover.start(request, role)):
                 return [move]

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
 from nebulajax.protocol.messages import Role
 from nebulajax.protocol.seats import MOST_STOPS, Changes, Grant, Join, Leave, Pages
-from nebulajax.sched.admission import Admission
 from nebulajax.sched.interface import Send
+from nebulajax.sched.requests.admission import Admission
 from nebulajax.sched.state import Lane, Request, Worker
 
 _AHEAD_TOKENS = 96
@@ -28,7 +28,7 @@ class Seat:
     granted: dict[Role, int]  # Pages.
     ceiling: int = 0
     grant_at: int = 0  # The length at which to grant more.
-    tend_at: int = 0  # That, or 0 before its first token.
+    next_page_check_length: int = 0  # That, or 0 before its first token.
     awaited: int = 0  # As in `Join`, until it has been written back.
     is_leaving: bool = False
 
@@ -37,7 +37,7 @@ class SeatRun:
     def __init__(self, number: int, worker: Worker) -> None:
         self.number = number
         self.worker = worker
-        self.heard = 0
+        self.last_report = 0
         self.target = worker.lanes[Role.TARGET]
         self.seats: dict[int, Seat] = {}
         self.free = list(reversed(range(self.target.limits.seats)))
@@ -49,14 +49,18 @@ class SeatRun:
         self.chunk_tokens = self.target.limits.prefill_tokens
         self.floors = (0.0, 0.0)
         self.worth_verifying = 0.0
-        self.scouting = self.rounds = self.written_bytes = self.unlearned_ns = 0
+        self.probe_rounds = self.rounds = self.written_bytes = self.ns_since_cost_update = 0
         self.guest: Request | None = None  # The latest that could have no seat.
 
 
 def needs_the_host(request: Request) -> bool:
-    """Between its rounds. A suspect must be in batches of its own."""
-    is_suspect = request.kv[Role.TARGET].strikes > 0
-    return bool(request.sampling.extras) or len(request.stop_token_ids) > MOST_STOPS or is_suspect
+    """Whether the request needs host work between rounds, or was running when a worker crashed."""
+    is_suspect = request.kv[Role.TARGET].crash_count > 0
+    return (
+        bool(request.sampling.logit_options)
+        or len(request.stop_token_ids) > MOST_STOPS
+        or is_suspect
+    )
 
 
 class Seating:
@@ -114,7 +118,7 @@ class Seating:
         valid = {role: request.kv[role].valid for role in lanes}
         rings = {role: lane.limits.ring_pages * PAGE_TOKENS for role, lane in lanes.items()}
         seat.awaited = self._admission.awaited_tokens(request)
-        seat.tend_at = 0
+        seat.next_page_check_length = 0
         draft = lanes.get(Role.DRAFT, run.target).limits
         unread = max(len(request.tokens) - min(valid.values()), draft.catch_up)
         join = Join(
@@ -136,8 +140,8 @@ class Seating:
         run.staying = run.staying + 1
         request.batches = request.batches + 1
         if drafts:
-            run.scouting = max(run.scouting, request.guess.scouting)
-            request.guess.scouting = 0
+            run.probe_rounds = max(run.probe_rounds, request.draft_state.probe_rounds)
+            request.draft_state.probe_rounds = 0
         return True
 
     def grant(self, seat: Seat, most: Mapping[Role, int]) -> bool:
@@ -162,7 +166,7 @@ class Seating:
             seat.ceiling, reach if reach == request.max_length else reach - width + 1
         )
         margin = 0 if reach == request.max_length else _MARGIN_ROUNDS * width + _MARGIN_TOKENS
-        seat.grant_at = seat.tend_at = seat.ceiling - margin
+        seat.grant_at = seat.next_page_check_length = seat.ceiling - margin
         run.grants.append(Grant(seat.number, pages, seat.ceiling))
         self.changed[run] = None
         return True
@@ -174,7 +178,7 @@ class Seating:
             self._admission.publish(request, role, request.kv[role].valid)
         if request.kv[Role.TARGET].valid >= seat.awaited:
             seat.awaited = 0
-            self._admission.leading.discard(request.id)
+            self._admission.prefilling_leaders.discard(request.id)
 
     def vacate(self, request: Request, *, goes_on: bool = True) -> None:
         """Its rounds count until the worker says that it has left."""
@@ -212,8 +216,8 @@ class Seating:
         copies = {lane: seat.request.kv[role].copies[lane] for role, lane in seat.lanes.items()}
         wanted = {lane: pages_for(lengths.get(lane.role, 0)) for lane in copies}
         for lane, copy in copies.items():
-            leading, others = lane.ledger.missing(copy, wanted[lane])
-            if leading > lane.ledger.lead_room or others > lane.ledger.room:
+            state_pages, ordinary_pages = lane.page_pool.missing(copy, wanted[lane])
+            if state_pages > lane.page_pool.state_room or ordinary_pages > lane.page_pool.room:
                 return False
         if not self._admission.reserve(seat.request, lengths):
             return False
@@ -223,4 +227,4 @@ class Seating:
 
     def _unpin(self, seat: Seat) -> None:
         for role, lane in seat.lanes.items():
-            lane.ledger.unpin([seat.request.kv[role].copies[lane]])
+            lane.page_pool.unpin([seat.request.kv[role].copies[lane]])

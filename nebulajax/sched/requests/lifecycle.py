@@ -11,13 +11,13 @@ from msgspec.structs import replace
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
 from nebulajax.protocol import messages
 from nebulajax.protocol.messages import STAGES, Job, Role, Scored
-from nebulajax.sched import recurrent
-from nebulajax.sched.admission import Admission
 from nebulajax.sched.interface import Counters, Emit, Submit
 from nebulajax.sched.phase import Phase
-from nebulajax.sched.seating import Seating
-from nebulajax.sched.speculation import Speculation
-from nebulajax.sched.state import SUSPECT_STRIKES, Batch, Receipt, Request, enter_all
+from nebulajax.sched.requests import recurrent
+from nebulajax.sched.requests.admission import Admission
+from nebulajax.sched.requests.seating import Seating
+from nebulajax.sched.speculation.depth import Speculation
+from nebulajax.sched.state import SUSPECT_CRASHES, Batch, Receipt, Request, enter_all
 
 _NOT_FINITE_ERROR = "The model's logits are not finite; check its weights, or try dtype=float32."
 
@@ -117,16 +117,16 @@ class Requests:
 
     def _open_next_rounds(self, requests: list[Request], batch: Batch, now: int) -> None:
         """Most have pages for another round like their last, and open it together."""
-        depth = self._speculation.cap
+        depth = self._speculation.depth_cap
         steady = []
         ahead = max(depth, self._speculation.lookup_depth)
         role = Role.DRAFT if depth else Role.TARGET
-        is_usual = not (self._speculation.wants_scout or batch.lane.limits.seats)
+        is_usual = not (self._speculation.wants_probe or batch.lane.limits.seats)
         context = self.draft_context if depth else batch.lane.limits.context
         for request in requests:
             request.verifying = batch
-            guess = request.guess
-            length = len(request.tokens) + len(guess.proposals) + 1
+            draft_state = request.draft_state
+            length = len(request.tokens) + len(draft_state.proposals) + 1
             reach = length + ahead
             has_room = reach <= request.reserved and reach < request.max_length and reach < context
             has_kept_up = not depth or length - request.kv[role].valid <= self._fleet.catch_up
@@ -135,7 +135,7 @@ class Requests:
                 and has_room
                 and has_kept_up
                 and request.depth == depth
-                and not guess.scouting
+                and not draft_state.probe_rounds
             ):
                 request.reach = reach
                 steady.append(request)
@@ -152,9 +152,9 @@ class Requests:
                 admission.publish(request, role, min(row.reach, request.kv[role].valid))
         served = [row.request for row in batch.decoding if not row.request.is_masked]
         for request in served:
-            request.kv[role].strikes = 0
-        if admission.leading:
-            admission.leading.difference_update([request.id for request in served])
+            request.kv[role].crash_count = 0
+        if admission.prefilling_leaders:
+            admission.prefilling_leaders.difference_update([request.id for request in served])
         for row in batch.rows:
             request = row.request
             request.batches -= 1
@@ -194,7 +194,7 @@ class Requests:
             return self._preempt(request)
         request.enter(request.starts_in if target.valid == length - 1 else Phase.PREFILLING)
         del request.prompt_scored[target.valid :]
-        request.guess.end_round()
+        request.draft_state.end_round()
         request.verifying = None
         request.reserved = 0
         request.resumed_ns = now
@@ -216,7 +216,7 @@ class Requests:
         # How long the request can be once the target's current job ends.
         length = len(request.tokens)
         if request.verifying or is_prefilling:
-            length += len(request.guess.proposals) + 1
+            length += len(request.draft_state.proposals) + 1
         depth = self.depth_for(request)
         request.awaits_seat = False
         draft = request.kv[Role.DRAFT]
@@ -275,7 +275,7 @@ class Requests:
 
     def _draft_room(self, request: Request) -> int:
         """0 for the last token, beyond the draft's context, and if it seems to kill drafts."""
-        if request.kv[Role.DRAFT].strikes >= SUSPECT_STRIKES:
+        if request.kv[Role.DRAFT].crash_count >= SUSPECT_CRASHES:
             return 0
         return max(min(request.max_length - 1, self.draft_context + 1) - len(request.tokens), 0)
 
@@ -335,8 +335,8 @@ class Requests:
             receipt=request.receipt,
         )
         for role, kv in request.kv.items():
-            heir.kv[role].strikes = kv.strikes
-        self._admission.enqueue(heir, is_heir=True)
+            heir.kv[role].crash_count = kv.crash_count
+        self._admission.enqueue(heir, was_preempted=True)
 
     def _close(self, request: Request) -> None:
         self._mask(request, Phase.CLOSED)

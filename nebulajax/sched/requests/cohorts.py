@@ -31,9 +31,12 @@ class _Group:
         return not self.members or (fits and len(self.members) < limits[0].batch_rows)
 
     def _fits(self, pages: int, limits: Limits) -> bool:
-        sizes = [*self.members.values(), pages] if limits.lead_pages else []
-        leading = sum([min(each, limits.lead_pages) for each in sizes])
-        return leading <= limits.lead_capacity and self.pages + pages - leading <= limits.pages
+        sizes = [*self.members.values(), pages] if limits.state_pages else []
+        state_pages = sum([min(each, limits.state_pages) for each in sizes])
+        return (
+            state_pages <= limits.state_capacity
+            and self.pages + pages - state_pages <= limits.pages
+        )
 
 
 class Cohorts:

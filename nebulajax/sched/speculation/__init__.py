@@ -1,0 +1,1 @@
+"""How far to speculate, from how often proposals are accepted and what they cost."""
