@@ -77,7 +77,8 @@ def _take_keys(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
         given = [] if found[2] is None else [found[2]]
         while rest and not _is_a_flag(rest[0], is_first=not given):
             given.append(rest.pop(0))
-        if lacks_model and given[1:] and (found[2] or _is_the_model(given[-1], arguments)):
+        may_end_in_model = lacks_model and len(given) > 1 and not given[-1].startswith("-")
+        if may_end_in_model and (found[2] or _is_the_model(given[-1], arguments)):
             others.append(given.pop())
         keys.setdefault(f"{found[1]}_key", []).extend(given or [""])
     return others, [f"--{name}=" + "\n".join(given) for name, given in keys.items()]

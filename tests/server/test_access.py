@@ -1,6 +1,7 @@
 """Who may call a server, and as whom."""
 
 import contextlib
+import functools
 import ipaddress
 import socket
 
@@ -73,6 +74,8 @@ def test_each_key_is_a_tenant_with_a_cache_of_its_own(qwen):
 
         def cached_tokens(key):
             reply = http.post("/v1/completions", json=ASKED, headers={"x-api-key": key}).json()
+            stats = functools.partial(http.get, "/stats", headers={"x-api-key": key})
+            engines.eventually(lambda: not stats().json()["host_pages_in_use"])  # All is cached.
             return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
         keys = ["first-key", "first-key", "second-key", "second-key"]

@@ -346,5 +346,8 @@ def test_any_text_at_any_cut_gives_the_same_valid_calls_and_no_markup(
     assert split([*cut, ""], markup, **options) == result
     for _, arguments in calls[:-1] if is_cut_off else calls:
         assert isinstance(strict_json(arguments), dict)
+    # Two pieces of plain text may spell a tag once the one between them is gone.
+    any_tag = "|".join(map(re.escape, markup.tags))
+    hypothesis.assume(not re.search(any_tag, re.sub(any_tag, "", text)))
     content = re.sub("`[^`]+`", "", content)
     assert not [tag for tag in (*markup.end_tags, *markup.CONTROL_TAGS) if tag in content]
