@@ -15,6 +15,7 @@ from absl import flags
 from launch import common, prompt_flags, scenario_flags
 from nebulajax import ConfigError, SamplingParams
 from nebulajax.engine.llm import InternalLLM
+from nebulajax.engine.settling import settle_config
 from nebulajax.sim.figures import summarize, window_of
 from nebulajax.text.progress import progress
 from nebulajax.tools.bench import prompts as prompt_sources
@@ -61,6 +62,8 @@ def _open_subjects(workload: dict[str, Any], stack: contextlib.ExitStack) -> dic
         if _EMULATE.value:
             scenario = scenario_flags.make_scenario(chosen, transfers="profiled", **workload)
             llm = EmulatedLLM(scenario, chosen.get("ray_address"))
+        elif _COMPARE.value:  # Nothing is chosen, so the variants differ only as their names say.
+            llm = InternalLLM.from_config(*settle_config(chosen.pop("config", None), chosen))
         else:
             llm = InternalLLM(**chosen)
         subjects[name] = EngineSubject(stack.enter_context(llm))

@@ -42,9 +42,8 @@ class RequestOutput:
     outputs: list[CompletionOutput]  # One for each of `SamplingParams.n`.
     num_cached_tokens: int = 0  # Of the prompt, which the prefix cache supplied.
     prompt_logprobs: list[Logprobs | None] | None = None  # The first token has none.
-    request_id: str = dataclasses.field(
-        default="", compare=False
-    )  # Counts an LLM's prompts from 0.
+    # Counts an LLM's prompts from 0.
+    request_id: str = dataclasses.field(default="", compare=False)
     finished: bool = True
 
 

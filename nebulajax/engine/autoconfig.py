@@ -1,8 +1,9 @@
 """Chooses the options that were left open for a model: its draft, its devices and its batch size.
 
-The library and every command start here, so they all choose alike.
+The library and every command that serves start here, so they all choose alike.
 """
 
+import dataclasses
 import logging
 import os
 from collections.abc import Iterator, Mapping
@@ -54,22 +55,41 @@ def choose_options(given: Options, machine: Machine) -> Options:
         return given
 
     target = _open_target(given, machine)
-    chosen: Options = {}
-    why_no_draft = ""
-    for chosen in _deployments(given, target, machine):
-        try:
-            _require_room(chosen | given, target, machine)
-            break
-        except ConfigError as error:
-            if "draft_model" in chosen:
-                why_no_draft = f"Passed over the draft {chosen['draft_model']}. {error}"
-
-    if why_no_draft and "draft_model" not in chosen:
-        _log.warning("%s", why_no_draft)
+    chosen = _first_that_fits(given, target, machine)
     flags = [f"--{name}={value}" for name, value in chosen.items() if name not in given]
     if flags:
         _log.warning("For %s, chose %s", _describe(machine), " ".join(flags))
     return chosen | given
+
+
+def _first_that_fits(given: Options, target: Model, machine: Machine) -> Options:
+    """The first deployment that leaves KV for a useful context, or else the one with the most."""
+    span = _devices_per_target(given, target, machine)
+    preferred = list(_deployments(given, target, machine, span))
+    context = given.get("max_model_len") or target.weights.spec.max_positions
+    is_context_open = bool(machine.devices) and "kv_tokens" not in given
+    useful_tokens = min(_USEFUL_CONTEXT, context) if is_context_open else 0
+
+    chosen = preferred[-1]
+    most_tokens = 0
+    why_no_draft = ""
+    for deployment in [*preferred, *_deployments_of_one_target(given, target, machine)]:
+        try:
+            kv_tokens = _kv_tokens(deployment | given, machine)
+        except ConfigError as error:
+            problem = str(error)
+        else:
+            if kv_tokens > most_tokens:
+                chosen = deployment
+                most_tokens = kv_tokens
+            if kv_tokens >= useful_tokens:
+                break
+            problem = f"It would leave KV for only {kv_tokens} tokens."
+        if "draft_model" in deployment:
+            why_no_draft = f"Passed over the draft {deployment['draft_model']}. {problem}"
+    if why_no_draft and "draft_model" not in chosen:
+        _log.warning("%s", why_no_draft)
+    return chosen
 
 
 def _is_speculation_open(given: Options) -> bool:
@@ -87,24 +107,36 @@ def _open_target(given: Options, machine: Machine) -> Model:
     return open_models(settle_quietly(None, options, machine))[Role.TARGET]
 
 
-def _deployments(given: Options, target: Model, machine: Machine) -> Iterator[Options]:
-    """The options of each deployment that is worth a try, the fastest first."""
-    span = _devices_per_target(given, target, machine)
+def _deployments(given: Options, target: Model, machine: Machine, span: int) -> Iterator[Options]:
+    """The options of each deployment on all the devices, the fastest first."""
     # A draft cannot share the cards of a target that spans several, and is not worth a copy of it.
     has_spare_card = "target_devices" not in given and len(machine.devices) % span > 0
     may_add_draft = _is_speculation_open(given) and (span == 1 or has_spare_card)
+    drafts = list(_known_drafts(given["model"], target)) if may_add_draft else []
 
     if not machine.devices:
-        for draft in _known_drafts(given["model"], target) if may_add_draft else ():
+        for draft in drafts:
             yield {"draft_model": draft, "draft_quantization": "int8", "lookup": True}
         yield {"lookup": True} if may_add_draft else {}
-    elif "draft_model" in given:
-        yield from _layouts(given, span, machine, has_draft=True)
-    else:
-        for draft in _known_drafts(given["model"], target) if may_add_draft else ():
-            for layout in _layouts(given, span, machine, has_draft=True):
-                yield {"draft_model": draft} | layout
-        yield from _layouts(given, span, machine, has_draft=False)
+        return
+    for draft in drafts:
+        for layout in _layouts(given, span, machine, has_draft=True):
+            yield {"draft_model": draft} | layout
+    has_draft = "draft_model" in given
+    yield from _layouts(given, span, machine, has_draft=has_draft)
+
+
+def _deployments_of_one_target(
+    given: Options, target: Model, machine: Machine
+) -> Iterator[Options]:
+    """For when some cards are busy or small, or a target with a named draft nearly fills one."""
+    if len(machine.devices) < 2 or not _PLACEMENT_OPTIONS.isdisjoint(given):
+        return
+    emptiest = max(machine.devices, key=lambda device: device.free_bytes)
+    one_card = dataclasses.replace(machine, devices=(emptiest,))
+    yield from _deployments(given, target, one_card, span=1)
+    if "draft_model" in given:
+        yield {"mode": "pooled"}  # With the draft on a card of its own.
 
 
 def _known_drafts(model: str, target: Model) -> Iterator[str]:
@@ -136,6 +168,9 @@ def _layouts(given: Options, span: int, machine: Machine, *, has_draft: bool) ->
         layout["kernels"] = "xla"
         layout["dtype"] = "float32"
 
+    if given.get("mode") == "auto":  # The simulator sizes the batches.
+        yield layout
+        return
     least_free_bytes = min(device.free_bytes for device in machine.devices)
     has_memory_to_spare = least_free_bytes > 60 * GIB or not has_draft
     # On a TPU, a large batch would shorten the context.
@@ -155,15 +190,12 @@ def _mode_for(given: Options, span: int, cards: int, *, has_draft: bool) -> str:
     return "pooled" if span > 1 or (wants_pools and cards > 1) else "colocated"
 
 
-def _require_room(options: Options, target: Model, machine: Machine) -> None:
-    """Raises `ConfigError` if the models do not fit, or leave too little for KV."""
+def _kv_tokens(options: Options, machine: Machine) -> int:
+    """The tokens of KV that a target would have. Raises `ConfigError` if the models do not fit."""
     config = settle_quietly(None, options, machine)
     placement = place_workers(config, machine)
     workers = Planner(config).plan_workers(HostState(machine=machine), placement)
-    kv_tokens = workers[-1].lanes[Role.TARGET].limits.pages * PAGE_TOKENS
-    context = config.max_model_len or target.weights.spec.max_positions
-    if machine.devices and not config.kv_tokens and kv_tokens < min(_USEFUL_CONTEXT, context):
-        raise ConfigError(f"It would leave KV for only {kv_tokens} tokens.")
+    return workers[-1].lanes[Role.TARGET].limits.pages * PAGE_TOKENS
 
 
 def _describe(machine: Machine) -> str:

@@ -61,11 +61,13 @@ def settle_quietly(
     source: str | None, overrides: Mapping[str, Any], machine: Machine | None = None
 ) -> Config:
     """Without the log lines about what was chosen or unused, which the start will give."""
-    logging.disable(logging.WARNING)
+    logger = logging.getLogger("nebulajax")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
     try:
         return settle_config(source, overrides, machine)[0]
     finally:
-        logging.disable(logging.NOTSET)
+        logger.setLevel(level)
 
 
 def _cluster_options(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -22,10 +22,11 @@ class Tuning:
     chunk_bytes: int  # Of one restore.
     kv_pieces: int = 1  # Of a job's new KV, so that its padding need not cross a link.
     page_table_entries: int = 2**30  # The most that a job's table may have.
+    # Experts and quantized matrices take whole ones.
     packed_tile: tuple[int, int] = (
         1,
         1,
-    )  # Experts and quantized matrices take whole ones.
+    )
 
 
 # The CPU's kernels skip padding, so few buckets do. Its chunks stay in the cache between copies.

@@ -212,7 +212,7 @@ def cache_shapes(
     state_pages: tuple[int, int] = (0, 0),
     lag: int = 1,
 ) -> Layers:
-    """`state_pages` is how many one request has, and all. The spare page comes on top."""
+    """`state_pages` has their number for one request, and in all. The spare page comes on top."""
     (span, state_capacity) = state_pages
     layers = list[Any]()
     for layer in spec.layers:

@@ -95,5 +95,5 @@ def unpack(output: StepOutput, rows: Sequence[RowInput]) -> Chosen:
     if output.confidences is None:
         return Chosen(tokens, [])
     flat = iter(np.asarray(output.confidences).tolist())
-    draft_input = [list(itertools.islice(flat, row.samples)) for row in rows]
-    return Chosen(tokens, [each[: len(own)] for each, own in zip(draft_input, tokens, strict=True)])
+    confidences = [list(itertools.islice(flat, row.samples)) for row in rows]
+    return Chosen(tokens, [each[: len(own)] for each, own in zip(confidences, tokens, strict=True)])

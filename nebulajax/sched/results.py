@@ -57,9 +57,8 @@ class Results:
             chosen = report.tokens[index]
             request.verifying = None
             if chosen:
-                kept = common_prefix_length(
-                    draft_state.proposals, chosen[:-1]
-                )  # It may not have judged them all.
+                # It may not have judged them all.
+                kept = common_prefix_length(draft_state.proposals, chosen[:-1])
                 proposed.append(len(draft_state.proposals))
                 accepted.append(kept)
                 request.kv[target].valid = row.copy.valid = len(request.tokens) + kept

@@ -65,9 +65,8 @@ class ItemReply(ChatReply):
             (kind, said[kind], {}) for kind in ("reasoning", "content") if said.get(kind)
         ]
         pieces += [("call", e["function"]["arguments"], e) for e in said.get("tool_calls", ())]
-        pieces.sort(
-            key=lambda each: not each[2] or "id" in each[2]
-        )  # The open call's end is first.
+        # The open call's end is first.
+        pieces.sort(key=lambda each: not each[2] or "id" in each[2])
         for kind, text, call in pieces:
             if "id" in call or not self._items or self._items[-1].kind != kind:
                 yield from self._close(self._items[-1]) if self._items else ()

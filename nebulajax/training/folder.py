@@ -11,10 +11,11 @@ import msgspec
 
 from nebulajax.errors import ConfigError
 
+# An earlier release must not take a head's run for a draft's.
 FILE_VERSION, VERSION_WITH_HEAD = (
     1,
     2,
-)  # An earlier release must not take a head's run for a draft's.
+)
 HEAD_BLOCK = 7
 
 RUN = "distill.json"

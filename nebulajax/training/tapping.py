@@ -32,8 +32,9 @@ class Tapper:
         pages = pages_for(longest)
         self._kernels = select_kernels(CPU) if platform == "cpu" else Kernels(platform=platform)
         self._model = load_model(weights, self._kernels, dtype, lambda _: None)
-        lead = (int(weights.spec.is_recurrent),) * 2
-        self._cache = zeros_like(cache_shapes(weights.spec, self._kernels, dtype, pages, lead))
+        state_pages = (1, 1) if weights.spec.is_recurrent else (0, 0)
+        shapes = cache_shapes(weights.spec, self._kernels, dtype, pages, state_pages)
+        self._cache = zeros_like(shapes)
         self._layers = layers
         self._pages = 1 + np.arange(pages, dtype=np.int32)[None]
         self._step = jax.jit(self._read, donate_argnums=1)

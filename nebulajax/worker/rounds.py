@@ -2,7 +2,7 @@
 
 The device holds the seats and advances them. A round is launched before the last one is read, so
 what is known here lags, and a request that has left may be in two more.
-Chunks of prefill ride along in the rounds, and a request's first round is that of its last chunk.
+Chunks of prefill are piggybacked on rounds, and a request's first round is that of its last chunk.
 """
 
 import collections
@@ -215,7 +215,7 @@ class RoundControl:
             join = seat.join
             is_served = False
             for role, start in sorted(seat.launched.items(), reverse=True):  # The target first.
-                # Its first round may ride along, and needs room in a ring too.
+                # Its first round may run with its last chunk, and needs room in a ring too.
                 end = min(join.length - 1, seat.limits.get(role, 2**31) - FLUSH_TOKENS)
                 if lag := join.draft_lag * (role is Role.DRAFT):
                     end = min(end, seat.launched[Role.TARGET])

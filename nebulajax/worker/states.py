@@ -67,9 +67,8 @@ class States:
                 chunks.append(RowInput(row.start - len(left), left[:room]))
                 left, room = left[room:], max(room - len(left), 0)
                 if not room:
-                    jax.block_until_ready(
-                        self._prefill(layouts, chunks)
-                    )  # That bounds its results.
+                    # That bounds its results.
+                    jax.block_until_ready(self._prefill(layouts, chunks))
                     layouts = []
                     chunks = []
                     room = self._limits.prefill_tokens

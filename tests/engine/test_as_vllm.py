@@ -9,9 +9,11 @@ import pytest
 from nebulajax import ConfigError, RequestError, SamplingParams, TokensPrompt, vllm_names
 from nebulajax.config import Config
 from nebulajax.engine.autoconfig import choose_options, resolve_config
+from nebulajax.engine.settling import settle_config
 from nebulajax.hardware.cards import CARDS, GIB, Device
 from nebulajax.hardware.discovery import Machine
 from nebulajax.planning.models import open_models
+from nebulajax.planning.plan import make_plan
 from nebulajax.planning.target import open_for_requests
 from tests.support import hf
 from tests.support.engines import greedy, outputs, random_prompt, start, token_ids
@@ -130,6 +132,22 @@ def test_the_choice_for_cards(model, card, count, given, expected):
     machine = Machine(free_host_bytes=256 * GIB, devices=devices)
     chosen = choose_options({"model": model, "load_format": "dummy"} | given, machine)
     assert {name: chosen.get(name) for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("cards", "given", "expected"),
+    [
+        ([("h100", 2), ("h100", 79)], {}, {"target_workers": 1, "mode": "colocated"}),
+        ([("rtx4090", 19)] * 2, DRAFT, {"target_devices": None, "mode": "pooled"}),
+        ([("h100", 79)], {"mode": "auto"}, {"max_target_batch": None}),
+    ],
+)
+def test_the_choice_where_the_usual_one_would_not_do(cards, given, expected):
+    devices = tuple(Device(CARDS[card], free_gib * GIB) for card, free_gib in cards)
+    machine = Machine(free_host_bytes=256 * GIB, devices=devices)
+    chosen = choose_options({"model": "Qwen/Qwen3-8B", "load_format": "dummy"} | given, machine)
+    assert {name: chosen.get(name) for name in expected} == expected
+    assert make_plan(*settle_config(None, chosen, machine)).context > 0
 
 
 def test_vllms_other_ways_to_call(plain):

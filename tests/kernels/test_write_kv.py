@@ -22,7 +22,7 @@ def written(kernels, spec, joined, stored):
         return kernels.write_kv(spec, given, cache, SLOTS)
 
     traced = jax.jit(write_kv).trace(joined, cache := np.ones((3, 2, 2, 16, 64), stored))
-    assert ("NebulaRemember" in str(traced.jaxpr)) == (type(kernels) is not Kernels)
+    assert ("NebulaWriteKv" in str(traced.jaxpr)) == (type(kernels) is not Kernels)
     return traced.lower().compile()(joined, cache)
 
 

@@ -168,10 +168,10 @@ using IntsR1 = ffi::BufferR1<ffi::S32>;
 
 // The first operand is the cache, and the same buffer as the first result. `norms` has a row for
 // each of a query, a key and a value, and `normed` a bit for each that is used.
-ffi::Error RememberHandler(ffi::AnyBuffer, FloatsR2 joined, FloatsR2 cos, FloatsR2 sin,
-                           FloatsR2 norms, IntsR1 slots, ffi::Result<ffi::AnyBuffer> cache,
-                           ffi::ResultBufferR3<ffi::F32> queries, int64_t instruction_set,
-                           int64_t normed, int64_t query_stride, float epsilon) {
+ffi::Error WriteKvHandler(ffi::AnyBuffer, FloatsR2 joined, FloatsR2 cos, FloatsR2 sin,
+                          FloatsR2 norms, IntsR1 slots, ffi::Result<ffi::AnyBuffer> cache,
+                          ffi::ResultBufferR3<ffi::F32> queries, int64_t instruction_set,
+                          int64_t normed, int64_t query_stride, float epsilon) {
   const InstructionSet& set = sets.at(instruction_set);
   const auto shape = cache->dimensions();
   const int64_t tokens = slots.dimensions()[0], width = joined.dimensions()[1];
@@ -343,7 +343,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaBest, BestHandler,
                                   .Ret<IntsR1>().Ret<FloatsR1>().Ret<FloatsR1>()
                                   .Attr<int64_t>("instruction_set"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaRemember, RememberHandler,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaWriteKv, WriteKvHandler,
                               ffi::Ffi::Bind()
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<FloatsR2>().Arg<FloatsR2>().Arg<FloatsR2>().Arg<FloatsR2>()

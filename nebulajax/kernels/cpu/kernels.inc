@@ -57,7 +57,7 @@ inline Attender ChooseAttender(Format cache) {
 
 inline InstructionSet With(const char* name, int dots) {
   return {name, dots, kLanes, kPanel, ChooseMultiplier, ChooseAttender, Normalize, Gate, Recur,
-          FindBest, {Remember<float>, Remember<Float16>}};
+          FindBest, {WriteKv<float>, WriteKv<Float16>}};
 }
 
 #undef TARGET

@@ -28,7 +28,7 @@ def instruction_sets() -> list[InstructionSet]:
     """Those that this processor runs, fastest first."""
     if not (path := find_library()):
         return []
-    if not hasattr(library := ctypes.CDLL(str(path)), "NebulaRemember"):  # The newest.
+    if not hasattr(library := ctypes.CDLL(str(path)), "NebulaWriteKv"):  # The newest.
         raise ConfigError(f"{path} was built from older source; install nebulajax again.")
     nth = library.NebulaInstructionSet
     nth.restype = ctypes.POINTER(InstructionSet)

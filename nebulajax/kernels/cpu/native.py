@@ -37,7 +37,7 @@ def load(path: Path) -> ctypes.CDLL:
     """Loads the library, and gives it a thread for each core that this process may use."""
     library = ctypes.CDLL(str(path))
     library.NebulaStartThreads(usable_threads())
-    for kind in ("Matmul", "Norm", "Remember", "Attention", "Recur", "Best", "Gather"):
+    for kind in ("Matmul", "Norm", "WriteKv", "Attention", "Recur", "Best", "Gather"):
         name = f"Nebula{kind}"
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     return library
@@ -193,7 +193,7 @@ class CpuKernels(Kernels):
             return super().write_kv(spec, given, cache, slots)
         norms = given.query_norm, given.key_norm, jnp.ones(size) if "v" in spec.normed else None
         out = jax.ShapeDtypeStruct((tokens, spec.heads, size), jnp.float32)
-        call = jax.ffi.ffi_call("NebulaRemember", (cache, out), input_output_aliases={0: 0})
+        call = jax.ffi.ffi_call("NebulaWriteKv", (cache, out), input_output_aliases={0: 0})
         cache, queries = call(
             *(cache, given.joined, cos, sin),
             jnp.stack([jnp.ones(size) if each is None else each for each in norms]),

@@ -28,7 +28,7 @@ INLINE void PrepareHead(const Projections& problem, int64_t token, int part, con
 }
 
 template <typename Element>
-TARGET void Remember(const Projections& problem, int64_t token) {
+TARGET void WriteKv(const Projections& problem, int64_t token) {
   const int64_t size = problem.head_dim, slot = problem.slots[token];
   const float* x = problem.joined + token * problem.width;
   for (int64_t head = 0; head < problem.heads; ++head, x += problem.query_stride) {

@@ -43,9 +43,8 @@ class _Client(_Share):
     waiting: collections.OrderedDict[_Call, None] = dataclasses.field(
         default_factory=collections.OrderedDict
     )
-    calls_with_several: dict[_Call, None] = dataclasses.field(
-        default_factory=dict
-    )  # Have 2 or more active.
+    # Have 2 or more active.
+    calls_with_several: dict[_Call, None] = dataclasses.field(default_factory=dict)
 
 
 _ShareT = TypeVar("_ShareT", bound=_Share)

@@ -52,7 +52,7 @@ def run_selftest(
         }
 
     parts = on_devices("kernels")
-    parts["end to end"] = functools.partial(_end_to_end, config, requests)
+    parts["end to end"] = functools.partial(_end_to_end, config, machine, requests)
     parts["exactness"] = functools.partial(exactness.in_float32, config)
     parts["16 bits"] = functools.partial(exactness.in_16_bits, config)
     parts |= on_devices("attention", "jobs")
@@ -100,13 +100,13 @@ def _in_worker(worker: WorkerPlan, model: int, part: str) -> Facts:
     return json.loads(measure_in_worker("selftest.on_device", worker, model, part).splitlines()[-1])
 
 
-def _end_to_end(config: Config, requests: int) -> Facts:
+def _end_to_end(config: Config, machine: Machine, requests: int) -> Facts:
     """The paper's workload: prompts of 20 tokens, all at once, with 128 new tokens each.
 
     Before it come the same for a few requests.
     """
     params = SamplingParams(max_tokens=128, temperature=0, ignore_eos=True)
-    with InternalLLM(**msgspec.structs.asdict(config)) as llm:
+    with InternalLLM.from_config(config, machine) as llm:
         subject = EngineSubject(llm)
 
         def figures(count: int) -> Facts:
