@@ -345,7 +345,7 @@ def test_the_server_ends_with_the_cause_when_its_engine_stops(qwen, monkeypatch)
         InternalLLM(qwen, **engines.SMALL) as llm,
         contextlib.closing(bind("127.0.0.1", 0)) as listener,
     ):
-        monkeypatch.setattr(llm.engine, "_expire", lambda: 1 / 0)
+        monkeypatch.setattr(llm.engine, "_check_timeouts", lambda: 1 / 0)
         with pytest.raises(EngineError, match="internal error: ZeroDivisionError"):
             Server(llm, ["model"]).run([listener])
 
