@@ -16,7 +16,7 @@ from nebulajax.hardware.cards import GIB
 from nebulajax.hardware.discovery import Machine, inspect_machine
 from nebulajax.kv.pages import PAGE_TOKENS
 from nebulajax.models.drafters import mtp
-from nebulajax.planning.choice import span_of, usual_draft
+from nebulajax.planning.choice import PLACEMENT_OPTIONS, span_of, usual_draft
 from nebulajax.planning.models import Model, open_models
 from nebulajax.planning.placement import place_workers
 from nebulajax.planning.plan import HostState, Planner
@@ -27,7 +27,6 @@ _log = logging.getLogger(__name__)
 Options = dict[str, Any]
 
 _SPECULATION_OPTIONS = {"draft_model", "draft_workers", "lookup"}
-_PLACEMENT_OPTIONS = {"mode", "draft_workers", "target_workers", "target_devices", "worker_devices"}
 # Whoever sets one of these wants pools, since no other mode reads it.
 _POOL_OPTIONS = {"max_draft_batch", "policy", "draft_interval_ms", "target_interval_ms", "slack_ms"}
 _USEFUL_CONTEXT = 8192  # Speculation and large batches give way to so many tokens of KV.
@@ -66,6 +65,10 @@ def _first_that_fits(given: Options, target: Model, machine: Machine) -> Options
     """The first deployment that leaves KV for a useful context, or else the one with the most."""
     span = _devices_per_target(given, target, machine)
     preferred = list(_deployments(given, target, machine, span))
+    deployments = [*preferred, *_deployments_of_one_target(given, target, machine)]
+    if len(deployments) == 1:  # The engine's start plans it anyway.
+        return deployments[0]
+
     context = given.get("max_model_len") or target.weights.spec.max_positions
     is_context_open = bool(machine.devices) and "kv_tokens" not in given
     useful_tokens = min(_USEFUL_CONTEXT, context) if is_context_open else 0
@@ -73,7 +76,7 @@ def _first_that_fits(given: Options, target: Model, machine: Machine) -> Options
     chosen = preferred[-1]
     most_tokens = 0
     why_no_draft = ""
-    for deployment in [*preferred, *_deployments_of_one_target(given, target, machine)]:
+    for deployment in deployments:
         try:
             kv_tokens = _kv_tokens(deployment | given, machine)
         except ConfigError as error:
@@ -100,7 +103,7 @@ def _is_speculation_open(given: Options) -> bool:
 
 def _open_target(given: Options, machine: Machine) -> Model:
     """Reads the target's config and the sizes of its weights, without any draft."""
-    left_out = _SPECULATION_OPTIONS | _PLACEMENT_OPTIONS
+    left_out = _SPECULATION_OPTIONS | PLACEMENT_OPTIONS
     options = {name: value for name, value in given.items() if name not in left_out}
     options["mode"] = "plain"
     options["target_devices"] = given.get("target_devices", 1)
@@ -130,7 +133,7 @@ def _deployments_of_one_target(
     given: Options, target: Model, machine: Machine
 ) -> Iterator[Options]:
     """For when some cards are busy or small, or a target with a named draft nearly fills one."""
-    if len(machine.devices) < 2 or not _PLACEMENT_OPTIONS.isdisjoint(given):
+    if len(machine.devices) < 2 or not PLACEMENT_OPTIONS.isdisjoint(given):
         return
     emptiest = max(machine.devices, key=lambda device: device.free_bytes)
     one_card = dataclasses.replace(machine, devices=(emptiest,))
@@ -160,7 +163,7 @@ def _layouts(given: Options, span: int, machine: Machine, *, has_draft: bool) ->
     """Copies of the model on all the cards, each on `span` of them, from the largest batch down."""
     mode = _mode_for(given, span, len(machine.devices), has_draft=has_draft)
     layout: Options = {"mode": mode}
-    if not any(given.get(name) for name in _PLACEMENT_OPTIONS):
+    if not any(given.get(name) for name in PLACEMENT_OPTIONS):
         draft_cards = 1 if has_draft and mode == "pooled" else 0
         layout["target_devices"] = span
         layout["target_workers"] = max((len(machine.devices) - draft_cards) // span, 1)

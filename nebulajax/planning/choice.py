@@ -13,6 +13,9 @@ from nebulajax.hardware.discovery import Machine
 
 _log = logging.getLogger(__name__)
 
+# Those that say where the models go.
+PLACEMENT_OPTIONS = {"mode", "draft_workers", "target_workers", "target_devices", "worker_devices"}
+
 # Small models with the same tokenizer, for targets that are several times their size.
 _DRAFTS = {
     r"smollm2-1\.7b": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -35,9 +38,8 @@ def span_of(weight_bytes: int, card_bytes: int) -> int:
 
 def must_share_a_device(options: Mapping[str, Any], machine: Machine) -> bool:
     """Two models for one accelerator, and nothing said about where they go."""
-    placing = {"mode", "draft_workers", "target_workers", "target_devices", "worker_devices"}
     is_lone = len(machine.devices) == 1 and options["platform"] != "cpu"
-    return is_lone and bool(options.get("draft_model")) and not placing & options.keys()
+    return is_lone and bool(options.get("draft_model")) and PLACEMENT_OPTIONS.isdisjoint(options)
 
 
 def apply_mode(config: Config, given: Mapping[str, Any]) -> Config:

@@ -35,7 +35,10 @@ class FittedChat(NamedTuple):
 
 
 def fit_messages(template: ChatTemplate, messages: Messages, variables: Variables) -> FittedChat:
-    """If nothing fits, the template drops parts by design or refuses, and it has its way."""
+    """Renders the least rewritten form of `messages` that the template shows whole.
+
+    If there is none, the template drops parts by design or refuses, and it has its way.
+    """
     attempts = _Attempts(template, messages, variables)
     # Some templates take time by the square of the length, so the search begins on a shorter one.
     if len(shorter := without_repeats(messages)) < len(messages):
@@ -102,7 +105,7 @@ class _Attempts:
 
 
 def _shows_every_part(template: ChatTemplate, messages: Messages, variables: Variables) -> bool:
-    """The turns must keep their order too. Only a system prompt may move."""
+    """Whether all parts reach the prompt, in their order. Only a system prompt may move."""
     marks = Marks()
     marked = [_marked(message, template, marks) for message in messages]
     if variables.get("tools") and template.shows_tools:
@@ -119,24 +122,22 @@ def _shows_every_part(template: ChatTemplate, messages: Messages, variables: Var
 
 
 def _marked(message: ChatMessage, template: ChatTemplate, marks: Marks) -> ChatMessage:
-    """Its text ends with a mark, unless it is blank."""
-    return message.replace(
-        content=_marked_text(message, template, marks)
-        if message.content.strip()
-        else message.content,
-        reasoning=marks.new()
-        if message.is_open and message.reasoning.strip()
-        else message.reasoning,
-        calls=tuple(_marked_call(call, marks) for call in message.calls),
-    )
+    """Puts marks in place of a message's parts. Its text ends with one, unless it is blank."""
+    content = message.content
+    if content.strip():
+        content = _marked_text(message, template, marks)
+    reasoning = message.reasoning
+    if message.is_open and reasoning.strip():
+        reasoning = marks.new()
+    calls = tuple(_marked_call(call, marks) for call in message.calls)
+    return message.replace(content=content, reasoning=reasoning, calls=calls)
 
 
 def _marked_text(message: ChatMessage, template: ChatTemplate, marks: Marks) -> str:
     """Templates cut the assistant's text at the tags of reasoning, so each piece gets a mark."""
     markup = template.markup
-    if message.role != "assistant" or not any(
-        tag in message.content for tag in markup.reasoning_tags
-    ):
+    has_a_tag = any(tag in message.content for tag in markup.reasoning_tags)
+    if message.role != "assistant" or not has_a_tag:
         return marks.new()
     thought, answer = split_inline_reasoning(message, template)
     if thought and message.is_open:

@@ -12,6 +12,7 @@ from nebulajax.text.tool_calls import split_call
 
 Turn = Mapping[str, Any]
 
+MISTRAL_ID_LENGTH = 9  # Its templates refuse a call whose id is shorter or longer.
 ROLES = ("system", "user", "assistant", "tool")
 # An agent's tool may return one unasked, and a refusal would end its whole conversation.
 UNSEEN = "[An image or a file, which this model cannot read.]"

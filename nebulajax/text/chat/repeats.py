@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from nebulajax.text.chat.messages import ChatMessage
+from nebulajax.text.chat.messages import MISTRAL_ID_LENGTH, ChatMessage
 
 Step = list[ChatMessage]  # A message, with any results after it.
 
@@ -40,7 +40,11 @@ def _steps_of(messages: list[ChatMessage]) -> list[Step]:
 def _shape_of(step: Step) -> Hashable:
     """What usually decides whether a template takes it."""
     message, *results = step
-    texts = (bool(message.content), bool(message.reasoning), "<" in message.content)
-    calls = frozenset((type(call.arguments), len(str(call.id)) == 9) for call in message.calls)
-    counts = (min(len(message.calls), 2), len(results) - len(message.calls))
-    return message.role, message.is_open, texts, calls, counts
+    may_have_a_tag = "<" in message.content
+    texts = (bool(message.content), bool(message.reasoning), may_have_a_tag)
+    calls = frozenset(
+        (type(call.arguments), len(str(call.id)) == MISTRAL_ID_LENGTH) for call in message.calls
+    )
+    none_one_or_several_calls = min(len(message.calls), 2)
+    surplus_results = len(results) - len(message.calls)
+    return message.role, message.is_open, texts, calls, none_one_or_several_calls, surplus_results

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from nebulajax.text.chat.messages import Call, ChatMessage, paragraphs
+from nebulajax.text.chat.messages import MISTRAL_ID_LENGTH, Call, ChatMessage, paragraphs
 from nebulajax.text.chat.template import ChatTemplate
 
 Messages = list[ChatMessage]
@@ -73,9 +73,9 @@ def short_call_ids(messages: Messages, setting: Setting) -> Messages:
     """Mistral's are nine letters or digits. A result follows its call's."""
 
     def shortened(call_id: object) -> str:
-        if isinstance(call_id, str) and len(call_id) == 9 and call_id.isalnum():
+        if isinstance(call_id, str) and len(call_id) == MISTRAL_ID_LENGTH and call_id.isalnum():
             return call_id
-        return hashlib.sha256(repr(call_id).encode()).hexdigest()[:9]
+        return hashlib.sha256(repr(call_id).encode()).hexdigest()[:MISTRAL_ID_LENGTH]
 
     renamed: Messages = []
     for message in messages:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from nebulajax.text.chat.marks import Marks
-from nebulajax.text.chat.messages import REASONING_FIELDS, Call, ChatMessage
+from nebulajax.text.chat.messages import MISTRAL_ID_LENGTH, REASONING_FIELDS, Call, ChatMessage
 from nebulajax.text.markups import markup_of
 
 Variables = Mapping[str, Any]
@@ -67,8 +67,9 @@ class ChatTemplate:
         """Where it reads a message's reasoning. With no such place, it goes back into the text."""
         thought = Marks().new()
         answer = ChatMessage("assistant", "Yes", thought)
-        call = ChatMessage("assistant", "", thought, (Call("look", {}, "a" * 9),))
-        result = ChatMessage("tool", "Done", call_id="a" * 9)
+        call_id = "a" * MISTRAL_ID_LENGTH
+        call = ChatMessage("assistant", "", thought, (Call("look", {}, call_id),))
+        result = ChatMessage("tool", "Done", call_id=call_id)
         forms: tuple[ReasoningForm, ...] = ("fields", "blocks")
         for form in forms:
             for messages in ([*QUESTION, answer], [*QUESTION, call, result]):
