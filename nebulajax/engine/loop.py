@@ -187,9 +187,7 @@ class Engine:
 
     def _step_scheduler(self, events: list[Event]) -> None:
         """Steps it, and again for the requests that a stop string then ends."""
-        is_tracing = self.jobs is not None
-        self._scheduler.records_batches = is_tracing
-        self._scheduler.runs.records_all = is_tracing
+        self._scheduler.records_jobs = self.jobs is not None
         while True:
             emits = self._carry_out(self._scheduler.step(time.monotonic_ns(), events))
             self._channels.flush()  # Before any token is delivered: the workers are waiting.

@@ -7,10 +7,12 @@ from collections.abc import Iterator, Sequence
 
 from nebulajax.engine.prompts import CheckedPrompt
 from nebulajax.engine.samples import Deliver, PromptScores, Sample
+from nebulajax.errors import RequestError
 from nebulajax.kv.pages import PAGE_TOKENS
 from nebulajax.models.loading.checkpoint import Checkpoint
 from nebulajax.planning.plan import Plan
 from nebulajax.protocol.messages import LogitOptions, Sampling
+from nebulajax.protocol.steps import MOST_STOP_TOKENS
 from nebulajax.sched.interface import Origin, Submit
 from nebulajax.text.detokenizer import Detokenizer
 
@@ -85,7 +87,14 @@ def _stop_token_ids(prompt: CheckedPrompt, model: Checkpoint) -> frozenset[int]:
     # Nothing may follow the end of a grammar.
     if prompt.params.ignore_eos and not prompt.grammar.whole:
         return requested
-    return model.eos_token_ids | requested
+    stop_token_ids = model.eos_token_ids | requested
+    if len(stop_token_ids) > MOST_STOP_TOKENS:
+        raise RequestError(
+            f"With the model's own, there are {len(stop_token_ids)} stop tokens, and a request can "
+            f"have {MOST_STOP_TOKENS}; name fewer, or override the model's eos_token_id.",
+            "stop_token_ids",
+        )
+    return stop_token_ids
 
 
 def _setting(prompt: CheckedPrompt, model: Checkpoint, name: str, default: float) -> float:
@@ -135,7 +144,6 @@ def _logit_options(
         repetition_penalty=_setting(prompt, model, "repetition_penalty", 1),
         logit_bias={int(token): float(bias) for token, bias in (params.logit_bias or {}).items()},
         min_tokens=int(params.min_tokens) if delays_stop else 0,
-        stop_token_ids=sorted(stop_token_ids) if delays_stop else [],
         grammar=prompt.grammar.whole,
         answer_grammar=prompt.grammar.answer_only,
         bad_words=list(prompt.bad_words),

@@ -20,7 +20,7 @@ from nebulajax.config import Config
 from nebulajax.engine.channels import Channels, Received
 from nebulajax.engine.launcher import Launched, Launcher
 from nebulajax.errors import ConfigError, EngineError
-from nebulajax.protocol import messages, seats, traffic
+from nebulajax.protocol import messages, steps, traffic
 from nebulajax.protocol.messages import Role
 from nebulajax.sched.interface import Drain, Event, HostLost, Joined, Lost, Move, Moved
 from nebulajax.text.progress import progress
@@ -184,7 +184,7 @@ class Supervisor:
         worker.silent_s = 0
         if isinstance(message, traffic.Report):
             self._events.append(message)
-            if isinstance(message, messages.Finished | seats.Ran):
+            if isinstance(message, steps.Ran):
                 worker.compiles_after_warmup = message.compiles_after_warmup
         elif isinstance(message, messages.Alive):
             limit_s = self._config.job_timeout_s

@@ -17,10 +17,13 @@ class Tuning:
     smallest_tokens: int
     smallest_mixed_tokens: int  # Up to it, a round's padding costs next to nothing.
     smallest_draft_rows: int
-    greedy_programs: bool = False  # Whether a batch with no sampling has programs of its own.
-    scoring_slices: tuple[int, ...]  # The positions that `programs.scoring` takes at a time.
+    # Positions with options are chosen a slice at a time. Each slice costs an accelerator dozens of
+    # launches, so there a round has few.
+    smallest_slice: int
+    most_slices: int | None = None
+    scoring_tokens: int  # Of a prompt, at a time.
+    smallest_gather: int  # The tokens of KV that leave the device in one piece.
     chunk_bytes: int  # Of one restore.
-    kv_pieces: int = 1  # Of a job's new KV, so that its padding need not cross a link.
     page_table_entries: int = 2**30  # The most that a job's table may have.
     # Experts and quantized matrices take whole ones.
     packed_tile: tuple[int, int] = (
@@ -39,7 +42,9 @@ _CPU = Tuning(
     smallest_tokens=6,
     smallest_mixed_tokens=54,
     smallest_draft_rows=1,
-    scoring_slices=(12,),
+    smallest_slice=1,
+    scoring_tokens=12,
+    smallest_gather=4,
     chunk_bytes=4 * MIB,
 )
 _GPU = Tuning(
@@ -51,10 +56,11 @@ _GPU = Tuning(
     smallest_tokens=8,
     smallest_mixed_tokens=128,
     smallest_draft_rows=8,
-    greedy_programs=True,
-    scoring_slices=(16, 128),
+    smallest_slice=16,
+    most_slices=4,
+    scoring_tokens=128,
+    smallest_gather=16,
     chunk_bytes=32 * MIB,
-    kv_pieces=8,
     packed_tile=(64, 256),
 )
 # The attention kernel keeps the page table in a chip's 1 MiB of scalar memory.

@@ -30,7 +30,7 @@ from nebulajax.models.ops import DeltaWeights, Matrix, Sight
 from nebulajax.models.parts import Attention, DeltaNet
 from nebulajax.models.quantization.quantized import FLOAT8, Quantized
 from nebulajax.models.rotary import Heads, Projected, split_heads
-from nebulajax.sampling.choice import Best, best
+from nebulajax.sampling.choice import Argmax, argmax
 
 MASKED = -1e30  # Finite, so that a query which sees nothing yields no NaN.
 _BLOCK_PAGES = 8
@@ -160,8 +160,8 @@ class Kernels:
         kv = jnp.stack(both, axis=2).reshape(len(queries), -1, spec.head_dim)
         return queries, write(cache, slots, narrow(kv, cache.dtype))
 
-    def best(self, scores: Float[Array, "rows vocab"], live_rows: Int[Array, ""]) -> Best:
-        return best(scores)
+    def argmax(self, scores: Float[Array, "rows vocab"], live_rows: Int[Array, ""]) -> Argmax:
+        return argmax(scores)
 
     def arrange(
         self, shape: tuple[int, ...], cache: LayerCache, batch: Ragged, tile_tokens: int

@@ -123,14 +123,8 @@ def _rows(cache: ByHead, slots: Int[Array, " tokens"]) -> Int[Array, "tokens kv_
 
 class DeviceCache:
     def __init__(self, shapes: Layers) -> None:
-        self._shapes = shapes
         self._lock = threading.Lock()
-        self.renew()
-
-    def renew(self) -> None:
-        """Makes it empty, also after a program that failed has consumed the arrays."""
-        self._layers: Layers = []  # The device has no room for two.
-        self._layers = zeros_like(self._shapes)
+        self._layers: Layers = zeros_like(shapes)
 
     def update(self, program: Callable[[Layers], tuple[Layers, ResultT]]) -> ResultT:
         """Dispatches `program`, which consumes the arrays. The device runs programs in order."""
@@ -145,7 +139,7 @@ class DeviceCache:
             yield self._layers
 
 
-def zeros_like(shapes: Layers) -> Layers:
+def zeros_like(shapes: Any) -> Any:
     return jax.tree.map(lambda e: jnp.zeros(e.shape, e.dtype, device=e.sharding), shapes)
 
 

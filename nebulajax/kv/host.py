@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Int, Shaped
 
-from nebulajax.kv.pages import PAGE_TOKENS, SPARE_PAGE
+from nebulajax.kv.pages import PAGE_TOKENS, SPARE_PAGE, Span, pages_for
 
 _VERSION = np.dtype(np.int64)
 
@@ -47,22 +47,38 @@ def write_pages(descriptor: int, token_bytes: int, pages: Sequence[int], content
             raise OSError("a page was written only in part")
 
 
-def slots_of(pages: Sequence[int], start: int, end: int) -> Int[np.ndarray, " tokens"]:
-    """Where positions `start` to `end` of a sequence lie, counted in tokens from page 0."""
-    index, within = np.divmod(np.arange(start, end, dtype=np.int32), PAGE_TOKENS)
-    return np.asarray(pages, np.int32)[index] * PAGE_TOKENS + within
+def host_slots_of(spans: Sequence[Span]) -> Int[np.ndarray, " tokens"]:
+    """Where the spans' positions lie in the host store, counted in tokens from page 0."""
+    return _slots_of(spans, [span.host_pages for span in spans])
 
 
-def device_slots(
-    pages: Sequence[int], start: int, end: int, ring_pages: int
-) -> Int[np.ndarray, "2 tokens"]:
-    """As `kv.device.Slots`. Those that a ring no longer holds at `end` go to the spare page."""
-    in_all = slots_of(pages, start, end)
+def device_slots_of(spans: Sequence[Span], ring_pages: int) -> Int[np.ndarray, "2 tokens"]:
+    """As `kv.device.Slots`. What a ring no longer holds at a span's end goes to the spare page."""
+    in_all = _slots_of(spans, [span.device_pages for span in spans])
     if not ring_pages:
         return np.stack([in_all, in_all])
-    in_ring = slots_of(np.resize(pages[:ring_pages], len(pages)).tolist(), start, end)
-    in_ring[: -ring_pages * PAGE_TOKENS] = SPARE_PAGE * PAGE_TOKENS
-    return np.stack([in_all, in_ring])
+    in_rings = []
+    for span in spans:
+        going_round = np.resize(span.device_pages[:ring_pages], len(span.device_pages))
+        in_ring = _slots_of([span], [going_round.tolist()])
+        in_ring[: -ring_pages * PAGE_TOKENS] = SPARE_PAGE * PAGE_TOKENS
+        in_rings.append(in_ring)
+    return np.stack([in_all, np.concatenate(in_rings)])
+
+
+def _slots_of(spans: Sequence[Span], page_lists: Sequence[list[int]]) -> Int[np.ndarray, " tokens"]:
+    """There may be hundreds of short spans, so NumPy is called once for them all."""
+    pages: list[int] = []
+    starts = []  # Of each span, among the tokens of `pages`.
+    for span, all_pages in zip(spans, page_lists, strict=True):
+        first_page, within = divmod(span.start, PAGE_TOKENS)
+        starts.append(len(pages) * PAGE_TOKENS + within)
+        pages += all_pages[first_page : pages_for(span.end)]
+    sizes = np.array([span.end - span.start for span in spans])
+    offsets = np.cumsum(sizes) - sizes
+    places = np.repeat(np.array(starts) - offsets, sizes) + np.arange(sizes.sum())
+    slots = np.array(pages)[places // PAGE_TOKENS] * PAGE_TOKENS + places % PAGE_TOKENS
+    return slots.astype(np.int32)
 
 
 class HostStore:
@@ -82,9 +98,9 @@ class HostStore:
             self._tokens.nbytes + self._versions.nbytes :
         ]
 
-    def snapshot(self, slot: int, nbytes: int) -> Shaped[np.ndarray, " size"]:
+    def snapshot(self, index: int, nbytes: int) -> Shaped[np.ndarray, " size"]:
         """A place for a recurrent state."""
-        return self._snapshots[slot * nbytes : (slot + 1) * nbytes].view(np.float32)
+        return self._snapshots[index * nbytes : (index + 1) * nbytes].view(np.float32)
 
     def view(self, first_page: int, pages: int) -> Shaped[np.ndarray, "tokens *kv"]:
         return self._tokens[first_page * PAGE_TOKENS : (first_page + pages) * PAGE_TOKENS]

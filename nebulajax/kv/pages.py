@@ -1,5 +1,7 @@
 """Page arithmetic and the page allocator."""
 
+from typing import NamedTuple
+
 PAGE_TOKENS = 16
 
 # Never allocated. JAX wraps and clamps a bad index, so padding needs a harmless place to write.
@@ -8,6 +10,16 @@ SPARE_PAGE = 0
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
+
+
+class Span(NamedTuple):
+    """Some positions of one request's KV, with all that request's pages."""
+
+    host_pages: list[int]
+    device_pages: list[int]
+    start: int
+    end: int
+    version: int = 0  # That the host page of its last position must have, if that is known.
 
 
 class PageAllocator:

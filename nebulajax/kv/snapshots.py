@@ -9,11 +9,11 @@ from nebulajax.kv.pages import PAGE_TOKENS, pages_for
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Snapshot:
-    slot: int
+    index: int  # In the host store.
     position: int
     digest: bytes  # Of the whole pages before its position.
     tail: list[int]  # The tokens after those.
-    users: int = 1  # The batches that read or write it.
+    users: int = 1  # The batches and runs that read or write it.
 
     @property
     def pages(self) -> int:
@@ -43,7 +43,7 @@ class Snapshots:
     def reserve(
         self, digests: Sequence[bytes], tokens: list[int], position: int
     ) -> Snapshot | None:
-        """A slot to write, unless there is no room, or that page has a snapshot already."""
+        """A place to write, unless there is no room, or that page has a snapshot already."""
         pages = position // PAGE_TOKENS
         if not pages or digests[pages - 1] in self._known:
             return None
@@ -61,9 +61,9 @@ class Snapshots:
     def release(self, snapshot: Snapshot) -> None:
         snapshot.users -= 1
         if not snapshot.users and self._known.get(snapshot.digest) is not snapshot:
-            self._free.append(snapshot.slot)
+            self._free.append(snapshot.index)
 
     def discard(self, snapshot: Snapshot) -> None:
         if self._known.get(snapshot.digest) is snapshot:
             del self._known[snapshot.digest]
-            self._free += [] if snapshot.users else [snapshot.slot]
+            self._free += [] if snapshot.users else [snapshot.index]

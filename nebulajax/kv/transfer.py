@@ -12,9 +12,9 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from nebulajax.kv.device import DeviceCache, Tokens
-from nebulajax.kv.host import HostStore, device_slots, slots_of
-from nebulajax.kv.pages import PAGE_TOKENS, SPARE_PAGE
-from nebulajax.protocol.messages import Copied, RowLayout
+from nebulajax.kv.host import HostStore, device_slots_of, host_slots_of
+from nebulajax.kv.pages import PAGE_TOKENS, SPARE_PAGE, Span
+from nebulajax.protocol.messages import Copied
 
 Slots = Int[np.ndarray, " tokens"]
 DeviceSlots = Int[np.ndarray, "2 tokens"]
@@ -39,7 +39,7 @@ class Chunks(NamedTuple):
 
 
 class Restorer:
-    """One bank's staging buffers. Restores go through them in bounded chunks (appendix E.5).
+    """One model's staging buffers. Restores go through them in bounded chunks (appendix E.5).
 
     `scatters` has a compiled `kv.device.scatter` for each of `chunks`. A scatter queues behind the
     running job, so `buffers` chunks can cross the link while that job computes. Whole pages below
@@ -69,22 +69,16 @@ class Restorer:
         self._readers: list[Array | None] = [None] * buffers
         self._turns = itertools.cycle(range(buffers))
 
-    def restore(self, rows: Sequence[RowLayout], ring_pages: int = 0) -> Copied:
+    def restore(self, spans: Sequence[Span], ring_pages: int = 0) -> Copied:
         """Any program that is dispatched afterwards sees the restored KV."""
-        host = []
-        device = []
-        for row in rows:
-            if row.restore_start < row.restore_end:
-                if row.version:
-                    last_page = row.host_pages[(row.restore_end - 1) // PAGE_TOKENS]
-                    self._store.check_version(last_page, row.version)
-                span = row.restore_start, row.restore_end
-                host.append(slots_of(row.host_pages, *span))
-                device.append(device_slots(row.device_pages, *span, ring_pages))
-        if not host:
+        if not spans:
             return Copied()
-        sources = np.concatenate(host)
-        targets = np.concatenate(device, axis=1)
+        for span in spans:
+            if span.version:
+                last_page = span.host_pages[(span.end - 1) // PAGE_TOKENS]
+                self._store.check_version(last_page, span.version)
+        sources = host_slots_of(spans)
+        targets = device_slots_of(spans, ring_pages)
         nbytes = len(sources) * self._store.token_bytes
         busy_ns = 0
         if direct := self._chunks.direct:
@@ -114,7 +108,7 @@ class Restorer:
             self._store.read(sources, out=pieces[0][: len(sources)])
         slots = np.full((2, chunk.pieces * chunk.piece_tokens), SPARE_PAGE * PAGE_TOKENS, np.int32)
         slots[:, : len(sources)] = targets
-        # One chunk on the link at a time lets the other bank's write-back in between.
+        # One chunk on the link at a time lets a write-back in between.
         kv = jax.block_until_ready(jax.device_put(pieces, self._sharding))
         busy_ns = time.monotonic_ns() - began
         scatter = self._scatters[chunk]
@@ -135,16 +129,14 @@ class Restorer:
 def write_back(
     store: HostStore, pieces: list[Tokens], slots: Int[np.ndarray, " live_tokens"], version: int
 ) -> Copied:
-    """The last piece that is needed may end in padding, which leaves an accelerator too."""
+    """The last piece may end in padding, which leaves an accelerator too."""
     began = time.monotonic_ns()
-    starts = itertools.accumulate(map(len, pieces), initial=0)
-    needed = {
-        start: piece for start, piece in zip(starts, pieces, strict=False) if start < len(slots)
-    }
-    for start, kv in jax.device_get(needed).items():
-        own = slots[start : start + len(kv)]
-        store.write(own, kv[: len(own)], version)
-    tokens = len(slots) if jax.default_backend() == "cpu" else sum(map(len, needed.values()))
+    done = 0
+    for kv in jax.device_get(pieces):
+        piece_slots = slots[done : done + len(kv)]
+        store.write(piece_slots, kv[: len(piece_slots)], version)
+        done += len(kv)
+    tokens = len(slots) if jax.default_backend() == "cpu" else done
     return Copied(tokens * store.token_bytes, time.monotonic_ns() - began)
 
 

@@ -22,14 +22,16 @@ from nebulajax.planning.models import Model
 from nebulajax.planning.placement import Placement
 from nebulajax.planning.state_pages import StatePages, plan_state_pages
 from nebulajax.protocol.messages import DRAFT_CATCH_UP, Role
-from nebulajax.sched.requests.recurrent import MOST_SAVES
+from nebulajax.protocol.steps import MOST_SNAPSHOTS
 
 _PROCESS_BYTES = 600 * MIB  # Python, JAX, compiled programs and activations.
 _ACCELERATOR_PROCESS_BYTES = 2 * GIB  # With the driver's libraries, and a tensor on its way.
 _CUDA_PROCESS_BYTES = 768 * MIB  # On the card, outside JAX's share: context, code and graphs.
 _LOGIT_COPIES = 5  # Alive at once while sampling.
 _SPAN_BYTES = 192 * MIB  # Attention's partial results, and the libraries' workspaces.
-_STAGING_SHARE = 0.02  # Of a device, for each bank at most. Less where weights nearly fill it.
+_SLOT_TOKEN_BYTES = 5  # A token in the slot table, with its share of the page table.
+_SLOT_OPTION_BYTES = 9 * 1024
+_STAGING_SHARE = 0.02  # Of a device, at most. Less where weights nearly fill it.
 _MOST_PINNED_BYTES = 16 * GIB  # For each store. Pinning commits it, and takes seconds.
 _CPU_KV_TOKENS = 8192  # A CPU worker's cache is resident from the start, so it is kept modest.
 _LEAST_TOKENS = 256
@@ -45,7 +47,7 @@ class Allowance:
 
     weight_bytes: int
     job_bytes: int = 0  # The temporaries and results of its jobs.
-    staging_buffers: int = 2  # For each bank.
+    staging_buffers: int = 2
     staging_bytes: int = 0
     state_plan: StatePages
 
@@ -246,18 +248,20 @@ def _allowance(
     weight_bytes = model.weights.placed_bytes(shards, tuning.packed_tile if is_packed else (1, 1))
     token_bytes = model.token_bytes // shards
     is_draft = role is Role.DRAFT
-    logits = (rows if is_draft else max(round_tokens, *tuning.scoring_slices)) * spec.vocab_size * 4
+    logits = (rows if is_draft else max(round_tokens, tuning.scoring_tokens)) * spec.vocab_size * 4
     pass_tokens = max(tuning.prefill_tokens, rows * DRAFT_CATCH_UP if is_draft else round_tokens)
     if spec.head:  # A block's logits are made at once, but sampled a slot at a time.
         pass_tokens = max(pass_tokens, rows * max(spec.block, model.depth + DRAFT_CATCH_UP))
         logits += logits * model.depth * bool(spec.block) * 2 // _LOGIT_COPIES
-    if modes.seats(config.mode, rows) and not is_draft:  # Its rounds have both.
+    if not is_draft:  # Its passes have both.
         pass_tokens = tuning.prefill_tokens + round_tokens
     widest = max(_widest_activations(layer, spec.hidden_size) for layer in spec.layers)
     activations = 4 * pass_tokens * (widest + 8 * spec.hidden_size)
-    activations += (BANKS * MOST_SAVES + 1) * state_plan.state_bytes
-    # Each bank keeps its job's new KV for the write-back, and gathering it takes a third copy.
-    new_kv = (BANKS + 1) * max(tuning.prefill_tokens, round_tokens) * token_bytes
+    activations += (BANKS * MOST_SNAPSHOTS + 1) * state_plan.state_bytes
+    # Each bank has a save on its way to the host.
+    new_kv = BANKS * (tuning.prefill_tokens + round_tokens) * token_bytes
+    slots = modes.slots(config.mode, rows, modes.max_active_of(config), context)
+    slot_table = slots * (_SLOT_TOKEN_BYTES * context + _SLOT_OPTION_BYTES)
     widened = _widened_bytes(model) // placement.shards
     # Enough buffers to keep the link busy for as long as a job runs.
     job_ns = weight_bytes / card.memory_bytes_per_ns * (model.depth + 1 if is_draft else 1)
@@ -269,9 +273,10 @@ def _allowance(
         job_bytes=max(_LOGIT_COPIES * logits, logits + widened)
         + activations
         + new_kv
+        + slot_table
         + _SPAN_BYTES,
         staging_buffers=buffers,
-        staging_bytes=BANKS * buffers * tuning.chunk_bytes,
+        staging_bytes=buffers * tuning.chunk_bytes,
         state_plan=state_plan,
     )
 

@@ -4,10 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from nebulajax.config import Config
+from nebulajax.kv.banks import BANKS
 from nebulajax.protocol.messages import Role
 from nebulajax.sched.interface import LaneSpec, Settings
 
 _ACTIVE_BATCHES = 4
+_MOST_SLOT_TOKENS = 2**24  # 64 MiB.
 
 
 def worker_roles(mode: str, draft_workers: int, target_workers: int) -> list[tuple[Role, ...]]:
@@ -33,14 +35,32 @@ def batch_rows(mode: str, draft_batch: int, target_batch: int) -> dict[Role, int
     }
 
 
-def seats(mode: str, rows: int) -> int:
-    """A worker has them if a round needs no other. As many again are for those that are leaving."""
-    return 2 * rows if mode in ("plain", "colocated") else 0
+def has_runs(mode: str) -> bool:
+    """Whether a round needs one worker alone, which can then repeat rounds by itself."""
+    return mode in ("plain", "colocated")
+
+
+def slots(mode: str, rows: int, max_active: int, context: int) -> int:
+    """For a worker whose batches have so many rows.
+
+    A run has as many again, for requests that are leaving. In a pool a request keeps its slot from
+    one job to the next, as far as the memory for the slots' tokens allows.
+    """
+    least = BANKS * rows
+    if has_runs(mode):
+        return least
+    return max(least, min(max_active, _MOST_SLOT_TOKENS // context))
 
 
 def max_active_requests(rows: Iterable[Mapping[Role, int]]) -> int:
     """Given each worker's batch limits. Admitting more than a few batches only takes memory."""
     return _ACTIVE_BATCHES * sum(sum(own.values()) for own in rows)
+
+
+def max_active_of(config: Config) -> int:
+    assert config.max_draft_batch and config.max_target_batch
+    rows = batch_rows(config.mode, config.max_draft_batch, config.max_target_batch)
+    return max_active_requests({role: rows[role] for role in roles} for roles in roles_of(config))
 
 
 def settings_for(options: Any, workers: Sequence[Mapping[Role, LaneSpec]], **more: Any) -> Settings:
@@ -56,5 +76,6 @@ def settings_for(options: Any, workers: Sequence[Mapping[Role, LaneSpec]], **mor
         },
         slack_ns=round(options.slack_ms * 1e6),
         auto_depth=options.depth == "auto",
+        has_runs=has_runs(options.mode),
         **more,
     )

@@ -165,7 +165,6 @@ class Planner:
         settings = modes.settings_for(
             config,
             [each.lanes for each in workers],
-            lookup=config.lookup,
             shared_cores=is_one_device and takes_turns,
             copies_take_cores=not any(w.devices for w in workers if Role.TARGET in w.roles),
         )
@@ -175,11 +174,7 @@ class Planner:
         self, host: HostState, models: Mapping[Role, Model], placements: Sequence[Placement]
     ) -> Sizes:
         config = self.config
-        assert config.max_draft_batch and config.max_target_batch
-        rows = modes.batch_rows(config.mode, config.max_draft_batch, config.max_target_batch)
-        max_active = modes.max_active_requests(
-            {r: rows[r] for r in own} for own in modes.roles_of(config)
-        )
+        max_active = modes.max_active_of(config)
         if host.context:
             config = msgspec.structs.replace(config, max_model_len=host.context)
         host_pages = host.store.pages if host.store else None
@@ -240,18 +235,20 @@ def _setup(
         if role in peer.rows
     ]
     state_plan = budget.models[role].state_plan
+    rows = placement.rows[role]
     limits = Limits(
         state_pages=state_plan.pages,
         state_capacity=state_plan.pages * state_plan.requests,
         is_recurrent=state_plan.state_bytes > 0,
-        batch_rows=placement.rows[role],
-        shared_rows=BANKS * placement.rows[role],
+        batch_rows=rows,
+        shared_rows=BANKS * rows,
         prefill_tokens=tuning.prefill_tokens,
         depth=model.depth,
         lag=int(is_head),
         block=model.weights.spec.block,
         pages=budget.pages,
-        seats=0 if config.lookup else modes.seats(config.mode, placement.rows[role]),
+        slots=modes.slots(config.mode, rows, modes.max_active_of(config), sizes.context),
+        has_lookup=config.lookup and role is Role.TARGET,
         context=min(sizes.context, model.weights.spec.max_positions, *peers),
     )
     return Setup(

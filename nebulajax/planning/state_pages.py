@@ -7,9 +7,9 @@ import numpy as np
 
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
 from nebulajax.planning.models import Model
-from nebulajax.protocol.seats import FLUSH_TOKENS
+from nebulajax.protocol.steps import LAZY_SAVE_TOKENS
 
-_LEAST_RING = 3 * FLUSH_TOKENS  # So that a seat can go on while it is being written back.
+_LEAST_RING = 3 * LAZY_SAVE_TOKENS  # So that a request in a run can go on until it is saved.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

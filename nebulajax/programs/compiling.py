@@ -1,11 +1,11 @@
-"""Compiles a model's jobs ahead of time, one program for each bucket. It needs no weights."""
+"""Compiles a model's programs ahead of time, which needs no weights."""
 
 import concurrent.futures
 import functools
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -14,29 +14,32 @@ from jaxtyping import Array
 from nebulajax.hardware.allowance import usable_threads
 from nebulajax.hardware.processes import trim_heap
 from nebulajax.hardware.tuning import tuning_for
-from nebulajax.kernels.paged import cache_shapes
+from nebulajax.kernels.paged import cache_shapes, gather
 from nebulajax.kernels.select import kernels_for
 from nebulajax.kv import device
 from nebulajax.kv.transfer import Chunk, Chunks
 from nebulajax.models.decoder import Decoder
 from nebulajax.models.flax_import import nnx
-from nebulajax.programs import scoring, steps
-from nebulajax.programs.buckets import Bucket, buckets_of, scoring_sizes
 from nebulajax.programs.cache import cached
 from nebulajax.programs.loading import outline_model
-from nebulajax.programs.packing import pack, with_features
 from nebulajax.programs.shards import BY_HEAD, STACKED, WHOLE, Shards
-from nebulajax.protocol.messages import Job
 from nebulajax.protocol.start import Setup
 
 _log = logging.getLogger(__name__)
 
+KeyT = TypeVar("KeyT")
 ResultT = TypeVar("ResultT")
 
 _GRAPH_OPTION = "xla_gpu_enable_command_buffer"
 _GRAPH_KINDS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE,COLLECTIVES"
 _MOST_COMPILE_THREADS = 16  # On an accelerator's host.
 _MOST_CHUNK_TOKENS = 1024  # Each page of a direct chunk is an argument of its program.
+_LARGEST_GATHER = 256
+
+
+class Recipe(NamedTuple):
+    facts: Any  # Their `repr` must differ for any two programs.
+    trace: Callable[[], jax.stages.Traced]
 
 
 def arrays_of(model: Decoder) -> list[Array]:
@@ -77,8 +80,19 @@ def chunks_of(setup: Setup, *, direct: bool) -> Chunks:
     return Chunks.of(min(max(tokens, 1), setup.limits.context), direct=direct)
 
 
+def gather_sizes(setup: Setup) -> list[int]:
+    """The tokens in each size of piece in which KV leaves the device."""
+    sizes = [tuning_for(setup.card.platform).smallest_gather]
+    while 4 * sizes[-1] <= min(_LARGEST_GATHER, setup.limits.prefill_tokens):
+        sizes.append(4 * sizes[-1])
+    return sizes
+
+
 class Programs:
-    """`devices` need not be there. By default they are this process's."""
+    """One model's outline on its devices, and its programs that copy KV.
+
+    `devices` need not be there. By default they are this process's.
+    """
 
     def __init__(self, setup: Setup, devices: Sequence[Any] = ()) -> None:
         self.kernels = kernels_for(setup)
@@ -95,66 +109,45 @@ class Programs:
         self.stored_dtype = self.kernels.stored_dtype(kv_dtype)
         self.weights, self.cache = self.shards.outline((weights, self.layers), STACKED)
 
-    def compile_jobs(
-        self, options: Mapping[str, Any], on_progress: Callable[[float], None]
-    ) -> dict[Bucket | int, jax.stages.Compiled]:
-        """A program for each bucket, and one for each size of a slice to score."""
-        tracers: dict[Bucket | int, Callable[[], jax.stages.Traced]] = {
-            bucket: functools.partial(self.trace_job, job, bucket)
-            for job, buckets in buckets_of(self.setup).items()
-            for bucket in buckets
-        }
-        for size in scoring_sizes(self.setup):
-            tracers[size] = functools.partial(self.trace_scoring, size)
-        return self.compile_all(tracers, options, on_progress)
-
     def compile_all(
         self,
-        tracers: Mapping[Any, Callable[[], jax.stages.Traced]],
+        recipes: Mapping[KeyT, Recipe],
         options: Mapping[str, Any],
         on_progress: Callable[[float], None],
-    ) -> dict[Any, jax.stages.Compiled]:
-        compiled: dict[Any, jax.stages.Compiled] = {}
-        with concurrent.futures.ThreadPoolExecutor(
-            min(usable_threads(), _MOST_COMPILE_THREADS)
-        ) as threads:
+    ) -> dict[KeyT, jax.stages.Compiled]:
+        """Compiles for this model's devices. For an accelerator, several go at once."""
+        compiled: dict[KeyT, jax.stages.Compiled] = {}
+        thread_count = min(usable_threads(), _MOST_COMPILE_THREADS)
+        with concurrent.futures.ThreadPoolExecutor(thread_count) as threads:
             apply: Any = map if self.setup.card.platform == "cpu" else threads.map
-            programs = apply(lambda key: self.compile(key, tracers[key], options), tracers)
-            for key in tracers:
-                on_progress(len(compiled) / len(tracers))
+            programs = apply(lambda recipe: self._compile(recipe, options), recipes.values())
+            for key in recipes:
+                on_progress(len(compiled) / len(recipes))
                 compiled[key] = next(programs)
         return compiled
 
     def compile_scatter(self, chunk: Chunk) -> jax.stages.Compiled:
-        return self.compile(chunk, lambda: self.trace_scatter(chunk), {})
+        trace = functools.partial(self.trace_scatter, chunk)
+        return self._compile(Recipe((chunk, self.facts), trace), {})
 
-    def trace_job(self, job: Job, bucket: Bucket) -> jax.stages.Traced:
-        """The program takes `arrays_of` the model, the cache and a `StepInput`."""
-        step_function = steps.draft if job is Job.DRAFT else steps.forward
+    def compile_gather(self, size: int) -> jax.stages.Compiled:
+        trace = functools.partial(self.trace_gather, size)
+        return self._compile(Recipe(("gather", size, self.facts), trace), {})
 
-        def program(arrays: list[Array], layers: device.Layers, step: steps.StepInput) -> Any:
-            return step_function(self.model(arrays), layers, step, self.kernels, bucket)
+    def compile_snapshot(self, *, restoring: bool) -> jax.stages.Compiled:
+        trace = functools.partial(self._trace_snapshot, restoring=restoring)
+        return self._compile(Recipe(("snapshot", restoring, self.facts), trace), {})
 
-        result: Any = (WHOLE, BY_HEAD, WHOLE, WHOLE)
-        spread = self.shards.spread(
-            program, (STACKED, STACKED, WHOLE), (STACKED, steps.StepOutput(*result))
-        )
-        empty = with_features(pack([], [], bucket, self.setup.limits.context), self.setup)
-        step = self.shards.outline(empty, WHOLE)
-        return jax.jit(spread, donate_argnums=1).trace(self.weights, self.cache, step)
-
-    def trace_scoring(self, size: int) -> jax.stages.Traced:
-        """The program takes `arrays_of` the model and a `ScoringInput`."""
-
-        def program(arrays: list[Array], step: scoring.ScoringInput) -> scoring.ScoringOutput:
-            return scoring.score_slice(self.model(arrays), step, self.kernels)
-
-        step = self.shards.outline(scoring.pack_slice(self.setup, size), WHOLE)
-        return jax.jit(self.shards.spread(program, (STACKED, WHOLE), WHOLE)).trace(
-            self.weights, step
-        )
+    def trace_gather(self, size: int) -> jax.stages.Traced:
+        """The program takes the cache, and where `size` tokens lie in it."""
+        spec = self.setup.weights.spec.shard(self.shards.count)
+        program = functools.partial(gather, spec, self.kernels)
+        slots = self.shards.outline(jax.ShapeDtypeStruct((2, size), np.int32), WHOLE)
+        spread = self.shards.spread(program, (STACKED, WHOLE), BY_HEAD)
+        return jax.jit(spread).trace(self.cache, slots)
 
     def trace_scatter(self, chunk: Chunk) -> jax.stages.Traced:
+        """The program takes the cache, where some tokens belong in it, and their KV."""
         shape = (chunk.piece_tokens, *self.setup.weights.spec.kv_shape)
         pieces = [jax.ShapeDtypeStruct(shape, self.stored_dtype)] * chunk.pieces
         slots = jax.ShapeDtypeStruct((2, chunk.pieces * chunk.piece_tokens), np.int32)
@@ -162,7 +155,7 @@ class Programs:
         inputs = self.shards.outline(slots, WHOLE), self.shards.outline(pieces, BY_HEAD)
         return jax.jit(spread, donate_argnums=0).trace(self.cache, *inputs)
 
-    def trace_snapshot(self, *, restoring: bool) -> jax.stages.Traced:
+    def _trace_snapshot(self, *, restoring: bool) -> jax.stages.Traced:
         """The program takes the cache, a request's first page, and if it restores, the snapshot."""
         page = self.shards.outline(jax.ShapeDtypeStruct((), np.int32), WHOLE)
         if not restoring:
@@ -173,32 +166,31 @@ class Programs:
         writing = self.shards.spread(device.write_state, (STACKED, WHOLE, STACKED), STACKED)
         return jax.jit(writing, donate_argnums=0).trace(self.cache, page, snapshot)
 
-    def compile(
-        self, key: object, trace: Callable[[], jax.stages.Traced], options: Mapping[str, Any]
-    ) -> jax.stages.Compiled:
-        """`key` tells it from this model's other programs."""
-        facts = (key, options, self.facts)
-        devices = self.shards.devices
-        compiled = cached(facts, devices, lambda: trace().lower().compile(dict(options)))
+    def _compile(self, recipe: Recipe, options: Mapping[str, Any]) -> jax.stages.Compiled:
+        compiled = cached(
+            (recipe.facts, options),
+            self.shards.devices,
+            lambda: recipe.trace().lower().compile(dict(options)),
+        )
         trim_heap()
         return compiled
 
     @property
-    def facts(self) -> tuple[Any, ...]:
-        """All that its programs depend on."""
+    def device_facts(self) -> tuple[Any, ...]:
+        """What any program on its devices depends on."""
         setup = self.setup
-        model = (setup.role, setup.weights.spec, setup.dtype, setup.limits.context, setup.shards)
-        shapes = [(each.shape, each.dtype) for each in jax.tree.leaves((self.weights, self.cache))]
         kernels = (setup.kernels, type(self.kernels).__name__, setup.is_exact, setup.plain_kernels)
-        return (
-            model,
-            setup.source,
-            setup.card,
-            kernels,
-            shapes,
-            self._structure,
-            setup.limits.state_pages,
-        )
+        return setup.card, setup.shards, kernels
+
+    @property
+    def facts(self) -> tuple[Any, ...]:
+        """What a program that takes its weights or its cache depends on."""
+        setup = self.setup
+        model = (setup.role, setup.weights.spec, setup.dtype, setup.source)
+        limits = (setup.limits.context, setup.limits.state_pages)
+        arrays = jax.tree.leaves((self.weights, self.cache))
+        shapes = [(array.shape, array.dtype) for array in arrays]
+        return model, limits, shapes, self._structure, self.device_facts
 
     def model(self, arrays: list[Array]) -> Decoder:
         return nnx.merge(self._graph, jax.tree.unflatten(self._structure, arrays))

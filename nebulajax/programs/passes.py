@@ -1,18 +1,15 @@
-"""One pass of a model over a ragged batch, and its choice of tokens."""
+"""One pass of a model over a ragged batch."""
 
-import dataclasses
+from typing import Any, NamedTuple
 
-import jax
 from jaxtyping import Array, Float, Int
 
 from nebulajax.kernels.paged import PagedOps, ops_for
-from nebulajax.kernels.ragged import Ragged, spread
+from nebulajax.kernels.ragged import Ragged
 from nebulajax.kernels.reference import Kernels
 from nebulajax.kv.device import Layers
 from nebulajax.models.decoder import Decoder
 from nebulajax.models.heads import Head
-from nebulajax.sampling.choice import Best, score
-from nebulajax.sampling.filters import SamplingRows
 
 
 def run_model(
@@ -27,27 +24,25 @@ def run_model(
     """A head is given the target's `features`, and the token that follows each."""
     positions, ops = ops_for(model.spec, layers, len(token_ids), batch, kernels, tile_tokens)
     if isinstance(model, Head) and features is not None:
-        return *model.read(token_ids, positions, layers, ops, features.astype(model.dtype)), ops
-    return *model(token_ids, positions, layers, ops), ops
+        hidden, layers = model.read(token_ids, positions, layers, ops, features.astype(model.dtype))
+    else:
+        hidden, layers = model(token_ids, positions, layers, ops)
+    return hidden, layers, ops
 
 
-def choose_last(
-    model: Decoder,
-    hidden: Float[Array, "tokens hidden"],
-    ops: PagedOps,
-    samples: Int[Array, " rows"],
-    sampling: SamplingRows | None,
-    size: int,
-) -> Best:
-    """The token that follows each of the last `samples[r]` tokens of each row `r`."""
-    batch = ops.batch
-    picked = spread(samples, size)
-    in_row = (batch.counts - samples)[picked.row] + picked.within
-    logits = model.logits(
-        hidden[batch.offsets[picked.row] + in_row],
-        dataclasses.replace(ops, live_tokens=samples.sum()),
-    )
-    if sampling is not None:
-        positions = batch.starts[picked.row] + in_row + 1
-        logits = score(logits, positions, jax.tree.map(lambda e: e[picked.row], sampling))
-    return ops.kernels.best(logits, samples.sum())
+def logits_of(
+    model: Decoder, hidden: Float[Array, "rows hidden"], kernels: Kernels, live_rows: Int[Array, ""]
+) -> Float[Array, "rows vocab"]:
+    """Rows from `live_rows` on are padding, and may be skipped."""
+    ops: Any = _LastMatmul(kernels, live_rows)
+    return model.logits(hidden, ops)
+
+
+class _LastMatmul(NamedTuple):
+    """As much of `decoder.Ops` as the logits need."""
+
+    kernels: Kernels
+    live_rows: Int[Array, ""]
+
+    def matmul(self, x: Float[Array, "rows in"], matrix: Array) -> Float[Array, "rows out"]:
+        return self.kernels.matmul(x, matrix, self.live_rows)

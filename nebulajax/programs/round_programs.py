@@ -1,105 +1,235 @@
-"""Compiles the programs of a worker's seated requests: a round for each bucket, and copies."""
+"""All the programs of a worker's rounds: what each takes, and its compiling.
+
+A round is `edit`, then a draft's `catch_up` and `propose`, then a target's `select`, `forward` and
+`commit`. A worker has the programs of the models that it holds, and they are the same in any mode.
+"""
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from nebulajax.hardware.tuning import tuning_for
-from nebulajax.kernels.paged import gather
-from nebulajax.kv.banks import BANKS
 from nebulajax.kv.device import Layers
-from nebulajax.kv.pages import PAGE_TOKENS
-from nebulajax.programs.buckets import Bucket, round_buckets
-from nebulajax.programs.compiling import Programs
-from nebulajax.programs.round_step import Stage, Table, edit_table, run_round
-from nebulajax.programs.seat_table import SeatTable
-from nebulajax.programs.shards import BY_HEAD, STACKED, WHOLE
+from nebulajax.programs import buckets, commit, forward, propose, select
+from nebulajax.programs.buckets import DraftBucket, TargetBucket
+from nebulajax.programs.choosing import Chooser
+from nebulajax.programs.compiling import Programs, Recipe
+from nebulajax.programs.round_inputs import (
+    pack_chunks,
+    pack_drafts,
+    pack_guidance,
+    pack_slots,
+    padded,
+)
+from nebulajax.programs.shards import STACKED, WHOLE
+from nebulajax.programs.slot_table import SlotTable, edit_table, table_shapes
+from nebulajax.programs.table_edits import EDIT_SIZES, no_cells
 from nebulajax.protocol.messages import Role
+from nebulajax.protocol.steps import Guidance
+from nebulajax.sampling.masks import words_for
 
-_GATHER_TOKENS = [pages * PAGE_TOKENS for pages in (1, 4, 16)]
+MASKS_A_WRITE = 8
+
+
+class Key(NamedTuple):
+    """Names one program."""
+
+    kind: str
+    size: int
 
 
 class RoundPrograms:
-    def __init__(self, programs: Mapping[Role, Programs]) -> None:
-        self._programs = programs
-        self.target = programs[Role.TARGET]
-        self.layout = SeatTable(self.target.setup.limits)
-        self.buckets = round_buckets(self.target.setup)
-        # The most of a write-back that is on its way. It takes the room of the banks' new KV.
-        self.gathered_tokens = BANKS * tuning_for(self.target.setup.card.platform).prefill_tokens
-        self.gather_sizes = [each for each in _GATHER_TOKENS if 4 * each <= self.gathered_tokens]
-        table = jax.ShapeDtypeStruct(self.layout.shape, np.int32)
-        self._table, self._cells = self.target.shards.outline(
-            (table, self.layout.no_edits()), WHOLE
-        )
+    def __init__(self, models: Mapping[Role, Programs]) -> None:
+        self.models = models
+        # The target, or else a pool's draft. Programs that have no weights go by its devices.
+        self.main = models.get(Role.TARGET) or models[Role.DRAFT]
+        self.limits = {role: model.setup.limits for role, model in models.items()}
+        self.tuning = tuning_for(self.main.setup.card.platform)
+        self.table = self._outline(table_shapes(self.limits))
 
-    def compile_rounds(
-        self, options: Mapping[str, Any], on_progress: Callable[[float], None]
-    ) -> dict[Bucket, jax.stages.Compiled]:
-        facts = (
-            *(each.setup.limits for each in self._programs.values()),
-            *(each.facts for each in self._programs.values()),
-        )
-        tracers = {
-            (repr(facts), each): functools.partial(self.trace_round, each) for each in self.buckets
-        }
-        compiled = self.target.compile_all(tracers, options, on_progress)
-        return dict(zip(self.buckets, compiled.values(), strict=True))
+        self.target_buckets: list[TargetBucket] = []
+        self.draft_buckets: list[DraftBucket] = []
+        self.catch_up_sizes: list[int] = []
+        if limits := self.limits.get(Role.TARGET):
+            self.target_buckets = buckets.target_buckets(self.tuning, limits)
+        if limits := self.limits.get(Role.DRAFT):
+            self.draft_buckets = buckets.draft_buckets(self.tuning, limits)
+            self.catch_up_sizes = buckets.catch_up_sizes(self.tuning, limits)
 
-    def compile_edit(self) -> jax.stages.Compiled:
-        """For more changes than a round takes."""
-        jitted = jax.jit(edit_table, donate_argnums=0)
-        trace = functools.partial(jitted.trace, self._table, self._cells)
-        return self.target.compile(("edit", self.layout.shape), trace, {})
+    @property
+    def mask_table(self) -> commit.MaskTable:
+        limits = self.limits[Role.TARGET]
+        shape = (limits.batch_rows * (limits.depth + 1), words_for(self._vocab))
+        array = self._outline(jax.ShapeDtypeStruct(shape, np.uint32))
+        return commit.MaskTable(array, array)
 
-    def compile_gather(self, role: Role, size: int) -> jax.stages.Compiled:
-        trace = functools.partial(self.trace_gather, role, size)
-        return self._programs[role].compile(("gather", size), trace, {})
+    def recipes(self) -> dict[Key, Recipe]:
+        """Every program, the largest of each kind last."""
+        recipes = {}
 
-    def trace_round(self, bucket: Bucket) -> jax.stages.Traced:
-        """It takes each model's arrays and cache, the table, cells to change, and chunks."""
+        def add(kind: str, size: int, trace: Callable[[], Any], facts: Any = None) -> None:
+            recipes[Key(kind, size)] = Recipe((kind, size, self._facts, facts), trace)
+
+        for size in EDIT_SIZES:
+            add("edit", size, functools.partial(self._trace_edit, size))
+        for size in self.catch_up_sizes:
+            add("catch up", size, functools.partial(self._trace_catch_up, size), self._draft_facts)
+        for drafting in self.draft_buckets:
+            trace = functools.partial(self._trace_propose, drafting)
+            add("propose", drafting.rows, trace, self._draft_facts)
+        main = self.main
+        for bucket in self.target_buckets:
+            trace = functools.partial(self._trace_select, bucket)
+            add("select", bucket.rows, trace, main.setup.limits.has_lookup)
+            add(
+                "forward", bucket.tokens, functools.partial(self._trace_forward, bucket), main.facts
+            )
+            add("commit", bucket.samples, functools.partial(self._trace_commit, bucket))
+        if self.target_buckets:
+            add("write masks", MASKS_A_WRITE, self._trace_write_masks)
+            add("score prompt", self.tuning.scoring_tokens, self._trace_score_prompt, main.facts)
+        return recipes
+
+    def features(self, tokens: int, target_layers: Layers | None) -> propose.Features:
+        """What the draft is given for so many tokens. In a pool they have yet to be filled in."""
+        setup = self.models[Role.DRAFT].setup
+        if setup.source is None:
+            return propose.Features()
+        if target_layers is not None:
+            rows = self.models[Role.TARGET].setup.weights.spec.feature_rows
+            return propose.Features(stores=target_layers[-rows:])
+        given: Any = np.zeros((tokens, setup.weights.spec.hidden_size), setup.source.dtype)
+        return propose.Features(given=given)
+
+    @property
+    def _vocab(self) -> int:
+        return self.main.setup.weights.spec.vocab_size
+
+    @property
+    def _draft_facts(self) -> list[Any]:
+        draft = self.models[Role.DRAFT]
+        is_head = draft.setup.source is not None  # Beside its target, it reads that one's cache.
+        return [model.facts for model in (self.models.values() if is_head else [draft])]
+
+    @property
+    def _facts(self) -> tuple[Any, ...]:
+        """What every program depends on. Models of one shape share those with no weights."""
+        sizes = [
+            (role, each.batch_rows, each.depth, each.prefill_tokens, each.lag)
+            for role, each in self.limits.items()
+        ]
+        return sizes, table_shapes(self.limits), self._vocab, self.main.device_facts
+
+    def _outline(self, tree: Any) -> Any:
+        return self.main.shards.outline(tree, WHOLE)
+
+    def _trace_whole(self, program: Callable[..., Any], *inputs: Any) -> jax.stages.Traced:
+        """For a program with no weights, alike on all devices. It consumes its first input."""
+        spread = self.main.shards.spread(program, WHOLE, WHOLE)
+        return jax.jit(spread, donate_argnums=0).trace(*self._outline(inputs))
+
+    def _trace_edit(self, size: int) -> jax.stages.Traced:
+        return self._trace_whole(edit_table, self.table, no_cells(size))
+
+    # A draft is never spread over devices. Its programs take its weights, its cache, its features
+    # and the table, and then their own inputs.
+
+    def _trace_draft(
+        self, program: Callable[..., Any], tokens: int, *inputs: Any
+    ) -> jax.stages.Traced:
+        model = self.models[Role.DRAFT]
+
+        def run(weights: list[Array], layers: Layers, features: Any, *rest: Any) -> Any:
+            limits = model.setup.limits
+            draft = propose.Draft(model.model(weights), layers, model.kernels, limits, features)
+            return program(draft, *rest)
+
+        target = self.models.get(Role.TARGET)
+        features = self._outline(self.features(tokens, target.cache if target else None))
+        arguments = (model.weights, model.cache, features, self.table, *self._outline(inputs))
+        return jax.jit(run, donate_argnums=(1, 3)).trace(*arguments)
+
+    def _trace_catch_up(self, size: int) -> jax.stages.Traced:
+        program = functools.partial(propose.catch_up, size=size)
+        return self._trace_draft(program, size, pack_chunks([], self.limits[Role.DRAFT]))
+
+    def _trace_propose(self, bucket: DraftBucket) -> jax.stages.Traced:
+        limits = self.limits[Role.DRAFT]
+        program = functools.partial(propose.propose, bucket=bucket)
+        slots = pack_slots([], limits)
+        guidance = pack_guidance(Guidance(), self.main.setup.limits)
+        return self._trace_draft(program, bucket.rows * limits.catch_up, slots, slots, guidance)
+
+    # A target's.
+
+    def _selecting(self, bucket: TargetBucket) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        """The program, and its inputs."""
+        limits = self.limits[Role.TARGET]
+
+        def program(table: SlotTable, slots: Array, drafts: Any, guidance: Any, room: Any) -> Any:
+            return select.select(table, slots[: bucket.rows], drafts, guidance, room, limits)
+
+        zero: Any = np.int32(0)
+        drafts = pack_drafts([], [], limits)
+        guidance = pack_guidance(Guidance(), limits)
+        inputs = (self.table, pack_slots([], limits), drafts, guidance, select.Room(zero, zero))
+        return program, inputs
+
+    def _proposals(self, bucket: TargetBucket) -> select.Proposals:
+        program, inputs = self._selecting(bucket)
+        return self._outline(jax.eval_shape(program, *inputs)[1])
+
+    def _trace_select(self, bucket: TargetBucket) -> jax.stages.Traced:
+        program, inputs = self._selecting(bucket)
+        return self._trace_whole(program, *inputs)
+
+    def _trace_forward(self, bucket: TargetBucket) -> jax.stages.Traced:
+        model = self.main
+        limits = model.setup.limits
 
         def program(
-            arrays: dict[Role, list[Array]],
-            layers: dict[Role, Layers],
-            table: Table,
-            cells: Int[Array, "3 edits"],
-            chunked: dict[Role, Int[Array, " 3*chunks+tokens"]],
+            weights: list[Array], layers: Layers, table: SlotTable, proposals: Any, chunks: Any
         ) -> Any:
-            stages = {
-                role: Stage(
-                    own.model(arrays[role]),
-                    layers[role],
-                    own.kernels,
-                    own.setup.limits,
-                    chunked.get(role),
-                )
-                for role, own in self._programs.items()
-            }
-            depth = self.target.setup.limits.depth
-            return run_round(stages, edit_table(table, cells), self.layout, bucket, depth)
+            target = forward.Target(model.model(weights), layers, model.kernels, limits)
+            return forward.forward(target, table, proposals, chunks, bucket)
 
-        spread = self.target.shards.spread(
-            program, (STACKED, STACKED, WHOLE, WHOLE, WHOLE), (STACKED, WHOLE, WHOLE)
-        )
-        weights = {role: own.weights for role, own in self._programs.items()}
-        empty = self.target.shards.outline(self.layout.pack_chunks(), WHOLE)
-        chunked = dict.fromkeys(self._programs, empty) if bucket.is_mixed else {}
-        caches = {role: own.cache for role, own in self._programs.items()}
-        return jax.jit(spread, donate_argnums=(1, 2)).trace(
-            weights, caches, self._table, self._cells, chunked
+        inputs = (STACKED, STACKED, WHOLE, WHOLE, WHOLE)
+        spread = model.shards.spread(program, inputs, (STACKED, WHOLE))
+        chunks = self._outline(pack_chunks([], limits))
+        arguments = (model.weights, model.cache, self.table, self._proposals(bucket), chunks)
+        return jax.jit(spread, donate_argnums=1).trace(*arguments)
+
+    def _trace_commit(self, bucket: TargetBucket) -> jax.stages.Traced:
+        slice_size = buckets.slice_size(self.tuning, bucket.samples)
+
+        def program(table: SlotTable, *rest: Any) -> Any:
+            return commit.commit(Chooser(table, self.main.kernels, slice_size), *rest)
+
+        logits = jax.ShapeDtypeStruct((bucket.samples, self._vocab), np.float32)
+        column = padded([], self.limits[Role.TARGET].batch_rows)
+        masked_rows = commit.MaskedRows(column, column)
+        inputs = (self.table, self._proposals(bucket), logits, self.mask_table, masked_rows)
+        return self._trace_whole(program, *inputs)
+
+    def _trace_write_masks(self) -> jax.stages.Traced:
+        bits = jax.ShapeDtypeStruct((MASKS_A_WRITE, words_for(self._vocab)), np.uint32)
+        return self._trace_whole(
+            commit.write_masks, self.mask_table, padded([], MASKS_A_WRITE), bits
         )
 
-    def trace_gather(self, role: Role, size: int) -> jax.stages.Traced:
-        own = self._programs[role]
-        program = functools.partial(
-            gather, own.setup.weights.spec.shard(own.shards.count), own.kernels
-        )
-        slots = own.shards.outline(jax.ShapeDtypeStruct((2, size), np.int32), WHOLE)
-        return jax.jit(own.shards.spread(program, (STACKED, WHOLE), BY_HEAD)).trace(
-            own.cache, slots
-        )
+    def _trace_score_prompt(self) -> jax.stages.Traced:
+        model = self.main
+        setup = model.setup
+
+        def program(weights: list[Array], *rest: Any) -> Any:
+            return forward.score_prompt(model.model(weights), model.kernels, *rest)
+
+        shape = (setup.limits.prefill_tokens, setup.weights.spec.hidden_size)
+        hidden = jax.ShapeDtypeStruct(shape, np.dtype(setup.dtype))
+        part = forward.PromptSlice(*[padded([], self.tuning.scoring_tokens)] * 3)
+        spread = model.shards.spread(program, (STACKED, WHOLE, WHOLE, WHOLE), WHOLE)
+        return jax.jit(spread).trace(model.weights, self.table, *self._outline((hidden, part)))

@@ -1,12 +1,10 @@
-"""The messages between the engine and a running worker.
+"""What the engine and its workers both speak of, and the messages about a worker's health.
 
-A batch's life is Prepare and Input from the scheduler, then Started, Finished and Retired from
-the worker. Batch ids only grow and are never reused, so an id names one round of one incarnation
-of each of its requests. It is the fence against stale messages, and the version of the KV that
-the batch writes.
+The messages that carry requests are in `steps.py`.
 """
 
 import enum
+from typing import NamedTuple
 
 import msgspec
 
@@ -46,8 +44,7 @@ class LogitOptions(Record, frozen=True, kw_only=True):
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = {}
-    min_tokens: int = 0
-    stop_token_ids: list[int] = []  # Banned until then.
+    min_tokens: int = 0  # Its stop tokens are banned until then.
     grammar: str = ""  # In llguidance's form.
     answer_grammar: str = ""  # Its part with no calls, if the model may call or answer.
     logprobs: int | None = None  # How many of the likeliest tokens to report.
@@ -58,6 +55,11 @@ class LogitOptions(Record, frozen=True, kw_only=True):
     @property
     def has_penalty(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether its worker's host must say which tokens are allowed, in every round."""
+        return bool(self.grammar or self.bad_words or self.allowed)
 
 
 class Sampling(Record, frozen=True):
@@ -78,67 +80,25 @@ class Scored(Record, frozen=True):
     top_logprobs: list[float]
 
 
-class RowLayout(Record, frozen=True):
-    """Where a row's KV lives. The worker restores positions `restore_start` to `restore_end`."""
+class Workload(NamedTuple):
+    """The paper's z: what a job's time depends on."""
 
-    host_pages: list[int]
-    device_pages: list[int]
-    restore_start: int
-    restore_end: int
-    # Of the write-back that must have put the last of them in the host store, or 0 if they all lie
-    # in a shared prefix.
-    version: int
-
-
-class Replay(Record, frozen=True):
-    """Rebuilds a row's recurrent state: from a snapshot, or from nothing, through `tokens`."""
-
-    slot: int | None
-    tokens: list[int]  # They end at the row's start.
-
-
-class RowInput(Record, frozen=True):
-    """A row's tokens from position `start`. With none, the row is masked.
-
-    `samples` is how many tokens come back: the model's choices after each of the last `samples`
-    tokens. A draft instead proposes up to that many, one after another, and stops once the
-    product of its confidences in them is below `floor`.
-    """
-
-    start: int = 0
-    tokens: list[int] = []
-    samples: int = 0
-    sampling: Sampling = Sampling()
-    floor: float = 0.0
-    history: list[int] = []  # The tokens before `start`, if penalties or a grammar need them.
-    followers: list[int] = []  # The prompt's next token after each of the first `tokens`, to score.
-    replay: Replay | None = None
-    saves_in: int | None = None  # The slot for a snapshot of its state at `start`.
-    # For a head: the target's host pages, which have its features. `tokens` are one position on.
-    source_pages: list[int] = []
-
-    def end(self, job: Job) -> int:
-        """The position up to which `job` writes KV. A draft never reads its last proposal."""
-        keeps_proposals = job is Job.DRAFT and self.tokens and not self.source_pages
-        fed_back = self.samples - 1 if keeps_proposals else 0
-        return self.start + len(self.tokens) + fed_back
-
-
-def as_drafted(rows: list[RowInput], proposals: list[list[int]]) -> list[RowInput]:
-    """A draft job's input, as if it had asked for just the proposals that it got."""
-    return [
-        row if len(got) == row.samples else msgspec.structs.replace(row, samples=len(got))
-        for row, got in zip(rows, proposals, strict=True)
-    ]
+    job: Job
+    tokens: int  # In one pass.
+    passes: int
+    context: int  # Summed over the rows.
 
 
 class Copied(Record, frozen=True):
     nbytes: int = 0
     busy_ns: int = 0  # Without the time spent waiting for the device.
 
+    def __add__(self, other: "Copied") -> "Copied":
+        return Copied(self.nbytes + other.nbytes, self.busy_ns + other.busy_ns)
+
 
 class Stamps(Record, frozen=True):
-    """When each thing happened to a batch, on its worker's clock."""
+    """When each thing happened to a step, on its worker's clock."""
 
     prepared_ns: int = 0
     restored_ns: int = 0
@@ -158,7 +118,8 @@ class Limits(Record, frozen=True, kw_only=True):
     depth: int
     pages: int
     context: int
-    seats: int = 0  # Up to `batch_rows` of them run, and the others are being left.
+    slots: int  # The requests that it can hold. A round takes up to `batch_rows` of them.
+    has_lookup: bool = False  # A target's.
     # A request's first pages come from a supply of their own, besides `pages`. They also own a
     # place in the rings of windowed layers, or else a recurrent state.
     state_pages: int = 0
@@ -177,18 +138,14 @@ class Limits(Record, frozen=True, kw_only=True):
     def ring_pages(self) -> int:
         return 0 if self.is_recurrent else self.state_pages
 
+    @property
+    def lookup_depth(self) -> int:
+        return self.depth if self.has_lookup else 0
 
-class Prepare(Message, frozen=True):
-    batch: int
-    bank: int
-    role: Role
-    job: Job
-    rows: list[RowLayout]
-
-
-class Input(Message, frozen=True):
-    batch: int
-    rows: list[RowInput]
+    @property
+    def round_tokens(self) -> int:
+        """The most tokens that one pass of a round can have: full rows, and chunks of prefill."""
+        return self.batch_rows * (self.depth + 1) + self.prefill_tokens
 
 
 class Progress(Message, frozen=True):
@@ -208,26 +165,3 @@ class Alive(Message, frozen=True):
 
 class Failed(Message, frozen=True):
     reason: str
-
-
-class Started(Message, frozen=True):
-    batch: int
-    restored: Copied
-
-
-class Finished(Message, frozen=True):
-    batch: int
-    tokens: list[list[int]]
-    compute_ns: int
-    compiles_after_warmup: int
-    confidences: list[list[float]] = []  # A draft's, in each proposal.
-    scored: dict[int, list[Scored]] = {}  # By row: its followers, and then its tokens.
-    failures: dict[int, str] = {}  # By row: why its request cannot go on.
-
-
-class Retired(Message, frozen=True):
-    """The batch's new KV is in the host store, and its bank is free."""
-
-    batch: int
-    written: Copied
-    stamps: Stamps

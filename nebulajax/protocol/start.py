@@ -29,7 +29,7 @@ class Setup(Record, frozen=True, kw_only=True):
     limits: Limits
     host_pages: int
     pinned_pages: int = 0  # How many of the first of them to register with the device.
-    staging_buffers: int = 2  # For each bank.
+    staging_buffers: int = 2
     vocabulary: Vocabulary | None = None  # A target's, for grammars.
     source: Source | None = None
 
@@ -45,3 +45,7 @@ class Setup(Record, frozen=True, kw_only=True):
 
 class Start(Message, frozen=True):
     setups: list[Setup]
+
+    @property
+    def limits(self) -> dict[Role, Limits]:
+        return {setup.role: setup.limits for setup in self.setups}

@@ -1,7 +1,7 @@
 """All that crosses a worker's channel once it has been started."""
 
-from nebulajax.protocol import messages, seats
+from nebulajax.protocol import messages, steps
 
-Command = messages.Prepare | messages.Input | seats.Changes
-Report = messages.Started | messages.Finished | messages.Retired | seats.SeatReport
+Command = steps.Step | steps.Feed
+Report = steps.Started | steps.Ran | steps.Saved
 FromWorker = Report | messages.Progress | messages.Ready | messages.Alive | messages.Failed

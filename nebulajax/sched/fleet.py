@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from nebulajax.kv.pages import pages_for
 from nebulajax.protocol.messages import DRAFT_CATCH_UP, Role
 from nebulajax.sched.interface import LaneSpec, Settings
+from nebulajax.sched.slots import SlotPool
 from nebulajax.sched.state import Lane, Store, Worker
 
 
@@ -16,9 +17,10 @@ class Fleet:
         # These two have only what takes batches.
         self.lanes: dict[Role, list[Lane]] = {role: [] for role in Role}
         self.open_stores: dict[Role, list[Store]] = {role: [] for role in Role}
-        # These two are the draft's, as in `Limits`.
+        # These three are the draft's, as in `Limits`.
         self.catch_up = DRAFT_CATCH_UP
         self.lag = 0
+        self.block = 0
         for index, lanes in enumerate(settings.workers):
             self.join(index, lanes)
         self._initial_max_active = settings.max_active_requests
@@ -32,6 +34,8 @@ class Fleet:
         assert not worker.is_open and not any(worker.banks)
         worker.lanes = {}
         worker.is_open = True
+        worker.slots = SlotPool(min(spec.limits.slots for spec in lanes.values()))
+        worker.guided_ns = None
         for role, spec in lanes.items():
             # F.2: any one request must fit any worker.
             assert pages_for(spec.limits.context) <= min(spec.limits.pages, spec.store.pages)
@@ -42,6 +46,7 @@ class Fleet:
             if role is Role.DRAFT:
                 self.catch_up = spec.limits.catch_up
                 self.lag = spec.limits.lag
+                self.block = spec.limits.block
             if not store.lanes:
                 self.open_stores[role].append(store)
             store.lanes.append(lane)

@@ -11,8 +11,8 @@ import msgspec
 
 from nebulajax.config import MAX_DEPTH
 from nebulajax.protocol import messages, traffic
-from nebulajax.protocol.messages import Role
-from nebulajax.sched.cost.profile import ModelProfile, Workload
+from nebulajax.protocol.messages import Role, Workload
+from nebulajax.sched.cost.profile import ModelProfile
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,7 +42,7 @@ class Settings:
     service_interval_ns: Mapping[Role, int]  # The paper's g.
     slack_ns: int  # The paper's Delta.
     auto_depth: bool = False  # Then `Limits.depth` is only the most.
-    lookup: bool = False
+    has_runs: bool = False  # A round needs one worker alone, so there are no batches.
     shared_cores: bool = False  # The workers' jobs slow each other down, as on one device.
     copies_take_cores: bool = False  # The targets are CPU workers.
     network_bytes_per_ns: float = 1.25  # Between hosts, until a copy has been observed.

@@ -5,32 +5,40 @@ A piggybacked chunk shares the verify job's read of the weights. Any other gets 
 
 import heapq
 import itertools
-from collections.abc import Callable
 
-from nebulajax.protocol.messages import Job, Role
-from nebulajax.sched.cost.profile import Workload
+from nebulajax.protocol.messages import Job, Role, Workload
 from nebulajax.sched.phase import Phase
 from nebulajax.sched.policies.base import Fit, need_of
 from nebulajax.sched.speculation.depth import Speculation
 from nebulajax.sched.state import Lane, Request, Row
 
 # What each model's chunk may add to a round, in rounds. So a stream waits for under three.
-ADDED_ROUNDS = {Role.TARGET: 1.2, Role.DRAFT: 0.4}
+_ADDED_ROUNDS = {Role.TARGET: 1.2, Role.DRAFT: 0.4}
 _LEAST_CHUNK = 4
 _SHORTEST_ROUND_NS = 5_000_000  # Shorter ones are mostly overhead, which small chunks multiply.
 _OLDEST_BATCHES = 4  # Streams are looked for among so many of the oldest requests.
 
 
-def largest_chunk(most_tokens: int, fits: Callable[[int], bool]) -> int:
-    """Shrinks a chunk from `most_tokens` until it `fits`, or is as small as chunks get."""
-    tokens = most_tokens
-    while tokens > _LEAST_CHUNK and not fits(tokens):
+def chunk_tokens_beside(lane: Lane, round_ns: int, verify_tokens: int) -> int:
+    """The largest chunk for streams whose rounds take `round_ns`, in a job with `verify_tokens`."""
+    job = Job.VERIFY if verify_tokens else Job.PREFILL
+
+    def job_ns(chunk_tokens: int) -> int:
+        return lane.cost.job_ns(Workload(job, verify_tokens + chunk_tokens, 1, 0))
+
+    limit_ns = _ADDED_ROUNDS[lane.role] * max(round_ns, _SHORTEST_ROUND_NS)
+    if verify_tokens:
+        limit_ns += job_ns(0)
+    # Where reading the weights is the whole cost, a smaller chunk would gain nothing.
+    limit_ns = max(limit_ns, 1.1 * job_ns(_LEAST_CHUNK))
+    tokens = lane.limits.prefill_tokens
+    while tokens > _LEAST_CHUNK and job_ns(tokens) > limit_ns:
         tokens = tokens * 3 // 4
     return tokens
 
 
 class Mixing:
-    """Decides how each lane's prefill runs beside its streams, which are its decoding requests."""
+    """Decides how a pooled lane's prefill runs beside its streams: its decoding requests."""
 
     def __init__(self, speculation: Speculation) -> None:
         self._speculation = speculation
@@ -67,7 +75,7 @@ class Mixing:
         """Whether a verify job will come before the device would stand idle."""
         if lane in self._passed_over:
             return False
-        if self._settings.shared_cores or Role.DRAFT in lane.worker.lanes:
+        if self._settings.shared_cores:
             return any(stream.phase in (Phase.ROUND_OPEN, Phase.DRAFTED) for stream in streams)
         first = next(iter(lane.waitlists[Job.VERIFY]), None)
         return first is not None and first.ready_ns <= max(now, lane.worker.available_ns)
@@ -75,20 +83,9 @@ class Mixing:
     def _size_chunks(self, lane: Lane, streams: int, verify_tokens: int) -> None:
         """Sets `lane.chunk_tokens`, for a job that also verifies `verify_tokens`."""
         lane.chunk_tokens = lane.limits.prefill_tokens
-        if not streams:
-            return
-        job = Job.VERIFY if verify_tokens else Job.PREFILL
-
-        def job_ns(chunk_tokens: int) -> int:
-            return lane.cost.job_ns(Workload(job, verify_tokens + chunk_tokens, 1, 0))
-
-        round_ns = max(self._speculation.round_ns(streams), _SHORTEST_ROUND_NS)
-        limit_ns = ADDED_ROUNDS[lane.role] * round_ns
-        if verify_tokens:
-            limit_ns += job_ns(0)
-        # Where reading the weights is the whole cost, a smaller chunk would gain nothing.
-        limit_ns = max(limit_ns, 1.1 * job_ns(_LEAST_CHUNK))
-        lane.chunk_tokens = largest_chunk(lane.chunk_tokens, lambda size: job_ns(size) <= limit_ns)
+        if streams:
+            round_ns = self._speculation.round_ns(streams)
+            lane.chunk_tokens = chunk_tokens_beside(lane, round_ns, verify_tokens)
 
 
 def _prefills_that_fit(lane: Lane, decoding: list[Row]) -> list[Row]:
@@ -123,7 +120,7 @@ def _streams(lane: Lane) -> list[Request]:
     """The decoding requests among the oldest in the lane's store."""
     oldest = itertools.islice(lane.store.requests, _OLDEST_BATCHES * lane.limits.batch_rows)
     first_phase = Phase.BETWEEN_ROUNDS
-    last_phase = Phase.SEATED
+    last_phase = Phase.DRAFTED
     return [
         request
         for request in oldest

@@ -60,6 +60,15 @@ class DevicePagePool(Generic[RequestT]):
         wanted_state, wanted_ordinary = self.split(max(pages, len(copy.pages)))
         return wanted_state - held_state, wanted_ordinary - held_ordinary
 
+    def room_needed(self, copy: Copy[RequestT] | None, pages: int) -> tuple[int, int]:
+        """How much of `state_room` and `room` it takes to pin a copy and give it `pages` in all."""
+        if copy is None:
+            return self.split(pages)
+        if copy.pins:
+            return self.missing(copy, pages)
+        # The room includes an evictable copy's pages, so keeping them takes room too.
+        return self.split(max(pages, len(copy.pages)))
+
     def pin(self, copies: list[Copy[RequestT]]) -> None:
         """Protects the copies from eviction, and makes each its request's current one."""
         self._count_evictable(copies, -1)

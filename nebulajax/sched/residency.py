@@ -106,8 +106,24 @@ class Residency:
         """Frees one model's copies on every device, for a request that no batch refers to."""
         for lane, copy in kv.copies.items():
             lane.page_pool.drop(copy)
+            lane.worker.slots.release(copy.request)
         kv.copies.clear()
         kv.current = None
+
+    def make_room_for_a_slot(self, lane: Lane) -> None:
+        """Frees some of a pooled worker's slots, if all are taken. Their KV stays on the device.
+
+        The requests that have moved on go first, and then those that joined last: requests come
+        round in a cycle, so evicting the least recently used would never hit.
+        """
+        slots = lane.worker.slots
+        if not slots.is_full:
+            return
+        role = lane.role
+        idle = [request for request in slots.taken if not request.kv[role].copies[lane].pins]
+        moved_on = [request for request in idle if request.kv[role].current is not lane]
+        for request in moved_on or idle[-lane.limits.batch_rows :]:
+            slots.release(request)
 
     def _tokens_ahead(self, lane: Lane, rows: list[Row]) -> int:
         """How far beyond its reach each of `rows` may grow, so that few rounds need a page.
@@ -133,6 +149,8 @@ class Residency:
     def _evict(self, lane: Lane, copy: Copy) -> None:
         kv = copy.request.kv[lane.role]
         lane.page_pool.drop(kv.copies.pop(lane))
+        if len(lane.worker.lanes) == 1:  # With two models, a slot is a run's to free.
+            lane.worker.slots.release(copy.request)
         if kv.current is lane:
             kv.current = None
             if self.keeps_kv and not kv.assigned:

@@ -1,12 +1,14 @@
-"""Takes in what workers report of a batch: proposals, verdicts and chunks of prefill."""
+"""Takes in the result of a round: committed tokens, a draft's proposals, and how long it took."""
 
-from nebulajax.protocol.messages import Finished, Job, Role
+from collections.abc import Sequence
+
+from nebulajax.protocol.messages import Job, Role
+from nebulajax.protocol.steps import Columns, Ran
 from nebulajax.sched.interface import Counters, Emit
 from nebulajax.sched.phase import Phase
 from nebulajax.sched.requests.lifecycle import Requests
-from nebulajax.sched.speculation.acceptance import common_prefix_length
 from nebulajax.sched.speculation.depth import Speculation
-from nebulajax.sched.state import Batch, Request
+from nebulajax.sched.state import Batch, Request, Row, Worker
 
 
 class Results:
@@ -15,90 +17,141 @@ class Results:
         self._speculation = speculation
         self._counters = counters
 
-    def on_report(self, now: int, batch: Batch, report: Finished) -> list[Emit]:
-        failed = [(batch.rows[at].request, error) for at, error in report.failures.items()]
-        emits = [self._requests.fail(each, error) for each, error in failed if not each.is_masked]
-        if batch.job is Job.DRAFT:
-            self._drafted(batch, report)
-        elif batch.job is Job.VERIFY:
-            emits += self._verified(now, batch, report)
-            self._speculation.adapt(self._requests.active, batch)
-        for index in range(len(batch.decoding), len(batch.rows)):
-            if not batch.rows[index].request.is_masked:
-                emits += self._prefilled(now, batch, report, index)
+    def commit(self, now: int, requests: Sequence[Request], columns: Columns) -> list[Emit]:
+        """Adds a target's tokens to its rows' requests. Those that are masked get none."""
+        self._counters.count_rounds(columns.proposed, columns.accepted)
+        self._speculation.observe(requests, columns)
+        # Most rows only gain tokens.
+        unusual = {*columns.ended, *columns.scored, *columns.failures}
+        emits = []
+        generated = 0
+        for request, slot, tokens in zip(requests, columns.slots, columns.tokens, strict=True):
+            if request.is_masked:
+                continue
+            if slot in unusual or request.prompt_scored:
+                emits += self._commit_unusual(now, request, slot, tokens, columns)
+            elif tokens:
+                request.tokens += tokens
+                request.committed_ns = now
+                generated += len(tokens)
+                emits.append(
+                    Emit(request.id, tokens, None, request.cached_tokens, request.queued_ns)
+                )
+        self._counters.generated_tokens += generated
         return emits
 
-    def _drafted(self, batch: Batch, report: Finished) -> None:
-        role = Role.DRAFT
-        for index, row in enumerate(batch.rows):
-            if (request := row.request).is_masked:
-                continue
-            given = batch.inputs[index]
-            draft = report.tokens[index]
-            request.draft_state.draft = draft
-            request.draft_state.confidences = report.confidences[index]
-            if given.tokens:
-                request.kv[role].valid = row.copy.valid = given.end(batch.job)
+    def _commit_unusual(
+        self, now: int, request: Request, slot: int, tokens: list[int], columns: Columns
+    ) -> list[Emit]:
+        if error := columns.failures.get(slot):
+            return [self._requests.fail(request, error)]
+        if not tokens:
+            return []
+        return [self._requests.commit(request, tokens, columns.scored.get(slot, []), now)]
 
-    def _verified(self, now: int, batch: Batch, report: Finished) -> list[Emit]:
-        """Commits the proposals that the target chose too, and then its own next token."""
-        requests = self._requests
+    def of_batch(self, now: int, batch: Batch, columns: Columns) -> list[Emit]:
+        """Also moves each of the batch's requests on to its next job."""
+        by_slot = {row.slot.number: row for row in batch.fed}
+        rows = [by_slot[slot] for slot in columns.slots]
+        for scores in columns.prompt_scores:
+            by_slot[scores.slot].request.note_prompt_scores(scores.start, scores.scored)
+
         emits = []
-        proposed = []
-        accepted = []
+        prefilled = [row for row in batch.prefilling if not row.request.is_masked]
+        for row in prefilled:
+            self._note_chunk(batch, row)
+        if batch.job is Job.DRAFT:
+            self._drafted(batch, rows, columns)
+        elif batch.lane.role is Role.TARGET:
+            emits = self._verified(now, batch, rows, columns)
+        for row in prefilled:
+            self._requests.advance(row.request, now)
+        return emits
+
+    def _note_chunk(self, batch: Batch, row: Row) -> None:
+        """A row's last token is not part of its chunk: the round's verdict accounts for that."""
+        kv = row.request.kv[batch.lane.role]
+        kv.prefilling = False
+        end = min(row.reach, len(row.request.tokens) - 1)
+        if end > kv.valid:
+            kv.version = batch.id
+            kv.valid = end
+            row.copy.valid = end
+
+    def _drafted(self, batch: Batch, rows: list[Row], columns: Columns) -> None:
+        role = Role.DRAFT
+        results = zip(rows, columns.tokens, columns.confidences, columns.draft_valid, strict=True)
+        for row, draft, confidences, valid in results:
+            request = row.request
+            if request.is_masked:
+                continue
+            request.draft_state.draft = draft
+            request.draft_state.confidences = confidences
+            kv = request.kv[role]
+            if valid > kv.valid:
+                kv.version = batch.id
+                kv.valid = valid
+                row.copy.valid = valid
+
+    def _verified(self, now: int, batch: Batch, rows: list[Row], columns: Columns) -> list[Emit]:
+        """Commits the tokens, and rolls each draft's KV back to those of them that it has read."""
         draft = Role.DRAFT
         target = Role.TARGET
-        between_rounds = Phase.BETWEEN_ROUNDS
-        learns = self._speculation.tracks_each_request
-        for index, row in enumerate(batch.decoding):
-            if (request := row.request).is_masked:
+        round_open = Phase.ROUND_OPEN
+        unplanned = []
+        results = zip(rows, columns.tokens, columns.draft_valid, columns.calibrations, strict=True)
+        for row, tokens, draft_valid, calibration in results:
+            request = row.request
+            if request.is_masked:
                 continue
-            draft_state = request.draft_state
-            chosen = report.tokens[index]
             request.verifying = None
-            if chosen:
-                # It may not have judged them all.
-                kept = common_prefix_length(draft_state.proposals, chosen[:-1])
-                proposed.append(len(draft_state.proposals))
-                accepted.append(kept)
-                request.kv[target].valid = row.copy.valid = len(request.tokens) + kept
-                request.kv[draft].roll_back(row.copy.valid)
-                del chosen[kept + 1 :]
-                if learns:
-                    self._speculation.observe(draft_state, chosen)
-                emits.append(requests.commit(request, chosen, report.scored.get(index), now))
-            else:
-                _postpone(request)
-            draft_state.end_round()
-            if request.phase is between_rounds:
-                requests.advance(request, now)
-        self._counters.count_rounds(proposed, accepted)
-        if not learns:
-            self._speculation.observe_many(proposed, accepted)
-        return emits
+            state = request.draft_state
+            state.draft = []
+            state.confidences = []
+            state.calibration = calibration
+            draft_kv = request.kv[draft]
+            if draft_kv.valid > draft_valid:
+                draft_kv.roll_back(draft_valid)
+            if tokens:
+                kv = request.kv[target]
+                kv.version = batch.id
+                row.slot.length += len(tokens)
+                kv.valid = row.copy.valid = row.slot.length - 1
+            else:  # Its grammar is still compiling, so it will be asked again.
+                draft_kv.version = 0  # The last draft job may have written none of what is left.
+            if request.phase is not round_open:
+                unplanned.append(request)
+                if tokens and request.phase is Phase.PREFILLING:
+                    request.enter(Phase.BETWEEN_ROUNDS)
 
-    def _prefilled(self, now: int, batch: Batch, report: Finished, index: int) -> list[Emit]:
-        row = batch.rows[index]
-        given = batch.inputs[index]
-        chosen = report.tokens[index]
-        request = row.request
-        scored = report.scored.get(index, [])
-        emits = []
-        kv = request.kv[batch.lane.role]
-        kv.prefilling = False
-        if given.tokens:
-            kv.valid = row.copy.valid = given.end(Job.PREFILL)
-        request.prompt_scored += scored[: len(given.followers)]
-        if chosen:
-            emits.append(self._requests.begin(request, chosen, scored[len(given.followers) :], now))
-        elif given.samples:
-            _postpone(request)
-        self._requests.advance(request, now)
+        emits = self.commit(now, [row.request for row in rows], columns)
+        if batch.job is Job.VERIFY:
+            self._speculation.adapt(self._requests.active, batch)
+        for request in unplanned:
+            self._requests.advance(request, now)
         return emits
 
 
-def _postpone(request: Request) -> None:
-    """The target could not choose yet, as the grammar is still compiling. It asks again."""
-    for kv in request.kv.values():
-        kv.roll_back(len(request.tokens) - 1)
-        kv.version = 0  # The last batch may have written none of what is left.
+def learn_costs(worker: Worker, report: Ran) -> None:
+    """Corrects the worker's predictions. Only a round's whole time is known.
+
+    Each of its jobs takes the surprise in proportion to its share. The shares vary with the depth,
+    so over many rounds the models' costs come apart.
+    """
+    elapsed_ns = report.finished_ns - report.started_ns
+    if len(report.jobs) == 1:
+        (job,) = report.jobs
+        worker.lanes[job.role].cost.observe(job.workload, elapsed_ns)
+        return
+    predictions = predicted_ns(worker, report)
+    total_ns = sum(predictions)
+    surprise = (elapsed_ns + 1) / total_ns
+    sum_of_squares = sum([job_ns * job_ns for job_ns in predictions])
+    for job, job_ns in zip(report.jobs, predictions, strict=True):
+        weight = job_ns * total_ns / sum_of_squares
+        worker.lanes[job.role].cost.observe(job.workload, round(job_ns * surprise**weight))
+
+
+def predicted_ns(worker: Worker, report: Ran) -> list[int]:
+    """For each of a round's jobs. None is 0."""
+    return [worker.lanes[job.role].cost.job_ns(job.workload) + 1 for job in report.jobs]

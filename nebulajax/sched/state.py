@@ -11,13 +11,13 @@ import msgspec
 from nebulajax.kv.banks import BANKS
 from nebulajax.kv.prefixes import SharedPages
 from nebulajax.kv.snapshots import Snapshot, Snapshots
-from nebulajax.protocol.messages import STAGES, Job, Role, RowInput, Sampling, Scored
+from nebulajax.protocol.messages import STAGES, Job, Role, Sampling, Scored, Workload
 from nebulajax.sched.cost.model import CostModel
-from nebulajax.sched.cost.profile import Workload
 from nebulajax.sched.draft_state import DraftState
 from nebulajax.sched.interface import LaneSpec, Origin, StoreSpec
 from nebulajax.sched.page_pool import Copy, DevicePagePool
 from nebulajax.sched.phase import SUCCESSORS, Phase
+from nebulajax.sched.slots import Slot, SlotPool
 from nebulajax.sched.waitlist import Waitlist
 
 SUSPECT_CRASHES = 2
@@ -54,15 +54,6 @@ class KV:
                     copy.valid = length
 
 
-@dataclasses.dataclass(slots=True, eq=False)
-class Receipt:
-    """What a request's user is told of its first admission."""
-
-    submitted_ns: int = 0
-    queued_ns: int = 0
-    cached_tokens: int | None = None  # Until then.
-
-
 @dataclasses.dataclass(slots=True, eq=False, kw_only=True)
 class Request:
     """One incarnation: preemption closes it, and queues a new one with the same tokens."""
@@ -74,7 +65,11 @@ class Request:
     sampling: Sampling
     stop_token_ids: frozenset[int]
     origin: Origin = dataclasses.field(default_factory=Origin)
-    receipt: Receipt = dataclasses.field(default_factory=Receipt)
+    submitted_ns: int = 0
+    # Its user is told these two of its first admission.
+    queued_ns: int = 0
+    cached_tokens: int = 0
+    was_preempted: bool = False
     starts_in: Phase = Phase.PREFILLING  # When it is admitted, or resumes.
     phase: Phase = Phase.QUEUED
     is_masked: bool = False  # Its rows do nothing. It follows the phase, and is quicker to read.
@@ -84,9 +79,8 @@ class Request:
     digests: list[bytes] = dataclasses.field(default_factory=list)  # Of its full pages.
     awaited_digest: bytes = b""  # It stays queued while another request is computing this page.
 
-    batches: int = 0  # Frozen and not yet retired.
-    awaits_seat: bool = False  # Until there are none.
-    prefills_seated: bool = False
+    batches: int = 0  # Frozen and not yet retired. A slot in a run counts as one.
+    is_prefilling_in_run: bool = False
     verifying: Batch | None = None
     depth: int = 0  # The most to draft in the open round.
     reach: int = 0  # The most positions that the open round can write.
@@ -115,6 +109,11 @@ class Request:
             return False
         return len(self.tokens) == logit_options.prompt_length
 
+    def note_prompt_scores(self, start: int, scored: list[Scored]) -> None:
+        """A worker scores whatever it reads of the prompt, even if it is reading it again."""
+        if self.scores_prompt:
+            self.prompt_scored[start:] = scored
+
 
 def enter_all(requests: list[Request], phase: Phase) -> None:
     """The one place where a phase changes. Only `Requests` calls it."""
@@ -125,20 +124,21 @@ def enter_all(requests: list[Request], phase: Phase) -> None:
         request.is_masked = is_masked
 
 
-_NO_COPY: Any = None
+_NOT_YET: Any = None
 
 
 class Row(msgspec.Struct, eq=False):
     request: Request
     predecessor: Batch | None
-    reach: int
-    copy: Copy[Request] = _NO_COPY  # Until its batch is frozen.
+    reach: int  # The length up to which its job may write KV.
+    copy: Copy[Request] = _NOT_YET  # Until its batch is frozen.
+    slot: Slot[Request] = _NOT_YET  # Until its batch is prepared.
 
 
 class BatchState(enum.IntEnum):
     FROZEN = enum.auto()  # Its rows and bank are reserved.
-    PREPARED = enum.auto()  # The worker was told to restore.
-    FED = enum.auto()  # The worker was given the input.
+    PREPARED = enum.auto()  # The worker was sent its step, and restores.
+    FED = enum.auto()  # The worker was sent its feed.
     STARTED = enum.auto()
     FINISHED = enum.auto()
 
@@ -153,12 +153,14 @@ class Batch:
     prefilling: list[Row]  # All of a prefill job's rows, or those piggybacked on a verify job.
     rows: list[Row] = dataclasses.field(init=False)  # Both.
     state: BatchState = BatchState.FROZEN
-    inputs: list[RowInput] = dataclasses.field(default_factory=list)
+    fed: list[Row] = dataclasses.field(default_factory=list)  # Those that were not masked by then.
+    starts: list[int] = dataclasses.field(default_factory=list)  # Where each of them writes from.
     workload: Workload = dataclasses.field(init=False)
     end_ns: int = 0  # Predicted (Eq. 4), and observed once it finishes.
     write_back_ns: int = 0  # Predicted (Eq. 9).
     restored_bytes: int = 0
     loads: list[Snapshot] = dataclasses.field(default_factory=list)
+    # Each with the KV whose passing snapshot it is to be, unless it is at a mark.
     saves: list[tuple[Snapshot, KV | None]] = dataclasses.field(default_factory=list)
     awaited_in: dict[Waitlist[Request, Batch], None] = dataclasses.field(default_factory=dict)
     awaited_by: dict[Batch, None] = dataclasses.field(default_factory=dict)
@@ -227,15 +229,19 @@ class Worker:
         self.is_draining = False
         self.banks: list[Batch | None] = [None] * BANKS
         self.latest: Batch | None = None
+        self.slots = SlotPool[Request](0)
+        self.guided_ns: int | None = None  # When it was last sent guidance.
         self.cohort: dict[Request, int] = {}  # If it has one: each member's pages.
         self.busy_ns = 0
         self.asleep_until_ns = 0  # Its next batch is not to be bound yet.
 
     @property
-    def turns(self) -> list[tuple[Lane, Job]]:
-        """Its jobs, in the order in which they take turns."""
-        stages = [(lane, STAGES[role]) for role, lane in self.lanes.items()]
-        return [(lane, Job.PREFILL) for lane, _ in stages] + stages
+    def jobs_in_turn(self) -> tuple[Job, Job]:
+        """In a pool, its two jobs. The one that it did last comes second."""
+        (role,) = self.lanes
+        if self.latest and self.latest.job is Job.PREFILL:
+            return STAGES[role], Job.PREFILL
+        return Job.PREFILL, STAGES[role]
 
     @property
     def can_prepare(self) -> bool:

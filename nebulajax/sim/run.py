@@ -24,8 +24,9 @@ from nebulajax.sched.interface import Emit, JobRecord, Move, Moved, Send, Submit
 from nebulajax.sched.scheduler import Scheduler
 from nebulajax.sim.figures import RequestRecord, Trace, summarize, window_of
 from nebulajax.sim.scenario import Scenario
-from nebulajax.sim.timed import TimedRunner
-from nebulajax.worker import control, rounds
+from nebulajax.sim.timed import ModelsByChance, TimedRunner
+from nebulajax.worker import tasks
+from nebulajax.worker.control import WorkerControl
 
 WINDOWS = ("paper", "authors", "whole", "closed_loop")
 
@@ -86,14 +87,16 @@ class _Run:
         self.scenario = scenario
         self.window = window
         self.trace = Trace()
-        self.scheduler = Scheduler(scenario.settings())
+        settings = scenario.settings()
+        self.scheduler = Scheduler(settings)
         self.scheduler_s = 0.0
         profile = scenario.effective_profile
         gap_ns = round(scenario.gap_ms * 1e6)
-        self.workers = [
-            (control.WorkerControl(), TimedRunner(profile, scenario.acceptance, seed, gap_ns))
-            for seed, _ in enumerate(scenario.roles, 1000 * scenario.seed)
-        ]
+        self.workers = []
+        for seed, lanes in enumerate(settings.workers, 1000 * scenario.seed):
+            limits = {role: lane.limits for role, lane in lanes.items()}
+            runner = TimedRunner(profile, limits, ModelsByChance(scenario.acceptance, seed), gap_ns)
+            self.workers.append((WorkerControl(limits), runner))
         self._lengths = random.Random(scenario.seed)
         self._heap: list[tuple[int, int, int, Any]] = []
         self._order = itertools.count()
@@ -126,7 +129,7 @@ class _Run:
                 inbox = []
             if stop_ns is None and (end_ns := self._window_end_ns()) is not None and now >= end_ns:
                 # Go on until the jobs that straddle the end are in the trace.
-                stop_ns = max([now, *(worker.available_ns for worker in self.scheduler.workers)])
+                stop_ns = max([now, *(device.device_free_ns for _, device in self.workers)])
                 stop_ns += (stop_ns - end_ns) // 2
             if stop_ns is not None and now > stop_ns:
                 break
@@ -167,10 +170,10 @@ class _Run:
         logic, device = self.workers[index]
         reports = []
         for action in logic.step(now, [event]):
-            assert not isinstance(action, rounds.Task), "simulated workers have no seats"
-            if isinstance(action, control.BankTask):
-                end_ns, outcome = device.perform(now, action)
-                self._post(end_ns, index, outcome)
+            if isinstance(action, tasks.Task):
+                if done := device.perform(now, action):
+                    end_ns, outcome = done
+                    self._post(end_ns, index, outcome)
             elif (arrival_ns := self._network.send(now, index, action, to_engine=True)) > now:
                 self._post(arrival_ns, _SCHEDULER, action)
             else:

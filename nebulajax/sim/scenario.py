@@ -43,7 +43,6 @@ class Scenario:
     gap_ms: float = 0  # Added to every job, for a runtime's overhead.
     window: str | None = None  # As in `sim.run`. By default it follows from `transfers`.
     seed: int = 0
-    has_seats: bool = False  # Emulated workers do. The simulator's baselines are the paper's.
 
     hosts: int = 1  # Each pool is spread over them, and the engine is on the first.
     network_gbit_per_s: float = 25
@@ -94,7 +93,7 @@ class Scenario:
                     depth=depth if Role.DRAFT in self.roles[0] else 0,
                     pages=min(pages, all_pages),
                     context=context,
-                    seats=modes.seats(self.mode, rows[role]) * self.has_seats,
+                    slots=modes.slots(self.mode, rows[role], 2 * self.requests, context),
                 ),
             )
             for role in held

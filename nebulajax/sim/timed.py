@@ -3,69 +3,95 @@
 The simulator lets that time pass on its virtual clock, and an emulated worker sleeps through it.
 """
 
+import collections
 import random
+from collections.abc import Mapping
 
-from nebulajax.protocol.messages import Copied, Job, Prepare, Role, RowInput, as_drafted
-from nebulajax.sched.cost.profile import Profile, Workload
-from nebulajax.worker import control
+from nebulajax.kv.pages import Span
+from nebulajax.protocol.messages import Copied, Limits, Role
+from nebulajax.sched.cost.profile import Profile
+from nebulajax.sim.device import FakeDevice, FakeSlot, Models
+from nebulajax.worker import tasks
+from nebulajax.worker.rounds import jobs_of
 
 CHOICE = 65
 _MISTAKE = 66
-CONFIDENCE = 0.6  # Whatever the acceptance, which the scheduler must learn as it would in earnest.
+
+Spans = dict[Role, list[Span]]
+
+
+class ModelsByChance:
+    """The target always chooses one token, which the draft proposes with chance `acceptance`."""
+
+    def __init__(self, acceptance: float, seed: int) -> None:
+        self._acceptance = acceptance
+        self._random = random.Random(seed).random
+
+    def read(self, role: Role, slot: FakeSlot, start: int, end: int) -> None:
+        pass
+
+    def draft(self, slot: FakeSlot, start: int, count: int) -> list[int]:
+        return [CHOICE if self._random() < self._acceptance else _MISTAKE for _ in range(count)]
+
+    def verify(self, slot: FakeSlot, proposals: list[int]) -> list[int]:
+        return [CHOICE] * (len(proposals) + 1)
 
 
 class TimedRunner:
-    """Each proposal is right with probability `acceptance`. Copies in one direction queue."""
+    """The device runs one round at a time, and the copies in each direction queue."""
 
-    def __init__(self, profile: Profile, acceptance: float, seed: int, gap_ns: int = 0) -> None:
+    def __init__(
+        self, profile: Profile, limits: Mapping[Role, Limits], models: Models, gap_ns: int = 0
+    ) -> None:
+        """`gap_ns` is added to every job."""
+        self.device = FakeDevice(limits, models)
+        self.device_free_ns = 0
         self._profile = profile
-        self._acceptance = acceptance
         self._gap_ns = gap_ns
-        self._random = random.Random(seed).random
-        self._link_free_ns = {True: 0, False: 0}
-        self._device_free_ns = 0
+        self._link_free_ns = {True: 0, False: 0}  # By whether it is restoring.
+        # Each with the time at which the device will have made it.
+        self._results = collections.deque[tuple[int, tasks.WasRead]]()
+        self._gathered = collections.deque[tuple[int, Spans]]()
 
-    def perform(self, now: int, task: control.BankTask) -> tuple[int, control.Outcome]:
-        """When `task` ends, and how."""
-        prepare = task.prepare
-        model = self._profile.of(task.prepare.role)
-        if isinstance(task, control.Compute):
-            rows = task.given.rows
-            computed = self._compute(prepare, task.given.rows)
-            if prepare.job is Job.DRAFT:
-                rows = as_drafted(rows, computed.tokens)
-            job_ns = model.job_ns(Workload.of(prepare.job, rows))
-            return self.occupy(now, job_ns), computed._replace(device_ns=job_ns)
+    def perform(self, now: int, task: tasks.Task) -> tuple[int, tasks.Outcome] | None:
+        """When `task` ends and how, if it has an outcome."""
+        match task:
+            case tasks.Launch():
+                self._launch(now, task)
+            case tasks.Read():
+                end_ns, result = self._results.popleft()
+                return max(now, end_ns), result
+            case tasks.Gather(spans):
+                self._gathered.append((self.device_free_ns, spans))
+            case tasks.WriteBack():
+                gathered_ns, spans = self._gathered.popleft()
+                end_ns, copied = self._copy(max(now, gathered_ns), spans, restoring=False)
+                return end_ns, tasks.WrittenBack(copied)
+            case tasks.CopyIn(spans):
+                end_ns, copied = self._copy(now, spans, restoring=True)
+                return end_ns, tasks.CopiedIn(copied)
+        return None
 
-        if isinstance(task, control.Restore):
-            moved = sum([row.restore_end - row.restore_start for row in prepare.rows])
-        else:
-            moved = sum([row.end(prepare.job) - row.start for row in task.given.rows])
-        restoring = isinstance(task, control.Restore)
-        end_ns, copied = self.copy(now, prepare.role, moved, restoring=restoring)
-        return end_ns, (control.Restored if restoring else control.WrittenBack)(
-            prepare.bank, copied
-        )
+    def delay_last_round(self, delay_ns: int) -> None:
+        """For work that a profile knows nothing of."""
+        _, result = self._results.pop()
+        self.device_free_ns += delay_ns
+        self._results.append((self.device_free_ns, result))
 
-    def occupy(self, now: int, job_ns: int) -> int:
-        """When a job ends that is dispatched now. The device runs one at a time."""
-        self._device_free_ns = max(now, self._device_free_ns) + self._gap_ns + job_ns
-        return self._device_free_ns
+    def _launch(self, now: int, launch: tasks.Launch) -> None:
+        self.device.apply(launch.changes)
+        columns = self.device.run(launch)
+        jobs = jobs_of(launch, columns)
+        device_ns = sum([self._profile.of(job.role).job_ns(job.workload) for job in jobs])
+        self.device_free_ns = max(now, self.device_free_ns) + len(jobs) * self._gap_ns + device_ns
+        self._results.append((self.device_free_ns, tasks.WasRead(columns, device_ns)))
 
-    def copy(self, now: int, role: Role, tokens: int, *, restoring: bool) -> tuple[int, Copied]:
-        model = self._profile.of(role)
-        copied = Copied(tokens * model.kv_token_bytes, model.copy_ns(tokens, restoring=restoring))
+    def _copy(self, now: int, spans: Spans, *, restoring: bool) -> tuple[int, Copied]:
+        copied = Copied()
+        for role, of_role in spans.items():
+            model = self._profile.of(role)
+            tokens = sum([span.end - span.start for span in of_role])
+            copy_ns = model.copy_ns(tokens, restoring=restoring)
+            copied += Copied(tokens * model.kv_token_bytes, copy_ns)
         self._link_free_ns[restoring] = max(now, self._link_free_ns[restoring]) + copied.busy_ns
         return self._link_free_ns[restoring], copied
-
-    def _compute(self, prepare: Prepare, rows: list[RowInput]) -> control.Computed:
-        if prepare.job is not Job.DRAFT:
-            return control.Computed(prepare.bank, [[CHOICE] * row.samples for row in rows])
-        tokens = [self._draft(row) for row in rows]
-        return control.Computed(prepare.bank, tokens, [[CONFIDENCE] * len(own) for own in tokens])
-
-    def _draft(self, row: RowInput) -> list[int]:
-        proposals: list[int] = []
-        while len(proposals) < row.samples and CONFIDENCE ** len(proposals) >= row.floor:
-            proposals.append(CHOICE if self._random() < self._acceptance else _MISTAKE)
-        return proposals

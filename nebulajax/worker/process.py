@@ -2,9 +2,8 @@
 
 `python -m nebulajax.worker.process PARENT_PID NICENESS SOCKET STORE...` takes descriptors.
 
-Each bank has a thread, so one bank's copies run beside the other's job. Seated requests' rounds
-have one too, and their write-backs another. Whichever thread has an event steps the control logic
-itself, which saves a hand-over between batches.
+One thread dispatches to the device and reads from it, one restores, and one writes back. Whichever
+thread has an event steps the control logic itself, which saves a hand-over between rounds.
 """
 
 import concurrent.futures
@@ -22,25 +21,20 @@ from typing import Any, NoReturn
 
 from nebulajax.errors import NebulaError
 from nebulajax.hardware.processes import exit_with_parent, trim_heap
-from nebulajax.kv.banks import BANKS
 from nebulajax.protocol.framing import Unframer, frame
-from nebulajax.protocol.messages import Alive, Failed, Ready
+from nebulajax.protocol.messages import Alive, Failed, Progress, Ready
 from nebulajax.protocol.start import Start
 from nebulajax.protocol.traffic import Command, FromWorker
-from nebulajax.worker import control, rounds
+from nebulajax.worker import tasks
+from nebulajax.worker.control import WorkerControl
 
 _READ_BYTES = 1 << 20
 _BEAT_S = 0.25
 
-_THREADS = BANKS + 2
+_THREADS = 3
+_COPYING_THREADS = {tasks.CopyIn: 1, tasks.WriteBack: 2}  # Every other task is for thread 0.
 
-Runner = Callable[[control.Task], control.Outcome | None]  # Returns when the task is done.
-
-
-def _thread_of(task: control.Task) -> int:
-    if isinstance(task, control.BankTask):
-        return task.prepare.bank
-    return BANKS + isinstance(task, rounds.Flush)
+Runner = Callable[[tasks.Task], tasks.Outcome | None]  # Returns when the task is done.
 
 
 class Process:
@@ -53,7 +47,6 @@ class Process:
         self._socket.set_inheritable(False)  # A compiler's process would hide this one's end.
         self._sending = threading.Lock()
         self._stepping = threading.Lock()
-        self._control = control.WorkerControl()
         self._threads = [concurrent.futures.ThreadPoolExecutor(1) for _ in range(_THREADS)]
         self._began_ns = [0] * _THREADS  # Of each one's task, while it runs.
         exit_with_parent(parent_pid)
@@ -65,9 +58,11 @@ class Process:
             unframer: Unframer[Any] = Unframer(start | Command)
             while not (messages := unframer.feed(self._read())):
                 pass
-            self._runner = open_runner(messages.pop())
+            first = messages.pop()
+            self._control = WorkerControl(first.limits)
+            self._runner = open_runner(first)
             gc.collect()
-            gc.freeze()  # Later collections then skip JAX's many objects, and stall no batch.
+            gc.freeze()  # Later collections then skip JAX's many objects, and stall no round.
             trim_heap()
             self.send(Ready())
             while True:
@@ -88,17 +83,18 @@ class Process:
                 return data
         os._exit(0)
 
-    def _handle(self, events: list[Command] | list[control.Outcome]) -> None:
+    def _handle(self, events: list[Command] | list[tasks.Outcome]) -> None:
         with self._stepping:
             for action in self._control.step(time.monotonic_ns(), events):
-                if isinstance(action, control.Task):
-                    self._threads[_thread_of(action)].submit(self._perform, action)
+                if isinstance(action, tasks.Task):
+                    thread = _COPYING_THREADS.get(type(action), 0)
+                    self._threads[thread].submit(self._perform, action, thread)
                 else:
                     self.send(action)
 
-    def _perform(self, task: control.Task) -> None:
+    def _perform(self, task: tasks.Task, thread: int) -> None:
         try:
-            self._began_ns[thread := _thread_of(task)] = time.monotonic_ns()
+            self._began_ns[thread] = time.monotonic_ns()
             outcome = self._runner(task)
             self._began_ns[thread] = 0
             if outcome is not None:
@@ -108,7 +104,9 @@ class Process:
 
     def _beat(self) -> NoReturn:
         while True:
-            self.send(Alive(max(began and time.monotonic_ns() - began for began in self._began_ns)))
+            now = time.monotonic_ns()
+            oldest_ns = min([began_ns for began_ns in self._began_ns if began_ns], default=now)
+            self.send(Alive(now - oldest_ns))
             time.sleep(_BEAT_S)
 
     def _fail(self, error: BaseException) -> NoReturn:
@@ -122,9 +120,13 @@ class Process:
 
 def main() -> NoReturn:
     def open_device(start: Start) -> Runner:
-        from nebulajax.worker.runner import DeviceRunner  # Loads JAX, which takes seconds.
+        # These load JAX, which takes seconds.
+        from nebulajax.programs.trials import with_tried_kernels
+        from nebulajax.worker.runner import DeviceRunner
 
-        return DeviceRunner(start.setups, process.stores, process.send)
+        process.send(Progress("trying kernels", 0))
+        setups = [with_tried_kernels(setup) for setup in start.setups]
+        return DeviceRunner(setups, process.stores, process.send)
 
     process = Process(sys.argv[1:])
     process.serve(Start, open_device)

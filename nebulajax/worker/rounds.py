@@ -1,347 +1,232 @@
-"""The control logic of seated requests: a pure state machine that keeps the device in rounds.
+"""Chooses what goes into a worker's next round: which slots decode, and which read a chunk."""
 
-The device holds the seats and advances them. A round is launched before the last one is read, so
-what is known here lags, and a request that has left may be in two more.
-Chunks of prefill are piggybacked on rounds, and a request's first round is that of its last chunk.
-"""
-
-import collections
 import dataclasses
-import itertools
-from typing import NamedTuple
+import math
+from collections.abc import Iterable, Mapping
 
-from nebulajax.kv.pages import PAGE_TOKENS, pages_for
-from nebulajax.protocol.messages import DRAFT_CATCH_UP, Copied, Role
-from nebulajax.protocol.seats import (
-    FLUSH_TOKENS,
-    MOST_CHUNKS,
-    Changes,
-    Columns,
-    Flushed,
-    Join,
-    Pages,
-    Prefill,
-    Ran,
-    Saved,
-    SeatReport,
-)
-
-_IN_FLIGHT = 2
+from nebulajax.kv.banks import BANKS
+from nebulajax.kv.pages import Span
+from nebulajax.protocol.messages import Job, Limits, Role, Workload
+from nebulajax.protocol.steps import MOST_CHUNKS, MOST_SNAPSHOTS, Columns, Feed, Guidance, JobDone
+from nebulajax.worker.slots import Slot
+from nebulajax.worker.tasks import Chunk, Launch, SnapshotTake
 
 
-class FlushLimits(NamedTuple):
-    """A card can make KV faster than its host takes it in, and seats must not wait for that."""
-
-    tokens: int = 2048  # In one flush, but for requests that go on elsewhere.
-    rounds: int = 32  # After so many, a finished request's KV is no longer worth its seat.
-
-
-class Launch(NamedTuple):
-    """It has no outcome, and the tasks of rounds are performed in order."""
-
-    changes: list[Changes]
-    prefill: Prefill
-    tokens: int  # The most that the target can have to read, its chunks included.
-    rows: int  # The most that can decode.
+@dataclasses.dataclass(slots=True)
+class Round:
+    number: int
+    chunks: dict[Role, list[Chunk]] = dataclasses.field(default_factory=dict)
+    rows: list[Slot] = dataclasses.field(default_factory=list)
+    depths: list[int] = dataclasses.field(default_factory=list)  # For the first rows.
+    feed: Feed | None = None
+    snapshots: list[SnapshotTake] = dataclasses.field(default_factory=list)
+    is_last: bool = True  # A batch takes several rounds if it has more to read than fits in one.
 
 
-class Read(NamedTuple):
-    """Waits for the oldest round that was launched."""
+class RoundPlanner:
+    """It notes in each slot what it has planned, so a plan must be launched."""
 
+    def __init__(self, limits: Mapping[Role, Limits]) -> None:
+        self._limits = limits
+        self._width = max(each.depth for each in limits.values()) + 1
+        self._has_rings = any(each.ring_pages for each in limits.values())
+        self.guidance = Guidance()
+        self.chunk_tokens: dict[Role, int] = {}  # As in `Step`.
+        self.snapshots_on_device = 0
+        self._rounds = 0
 
-class Span(NamedTuple):
-    """Positions of one request to write back."""
+    def plan_for_batch(self, slots: list[Slot], feed: Feed) -> Round:
+        """A pool's round. Its rows go in the round that reads the last of its chunks."""
+        ((role, limits),) = self._limits.items()
+        planned = self._new_round()
+        # A draft job reads its last few tokens by itself, and a target its last one.
+        unread = limits.catch_up if role is Role.DRAFT else 1
+        goals = []
+        for slot, end in zip(slots, feed.ends, strict=True):
+            is_row = end == slot.length
+            if is_row:
+                planned.rows.append(slot)
+            if end - slot.kv[role].read > (unread if is_row else 0):
+                goals.append((slot, min(end, slot.length - 1)))
 
-    pages: Pages
-    start: int
-    end: int
+        self._add_chunks(planned, role, goals, limits.prefill_tokens)
+        if any(slot.kv[role].read < goal for slot, goal in goals):
+            planned.is_last = False
+            planned.rows = []
+        else:
+            planned.depths = feed.depths
+            planned.feed = feed
+        if limits.is_recurrent:
+            for slot in planned.rows:
+                self._take_snapshot(planned, slot, role, slot.length - 1)
+        return planned
 
+    def plan_for_run(self, slots: Iterable[Slot], in_flight: int) -> Round | None:
+        """A run's round, or None unless it is sure to have work, but for a stop token.
 
-class Flush(NamedTuple):
-    spans: dict[Role, list[Span]]
-    version: int
+        Chunks of prefill are piggybacked, and a request first decodes with its last chunk.
+        """
+        limits = self._limits[Role.TARGET]
+        planned = self._new_round()
+        unknown_tokens = in_flight * self._width  # The rounds in flight may commit so many.
+        decoding = []
+        prefilling = []
+        for slot in slots:
+            if slot.target.read < slot.length - 1:
+                prefilling.append(slot)
+            elif slot.length <= slot.target.capacity and not slot.has_ended:
+                decoding.append(slot)
+        if self._has_rings:
+            decoding = [slot for slot in decoding if self._fits_rings(slot, unknown_tokens)]
+        del decoding[limits.batch_rows :]
 
-
-class WasRead(NamedTuple):
-    columns: Columns
-    draft_valid: list[int]
-    device_ns: int = 0
-    compiles_after_warmup: int = 0
-
-
-class WasFlushed(NamedTuple):
-    copied: Copied
-
-
-Task = Launch | Read | Flush
-Outcome = WasRead | WasFlushed
-
-
-@dataclasses.dataclass(slots=True, eq=False)
-class _Seat:
-    join: Join
-    length: int
-    max_length: int  # 0 once it has ended.
-    target_valid: int  # Until its prefill has been read back. After that the length says.
-    draft_valid: int
-    launched: dict[Role, int]  # Of its prefill.
-    pages: dict[Role, Pages]
-    saved: dict[Role, int]  # With the flush that is under way.
-    limits: dict[Role, int]  # Of a ring: from here on it would overwrite what has not been saved.
-    flush_at: int = 0
-    ceiling: int = 0  # 0 until all its prefill is launched.
-    granted_ceiling: int = 0
-    goes_on: bool = False
-
-    def valid(self, role: Role, *, whole_pages: bool) -> int:
-        length = self.draft_valid
-        if role is Role.TARGET:
-            length = self.target_valid if self.length == self.join.length else self.length - 1
-        return length - length % PAGE_TOKENS * whole_pages
-
-    @property
-    def is_awaited(self) -> bool:
-        return bool(self.limits) or self.saved[Role.TARGET] < self.join.awaited
-
-    def plan_flush(self) -> None:
-        saved = self.saved[Role.TARGET]
-        usual = saved - saved % PAGE_TOKENS + FLUSH_TOKENS
-        self.flush_at = min(usual, self.join.awaited) if saved < self.join.awaited else usual
-
-
-class RoundControl:
-    def __init__(self) -> None:
-        self.limits = FlushLimits()
-        self.finished_ns = 0  # Of the last round.
-        self._seats: dict[int, _Seat] = {}
-        self._prefilling = collections.OrderedDict[int, _Seat]()
-        self._leaving: dict[int, tuple[_Seat, int]] = {}  # With the rounds that may still have it.
-        self._due: dict[int, _Seat] = {}  # To be written back.
-        self._unsent: list[Changes] = []
-        self._newest = Changes(0, 0, [], [], [], 0, (0, 0), (0, 0))
-        self._unread: collections.deque[tuple[int, Prefill]] = collections.deque()  # With times.
-        self._read = self._reports = 0
-        self._is_reading = self._is_stuck = self._has_rings = False
-        self._flushing: list[Saved] | None = None
-
-    def apply(self, now: int, event: Changes | Outcome, free_ns: int) -> list[SeatReport]:
-        """`free_ns` is when the device last finished a batch."""
-        if isinstance(event, Changes):
-            if event.number > self._newest.number:
-                self._change(event)
-            return []
-        self._reports += 1
-        if isinstance(event, WasRead):
-            return self._was_read(now, event, free_ns)
-        saved = self._flushing or []
-        self._flushing = None
-        for each in saved if self._has_rings else ():
-            if not each.has_left and (seat := self._seats.get(each.seat)):
-                seat.limits = _limits(seat.join, each.valid)
-                self._is_stuck = False
-        return [Flushed(self._reports, self._newest.run, saved, event.copied)]
-
-    def next_tasks(self, now: int, *, has_batch: bool) -> list[Task]:
-        """Beside a batch one round is in flight, so that they take turns on the device."""
-        tasks: list[Task] = []
-        while len(self._unread) < _IN_FLIGHT - has_batch and (launch := self._next_launch()):
-            tasks.append(launch)
-            self._unsent = []
-            self._unread.append((now, launch.prefill))
-        if self._unread and not self._is_reading:
-            self._is_reading = True
-            tasks.append(Read())
-        if self._flushing is None and (self._due or self._leaving):
-            tasks += self._flush()
-        return tasks
-
-    def _change(self, changes: Changes) -> None:
-        self._newest = changes
-        self._is_stuck = False
-        self._unsent.append(changes)
-        for join in changes.joins:
-            self._seats[join.seat] = self._prefilling[join.seat] = _seat_of(join)
-            self._has_rings = bool(join.ring_tokens) or self._has_rings
-        for grant in changes.grants:
-            seat = self._seats[grant.seat]
-            seat.granted_ceiling = grant.ceiling
-            seat.ceiling = seat.ceiling and grant.ceiling
-            for role, more in grant.pages.items():
-                own = seat.pages[role]  # A flush may be reading the old lists.
-                seat.pages[role] = Pages(own.host + more.host, own.device + more.device)
-        for leave in changes.leaves:
-            seat = self._seats.pop(leave.seat)
-            seat.goes_on = leave.goes_on
-            self._due.pop(leave.seat, None)
-            self._prefilling.pop(leave.seat, None)
-            self._leaving[leave.seat] = seat, self._read + len(self._unread)
-
-    def _next_launch(self) -> Launch | None:
-        """None unless it is sure to have work, but for a stop token."""
-        if self._is_stuck:
+        goals = [(slot, slot.length - 1) for slot in prefilling]
+        self._add_chunks(planned, Role.TARGET, goals, self._chunk_size(Role.TARGET, bool(decoding)))
+        has_more = any(
+            slot.length + unknown_tokens < slot.max_length
+            and slot.length + unknown_tokens <= slot.target.capacity
+            for slot in decoding
+        )
+        if not (has_more or planned.chunks):
             return None
-        depth = self._newest.depth
-        seats = self._seats.values()
-        running = [s for s in seats if s.length < s.ceiling and s.length < s.max_length]
-        if self._has_rings and self._awaits_flush((len(self._unread) + 1) * (depth + 1)):
-            return None
-        prefill = self._next_prefill(self._newest.chunk_tokens[bool(running)])
-        running += [self._seats[number] for number in prefill.ready]
-        ahead = len(self._unread) * (depth + 1)
-        has_more = any(s.length + ahead < min(s.ceiling, s.max_length) for s in running)
-        if not (has_more or prefill.chunks or prefill.ready):
-            self._is_stuck = True  # Until something is heard.
-            return None
-        drafted = depth and sum([Role.DRAFT in seat.launched for seat in running])
-        tokens = len(running) + drafted * depth + prefill.tokens(Role.TARGET)
-        return Launch(self._unsent, prefill, tokens, len(running))
 
-    def _awaits_flush(self, ahead: int) -> bool:
-        """Whether a round could overwrite KV in a ring that has yet to be written back."""
-        must_wait = False
-        for number, seat in self._seats.items():
-            for role, limit in seat.limits.items():
-                if seat.valid(role, whole_pages=True) >= seat.saved[role] + FLUSH_TOKENS:
-                    self._due[number] = seat
-                reach = max(seat.valid(role, whole_pages=False), seat.launched[role])
-                must_wait |= bool(seat.ceiling) and reach + DRAFT_CATCH_UP + ahead > limit
-        return must_wait
+        planned.rows = decoding
+        if Role.DRAFT in self._limits:
+            self._add_drafts(planned, unknown_tokens)
+        for slot in prefilling:
+            is_ready = slot.target.read == slot.length - 1 and self._fits_rings(slot, 0)
+            if is_ready and len(planned.rows) < limits.batch_rows:
+                planned.rows.append(slot)
+        return planned
 
-    def _next_prefill(self, most_tokens: int) -> Prefill:
-        """The requests take turns. Each leaves its last token to its first round."""
-        prefill = Prefill({}, [])
-        room = dict.fromkeys(Role, most_tokens)
-        for number, seat in list(itertools.islice(self._prefilling.items(), MOST_CHUNKS)):
-            join = seat.join
-            is_served = False
-            for role, start in sorted(seat.launched.items(), reverse=True):  # The target first.
-                # Its first round may run with its last chunk, and needs room in a ring too.
-                end = min(join.length - 1, seat.limits.get(role, 2**31) - FLUSH_TOKENS)
-                if lag := join.draft_lag * (role is Role.DRAFT):
-                    end = min(end, seat.launched[Role.TARGET])
-                if (count := min(end - start, room[role])) > 0:
-                    first = len(join.tokens) + start + lag - join.length
-                    tokens = join.tokens[first : first + count]
-                    prefill.chunks.setdefault(role, []).append((number, start, tokens))
-                    seat.launched[role] = start + count
-                    is_served = True
-                    room[role] -= count
-            if min(seat.launched.values()) == join.length - 1:
-                del self._prefilling[number]
-                seat.ceiling = seat.granted_ceiling
-                prefill.ready.append(number)
-            elif is_served:
-                self._prefilling.move_to_end(number)
-        return prefill
+    def proposals_to_fit(self, planned: Round) -> int:
+        """How many proposals the target's pass should have room for."""
+        limits = self._limits.get(Role.TARGET)
+        if limits is None or not planned.rows:
+            return 0
+        if limits.has_lookup:
+            most = len(planned.rows) * limits.depth
+        elif planned.feed:
+            most = sum(map(len, planned.feed.drafts))
+        else:
+            most = sum(planned.depths)
+        if self.guidance.proposals_a_row is None:
+            return most
+        usual = math.ceil(len(planned.rows) * self.guidance.proposals_a_row)
+        return min(most, max(usual, limits.depth))
 
-    def _was_prefilled(self, prefill: Prefill, seats: dict[int, _Seat]) -> None:
-        for role, chunks in prefill.chunks.items():
-            for number, start, tokens in chunks:
-                if (seat := seats.get(number)) and role is Role.DRAFT:
-                    seat.draft_valid = start + len(tokens)
-                elif seat:
-                    seat.target_valid = start + len(tokens)
-                    if seat.target_valid >= seat.flush_at:
-                        self._due[number] = seat
+    def feature_spans(
+        self, planned: Round, slots: Mapping[int, Slot]
+    ) -> tuple[list[Span], list[Span]]:
+        """What a head in a pool must be given from the target's store: for chunks, and for rows."""
+        if Role.TARGET in self._limits or not self._limits[Role.DRAFT].lag:
+            return [], []
+        for_chunks = [
+            slots[chunk.slot].target.span(chunk.start, chunk.start + chunk.size)
+            for chunk in planned.chunks.get(Role.DRAFT, ())
+        ]
+        # The last token has no feature yet, and a draft job reads one position at least.
+        for_rows = [
+            slot.target.span(min(slot.draft.read, slot.length - 2), slot.length - 1)
+            for slot in planned.rows
+        ]
+        return for_chunks, for_rows
 
-    def _was_read(self, now: int, event: WasRead, free_ns: int) -> list[SeatReport]:
-        launched_ns, prefill = self._unread.popleft()
-        seats = self._seats
-        if self._leaving:  # Those that go on keep their last rounds, which the device cannot undo.
-            seats = seats | {n: seat for n, (seat, _) in self._leaving.items() if seat.goes_on}
-        self._was_prefilled(prefill, seats)
-        started_ns = max(launched_ns, self.finished_ns, free_ns)
-        self.finished_ns = now
-        self._is_reading = False
-        self._is_stuck = False
-        self._read += 1
-        columns = event.columns
-        draft_valid = event.draft_valid
-        context = 0
-        if self._leaving:
-            columns, draft_valid = _only(seats, columns, draft_valid)
-        for number, tokens, valid in zip(columns.seats, columns.tokens, draft_valid, strict=True):
-            seat = seats[number]
-            context += seat.length - 1
-            seat.length = seat.length + len(tokens)
-            seat.draft_valid = valid
-            if seat.length > seat.flush_at:
-                self._due[number] = seat
-        for number in columns.ended:
-            seats[number].max_length = 0
-        prefilled = {role: prefill.tokens(role) for role in prefill.chunks}
-        facts = (context, prefilled, started_ns, now, event.device_ns, event.compiles_after_warmup)
-        has_news = columns.seats or prefilled
-        return [Ran(self._reports, self._newest.run, columns, *facts)] if has_news else []
+    def _new_round(self) -> Round:
+        self._rounds += 1
+        return Round(self._rounds)
 
-    def _flush(self) -> list[Task]:
-        left = {n: seat for n, (seat, rounds) in self._leaving.items() if rounds <= self._read}
-        if not (left or self._due):
-            return []
-        spans: dict[Role, list[Span]] = collections.defaultdict(list)
-        self._flushing = []
-        room = self.limits.tokens
-        turns = [*(left | self._due).items()]
-        for number, seat in sorted(turns, key=lambda e: (not e[1].goes_on, not e[1].is_awaited)):
-            is_overdue = (
-                number in left and self._read - self._leaving[number][1] > self.limits.rounds
-            )
-            if room <= 0 and not (seat.goes_on or is_overdue):
+    def _chunk_size(self, role: Role, is_beside_streams: bool) -> int:
+        largest = self._limits[role].prefill_tokens
+        return self.chunk_tokens.get(role, largest) if is_beside_streams else largest
+
+    def _fits_rings(self, slot: Slot, unknown_tokens: int) -> bool:
+        """Whether another round would overwrite no KV that has yet to be saved."""
+        return slot.length + unknown_tokens + self._width <= slot.target.writable
+
+    def _add_drafts(self, planned: Round, unknown_tokens: int) -> None:
+        """Lets drafts that have fallen behind catch up, and puts the rows that draft first."""
+        limits = self._limits[Role.DRAFT]
+        catch_up = limits.catch_up
+        wanting = [slot for slot in planned.rows if slot.depth]
+        goals = []
+        for slot in wanting:
+            if slot.length - slot.draft.read > catch_up:
+                capacity = min(slot.draft.capacity, limits.context)
+                if slot.length <= capacity:
+                    goals.append((slot, min(slot.length - 1 + unknown_tokens, capacity)))
+        if goals:
+            is_beside_streams = len(goals) < len(planned.rows)
+            size = self._chunk_size(Role.DRAFT, is_beside_streams)
+            self._add_chunks(planned, Role.DRAFT, goals, size)
+
+        reach = unknown_tokens + self._width
+        drafting = [
+            slot
+            for slot in wanting
+            if slot.length - slot.draft.read <= catch_up
+            and not (self._has_rings and slot.length + reach > slot.draft.writable)
+        ]
+        planned.depths = [slot.depth for slot in drafting]
+        if len(drafting) < len(planned.rows):
+            planned.rows = list(dict.fromkeys(drafting + planned.rows))
+
+    def _add_chunks(
+        self, planned: Round, role: Role, goals: list[tuple[Slot, int]], room: int
+    ) -> None:
+        """Gives each slot in turn a chunk towards its goal, until `room` tokens are taken."""
+        most_chunks = min(MOST_CHUNKS, self._limits[role].batch_rows)
+        chunks: list[Chunk] = []
+        for slot, goal in goals:
+            if not room or len(chunks) == most_chunks:
+                break
+            kv = slot.kv[role]
+            end = min(goal, kv.read + room, kv.writable)
+            if kv.snapshots_to_take:
+                if self.snapshots_on_device >= BANKS * MOST_SNAPSHOTS:
+                    continue
+                end = min(end, kv.snapshots_to_take[0].position)
+            if end <= kv.read:
                 continue
-            taken, is_whole = _take_spans(seat, 2**30 if seat.goes_on else max(room, 0), spans)
-            room = room - taken
-            has_left = number in left and (is_whole or is_overdue)
-            self._flushing.append(Saved(number, dict(seat.saved), has_left))
-            if self._due.pop(number, None) and not is_whole:
-                self._due[number] = seat  # At the back.
-            if has_left:
-                del self._leaving[number]
-        return [Flush(dict(spans), self._newest.number)]
+            chunks.append(Chunk(slot.number, kv.read, end - kv.read))
+            room -= end - kv.read
+            kv.read = end
+            kv.last_chunk_round = planned.number
+            self._take_snapshot(planned, slot, role, end)
+        if chunks:
+            planned.chunks[role] = chunks
+
+    def _take_snapshot(self, planned: Round, slot: Slot, role: Role, position: int) -> None:
+        """After the round, if one is wanted at `position`. A state can go back by one round."""
+        kv = slot.kv[role]
+        if kv.snapshots_to_take and kv.snapshots_to_take[0].position <= position:
+            order = kv.snapshots_to_take.pop(0)
+            planned.snapshots.append(SnapshotTake(order, kv.device_pages[0]))
+            self.snapshots_on_device += 1
 
 
-def _take_spans(seat: _Seat, most: int, spans: dict[Role, list[Span]]) -> tuple[int, bool]:
-    """Up to about `most` tokens of each model. Returns the most taken, and whether that is all."""
-    taken = 0
-    is_whole = True
-    for role, start in seat.saved.items():
-        valid = seat.valid(role, whole_pages=not seat.goes_on)
-        if (end := min(valid, most and pages_for(start + most) * PAGE_TOKENS)) > start:
-            spans[role].append(Span(seat.pages[role], start, end))
-            seat.saved[role] = end
-            taken = max(taken, end - start)
-        is_whole &= seat.saved[role] >= valid
-    seat.plan_flush()
-    return taken, is_whole
+def jobs_of(launch: Launch, columns: Columns) -> list[JobDone]:
+    """What a round was made of, which is what its time depends on."""
+    jobs = []
+    if chunks := launch.chunks.get(Role.DRAFT):
+        context = sum([chunk.start for chunk in chunks])
+        workload = Workload(Job.PREFILL, launch.chunk_tokens(Role.DRAFT), 1, context)
+        jobs.append(JobDone(Role.DRAFT, len(chunks), workload))
 
+    drafted_rows = len(columns.drafted) - columns.drafted.count(0)
+    if launch.depths and drafted_rows:
+        context = launch.context * drafted_rows // len(launch.rows)
+        workload = Workload(Job.DRAFT, drafted_rows, max(columns.drafted), context)
+        jobs.append(JobDone(Role.DRAFT, drafted_rows, workload))
 
-def _seat_of(join: Join) -> _Seat:
-    seat = _Seat(
-        join=join,
-        length=join.length,
-        max_length=join.max_length,
-        target_valid=join.valid[Role.TARGET],
-        draft_valid=join.valid.get(Role.DRAFT, 0),
-        launched=dict(join.valid),
-        pages={role: Pages([], []) for role in join.valid},
-        saved=dict(join.valid),
-        limits=_limits(join, join.valid),
-    )
-    seat.plan_flush()
-    return seat
-
-
-def _limits(join: Join, saved: dict[Role, int]) -> dict[Role, int]:
-    return {role: saved[role] + tokens for role, tokens in join.ring_tokens.items()}
-
-
-def _only(seats: dict[int, _Seat], columns: Columns, more: list[int]) -> tuple[Columns, list[int]]:
-    kept = [at for at, number in enumerate(columns.seats) if number in seats]
-    if len(kept) == len(more):
-        return columns, more
-    numbers, proposed, accepted, more = (
-        [column[at] for at in kept]
-        for column in (columns.seats, columns.proposed, columns.accepted, more)
-    )
-    tokens = [columns.tokens[at] for at in kept]
-    ended = [n for n in columns.ended if n in seats]
-    return Columns(numbers, tokens, proposed, accepted, ended), more
+    chunks = launch.chunks.get(Role.TARGET, [])
+    rows = len(columns.proposed)
+    if chunks or rows:
+        tokens = rows + sum(columns.proposed) + launch.chunk_tokens(Role.TARGET)
+        unfinished = [chunk for chunk in chunks if chunk.slot not in launch.rows]
+        context = launch.context + sum([chunk.start for chunk in unfinished])
+        streams = rows - (len(chunks) - len(unfinished))
+        job = Job.VERIFY if streams > 0 else Job.PREFILL
+        workload = Workload(job, tokens, 1, context)
+        jobs.append(JobDone(Role.TARGET, streams if streams > 0 else len(chunks), workload))
+    return jobs

@@ -1,86 +1,102 @@
-"""Runs a worker's tasks on a real device."""
+"""Performs a worker's tasks on a real device."""
 
 import collections
 import functools
+import queue
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
+import numpy as np
+
+from nebulajax.kv.device import DeviceCache
+from nebulajax.kv.host import HostStore
 from nebulajax.programs.cache import CompileCounter
 from nebulajax.programs.compiling import Programs, with_graphs_if_possible
 from nebulajax.programs.round_programs import RoundPrograms
-from nebulajax.programs.trials import with_tried_kernels
-from nebulajax.protocol.messages import Progress, Role
+from nebulajax.protocol.messages import Copied, Progress, Role
 from nebulajax.protocol.start import Setup
-from nebulajax.worker import control, rounds
-from nebulajax.worker.executor import Executor
-from nebulajax.worker.seats import DeviceSeats
+from nebulajax.worker import tasks
+from nebulajax.worker.dispatch import Dispatcher
+from nebulajax.worker.model import DeviceModel, Gathered
+from nebulajax.worker.results import PendingRound
+
+_COMPILING_SHARE = 0.7  # Of the progress bar.
 
 
 class DeviceRunner:
-    """It has an executor for each of the worker's models. A head has the target's store too."""
-
     def __init__(
         self, setups: Sequence[Setup], stores: Sequence[int], report: Callable[[Progress], None]
     ) -> None:
-        report(Progress("trying kernels", 0))
-        setups = list(map(with_tried_kernels, setups))
-        self._executors: dict[Role, Executor] = {}
-        platform = setups[0].card.platform
-        has_seats = setups[0].limits.seats > 0
+        """`stores` has each model's descriptor. A pooled head has the target's after its own."""
+        self._report = report
+        self._programs = RoundPrograms({setup.role: Programs(setup) for setup in setups})
+        self.models = {role: DeviceModel(each) for role, each in self._programs.models.items()}
+        self._feature_store = None
+        if setups[0].source and len(stores) > len(setups):
+            shape = (setups[0].source.token_bytes,)
+            self._feature_store = HostStore(
+                stores[-1], setups[0].host_pages, shape, np.dtype(np.uint8)
+            )
+        with_graphs_if_possible(setups[0].card.platform, self._prepare)
+        for model, store in zip(self.models.values(), stores, strict=False):
+            model.open_store(store)
 
-        def report_part(part: int, progress: Progress) -> None:
-            done = (part + progress.fraction) / (len(setups) + has_seats)
-            report(Progress(progress.activity, done))
-
-        def load() -> None:
-            # The target first, since it needs the more room to compile.
-            for setup, store in reversed(list(zip(setups, stores, strict=False))):
-                if setup.role not in self._executors:
-                    own = functools.partial(report_part, has_seats + len(self._executors))
-                    self._executors[setup.role] = Executor(setup, store, own, source=stores[-1])
-
-        def load_with_seats(options: dict[str, object]) -> None:
-            self._seats.compile(options, lambda done: report_part(0, Progress("compiling", done)))
-            for executor in self._executors.values():  # The first try may have consumed them.
-                executor.cache.renew()
-            load()
-            self._seats.start(self._executors, warm_ups=2 if platform == "gpu" else 1)
-
-        if has_seats:
-            self._seats = DeviceSeats(RoundPrograms({each.role: Programs(each) for each in setups}))
-            with_graphs_if_possible(platform, load_with_seats)
-        else:
-            load()
         self._compiles = CompileCounter()
-        self._free_ns = 0
-        self._launched_ns: collections.deque[int] = collections.deque()
+        self._rounds = collections.deque[tuple[PendingRound, int]]()  # With each one's launch time.
+        self._device_free_ns = 0
+        self._gathered = queue.SimpleQueue[dict[Role, Gathered]]()
 
-    def _device_ns(self, dispatched_ns: int) -> int:
-        """For a program that has just ended."""
-        began_ns = max(dispatched_ns, self._free_ns)
-        self._free_ns = time.monotonic_ns()
-        return self._free_ns - began_ns
+    def __call__(self, task: tasks.Task) -> tasks.Outcome | None:
+        """Returns when the task is done."""
+        match task:
+            case tasks.Launch():
+                self._rounds.append((self._dispatcher.launch(task), time.monotonic_ns()))
+            case tasks.Read():
+                return self._read()
+            case tasks.Gather(spans):
+                self._gathered.put({role: self.models[role].gather(spans[role]) for role in spans})
+            case tasks.WriteBack():
+                return tasks.WrittenBack(self._write_back(task))
+            case tasks.CopyIn(spans, snapshots):
+                copied = Copied()
+                for role, model in self.models.items():
+                    copied += model.restore(spans.get(role, ()), snapshots.get(role, ()))
+                return tasks.CopiedIn(copied)
+        return None
 
-    def __call__(self, task: control.Task) -> control.Outcome | None:
-        match task:
-            case rounds.Launch():
-                self._seats.launch(task)
-                self._launched_ns.append(time.monotonic_ns())
-                return None
-            case rounds.Read():
-                found = self._seats.read()
-                device_ns = self._device_ns(self._launched_ns.popleft())
-                return rounds.WasRead(*found, device_ns, self._compiles.count)
-            case rounds.Flush():
-                return rounds.WasFlushed(self._seats.flush(task))
-        bank = task.prepare.bank
-        executor = self._executors[task.prepare.role]
-        match task:
-            case control.Restore(prepare):
-                return control.Restored(bank, executor.restore(prepare))
-            case control.Compute(prepare, given):
-                chosen = executor.compute(prepare, given)
-                device_ns = self._device_ns(executor.dispatched_ns)
-                return control.Computed(bank, *chosen, self._compiles.count, device_ns)
-            case control.WriteBack(prepare, given):
-                return control.WrittenBack(bank, executor.write_back(prepare, given))
+    def _prepare(self, options: Mapping[str, Any]) -> None:
+        """Compiles, loads and warms up. It is called again if CUDA graphs fail."""
+        for model in self.models.values():
+            model.cache = DeviceCache([])  # The device has no room for an earlier try's too.
+        # First, while the device is empty: XLA tries its matmuls out on copies of their operands.
+        compiled = self._programs.main.compile_all(
+            self._programs.recipes(),
+            options,
+            lambda done: self._report(Progress("compiling", done * _COMPILING_SHARE)),
+        )
+        for index, model in enumerate(reversed(self.models.values())):  # The target first.
+            model.load(functools.partial(self._report_loading, index))
+        self._dispatcher = Dispatcher(self._programs, compiled, self.models, self._feature_store)
+        # A CUDA graph is built by a program's first run, and updated by its second.
+        for _ in range(2 if self._programs.main.setup.card.platform == "gpu" else 1):
+            self._dispatcher.warm_up()
+
+    def _report_loading(self, index: int, done: float) -> None:
+        share = (index + done) / len(self.models)
+        self._report(Progress("loading", _COMPILING_SHARE + share * (1 - _COMPILING_SHARE)))
+
+    def _read(self) -> tasks.WasRead:
+        pending, launched_ns = self._rounds.popleft()
+        columns = pending.read()
+        began_ns = max(launched_ns, self._device_free_ns)
+        self._device_free_ns = time.monotonic_ns()
+        return tasks.WasRead(columns, self._device_free_ns - began_ns, self._compiles.count)
+
+    def _write_back(self, task: tasks.WriteBack) -> Copied:
+        copied = Copied()
+        for role, gathered in self._gathered.get().items():
+            copied += self.models[role].write_back(gathered, task.version)
+        for order in task.snapshots:
+            copied += self.models[order.role].save_snapshot(order.index)
+        return copied

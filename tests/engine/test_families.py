@@ -71,7 +71,7 @@ def test_in_pools(name, tmp_path, qwen):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt-oss", "qwen3.5 experts"])
-def test_in_seats_with_a_draft_of_the_same_kind(name, tmp_path):
+def test_colocated_with_a_draft_of_the_same_kind(name, tmp_path):
     target, draft = save(name, tmp_path / "target"), save(name, tmp_path / "draft", noise=0.5)
     with engines.start(target, draft, mode="colocated", depth=3) as llm:
         assert_exact(target, PROMPTS, token_ids(llm, PROMPTS, PARAMS))

@@ -78,7 +78,7 @@ def test_rounds(kind, options, tmp_path):
         assert_as_reference(pair, shared, rounds_of(llm, shared))
         assert llm.stats()["cached_tokens"] == 160
         assert bool(llm.stats()["migrations"]) == (options is POOLED)
-        for params in (greedy(20), greedy(20, logprobs=1)):  # The second has no seat.
+        for params in (greedy(20), greedy(20, logprobs=1)):
             assert token_ids(llm, PROMPTS[1:2], params) == [
                 hf.greedy(pair.target, PROMPTS[1], 20, True)
             ]

@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 
 from nebulajax.kv import device
-from nebulajax.kv.host import HostStore, StaleKVError, create_store, slots_of
-from nebulajax.kv.pages import PageAllocator
+from nebulajax.kv.host import HostStore, StaleKVError, create_store, host_slots_of
+from nebulajax.kv.pages import PageAllocator, Span
 from nebulajax.kv.transfer import Chunk, Chunks, Restorer, write_back
-from nebulajax.protocol.messages import RowLayout
 
 TOKEN, DTYPE, TOKEN_BYTES = (3, 4, 8), np.dtype(np.float32), 3 * 4 * 8 * 4
 HOST_PAGES, DEVICE_PAGES = [5, 2, 7, 1], [3, 6, 1, 4]
@@ -20,6 +19,10 @@ def views():
     descriptor = create_store(8, TOKEN_BYTES)
     yield [HostStore(descriptor, 8, TOKEN, DTYPE) for _ in range(2)]
     os.close(descriptor)
+
+
+def slots_of(pages, start, end):
+    return host_slots_of([Span(pages, [], start, end)])
 
 
 def empty_cache():
@@ -56,7 +59,7 @@ def test_what_one_worker_wrote_is_restored_by_another_in_bounded_chunks(
     )
 
     cache, chunks = empty_cache(), []
-    row = RowLayout(HOST_PAGES, DEVICE_PAGES, start, 50, 2)
+    row = Span(HOST_PAGES, DEVICE_PAGES, start, 50, 2)
     copied = restorer(views[1], cache, chunks, pinned_pages).restore([row])
     assert (copied.nbytes, chunks) == ((50 - start) * TOKEN_BYTES, expected)
     pages = np.stack(cache.update(lambda layers: (layers, layers)), axis=2)
@@ -69,7 +72,7 @@ def test_a_stale_restore_and_a_late_write_back_are_refused(views):
     kv, slots = np.ones((4, *TOKEN), DTYPE), slots_of(HOST_PAGES, 0, 4)
     write_back(views[0], [kv], slots, 7)
     with pytest.raises(StaleKVError, match="version 7, not 8"):
-        row = RowLayout(HOST_PAGES, DEVICE_PAGES, 0, 4, 8)
+        row = Span(HOST_PAGES, DEVICE_PAGES, 0, 4, 8)
         restorer(views[1], empty_cache(), []).restore([row])
     with pytest.raises(StaleKVError):
         write_back(views[1], [2 * kv], slots, 6)
@@ -86,12 +89,6 @@ def test_the_allocator_keeps_the_spare_page_and_refuses_a_second_release():
     assert pages.take(1) == [2]
 
 
-def test_a_piece_that_is_all_padding_is_never_read(views):
-    class Padding:
-        def __len__(self):
-            return 8
-
-    store = views[0]
-    kv = np.arange(16 * TOKEN_BYTES // 4, dtype=np.float32).reshape(16, *TOKEN)
-    write_back(store, [kv[:8], kv[8:], Padding()], slots_of([2], 0, 11), 1)
-    np.testing.assert_array_equal(store.view(2, 1), np.concatenate([kv[:11], 0 * kv[11:]]))
+def test_spans_lie_end_to_end_whatever_pages_they_cross():
+    spans = [Span([5, 2, 7], [], 14, 18), Span([1], [], 3, 4), Span([5, 2, 7], [], 31, 33)]
+    assert host_slots_of(spans).tolist() == [94, 95, 32, 33, 19, 47, 112]

@@ -2,48 +2,27 @@ import random
 
 import pytest
 
-from nebulajax.hardware.cards import CARDS, CPU
 from nebulajax.hardware.tuning import tuning_for
-from nebulajax.models.loading.checkpoint import open_checkpoint
-from nebulajax.programs.buckets import bucket_for, buckets_of
-from nebulajax.programs.packing import pack
-from nebulajax.protocol.messages import Job, Limits, Role, RowInput, Sampling
-from nebulajax.protocol.start import Setup
-
-WEIGHTS = open_checkpoint("random:tiny").weights
+from nebulajax.programs.buckets import catch_up_sizes, draft_buckets, target_buckets
+from nebulajax.protocol.messages import Limits
 
 
-def batches(job, role, limits, pick):
-    """The largest that the scheduler may send, and then smaller ones."""
-    most_rows = min(limits.batch_rows, limits.prefill_tokens if job is Job.PREFILL else 2**30)
-    for rows in [most_rows, 1, *(pick.randint(1, most_rows) for _ in range(20))]:
-        if job is Job.PREFILL:
-            counts = [len(range(at, limits.prefill_tokens, rows)) for at in range(rows)]
-            yield [(count, int(role is Role.TARGET)) for count in counts]
-        else:
-            width = limits.depth + 1
-            yield [(2, limits.depth) if job is Job.DRAFT else (width, width)] * rows
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize(("rows", "depth"), [(1, 0), (1, 1), (3, 8), (32, 4), (64, 15), (1024, 8)])
+def test_a_compiled_bucket_holds_all_of_any_round_within_the_limits(platform, rows, depth):
+    tuning, pick = tuning_for(platform), random.Random(0)
+    chunk = tuning.prefill_tokens
+    sizes = {"batch_rows": rows, "shared_rows": 0, "slots": 0, "pages": 0, "context": 16}
+    limits = Limits(**sizes, prefill_tokens=chunk, depth=depth)
+    assert draft_buckets(tuning, limits)[-1].rows == rows
+    assert catch_up_sizes(tuning, limits)[-1] == chunk
 
-
-@pytest.mark.parametrize("card", [CPU, CARDS["h100"]], ids=lambda card: card.platform)
-@pytest.mark.parametrize("role", list(Role))
-@pytest.mark.parametrize(("rows", "depth"), [(1, 1), (3, 8), (32, 4), (64, 8), (1024, 8)])
-def test_a_compiled_bucket_holds_all_of_any_batch_within_the_limits(card, role, rows, depth):
-    chunk, pick = tuning_for(card.platform).prefill_tokens, random.Random(0)
-    limits = Limits(
-        batch_rows=rows, shared_rows=0, prefill_tokens=chunk, depth=depth, pages=0, context=16
-    )
-    setup = Setup(
-        role=role, weights=WEIGHTS, card=card, kernels="", dtype="", limits=limits, host_pages=0
-    )
-    for job, buckets in buckets_of(setup).items():
-        for sizes in batches(job, role, limits, pick):
-            sampling = Sampling(temperature=pick.choice([0, 1]))
-            given = [RowInput(0, [7] * count, samples, sampling) for count, samples in sizes]
-            bucket = bucket_for(buckets, given)
-            step = pack([], given, bucket, limits.context)
-            assert (
-                step.token_ids.sum() == 7 * step.batch.counts.sum() == 7 * sum(n for n, _ in sizes)
-            )
-            assert bucket.samples >= step.samples.sum() == sum(samples for _, samples in sizes)
-            assert not sampling.temperature or step.sampling.temperature[len(given) - 1] == 1
+    buckets = target_buckets(tuning, limits)
+    assert len({bucket.tokens for bucket in buckets}) == len(buckets)
+    for used in [rows, 0, 1, *(pick.randint(1, rows) for _ in range(50))]:
+        for proposals in (0, pick.randint(0, used * depth), used * depth):
+            for chunk_tokens in (0, pick.randint(1, chunk), chunk):
+                bucket = next(each for each in buckets if each.holds(used, proposals, chunk_tokens))
+                assert bucket.rows >= used and bucket.samples >= used + proposals
+                assert bucket.tokens >= used + proposals + chunk_tokens
+                assert bucket.takes_chunks or not chunk_tokens

@@ -1,6 +1,5 @@
 """Each head's logits are those of the package that defines it."""
 
-import dataclasses
 from pathlib import Path
 
 import jax
@@ -24,6 +23,7 @@ from nebulajax.programs.drafters import DraftInput, propose
 from nebulajax.programs.loading import load_model
 from nebulajax.programs.passes import run_model
 from nebulajax.protocol.messages import Role
+from nebulajax.sampling.choice import argmax
 from tests.models.test_methods import compressed
 from tests.support import heads, hf
 from tests.support.engines import random_prompt
@@ -32,11 +32,9 @@ from tests.support.parity import widened
 SEEN = []
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Recording(Kernels):
-    def best(self, scores, live_rows):
-        jax.debug.callback(SEEN.append, scores[0], ordered=True)
-        return super().best(scores, live_rows)
+def choose(logits, *_):
+    jax.debug.callback(SEEN.append, logits[0], ordered=True)
+    return argmax(logits)
 
 
 def models_of(pair, **options):
@@ -45,7 +43,7 @@ def models_of(pair, **options):
 
 @pytest.mark.parametrize("kind", heads.KINDS)
 def test_logits(kind, tmp_path):
-    pair, kernels, tokens = heads.Pair(kind, tmp_path), Recording(platform="cpu"), random_prompt(33)
+    pair, kernels, tokens = heads.Pair(kind, tmp_path), Kernels(platform="cpu"), random_prompt(33)
     models = models_of(pair, dtype="float32")
     target, head = (
         load_model(models[role].weights, kernels, "float32", lambda _: None)
@@ -65,7 +63,9 @@ def test_logits(kind, tmp_path):
         _, layers, ops = run_model(target, zeros_like(caches[0]), ids[:-1], batch, kernels, 64)
         features = read_features(layers[-taps.rows :], ops.slots[0], taps.size)
         rows = jnp.array([4]), jnp.zeros(1), jnp.array([48])
-        draft_input = DraftInput(batch, ids[1:], features, *rows, None, None, 4, may_be_idle=False)
+        draft_input = DraftInput(
+            batch, ids[1:], features, *rows, choose, 4, has_own_first_pass=True
+        )
         return propose(head, zeros_like(caches[1]), draft_input, kernels)
 
     SEEN.clear()

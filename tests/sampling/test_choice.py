@@ -3,14 +3,14 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from nebulajax.sampling.choice import best, score
+from nebulajax.sampling.choice import argmax, score
 from nebulajax.sampling.filters import SamplingRows, by_rank, largest, transform
 from tests.support import hf
 
 
 @jax.jit
 def sample(*arguments):
-    return best(score(*arguments)).token_ids
+    return argmax(score(*arguments)).token_ids
 
 
 def rows(count, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, keys=None):

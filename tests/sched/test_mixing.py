@@ -2,9 +2,9 @@
 
 import pytest
 
-from nebulajax.protocol.messages import Input, Job, Prepare, Role
+from nebulajax.protocol.messages import Job, Role
 from nebulajax.sim.faults.cluster import Cluster
-from nebulajax.sim.faults.fake import plain_decoding
+from nebulajax.sim.faults.models import plain_decoding
 from nebulajax.sim.faults.schedules import PROFILE, settings, submit
 from nebulajax.sim.faults.world import MS
 
@@ -15,22 +15,23 @@ def target_jobs(variant, streams=1, **options):
     for index in range(streams):
         cluster.submit(0, submit(index, [1], 120))
     cluster.submit(300 * MS, long := submit(9, [2] * 100, 1))
-    sent = [send.command for send in cluster.run().sent]
+    cluster.run().check_the_end()
     assert cluster.outputs[9] == plain_decoding(long)
-    jobs = {s.batch: s.job for s in sent if isinstance(s, Prepare) and s.role is Role.TARGET}
     found = []
-    for given in (each for each in sent if isinstance(each, Input) and each.batch in jobs):
-        chunk = sum(len(row.tokens) for row in given.rows if row.sampling.key == 9)
-        found.append((jobs[given.batch], len(given.rows) - bool(chunk), chunk))
+    for each in cluster.rounds:
+        if Role.TARGET in cluster.workers[each.worker].lanes:
+            chunk = sum(size for role, key, size in each.chunks if (role, key) == (Role.TARGET, 9))
+            streams = len(set(each.rows) - {9})
+            found.append((Job.VERIFY if streams else Job.PREFILL, streams, chunk))
     places = [place for place, (_, _, chunk) in enumerate(found) if chunk]
     return found[places[0] : places[-1] + 1]
 
 
 @pytest.mark.parametrize("variant", ["pooled:resident", "colocated"])
-def test_on_shared_cores_every_chunk_rides_with_the_stream(variant):
+def test_on_shared_cores_every_chunk_is_piggybacked_on_the_stream(variant):
     jobs = target_jobs(variant, prefill_tokens=8, features={"shared_cores": True})
     assert {(job, streams) for job, streams, _ in jobs} == {(Job.VERIFY, 1)}
-    assert [chunk for _, _, chunk in jobs] == [8] * 12 + [4]
+    assert [chunk for _, _, chunk in jobs] == [8] * 12 + [3]
 
 
 def test_a_target_that_would_wait_for_the_draft_prefills_meanwhile():

@@ -3,7 +3,7 @@
 import pytest
 
 from nebulajax.sim.faults.cluster import Cluster
-from nebulajax.sim.faults.fake import plain_decoding
+from nebulajax.sim.faults.models import plain_decoding
 from nebulajax.sim.faults.schedules import VARIANTS, settings, submit
 from nebulajax.sim.faults.world import MS
 

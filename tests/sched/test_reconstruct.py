@@ -4,19 +4,9 @@ import dataclasses
 
 import pytest
 
-from nebulajax.protocol.messages import (
-    Copied,
-    Finished,
-    Job,
-    Prepare,
-    Retired,
-    Role,
-    Sampling,
-    Stamps,
-    Started,
-)
+from nebulajax.protocol.messages import Copied, Job, Role, Sampling, Workload
+from nebulajax.protocol.steps import Columns, Ran, Saved, Started, Step
 from nebulajax.sched.cost.model import CostModel
-from nebulajax.sched.cost.profile import Workload
 from nebulajax.sched.fleet import Fleet
 from nebulajax.sched.interface import Cancel
 from nebulajax.sched.scheduler import Scheduler
@@ -147,36 +137,38 @@ def commands(actions):
     return [action.command for action in actions if hasattr(action, "command")]
 
 
+def drafted(batch, draft):
+    columns = Columns([0], [draft], draft_valid=[5], drafted=[4], confidences=[[1] * 4])
+    return Ran(batch, 0, columns)
+
+
 def drafting():
     """A scheduler whose one request has been given to the draft worker."""
     scheduler = Scheduler(settings())
     prefill, _ = commands(scheduler.step(0, [submit(0, [7], 20)]))
-    done = [Started(prefill.batch, Copied()), Finished(prefill.batch, [[8]], 1, 0)]
-    draft, given = commands(scheduler.step(1, [*done, Retired(prefill.batch, Copied(), Stamps())]))
-    assert (draft.job, given.rows[0].tokens) == (Job.DRAFT, [7, 8])
-    return scheduler, draft.batch
+    first_token = Columns([0], [[8]], [1], [0], proposed=[0], accepted=[0], calibrations=[0])
+    number = prefill.number
+    done = [Started(number, 0), Ran(number, 0, first_token), Saved(number, 0)]
+    step, feed = commands(scheduler.step(1, done))
+    assert (step.joins[0].tokens, feed.valid, feed.depths) == ([7, 8], [0], [4])
+    return scheduler, step.number
 
 
 def test_verify_is_prepared_while_its_draft_runs_and_fed_when_it_ends():
     scheduler, draft = drafting()
-    (prepare,) = commands(scheduler.step(2, [Started(draft, Copied())]))
-    assert isinstance(prepare, Prepare) and prepare.job is Job.VERIFY
-    (given,) = commands(scheduler.step(3, [Finished(draft, [[1, 2, 3, 4]], 1, 0, [[1] * 4])]))
-    assert (given.batch, given.rows[0].tokens) == (prepare.batch, [8, 1, 2, 3, 4])
+    (step,) = commands(scheduler.step(2, [Started(draft, 0)]))
+    assert isinstance(step, Step) and step.restores[0].role is Role.TARGET
+    (feed,) = commands(scheduler.step(3, [drafted(draft, [1, 2, 3, 4])]))
+    assert (feed.step, feed.lengths, feed.drafts) == (step.number, [2], [[1, 2, 3, 4]])
 
 
-def test_a_cancelled_row_is_masked_and_keeps_its_pages_until_every_copy_retires():
+def test_a_cancelled_row_is_left_out_and_keeps_its_pages_until_every_copy_is_saved():
     scheduler, draft = drafting()
-    (verify,) = commands(scheduler.step(2, [Started(draft, Copied())]))
-    (given,) = commands(scheduler.step(3, [Cancel(0)]))
-    assert given.rows[0].tokens == []
+    (verify,) = commands(scheduler.step(2, [Started(draft, 0)]))
+    (feed,) = commands(scheduler.step(3, [Cancel(0)]))
+    assert feed.slots == []
     pages = scheduler.fleet.stores[0, Role.DRAFT].pages
-    for batch, tokens in [(verify.batch, []), (draft, [1, 2, 3, 4])]:
+    for ran in (Ran(verify.number, 0, Columns()), drafted(draft, [1, 2, 3, 4])):
         assert pages.free < pages.capacity
-        ended = [
-            Started(batch, Copied()),
-            Finished(batch, [tokens], 1, 0),
-            Retired(batch, Copied(), Stamps()),
-        ]
-        assert commands(scheduler.step(4, ended)) == []
+        assert commands(scheduler.step(4, [Started(ran.step, 0), ran, Saved(ran.step, 0)])) == []
     assert pages.free == pages.capacity

@@ -3,7 +3,6 @@
 import pytest
 
 from nebulajax.kv.banks import BankState
-from nebulajax.protocol.messages import Input, Job, Prepare
 from nebulajax.sim.faults.cluster import Cluster
 from nebulajax.sim.faults.schedules import VARIANTS, settings, submit
 from nebulajax.sim.faults.world import MS
@@ -23,15 +22,12 @@ def test_one_bank_copies_while_the_other_computes():
 
 
 def test_batches_are_rebuilt_from_different_predecessors():
-    sent = [send.command for send in busy_cluster(drafts=2, targets=2).sent]
-    jobs = {each.batch: each.job for each in sent if isinstance(each, Prepare)}
     drafted_in, merged = {}, 0
-    for given in (each for each in sent if isinstance(each, Input)):
-        ids = [row.sampling.key for row in given.rows if row.tokens]
-        if jobs[given.batch] is Job.DRAFT:
-            drafted_in |= dict.fromkeys(ids, given.batch)
-        elif jobs[given.batch] is Job.VERIFY:
-            merged += len({drafted_in[each] for each in ids}) > 1
+    for number, each in enumerate(busy_cluster(drafts=2, targets=2).rounds):
+        if each.worker < 2:
+            drafted_in |= dict.fromkeys(each.rows, number)
+        elif not each.chunks:
+            merged += len({drafted_in[request] for request in each.rows}) > 1
     assert merged > 0
 
 
@@ -41,7 +37,7 @@ def test_restores_move_the_prefix_and_write_backs_only_the_suffix():
     counters = cluster.run().scheduler.counters  # A fake token is one byte.
     assert counters.d2h_bytes == 20 + 9
     assert counters.h2d_bytes == sum(range(20, 29))
-    assert (counters.rounds, counters.migrations) == (9, 0)
+    assert (counters.rounds, counters.migrations) == (10, 0)
 
 
 @pytest.mark.parametrize("variant", VARIANTS[2:])

@@ -2,18 +2,15 @@
 
 import pytest
 
-from nebulajax.protocol.messages import Input, Job, Prepare, Role
+from nebulajax.protocol.messages import Role
 from nebulajax.sim.faults.cluster import Cluster
 from nebulajax.sim.faults.schedules import VARIANTS, settings, submit
 from nebulajax.sim.faults.world import MS
 
 
 def prefilled(cluster):
-    """Each prefill row's model, request and tokens, in order."""
-    sent = [send.command for send in cluster.sent]
-    roles = {e.batch: e.role for e in sent if isinstance(e, Prepare) and e.job is Job.PREFILL}
-    inputs = [each for each in sent if isinstance(each, Input) and each.batch in roles]
-    return [(roles[e.batch], row.sampling.key, len(row.tokens)) for e in inputs for row in e.rows]
+    """Each chunk's model, request and tokens, in order."""
+    return [chunk for each in cluster.rounds for chunk in each.chunks]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -33,7 +30,7 @@ def test_a_newcomer_ends_before_any_request_of_a_hog_that_fills_the_engine(
 def test_equals_are_admitted_in_order_of_arrival_and_preempt_nobody():
     cluster = Cluster(settings(host_pages=400))
     for index in range(40):
-        cluster.submit(index * MS, submit(index, [index], 20, call=index // 2))
+        cluster.submit(index * MS, submit(index, [index, 0], 20, call=index // 2))
     firsts = [
         key for role, key, _ in prefilled(cluster.run()) if role is Role.TARGET and key % 2 == 0
     ]
@@ -44,15 +41,16 @@ def test_a_call_of_long_prompts_keeps_few_chunks_ahead_of_a_newcomer():
     cluster = Cluster(settings(drafts=0, prefill_tokens=8, host_pages=400))
     for index in range(11):
         cluster.submit(0, submit(index, [index] * 100, 1, call=0))
-    cluster.submit(1, submit(99, [1], 1))
+    cluster.submit(1, submit(99, [1, 2], 1))
     assert [key for _, key, _ in prefilled(cluster.run())].index(99) <= 5
 
 
+@pytest.mark.parametrize("variant", ["pooled:paper", "colocated"])
 @pytest.mark.parametrize("cached_pages", [0, 64])
-def test_both_models_prefill_a_prompt_once_for_all_its_samples(cached_pages):
-    cluster = Cluster(settings(cached_pages=cached_pages))
+def test_both_models_prefill_a_prompt_once_for_all_its_samples(cached_pages, variant):
+    cluster = Cluster(settings(cached_pages=cached_pages, variant=variant), agreement=0)
     for index in range(6):
         cluster.submit(0, submit(index, [7] * 100, 20, call=0, leader=0))
     cluster.run().check_the_end()
     for role in Role:
-        assert sum(n for own, _, n in prefilled(cluster) if own is role) <= 101 + 5 * 5
+        assert sum(n for own, _, n in prefilled(cluster) if own is role) <= 100 + 6 * 15

@@ -1,17 +1,14 @@
 """Automatic depth and lookup, on the virtual clock."""
 
-import random
-
 import pytest
 
-from nebulajax.models.drafters.lookup import LONGEST_MATCH, as_text, look_up
 from nebulajax.planning.profiles import read_profile
-from nebulajax.protocol.messages import Job, Prepare, Role
+from nebulajax.protocol.messages import Job, Role
 from nebulajax.sched.cost.profile import ModelProfile, Point, Profile
 from nebulajax.sched.scheduler import Scheduler
 from nebulajax.sched.speculation.advice import advise
 from nebulajax.sim.faults.cluster import Cluster
-from nebulajax.sim.faults.fake import plain_decoding
+from nebulajax.sim.faults.models import plain_decoding
 from nebulajax.sim.faults.schedules import settings, submit
 from nebulajax.sim.faults.world import MS
 from nebulajax.sim.run import simulate
@@ -85,28 +82,11 @@ def test_depth_falls_to_0_with_a_useless_draft_and_returns_with_a_good_one():
     assert depths["useless"] == 0 and depths["good"] > 0
 
 
-def slow_look_up(tokens, count):
-    for length in range(LONGEST_MATCH, 1, -1):
-        for end in range(len(tokens) - 1, length - 1, -1):
-            if tokens[end - length : end] == tokens[-length:]:
-                grown = list(tokens)
-                for index in range(count):
-                    grown.append(grown[end + index])
-                return grown[len(tokens) :], length
-    return [], 0
-
-
-def test_lookup_continues_the_longest_and_then_the_latest_match():
-    pick = random.Random(0)
-    for _ in range(2000):
-        tokens = pick.choices([0, 0xD800, 151_935][: pick.randint(1, 3)], k=pick.randint(1, 60))
-        count = pick.randint(1, 8)
-        assert look_up(as_text(tokens), count) == slow_look_up(tokens, count)
-
-
 @pytest.mark.parametrize("auto_depth", [False, True])
-def test_lookup_saves_rounds_on_repetitive_text_with_no_draft(auto_depth):
-    cluster = Cluster(settings(drafts=0, features={"lookup": True, "auto_depth": auto_depth}))
+@pytest.mark.parametrize("variant", ["pooled:paper", "plain"])
+def test_lookup_saves_rounds_on_repetitive_text_with_no_draft(auto_depth, variant):
+    features = {"auto_depth": auto_depth}
+    cluster = Cluster(settings(drafts=0, variant=variant, lookup=True, features=features))
     cluster.submit(0, request := submit(2, [1], 120))
     assert cluster.run().outputs[2] == plain_decoding(request)
     assert cluster.scheduler.counters.rounds < 80
@@ -118,8 +98,7 @@ def test_on_shared_cores_requests_that_arrive_apart_are_verified_together():
         cluster = Cluster(settings(variant="pooled:resident", slack_ns=0, features=features), 0, 0)
         for index in range(3):
             cluster.submit(index * 13 * MS, submit(index, [1], 100))
-        sent = [send.command for send in cluster.run().sent]
-        rows = [len(s.rows) for s in sent if isinstance(s, Prepare) and s.job is Job.VERIFY]
+        rows = [len(each.rows) for each in cluster.run().rounds if each.worker == 1]
         return sum(rows) / len(rows)
 
     assert verified_rows(True) > 2.8 > verified_rows(False)

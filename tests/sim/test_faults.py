@@ -6,7 +6,7 @@ import pytest
 
 from nebulajax.kv.banks import BankState
 from nebulajax.protocol.messages import Job
-from nebulajax.sched import scheduler, state
+from nebulajax.sched import batches, state
 from nebulajax.sched.requests import admission, recovery
 from nebulajax.sim.faults.cluster import Cluster
 from nebulajax.sim.faults.fake import FakeWorker
@@ -39,23 +39,24 @@ def test_a_seed_replays_its_schedule():
 
 
 def accept_a_stale_version(monkeypatch):
-    progress = scheduler.Scheduler._progress  # noqa: SLF001
+    is_kv_ready = batches.Batches._is_kv_ready  # noqa: SLF001
 
     def faulty(self, batch):
         for row in batch.rows:
             kv = row.request.kv[batch.lane.role]
             if kv.writer and kv.writer.state is state.BatchState.FINISHED:
                 kv.writer, kv.version = None, 0
-        return progress(self, batch)
+        return is_kv_ready(self, batch)
 
-    monkeypatch.setattr(scheduler.Scheduler, "_progress", faulty)
+    monkeypatch.setattr(batches.Batches, "_is_kv_ready", faulty)
 
 
 def trust_a_dead_workers_write_back(monkeypatch):
     abandon = recovery.Recovery.abandon
 
     def faulty(self, batch, **options):
-        batch.inputs = [] if batch.state is state.BatchState.FINISHED else batch.inputs
+        if batch.state is state.BatchState.FINISHED:
+            batch.fed, batch.starts = [], []
         return abandon(self, batch, **options)
 
     monkeypatch.setattr(recovery.Recovery, "abandon", faulty)
@@ -95,35 +96,38 @@ def test_a_planted_bug_is_found(plant, violation, monkeypatch):
             run_schedule(seed)
 
 
-def busy(requests=8, **options):
-    cluster = Cluster(settings(variant="pooled:resident", **options))
+def busy(requests=8, variant="pooled:resident", **options):
+    cluster = Cluster(settings(variant=variant, **options))
     for index in range(requests):
         cluster.submit(0, submit(index, [index] * 40, 80))
     return cluster
 
 
-def test_a_request_that_kills_targets_fails_alone_after_three():
-    cluster = busy(targets=2)
+@pytest.mark.parametrize("variant", VARIANTS[1:])
+def test_a_request_that_kills_targets_fails_alone_after_three(variant):
+    cluster = busy(targets=2, variant=variant)
     cluster.killers[3] = Job.VERIFY
     cluster.run().check_the_end()
     assert [number for number, why in cluster.reasons.items() if why == "error"] == [3]
     assert cluster.crashes_met[3] == 3
 
 
-def test_a_long_prompt_whose_write_back_kills_targets_fails_too(monkeypatch):
-    def die_in_it(worker, prepare, given):
+@pytest.mark.parametrize("variant", ["pooled:paper", "plain"])
+def test_a_long_prompt_whose_write_back_kills_targets_fails_too(variant, monkeypatch):
+    def die_in_it(worker, *_):
         yield MS
         worker.crash(worker)
 
     monkeypatch.setattr(FakeWorker, "_write_back", die_in_it)
-    cluster = Cluster(settings(drafts=0))
-    cluster.submit(0, submit(0, [1] * 100, 5))
+    cluster = Cluster(settings(drafts=0, variant=variant, prefill_tokens=4))
+    cluster.submit(0, submit(0, [1] * 120, 5))
     cluster.run().check_the_end()
     assert (cluster.reasons, cluster.crashes_met) == ({0: "error"}, {0: 3})
 
 
-def test_a_request_that_kills_drafts_goes_on_without_one():
-    cluster = busy(drafts=3)
+@pytest.mark.parametrize("variant", ["pooled:resident", "colocated"])
+def test_a_request_that_kills_drafts_goes_on_without_one(variant):
+    cluster = busy(drafts=3, variant=variant)
     cluster.killers[3] = Job.DRAFT
     cluster.run().check_the_end()
     assert set(cluster.reasons.values()) == {"length"} and cluster.crashes_met[3] == 2

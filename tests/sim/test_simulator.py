@@ -7,8 +7,7 @@ import pytest
 
 from nebulajax import ConfigError
 from nebulajax.planning.profiles import read_profile, write_profile
-from nebulajax.protocol.messages import Job, Role, Stamps
-from nebulajax.sched.cost.profile import Workload
+from nebulajax.protocol.messages import Job, Role, Stamps, Workload
 from nebulajax.sched.interface import JobRecord
 from nebulajax.sim.figures import RequestRecord, Trace, summarize, window_of
 from nebulajax.sim.recommend import shortlist

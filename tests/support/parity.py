@@ -14,7 +14,7 @@ from nebulajax.models.loading.checkpoint import open_checkpoint
 from nebulajax.models.loading.weights import Weights
 from nebulajax.models.quantization.quantized import Quantized
 from nebulajax.programs.loading import load_model
-from nebulajax.programs.steps import run_model
+from nebulajax.programs.passes import run_model
 
 CHUNK = 20
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from nebulajax.kv.host import HostStore
-from nebulajax.worker import process
-from nebulajax.worker.executor import Executor
+from nebulajax.worker import process, tasks
+from nebulajax.worker.runner import DeviceRunner
 
 roles = []
 
@@ -23,11 +23,12 @@ def spring(moment, before=lambda: None):
         os.kill(os.getpid(), signal)
 
 
-def compute(self, prepare, given, original=Executor.compute):
-    roles[:] = [prepare.role]
-    chosen = original(self, prepare, given)
-    spring("prefill" if prepare.job == "prefill" else "job")
-    return chosen
+def perform(self, task, original=DeviceRunner.__call__):
+    roles[:] = self.models
+    outcome = original(self, task)
+    if isinstance(task, tasks.Launch):
+        spring("prefill" if task.chunks else "job")
+    return outcome
 
 
 def read(self, slots, out, original=HostStore.read):
@@ -41,5 +42,5 @@ def write(self, slots, kv, version, original=HostStore.write):
 
 
 def main():
-    Executor.compute, HostStore.read, HostStore.write = compute, read, write
+    DeviceRunner.__call__, HostStore.read, HostStore.write = perform, read, write
     process.main()

@@ -27,7 +27,7 @@ from nebulajax.models.ops import DeltaWeights, Matrix, Sight
 from nebulajax.models.parts import Attention, DeltaNet
 from nebulajax.models.quantization.quantized import FLOAT8, GROUP, Quantized
 from nebulajax.models.rotary import Heads, Projected
-from nebulajax.sampling.choice import Best
+from nebulajax.sampling.choice import Argmax
 
 _STREAMS, _MOST_HEAD_SIZE = 2, 512  # As in `problems.h`, which also has the layouts.
 
@@ -205,11 +205,14 @@ class CpuKernels(Kernels):
         )
         return queries, cache
 
-    def best(self, scores: Float[Array, "rows vocab"], live_rows: Int[Array, ""]) -> Best:
+    def takes_any_rows(self, heads: int, head_dim: int) -> bool:
+        return self.layout(head_dim) is not Layout.BY_TOKEN
+
+    def argmax(self, scores: Float[Array, "rows vocab"], live_rows: Int[Array, ""]) -> Argmax:
         """XLA would take milliseconds, and as long for each row of padding."""
         outs = [jax.ShapeDtypeStruct((len(scores),), each) for each in ("i4", "f4", "f4")]
         call = jax.ffi.ffi_call("NebulaBest", outs)
-        return Best(*call(scores, live_rows, instruction_set=self.instruction_set))
+        return Argmax(*call(scores, live_rows, instruction_set=self.instruction_set))
 
     def attention(
         self,

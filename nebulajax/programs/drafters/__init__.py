@@ -1,14 +1,16 @@
-"""How each kind of draft proposes. A draft job and a seated round both go through `propose`."""
+"""How each kind of draft proposes."""
 
 from nebulajax.kernels.reference import Kernels
 from nebulajax.kv.device import Layers
 from nebulajax.models.decoder import Decoder
 from nebulajax.models.heads import BlockHead
 from nebulajax.programs.drafters import blockwise, stepwise
-from nebulajax.programs.drafters.proposals import DraftInput, Proposals
+from nebulajax.programs.drafters.drafting import Drafting, DraftInput
+
+__all__ = ["DraftInput", "propose"]
 
 
-def propose(model: Decoder, layers: Layers, draft_input: DraftInput, kernels: Kernels) -> Proposals:
+def propose(model: Decoder, layers: Layers, given: DraftInput, kernels: Kernels) -> Drafting:
     if isinstance(model, BlockHead):
-        return blockwise.propose(model, layers, draft_input, kernels)
-    return stepwise.propose(model, layers, draft_input, kernels)
+        return blockwise.propose(model, layers, given, kernels)
+    return stepwise.propose(model, layers, given, kernels)

@@ -1,4 +1,4 @@
-"""One pass for all the proposals, which are then chosen from left to right."""
+"""One pass over a block for all the proposals, which are then chosen from left to right."""
 
 import dataclasses
 
@@ -10,53 +10,43 @@ from nebulajax.kernels.ragged import Ragged, spread
 from nebulajax.kernels.reference import Kernels
 from nebulajax.kv.device import Layers
 from nebulajax.models.heads import BlockHead
-from nebulajax.programs.drafters.proposals import DraftInput, Proposals, once_if
+from nebulajax.programs.drafters.drafting import Drafting, DraftInput
 from nebulajax.programs.passes import run_model
 
 
-def propose(
-    model: BlockHead, layers: Layers, draft_input: DraftInput, kernels: Kernels
-) -> Proposals:
-    unread = draft_input.batch
-    rows = len(draft_input.most)
-    own = model.own
-    starts = unread.starts + unread.counts
-    is_live = draft_input.most > 0
-    sizes = (draft_input.limits - starts).clip(0, own.block) * is_live
-    blocks = Ragged(starts * is_live, sizes, unread.page_table)
-    draft_input = draft_input._replace(most=(sizes - own.first_slot).clip(0, draft_input.most))
+def propose(model: BlockHead, layers: Layers, given: DraftInput, kernels: Kernels) -> Drafting:
+    head = model.own
+    unread = given.unread
+    rows = len(given.most)
+    width = len(given.token_ids) // rows
+    _, layers, _ = run_model(model, layers, given.token_ids, unread, kernels, width, given.features)
 
-    def fill(empty: Proposals) -> Proposals:
-        given = (
-            draft_input.token_ids,
-            unread,
-            kernels,
-            len(draft_input.token_ids) // rows,
-            draft_input.features,
+    # A block is a row's last token and then masks. It is cut short where the row's pages end.
+    is_live = given.most > 0
+    starts = jnp.where(is_live, unread.starts + unread.counts, 0)
+    sizes = jnp.where(is_live, (given.capacities - starts).clip(0, head.block), 0)
+    blocks = Ragged(starts, sizes, unread.page_table)
+    given = given._replace(most=(sizes - head.first_slot).clip(0, given.most))
+    drafting = Drafting.begin([], given)
+    token = spread(sizes, rows * head.block)
+    token_ids = jnp.where(token.within > 0, head.mask_token, drafting.last_ids(given)[token.row])
+    positions, ops = block_ops_for(model.spec, layers, blocks, kernels)
+    hidden, layers = model(token_ids, positions, layers, ops)
+
+    proposal = spread(given.most, rows * given.depth)
+    hidden = hidden[blocks.offsets[proposal.row] + head.first_slot + proposal.within]
+    logits = model.logits(hidden, dataclasses.replace(ops, live_tokens=given.most.sum()))
+    firsts = jnp.cumsum(given.most) - given.most
+
+    def extend(drafting: Drafting) -> Drafting:
+        going = drafting.going(given)
+        picked = spread(going, rows).row
+        places = (firsts + drafting.counts)[picked]
+        previous = drafting.last_ids(given)[picked]
+        going_ops = dataclasses.replace(ops, live_tokens=going.sum())
+        return drafting.extended(
+            given, *model.after(previous, hidden[places], logits[places], going_ops)
         )
-        _, layers, _ = run_model(model, empty.layers, *given)
-        token = spread(sizes, rows * own.block)
-        token_ids = jnp.where(
-            token.within > 0, own.mask_token, empty.last_ids(draft_input)[token.row]
-        )
-        positions, ops = block_ops_for(model.spec, layers, blocks, kernels)
-        hidden, layers = model(token_ids, positions, layers, ops)
-        slot = spread(draft_input.most, rows * draft_input.depth)
-        firsts = jnp.cumsum(draft_input.most) - draft_input.most
-        hidden = hidden[blocks.offsets[slot.row] + own.first_slot + slot.within]
-        logits = model.logits(hidden, dataclasses.replace(ops, live_tokens=draft_input.most.sum()))
 
-        def extend(so_far: Proposals) -> Proposals:
-            picked = spread(wanted := so_far.going(draft_input), rows).row
-            slots = (firsts + so_far.counts)[picked]
-            previous = so_far.last_ids(draft_input)[picked]
-            going = dataclasses.replace(ops, live_tokens=wanted.sum())
-            found = model.after(previous, hidden[slots], logits[slots], going)
-            return so_far.extended(draft_input, kernels, *found)
-
-        start = empty._replace(layers=[])
-        done = jax.lax.while_loop(lambda so_far: so_far.going(draft_input).any(), extend, start)
-        return done._replace(layers=layers)
-
-    empty = Proposals.none(layers, draft_input)
-    return once_if(is_live.any(), fill, empty) if draft_input.may_be_idle else fill(empty)
+    done = jax.lax.while_loop(lambda drafting: drafting.going(given).any(), extend, drafting)
+    return done._replace(layers=layers)

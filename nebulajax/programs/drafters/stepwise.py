@@ -5,6 +5,7 @@ Depth is a trip count, so it needs no program of its own. The first pass also ca
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,53 +16,58 @@ from nebulajax.kernels.reference import Kernels
 from nebulajax.kv.device import Layers
 from nebulajax.models.decoder import Decoder
 from nebulajax.models.heads import Head
-from nebulajax.programs.drafters.proposals import DraftInput, Proposals, once_if
+from nebulajax.programs.drafters.drafting import Drafting, DraftInput
 from nebulajax.programs.passes import run_model
 
-_State = tuple[Proposals, Float[Array, "rows hidden"] | None]  # With what a head feeds back.
+
+class _State(NamedTuple):
+    drafting: Drafting
+    fed_back: Float[Array, "rows hidden"] | None  # A head's stand-in for the next feature.
 
 
-def propose(model: Decoder, layers: Layers, draft_input: DraftInput, kernels: Kernels) -> Proposals:
-    unread = draft_input.batch
-    rows = len(draft_input.most)
+def propose(model: Decoder, layers: Layers, given: DraftInput, kernels: Kernels) -> Drafting:
+    rows = len(given.most)
+    fed_back = None
+    if isinstance(model, Head):
+        fed_back = jnp.zeros((rows, model.spec.hidden_size), model.dtype)
+    state = _State(Drafting.begin(layers, given), fed_back)
 
-    def extend(width: int, state: _State) -> _State:
-        so_far, fed_back = state
-        wanted = so_far.going(draft_input)
-        is_first = so_far.counts == 0
-        counts = jnp.where(is_first, unread.counts, 1) * wanted
-        ends = unread.starts + unread.counts + so_far.counts
-        batch = Ragged((ends - counts) * wanted, counts, unread.page_table)
-        token = spread(counts, width * rows)
-        is_given = is_first[token.row]
-        places = unread.offsets[token.row] + token.within
-        token_ids = jnp.where(
-            is_given, draft_input.token_ids[places], so_far.last_ids(draft_input)[token.row]
-        )
-        features = None
-        if draft_input.features is not None and fed_back is not None:
-            features = jnp.where(
-                is_given[:, None], draft_input.features[places], fed_back[token.row]
-            )
-        hidden, layers, ops = run_model(
-            model, so_far.layers, token_ids, batch, kernels, width, features
-        )
-        last = hidden[(batch.offsets + counts - 1)[spread(wanted, rows).row]]
-        logits = model.logits(last, dataclasses.replace(ops, live_tokens=wanted.sum()))
-        if isinstance(model, Head):
-            logits = model.in_target_order(logits)
-            fed_back = model.as_feature(last, ops)[jnp.cumsum(wanted) - wanted]
-        return so_far._replace(layers=layers).extended(draft_input, kernels, logits), fed_back
-
-    is_head = isinstance(model, Head)
-    width = len(draft_input.token_ids) // rows
-    empty = jnp.zeros((rows, model.spec.hidden_size), model.dtype) if is_head else None
-    state = Proposals.none(layers, draft_input), empty
-    if not draft_input.may_be_idle:
-        state = extend(width, state)
+    width = len(given.token_ids) // rows
+    if given.has_own_first_pass:
+        state = _one_pass(model, given, kernels, width, state)
         width = 1
-    elif is_head:  # A model has little to catch up on, and too many layers to compile them twice.
-        state = once_if(draft_input.most.any(), functools.partial(extend, width), state)
-        width = 1
-    step = functools.partial(extend, width)
-    return jax.lax.while_loop(lambda own: own[0].going(draft_input).any(), step, state)[0]
+    next_pass = functools.partial(_one_pass, model, given, kernels, width)
+    done = jax.lax.while_loop(lambda state: state.drafting.going(given).any(), next_pass, state)
+    return done.drafting
+
+
+def _one_pass(
+    model: Decoder, given: DraftInput, kernels: Kernels, width: int, state: _State
+) -> _State:
+    """Adds a proposal to each row that is going. The pass has `width` tokens for each row."""
+    drafting, fed_back = state
+    unread = given.unread
+    rows = len(given.most)
+    going = drafting.going(given)
+    is_first = drafting.counts == 0
+    counts = jnp.where(is_first, unread.counts, 1) * going
+    ends = unread.starts + unread.counts + drafting.counts
+    batch = Ragged((ends - counts) * going, counts, unread.page_table)
+
+    token = spread(counts, width * rows)
+    is_given = is_first[token.row]
+    places = unread.offsets[token.row] + token.within
+    token_ids = jnp.where(is_given, given.token_ids[places], drafting.last_ids(given)[token.row])
+    features = None
+    if given.features is not None and fed_back is not None:
+        features = jnp.where(is_given[:, None], given.features[places], fed_back[token.row])
+    hidden, layers, ops = run_model(
+        model, drafting.layers, token_ids, batch, kernels, width, features
+    )
+
+    last_hidden = hidden[(batch.offsets + counts - 1)[spread(going, rows).row]]
+    logits = model.logits(last_hidden, dataclasses.replace(ops, live_tokens=going.sum()))
+    if isinstance(model, Head):
+        logits = model.in_target_order(logits)
+        fed_back = model.as_feature(last_hidden, ops)[jnp.cumsum(going) - going]
+    return _State(drafting._replace(layers=layers).extended(given, logits), fed_back)

@@ -2,8 +2,8 @@
 
 import math
 
-from nebulajax.protocol.messages import Copied
-from nebulajax.sched.cost.profile import ModelProfile, Workload
+from nebulajax.protocol.messages import Copied, Workload
+from nebulajax.sched.cost.profile import ModelProfile
 
 _SMOOTHING = 0.25  # The weight of the newest observation.
 _MOST_SURPRISE = 0.5  # As a logarithm, so that one stalled job changes little.

@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from nebulajax.protocol.messages import Job, Role
-from nebulajax.sched.cost.profile import Workload
+from nebulajax.protocol.messages import Job, Role, Workload
 
 
 class Pools(NamedTuple):

@@ -4,37 +4,19 @@ import bisect
 import itertools
 import math
 import operator
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta
 
 from nebulajax.errors import ConfigError
-from nebulajax.protocol.messages import Job, Role, RowInput
+from nebulajax.protocol.messages import Job, Role, Workload
 
 _TOKENS = operator.attrgetter("tokens")
 
 _Count = Annotated[int, Meta(ge=1, le=2**53)]
 _Positive = Annotated[float, Meta(ge=1e-9, le=1e12)]
 _NotNegative = Annotated[float, Meta(ge=0, le=1e12)]
-
-
-class Workload(NamedTuple):
-    """The paper's z: what a job's time depends on."""
-
-    job: Job
-    tokens: int  # In one pass.
-    passes: int
-    context: int  # Summed over the rows.
-
-    @classmethod
-    def of(cls, job: Job, rows: list[RowInput]) -> "Workload":
-        context = sum([row.start for row in rows])
-        if job is Job.DRAFT:
-            depths = [row.samples for row in rows if row.tokens]
-            return cls(job, len(depths), max(depths, default=0), context)
-        tokens = sum([len(row.tokens) for row in rows])
-        return cls(job, tokens, min(tokens, 1), context)
 
 
 class _Table(

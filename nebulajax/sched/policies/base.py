@@ -66,17 +66,11 @@ def need_of(request: Request, lane: Lane, job: Job) -> Need:
         reach = _end_of_next_chunk(request, lane)
         prefill_tokens = reach - kv.valid
     else:
-        reach = min(request.reach + lane.limits.block, lane.limits.context)
+        reach = min(request.reach, lane.limits.context)
         prefill_tokens = 0
 
     copy = kv.copies.get(lane)
-    pages = pages_for(reach)
-    if copy is None:
-        state_pages, ordinary_pages = lane.page_pool.split(pages)
-    elif copy.pins:
-        state_pages, ordinary_pages = lane.page_pool.missing(copy, pages)
-    else:  # The pool's room includes an evictable copy's pages, so keeping them takes room too.
-        state_pages, ordinary_pages = lane.page_pool.split(max(pages, len(copy.pages)))
+    state_pages, ordinary_pages = lane.page_pool.room_needed(copy, pages_for(reach))
     restore_tokens = kv.valid - copy.valid if copy else kv.valid
     is_suspect = kv.crash_count >= SUSPECT_CRASHES
     return Need(reach, ordinary_pages, state_pages, prefill_tokens, restore_tokens, is_suspect)
@@ -138,7 +132,6 @@ class Fit:
         needs a restore or an eviction, or has been in a crash.
         """
         role = lane.role
-        block = lane.limits.block
         context = lane.limits.context
         rows = []
         new_pages = 0
@@ -149,7 +142,7 @@ class Fit:
             copy = kv.copies[lane]
             if copy.valid != kv.valid:
                 return False
-            reach = waiting.request.reach + block
+            reach = waiting.request.reach
             if reach > context:
                 reach = context
             held_pages = len(copy.pages)

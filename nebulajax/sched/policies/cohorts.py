@@ -1,4 +1,4 @@
-"""The baselines' batches: a cohort is drafted whole, and then verified in parts."""
+"""The batches of `paired`: a cohort is drafted whole, and then verified in parts."""
 
 from nebulajax.protocol.messages import Job
 from nebulajax.sched.phase import Phase

@@ -19,9 +19,8 @@ import itertools
 import operator
 from collections.abc import Iterator
 
-from nebulajax.protocol.messages import STAGES, Job, Role
+from nebulajax.protocol.messages import STAGES, Job, Role, Workload
 from nebulajax.sched.cost.model import Link
-from nebulajax.sched.cost.profile import Workload
 from nebulajax.sched.fleet import Fleet
 from nebulajax.sched.interface import Settings
 from nebulajax.sched.policies.base import Decision, Fit, Need, Policy, missing_tokens, need_of

@@ -52,10 +52,10 @@ class Admission:
         if self._cohorts:
             self._cohorts.fleet_changed()
 
-    def enqueue(self, request: Request, *, was_preempted: bool = False) -> None:
+    def enqueue(self, request: Request) -> None:
         """Queues a request. One that was preempted goes to the front of its call's."""
         self.queued[request.id] = request
-        self.shares.enqueue(request, is_first=was_preempted)
+        self.shares.enqueue(request, is_first=request.was_preempted)
         if request.origin.leader == request.id:
             self.prefilling_leaders.add(request.id)
 
@@ -228,11 +228,10 @@ class Admission:
         return all_state_pages <= state_capacity and all_ordinary_pages <= capacity
 
     def _count_first_admission(self, now: int, request: Request, cached_tokens: int) -> None:
-        receipt = request.receipt
-        if receipt.cached_tokens is not None:  # It was preempted.
+        if request.was_preempted:
             return
-        receipt.cached_tokens = cached_tokens
-        receipt.queued_ns = now - receipt.submitted_ns
+        request.cached_tokens = cached_tokens
+        request.queued_ns = now - request.submitted_ns
         self._counters.prompt_tokens += len(request.tokens)
         self._counters.cached_tokens += cached_tokens
 

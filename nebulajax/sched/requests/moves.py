@@ -5,8 +5,7 @@ import math
 from typing import NamedTuple
 
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
-from nebulajax.protocol.messages import STAGES, Job, Role
-from nebulajax.sched.cost.profile import Workload
+from nebulajax.protocol.messages import STAGES, Job, Role, Workload
 from nebulajax.sched.interface import Counters, Move, Moved
 from nebulajax.sched.phase import Phase
 from nebulajax.sched.requests.admission import Admission

@@ -39,33 +39,49 @@ class Recovery:
         for row in batch.rows:
             self._suspend(row.request)
         failures = []
-        for row, row_input in zip(batch.rows, batch.inputs, strict=False):
-            if not row_input.tokens:
-                continue
-            kv = row.request.kv[role]
-            kv.roll_back(row_input.start)
-            if not is_to_blame:
-                continue
-            kv.crash_count += 1
-            is_the_cause = len(batch.rows) == 1 and kv.crash_count > SUSPECT_CRASHES
-            # One that kills drafts can go on without them.
-            if is_the_cause and role is Role.TARGET and row.request.phase is not Phase.CLOSED:
-                error = f"{kv.crash_count} workers in a row died while computing this request."
-                failures.append(self._requests.fail(row.request, error))
+        for row, start in zip(batch.fed, batch.starts, strict=True):
+            row.request.kv[role].roll_back(start)
+            if is_to_blame:
+                failures += self._blame(row.request, role, was_alone=len(batch.rows) == 1)
         if batch.state is BatchState.STARTED:
             for waitlist in batch.awaited_in:
                 waitlist.predecessor_finished(batch)
         return failures
 
-    def abandon_seats(self, worker: Worker, now: int, *, may_blame: bool) -> None:
-        """Suspends a lost worker's seated requests. Each goes on from what was written back."""
-        seating = self._requests.seating
-        for seat in seating.end_run(worker):
-            self._suspend(seat.request)
-            if may_blame:  # It then runs in batches, where it can be tried alone.
-                seat.request.kv[Role.TARGET].crash_count += 1
-            seating.free(seat)
-            self._requests.left_seat(seat.request, now)
+    def abandon_run(self, worker: Worker, now: int, *, may_blame: bool) -> list[Emit]:
+        """Suspends the requests of a lost worker's run. Each goes on from what was saved.
+
+        Returns the failure of a request that has now been shown to kill workers.
+        """
+        runs = self._requests.runs
+        run = runs.end_run(worker)
+        if run is None:
+            return []
+        members = list(run.members.values())
+        alone = run.alone
+        failures = []
+        for member in members:
+            request = member.request
+            member.is_leaving = True  # There is no worker left to tell.
+            self._suspend(request)
+            if may_blame and alone in (None, member):
+                if member.depth:
+                    self._blame(request, Role.DRAFT, was_alone=alone is member)
+                failures += self._blame(request, Role.TARGET, was_alone=alone is member)
+            runs.free(member)
+            self._requests.left_run(request, now)
+        return failures
+
+    def _blame(self, request: Request, role: Role, *, was_alone: bool) -> list[Emit]:
+        """Counts a crash against a request, and fails it if it can only have been the cause."""
+        kv = request.kv[role]
+        kv.crash_count += 1
+        is_the_cause = was_alone and kv.crash_count > SUSPECT_CRASHES
+        # One that kills drafts can go on without them.
+        if not is_the_cause or role is Role.DRAFT or request.phase is Phase.CLOSED:
+            return []
+        error = f"{kv.crash_count} workers in a row died while computing this request."
+        return [self._requests.fail(request, error)]
 
     def fleet_changed(self) -> None:
         """Suspends the requests that a worker's coming or going affects."""
@@ -128,6 +144,8 @@ class Recovery:
             kv.roll_back(len(request.tokens) - 1)  # Beyond it lie proposals.
             kv.version = 0  # A lost batch may or may not have left its own.
             kv.prefilling = False
+            for lane in kv.copies:  # Its slots may have tokens that were dropped.
+                lane.worker.slots.release(request)
             if any(lane.limits.state_pages for lane in kv.copies):
                 self._admission.residency.forget(kv)  # Masked rounds may have run too far ahead.
             if kv.destination is not kv.store and (move := self.mover.start(request, role)):

@@ -31,7 +31,7 @@ class _Call(_Share):
         self.prefilling = [
             request
             for request in self.prefilling
-            if request.phase <= Phase.PREFILLING or request.prefills_seated
+            if request.phase <= Phase.PREFILLING or request.is_prefilling_in_run
         ]
         left = (len(request.tokens) - request.kv[Role.TARGET].valid for request in self.prefilling)
         return sum(min(tokens / chunk_tokens, 1) for tokens in left)

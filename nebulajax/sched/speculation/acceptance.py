@@ -2,15 +2,14 @@
 
 import math
 
-from nebulajax.models.drafters.lookup import LONGEST_MATCH, Match
-from nebulajax.sched.draft_state import DraftState
+from nebulajax.protocol.steps import LONGEST_MATCH, Verdicts
 
 _TYPICAL_RATE = 0.7
 _PRIOR_TRIES = 8
 _DECAY = 1 - 1 / 256  # Of a try's weight, with each later try.
-_HIGHEST_CHANCE = 0.99
-_SHARED_LEARNING_RATE = 0.03
-_REQUEST_LEARNING_RATE = 0.1
+_LEARNING_RATE = 0.03  # Of the shared calibration, for each row.
+# Workers hear of a new calibration some rounds late, so many rows together must not overshoot.
+_MOST_ROWS_AT_ONCE = 3
 _CALIBRATION_LIMIT = 3.0
 
 
@@ -21,11 +20,7 @@ class _SuccessRate:
         self.value = prior
         self.tries = float(_PRIOR_TRIES)
 
-    def observe(self, succeeded: bool) -> None:
-        self.tries = self.tries * _DECAY + 1
-        self.value += (int(succeeded) - self.value) / self.tries
-
-    def observe_many(self, successes: int, tries: int) -> None:
+    def observe(self, successes: int, tries: int) -> None:
         self.tries = self.tries * _DECAY**tries + tries
         self.value += (successes - tries * self.value) / self.tries
 
@@ -34,13 +29,14 @@ class DraftAcceptance:
     """Estimates the chance that the target accepts a draft's proposal.
 
     The chance is the draft's confidence, raised to an exponent that is fitted to the verdicts. The
-    exponent's logarithm is the calibration. All requests share one part of it, and each adds its
-    own. A draft that is too sure of itself gets a higher one.
+    exponent's logarithm is the calibration, and a draft that is too sure of itself gets a higher
+    one. All requests share the part of it that is learned here. Each adds its own, which its slot
+    learns in `programs/commit.py`.
     """
 
     def __init__(self) -> None:
+        self.calibration = math.log(_TYPICAL_RATE)
         self._overall = _SuccessRate(_TYPICAL_RATE)
-        self._calibration = math.log(_TYPICAL_RATE)
 
     @property
     def rate(self) -> float:
@@ -51,33 +47,16 @@ class DraftAcceptance:
         """Lets the next few verdicts outweigh the earlier ones."""
         self._overall.tries = _PRIOR_TRIES
 
-    def exponent(self, state: DraftState) -> float:
-        """What turns the draft's confidence into a chance, for this request."""
-        return math.exp(self._calibration + state.calibration)
-
-    def chances(self, state: DraftState) -> list[float]:
-        """For each drafted token, its chance of being accepted if all before it are."""
-        exponent = self.exponent(state)
-        return [min(confidence, _HIGHEST_CHANCE) ** exponent for confidence in state.confidences]
-
-    def observe_many(self, accepted: int, rejected: int) -> None:
-        """Updates the overall rate from totals alone, which calibrates nothing."""
-        self._overall.observe_many(accepted, accepted + rejected)
-
-    def observe(self, state: DraftState, committed: list[int]) -> None:
-        """Learns from one request's round, given the tokens that the target committed.
-
-        The first drafted token that was not sent is judged too, by the target's own next token.
-        """
-        overconfidence = 0.0
-        for token, chance, truth in zip(state.draft, self.chances(state), committed, strict=False):
-            is_accepted = token == truth
-            self._overall.observe(is_accepted)
-            overconfidence += chance - int(is_accepted)
-            if not is_accepted:
-                break
-        self._calibration = _clamp(self._calibration + _SHARED_LEARNING_RATE * overconfidence)
-        state.calibration = _clamp(state.calibration + _REQUEST_LEARNING_RATE * overconfidence)
+    def observe(self, verdicts: Verdicts, drafted_rows: int) -> None:
+        tries = verdicts.draft_accepted + verdicts.draft_rejected
+        if not tries:
+            return
+        self._overall.observe(verdicts.draft_accepted, tries)
+        rows = min(drafted_rows, _MOST_ROWS_AT_ONCE)
+        change = _LEARNING_RATE * rows * verdicts.overconfidence / drafted_rows
+        self.calibration = min(
+            max(self.calibration + change, -_CALIBRATION_LIMIT), _CALIBRATION_LIMIT
+        )
 
 
 class LookupAcceptance:
@@ -88,33 +67,12 @@ class LookupAcceptance:
             _SuccessRate(length / (length + 4)) for length in range(LONGEST_MATCH + 1)
         ]
 
-    def chances(self, match: Match) -> list[float]:
-        """For each of the match's tokens, its chance of being accepted if all before it are."""
-        return [min(rate.value, _HIGHEST_CHANCE) for rate in self._rates_for(match)]
+    @property
+    def chances(self) -> list[float]:
+        return [rate.value for rate in self._rate_by_length]
 
-    def observe(self, match: Match, committed: list[int]) -> None:
-        """Learns from one round, whether or not the match was what got verified."""
-        rates = self._rates_for(match)
-        for token, rate, truth in zip(match.tokens, rates, committed, strict=False):
-            rate.observe(token == truth)
-            if token != truth:
-                break
-
-    def _rates_for(self, match: Match) -> list[_SuccessRate]:
-        lengths = range(match.length, match.length + len(match.tokens))
-        return [self._rate_by_length[min(length, LONGEST_MATCH)] for length in lengths]
-
-
-def common_prefix_length(first: list[int], second: list[int]) -> int:
-    """How many tokens both lists begin with."""
-    if first == second:
-        return len(first)
-    length = 0
-    shorter_length = min(len(first), len(second))
-    while length < shorter_length and first[length] == second[length]:
-        length += 1
-    return length
-
-
-def _clamp(calibration: float) -> float:
-    return max(-_CALIBRATION_LIMIT, min(calibration, _CALIBRATION_LIMIT))
+    def observe(self, verdicts: Verdicts) -> None:
+        """Every match is judged, whether or not it was what got verified."""
+        for length, tries in enumerate(verdicts.lookup_tries):
+            if tries:
+                self._rate_by_length[length].observe(verdicts.lookup_hits[length], tries)

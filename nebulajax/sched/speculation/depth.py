@@ -8,24 +8,23 @@ for the most tokens a second at the costs observed:
    usual depth leaves.
 3. Which proposals a verify job takes: the likeliest, for as long as they pay for their time.
 
+The last two are made on the device, by the `Guidance` that is sent from here.
+
 At depth 0 nothing would show that the draft had become useful or cheap. So now and then one request
 probes: it drafts one token in each of a few rounds.
 """
 
 import math
-import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from nebulajax.protocol.messages import Job, Role
+from nebulajax.protocol.messages import Job, Role, Workload
+from nebulajax.protocol.steps import Columns, Guidance
 from nebulajax.sched.cost.pace import Pools, pace_of, tokens_per_round
-from nebulajax.sched.cost.profile import Workload
-from nebulajax.sched.draft_state import DraftState
 from nebulajax.sched.fleet import Fleet
 from nebulajax.sched.interface import Settings
 from nebulajax.sched.phase import Phase
 from nebulajax.sched.speculation.acceptance import DraftAcceptance, LookupAcceptance
-from nebulajax.sched.speculation.proposals import gather_proposals, trim_proposals
-from nebulajax.sched.state import Batch, Request, Row, Worker
+from nebulajax.sched.state import Batch, Request, Worker
 
 _GAIN_TO_CHANGE = 1.01
 _GAIN_TO_START = 1.05  # Leaving depth 0 costs a prefill of all that the draft has missed.
@@ -38,7 +37,9 @@ _FEWEST_JOBS_BETWEEN_PROBES = 64
 _MOST_JOBS_BETWEEN_PROBES = 4096
 _LIKELY_SAVING = 0.2  # Of a token's time, from drafting.
 _LONG_CHUNK = 512
-_NEW_REQUEST = DraftState()
+_GUIDANCE_NS = 30_000_000  # A worker's is renewed no more often.
+_ROOM_TO_GROW = 1.25  # A bucket has room for so many times the proposals of recent rounds.
+_SMOOTHING = 0.25
 
 
 class Speculation:
@@ -47,9 +48,9 @@ class Speculation:
     def __init__(self, settings: Settings, fleet: Fleet) -> None:
         self.settings = settings
         self.fleet = fleet
-        self.max_depth = fleet.lanes[Role.TARGET][0].limits.depth  # As compiled.
-        self.lookup_depth = self.max_depth if settings.lookup else 0
-        self.tracks_each_request = settings.auto_depth or settings.lookup  # Else totals will do.
+        limits = fleet.lanes[Role.TARGET][0].limits
+        self.max_depth = limits.depth  # As compiled.
+        self.lookup_depth = limits.lookup_depth
 
         self.depth = 0  # The usual one.
         self.depth_cap = 0  # The most that a confident request may draft.
@@ -62,6 +63,7 @@ class Speculation:
         self._cost_of: dict[Role, Callable[[Workload], int]] = {}
         self._load = 0  # The active requests when the depth was last chosen.
         self._usual_proposals: float = 0  # Verified for each request. `depth` rounds it up.
+        self._recent_proposals = 0.0  # For each row, with lookup's.
         self._target_idle_ns = 0.0  # Between two verify jobs.
         self._jobs_since_draft = 0
         self.fleet_changed()
@@ -116,8 +118,8 @@ class Speculation:
                 self._cost_of[role] = kv.last_run.cost.job_ns
         self._choose_depth(requests, new_jobs=1)
 
-    def adapt_to_rounds(self, requests: int, worker: Worker, context: int, rounds: int) -> None:
-        """Chooses the usual depth again, after so many rounds of a worker's seated requests."""
+    def adapt_to_run(self, requests: int, worker: Worker, context: int, rounds: int) -> None:
+        """Chooses the usual depth again, after so many rounds of a worker's run."""
         self.context = context
         for role, lane in worker.lanes.items():
             self._cost_of[role] = lane.cost.job_ns
@@ -125,11 +127,12 @@ class Speculation:
 
     def depth_for(self, request: Request, room: int) -> int:
         """The most to draft in the request's next round. If a probe is due, it may become that."""
-        can_probe = request.phase in (Phase.BETWEEN_ROUNDS, Phase.SEATED) and room >= _PROBE_ROUNDS
+        can_probe = request.phase in (Phase.BETWEEN_ROUNDS, Phase.IN_RUN) and room >= _PROBE_ROUNDS
         if self.wants_probe and can_probe:
             self._start_probe(request)
         if not self.depth_cap:
             return min(1, room) if request.draft_state.probe_rounds else 0
+        request.draft_state.probe_rounds = 0
         if self._is_auto and not self._is_worth_catching_up(request, room):
             return 0
         return min(self.depth_cap, room)
@@ -187,67 +190,59 @@ class Speculation:
         request.draft_state.probe_rounds = _PROBE_ROUNDS
         self._drafts.discount_history()
 
-    # Decision 2: where a draft stops.
+    # Decisions 2 and 3: where a draft stops, and which proposals to verify.
 
-    @property
-    def floor(self) -> float:
-        """The floor of a request that has no calibration of its own."""
-        return self._floor_for(_NEW_REQUEST) if self._is_auto else 0
-
-    def floors(self, rows: list[Row]) -> list[float]:
-        """For each row, the product of confidences below which its draft stops."""
+    def guide(self, worker: Worker, now: int, rows: int) -> bool:
+        """Adds new guidance to the worker's next step, if that is due. Returns whether it was."""
+        is_due = worker.guided_ns is None or now >= worker.guided_ns + _GUIDANCE_NS
+        if not (is_due and (self._is_auto or self.lookup_depth)):
+            return False
+        worker.guided_ns = now
+        lookup_chances = self._lookups.chances if self.lookup_depth else []
         if not self._is_auto:
-            return [0] * len(rows)
-        return [self._floor_for(row.request.draft_state) for row in rows]
+            guidance = Guidance(self._drafts.calibration, lookup_chances=lookup_chances)
+        else:
+            rate = min(self._drafts.rate, _HIGHEST_RATE)
+            guidance = Guidance(
+                calibration=self._drafts.calibration,
+                draft_floor=rate ** max(self.depth - 0.5, 0),
+                lookup_chances=lookup_chances,
+                round_ns=self._round_times(worker, rows),
+                proposals_a_row=max(self._usual_proposals, _ROOM_TO_GROW * self._recent_proposals),
+            )
+        worker.slots.changes.guidance = guidance
+        return True
 
-    def _floor_for(self, state: DraftState) -> float:
-        rate = min(self._drafts.rate, _HIGHEST_RATE)
-        return rate ** (max(self.depth - 0.5, 0) / self._drafts.exponent(state))
-
-    # Decision 3: which proposals to verify.
-
-    def propose(self, batch: Batch) -> None:
-        """Sets the proposals of a verify job's rows."""
-        if not self.tracks_each_request:
-            for row in batch.decoding:
-                state = row.request.draft_state
-                state.proposals = state.draft
-            return
-        rows = [row for row in batch.decoding if not row.request.is_masked]
-        survivals = [
-            gather_proposals(row.request, row.reach, self.lookup_depth, self._drafts, self._lookups)
-            for row in rows
-        ]
-        if self._is_auto and any(survivals):
-            trim_proposals(batch, rows, survivals, self._target_idle_ns)
-
-    def worth_verifying(self, rows: int) -> float:
-        """The confidence at which a seated request's proposal pays for its time."""
-        if not (self._is_auto and self.depth and rows):
-            return 0
-        usual_ns = self._verify_ns(rows * (self.depth + 1))
-        one_fewer_ns = self._verify_ns(rows * self.depth)
-        round_tokens = tokens_per_round(self._drafts.rate, self._usual_proposals)
-        # The tokens that the round would commit, at its usual rate, in that proposal's time.
-        break_even = max(usual_ns - one_fewer_ns, 0) * round_tokens / max(self.round_ns(rows), 1)
-        chance = min(break_even, self._drafts.rate)
-        return chance ** (1 / self._drafts.exponent(_NEW_REQUEST))
+    def _round_times(self, worker: Worker, rows: int) -> dict[int, float]:
+        """How long a target takes from one verify job to the next, by that job's tokens."""
+        lane = worker.lanes.get(Role.TARGET)
+        if lane is None:
+            return {}
+        times = {}
+        tokens = 1
+        while True:
+            workload = Workload(Job.VERIFY, tokens, 1, rows * self.context)
+            times[tokens] = self._target_idle_ns + max(lane.cost.job_ns(workload), 1)
+            if tokens >= lane.limits.round_tokens:
+                return times
+            tokens = math.ceil(tokens * 4 / 3)
 
     # Learning from verdicts.
 
-    def observe(self, state: DraftState, committed: list[int]) -> None:
-        """Learns from one request's round."""
-        if state.draft:
-            self._drafts.observe(state, committed)
-            state.probe_rounds = max(state.probe_rounds - 1, 0)
-        if state.match.tokens:
-            self._lookups.observe(state.match, committed)
-
-    def observe_many(self, proposed: list[int], accepted: list[int]) -> None:
-        """Learns from each request's counts in one round. A round rejects one proposal at most."""
-        if any(proposed):
-            rejected = sum(map(operator.lt, accepted, proposed))
-            self._drafts.observe_many(sum(accepted), rejected)
+    def observe(self, requests: Sequence[Request], columns: Columns) -> None:
+        """Learns from one round of a target, whose rows were those of `requests`."""
+        rows = len(requests)
+        if not rows:
+            return
+        proposals = sum(columns.proposed) / rows
+        self._recent_proposals += _SMOOTHING * (proposals - self._recent_proposals)
+        self._lookups.observe(columns.verdicts)
+        drafted_rows = rows - columns.drafted.count(0)
+        self._drafts.observe(columns.verdicts, drafted_rows)
+        if drafted_rows and not self.depth_cap:
+            for request, drafted in zip(requests, columns.drafted, strict=True):
+                if drafted and request.draft_state.probe_rounds:
+                    request.draft_state.probe_rounds -= 1
 
     # The costs of jobs, without the time to read KV.
 

@@ -7,13 +7,15 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
+from nebulajax.kv.banks import BankState
 from nebulajax.kv.pages import PAGE_TOKENS
 from nebulajax.protocol.messages import Copied, Role
 from nebulajax.sched import interface
 from nebulajax.sched.interface import LaneSpec, Move, Send, Settings, Submit
 from nebulajax.sched.scheduler import Scheduler
 from nebulajax.sim.faults import invariants
-from nebulajax.sim.faults.fake import FakeWorker, entries_of, plain_decoding
+from nebulajax.sim.faults.fake import FakeWorker
+from nebulajax.sim.faults.models import entries_of, plain_decoding
 from nebulajax.sim.faults.world import World
 
 _MOST_EVENTS = 2_000_000
@@ -57,7 +59,7 @@ class Cluster(World):
         if not (worker.is_running and worker.is_connected):
             return
         worker.is_running = False
-        self.seen.update({f"crashes while {state.name}" for state in worker.control.bank_states})
+        self.seen.update({f"crashes while {state.name}" for state in worker.control.activities})
         self.at(self.now + self.delay(unnoticed_ms), self._notice, worker)
 
     def cut_off(self, host: int) -> None:
@@ -125,9 +127,9 @@ class Cluster(World):
             worker.is_connected = False
             batches = filter(None, self.scheduler.workers[worker.index].banks)
             self.crashes_met.update({row.request.id for batch in batches for row in batch.rows})
-            seats = self.scheduler.seating.seats.values()
+            members = self.scheduler.runs.members.values()
             self.crashes_met.update(
-                s.request.id for s in seats if s.run.worker.index == worker.index
+                member.request.id for member in members if member.run.worker.index == worker.index
             )
             self.inbox.append(interface.Lost(worker.index))
             self._restart(worker)
@@ -186,6 +188,7 @@ class Cluster(World):
         elif isinstance(action, interface.Drained):
             self.seen["drained workers"] += 1
             worker = self.workers[action.worker]
-            assert not (worker.held and worker.is_running), "a drained worker has a batch"
+            is_idle = worker.control.activities == {BankState.FREE}
+            assert is_idle or not worker.is_running, "a drained worker has a batch"
             worker.is_running = False
             self.at(self.now + self.delay(1), self._notice, worker)

@@ -1,56 +1,56 @@
-"""A worker whose model is a hash, so that a wrong, stale or misplaced KV entry shows at once.
+"""A worker's real control logic, over a fake device whose every task takes a random time.
 
-An entry is a hash of all the tokens up to it, and a choice is a function of that and the row's key.
-Copies move a row at a time, which exposes a page that is recycled early, and a crash can cut them.
+A round runs as late as it can, so that a page which is taken from it too soon shows. Copies move a
+row at a time, which exposes a page that is recycled early, and a crash can cut them.
 """
 
 import collections
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
-
-import msgspec
+from typing import Any, NamedTuple
 
 from nebulajax.kv.banks import BankState
-from nebulajax.kv.pages import PAGE_TOKENS
-from nebulajax.protocol import messages
-from nebulajax.protocol.messages import Copied, Input, Job, Prepare, Role
+from nebulajax.kv.pages import PAGE_TOKENS, Span
+from nebulajax.protocol.messages import Copied, Job, Role
 from nebulajax.protocol.traffic import Command
-from nebulajax.sched.interface import LaneSpec, Submit
-from nebulajax.sim.faults.fake_seats import FakeSeats
-from nebulajax.sim.faults.fake_states import RingedMemory, State
-from nebulajax.sim.faults.world import Memory, World
-from nebulajax.worker import control, rounds
+from nebulajax.sched.interface import LaneSpec
+from nebulajax.sim.device import FakeDevice
+from nebulajax.sim.faults.fake_states import State
+from nebulajax.sim.faults.models import HashModels, KilledError
+from nebulajax.sim.faults.world import World
+from nebulajax.worker import tasks
+from nebulajax.worker.control import WorkerControl
 
-VOCAB = 40
-_CONFIDENCE = 0.6
-_FLUSH_LIMITS = rounds.FlushLimits(), rounds.FlushLimits(40, 3), rounds.FlushLimits(8, 0)
+# The most tokens in a save, and the rounds for which a finished request's may be put off.
+_SAVE_LIMITS = [None, (40, 3), (8, 0)]
 
-Task = Iterator[int]  # Yields the nanoseconds to wait.
-
-
-def entries_of(tokens: list[int], entry: int = 0) -> list[int]:
-    return [entry := hash((entry, token)) for token in tokens]
+Work = Iterator[int]  # Yields the nanoseconds to wait.
 
 
-def choice(entry: int, key: int) -> int:
-    """Every third request says little else than 4 and 5, which gives lookup something to find."""
-    value = hash((entry, key))
-    return 4 + (value % 8 == 0) if key % 3 == 2 else value % VOCAB
+class _Gathered(NamedTuple):
+    role: Role
+    span: Span
+    entries: list[int]
 
 
-def plain_decoding(request: Submit) -> list[int]:
-    entry = entries_of(request.prompt)[-1]
-    output: list[int] = []
-    while len(output) < request.max_tokens and request.stop_token_ids.isdisjoint(output[-1:]):
-        output.append(choice(entry, request.request))
-        (entry,) = entries_of(output[-1:], entry)
-    return output
+class _Thread:
+    """Does one piece of work after another."""
 
+    def __init__(self, worker: "FakeWorker") -> None:
+        self._worker = worker
+        self._queue = collections.deque[Work]()
 
-def _cache_for(limits: messages.Limits) -> Memory:
-    return (
-        RingedMemory(limits) if limits.ring_pages else Memory(limits.state_capacity + limits.pages)
-    )
+    def add(self, work: Work) -> None:
+        self._queue.append(work)
+        if len(self._queue) == 1:
+            self._worker.world.at(self._worker.world.now, self._resume)
+
+    def _resume(self) -> None:
+        while self._queue and self._worker.is_running:
+            wait_ns = next(self._queue[0], None)
+            if wait_ns is not None:
+                self._worker.world.at(self._worker.world.now + wait_ns, self._resume)
+                return
+            self._queue.popleft()
 
 
 class FakeWorker:
@@ -63,225 +63,154 @@ class FakeWorker:
         self.crash = crash
         self.index = index
         self.lanes = lanes
-        self.host = next(iter(lanes.values())).store.host
-        self.control = control.WorkerControl()
-        self.control.rounds.limits = _FLUSH_LIMITS[world.seed % len(_FLUSH_LIMITS)]
-        self.held: dict[int, Prepare] = {}  # By bank.
-        self.is_running = self.is_connected = True
+        self.is_running = True
+        self.is_connected = True
         self.crashes_in: BankState | None = None
-        self.inbound_ns = self.outbound_ns = 0
-        self._stores = {role: world.store(role, spec.store) for role, spec in lanes.items()}
-        self._caches = {role: _cache_for(spec.limits) for role, spec in lanes.items()}
-        self._unsaved: dict[int, dict[int, State]] = {}  # By bank, and then by slot.
-        self._new_kv: dict[int, list[list[int]]] = {}
-        self._newest = 0
-        draft = lanes.get(Role.DRAFT)
-        self._seats = FakeSeats(
-            lambda role, job, pages, row: self._run_row(
-                role, job, pages, row, self._caches.get(Role.TARGET)
-            )[0],
-            draft.limits if draft else None,
-        )
-        self._launches: collections.deque[rounds.Launch] = collections.deque()
+        self.inbound_ns = 0
+        self.outbound_ns = 0
+        self.copying: list[dict[Role, list[Span]]] = []  # To or from the host store.
 
-    def handle(self, event: Command | control.Outcome) -> None:
+        limits = {role: lane.limits for role, lane in lanes.items()}
+        store = next(iter(lanes.values())).store
+        self.host = store.host
+        self.control = WorkerControl(limits)
+        if save_limits := _SAVE_LIMITS[world.seed % len(_SAVE_LIMITS)]:
+            most_tokens, self.control.saver.patience_rounds = save_limits
+            self.control.saver.most_tokens = dict.fromkeys(lanes, most_tokens)
+
+        self._stores = {role: world.store(role, lane.store) for role, lane in lanes.items()}
+        target_store = None if Role.TARGET in lanes else world.store(Role.TARGET, store)
+        self._models = HashModels(world, limits, target_store)
+        self._device = FakeDevice(limits, self._models)
+        self._device_thread = _Thread(self)
+        self._restoring_thread = _Thread(self)
+        self._writing_thread = _Thread(self)
+        self._results = collections.deque[tasks.WasRead]()
+        self._is_read_awaited = False
+        self._write_backs = collections.deque[tasks.WriteBack]()
+        self._snapshots: dict[tuple[Role, int], State] = {}  # Taken, and not yet saved.
+
+    def handle(self, event: Command | tasks.Outcome) -> None:
         world = self.world
         if not self.is_running:
             return
-        if isinstance(event, Prepare) and event.batch > self._newest:
-            self._newest = event.batch
-            self.held[event.bank] = event
-            self._check_layout(event)
         for action in self.control.step(world.now, [event]):
-            match action:
-                case control.Restore(prepare):
-                    self._resume(self._restore(prepare))
-                case control.Compute(prepare, given):
-                    self._resume(self._compute(prepare, given))
-                case control.WriteBack(prepare, given):
-                    self._resume(self._write_back(prepare, given))
-                case rounds.Launch():
-                    self._launches.append(action)
-                case rounds.Read():
-                    self._resume(self._round())
-                case rounds.Flush():
-                    self._resume(self._flush(action))
-                case report if self.is_connected:
-                    self.outbound_ns = world.send(self.outbound_ns, world.inbox.append, report)
-        world.overlaps.add(frozenset(self.control.bank_states))
-        if self.crashes_in in self.control.bank_states:
+            if isinstance(action, tasks.Task):
+                self._begin(action)
+            elif self.is_connected:
+                self.outbound_ns = world.send(self.outbound_ns, world.inbox.append, action)
+        activities = self.control.activities
+        world.overlaps.add(frozenset(activities))
+        if self.crashes_in in activities:
             self.crashes_in = None
             world.at(world.now + world.delay(0.5), self.crash, self)
 
-    def _resume(self, task: Task) -> None:
-        if self.is_running and (wait_ns := next(task, None)) is not None:
-            self.world.at(self.world.now + wait_ns, self._resume, task)
+    def _begin(self, task: tasks.Task) -> None:
+        match task:
+            case tasks.Launch():
+                self._device_thread.add(self._round(task))
+            case tasks.Read():
+                self._is_read_awaited = True
+                self.world.at(self.world.now, self._hand_over_result)
+            case tasks.Gather(spans):
+                self.copying.append(spans)
+                self._device_thread.add(self._gather(spans))
+            case tasks.WriteBack():
+                self._write_backs.append(task)
+            case tasks.CopyIn(spans):
+                self.copying.append(spans)
+                self._restoring_thread.add(self._restore(task))
 
-    def _check_layout(self, prepare: Prepare) -> None:
-        limits = self.lanes[prepare.role].limits
-        rows = [
-            row for held in self.held.values() if held.role is prepare.role for row in held.rows
-        ]
-        owners: dict[int, int] = {}
-        for row in rows:
-            for page, owner in zip(row.device_pages, row.host_pages, strict=False):
-                assert owners.setdefault(page, owner) == owner, "requests share a device page"
-            assert all(
-                page <= limits.state_capacity for page in row.device_pages[: limits.state_pages]
-            )
-        assert all(0 < page <= limits.state_capacity + limits.pages for page in owners)
-        assert len(prepare.rows) <= limits.batch_rows and len(rows) <= limits.shared_rows
+    def _hand_over_result(self) -> None:
+        if self._is_read_awaited and self._results:
+            self._is_read_awaited = False
+            self.handle(self._results.popleft())
 
-    def _restore(self, prepare: Prepare) -> Task:
-        store = self._stores[prepare.role]
-        moved = 0
-        for row in prepare.rows:
-            yield self.world.delay(1)
-            if (start := row.restore_start) < (end := row.restore_end):
-                found = store.versions.get(row.host_pages[(end - 1) // PAGE_TOKENS])
-                assert row.version in (0, found), "a restore found another version"
-                entries = store.read(row.host_pages, start, end)
-                self._caches[prepare.role].write(row.device_pages, start, entries)
-                moved += end - start
-        self.handle(control.Restored(prepare.bank, Copied(moved, self.world.delay(1))))
-
-    def _compute(self, prepare: Prepare, given: Input) -> Task:
+    def _round(self, launch: tasks.Launch) -> Work:
         world = self.world
-        limits = self.lanes[prepare.role].limits
-        assert self.control.bank_states.count(BankState.COMPUTING) == 1
-        verify_tokens = limits.batch_rows * (limits.depth + 1) * (prepare.job is not Job.PREFILL)
-        most = max(limits.prefill_tokens, verify_tokens)
-        assert sum(len(row.tokens) for row in given.rows) <= most, "no bucket holds a job"
-        yield world.delay(world.job_ms.get(prepare.job, 8))
-        if any(
-            row.tokens and world.killers.get(row.sampling.key) is prepare.job for row in given.rows
-        ):
-            return self.crash(self)
-        self._bring_states_to_start(prepare, given)
-        results = [
-            self._run_row(prepare.role, prepare.job, layout.device_pages, row)
-            for layout, row in zip(prepare.rows, given.rows, strict=True)
-        ]
-        for row, (chosen, _) in zip(given.rows, results, strict=True):
-            if prepare.job is not Job.DRAFT and row.sampling.key in world.undecided:
-                del chosen[world.random.randint(0, len(chosen)) :]
-        self._new_kv[prepare.bank] = [entries for _, entries in results]
-        tokens = [chosen for chosen, _ in results]
-        confidences = [[_CONFIDENCE] * len(own) for own in tokens]
-        return self.handle(control.Computed(prepare.bank, tokens, confidences))
-
-    def _bring_states_to_start(self, prepare: Prepare, given: Input) -> None:
-        states = self._caches[prepare.role].states
-        self._unsaved[prepare.bank] = {}
-        for layout, row in zip(prepare.rows, given.rows, strict=True):
-            if replay := row.replay:
-                if replay.slot is not None:
-                    states[layout.device_pages[0]] = self._stores[prepare.role].states[replay.slot]
-                    self.world.snapshots_loaded += 1
-                again = messages.RowInput(
-                    row.start - len(replay.tokens), replay.tokens, 0, row.sampling
-                )
-                self._run_row(prepare.role, Job.PREFILL, layout.device_pages, again)
-            if row.saves_in is not None:
-                self._unsaved[prepare.bank][row.saves_in] = states[layout.device_pages[0]]
-
-    def _round(self) -> Task:
-        """As late as it can run, so that a page which is taken from it too soon shows."""
-        world = self.world
-        launch = self._launches.popleft()
-        yield world.delay(world.job_ms.get(Job.VERIFY, 8))
-        for changes in launch.changes:
-            self._seats.change(changes)
-        for role, spec in self.lanes.items():
-            assert launch.prefill.tokens(role) <= spec.limits.prefill_tokens
-        self._seats.prefill(launch.prefill)
-        running = self._seats.running.values()
-        assert len(running) <= launch.rows <= self.lanes[Role.TARGET].limits.batch_rows
-        if any(world.killers.get(seat.join.sampling.key) is Job.VERIFY for seat in running):
-            return self.crash(self)
-        world.seated_rounds += len(running)
-        return self.handle(
-            self._seats.run_round(launch.tokens - launch.prefill.tokens(Role.TARGET))
-        )
-
-    def _flush(self, flush: rounds.Flush) -> Task:
-        moved = 0
-        yield 0
-        for role, spans in flush.spans.items():
-            store = self._stores[role]
-            for pages, start, end in spans:
-                written = pages.host[start // PAGE_TOKENS : (end - 1) // PAGE_TOKENS + 1]
-                assert all(store.versions.get(page, 0) <= flush.version for page in written)
-                store.write(pages.host, start, [0] * (end - start))
-                yield self.world.delay(1)
-                store.write(pages.host, start, self._caches[role].read(pages.device, start, end))
-                store.versions |= dict.fromkeys(written, flush.version)
-                moved += end - start
-        self.handle(rounds.WasFlushed(Copied(moved, self.world.delay(1))))
-
-    def _run_row(
-        self,
-        role: Role,
-        job: Job,
-        pages: list[int],
-        row: messages.RowInput,
-        source: Memory | None = None,
-    ) -> tuple[list[int], list[int]]:
-        """Its choices, and its new KV. A head's features are the target's entries in `source`."""
-        if not row.tokens:
-            return [], []
-        world = self.world
-        limits = self.lanes[role].limits
-        assert row.end(job) <= limits.context
-        assert job is not Job.DRAFT or len(row.tokens) <= limits.catch_up
-        assert job is not Job.VERIFY or row.samples <= limits.depth + 1
-        while job is Job.DRAFT and _CONFIDENCE ** (row.samples - 1) < row.floor:
-            row = msgspec.structs.replace(row, samples=row.samples - 1)
-        key = row.sampling.key
-        cache = self._caches[role]
-        context = cache.context(pages, row.start)
-        assert context == world.entries[key][limits.lag :][: row.start], "a job read wrong KV"
-        if limits.lag:
-            source = source or world.store(Role.TARGET, self.lanes[role].store)
-            context = source.read(row.source_pages, row.start, end := row.start + len(row.tokens))
-            assert context == world.entries[key][row.start : end], "a head read wrong features"
-            world.features_read += len(context)
-            del context[1:]
-        entries = entries_of(row.tokens, context[-1] if context else 0)
-        if job is Job.DRAFT:
-            chosen: list[int] = []
-            for _ in range(row.samples):
-                entries += entries_of(chosen[-1:], entries[-1])
-                is_wrong = world.random.random() > world.agreement
-                chosen.append((choice(entries[-1], key) + is_wrong) % VOCAB)
+        if Role.TARGET in self.lanes:
+            job = Job.VERIFY if launch.rows else Job.PREFILL
         else:
-            sampled = list(enumerate(entries, row.start + 1))[len(entries) - row.samples :]
-            broken = world.not_finite.get(key)
-            chosen = [
-                messages.NOT_FINITE if at == broken else choice(each, key) for at, each in sampled
-            ]
-        cache.write(pages, row.start, entries)
-        if limits.is_recurrent:
-            state = cache.states.get(pages[0], State())
-            cache.states[pages[0]] = state.advanced(context, entries, limits.depth + 1)
-        return chosen, entries[: row.end(job) - row.start]
+            job = Job.DRAFT if launch.rows else Job.PREFILL
+        yield world.delay(world.job_ms.get(job, 8))
 
-    def _write_back(self, prepare: Prepare, given: Input) -> Task:
-        store = self._stores[prepare.role]
-        new_kv = self._new_kv[prepare.bank]
-        for layout, row, entries in zip(prepare.rows, given.rows, new_kv, strict=True):
-            places = range(row.start, row.start + len(entries))
-            pages = {layout.host_pages[place // PAGE_TOKENS] for place in places}
-            newest = max([store.versions.get(page, 0) for page in pages], default=0)
-            assert newest <= prepare.batch, "a write-back came late"
-            store.write(layout.host_pages, row.start, [0] * len(entries))  # Torn, for a moment.
+        self._device.apply(launch.changes)
+        self._check(launch)
+        self._models.feature_spans = [*launch.chunk_features, *launch.row_features]
+        try:
+            columns = self._device.run(launch)
+        except KilledError:
+            self.crash(self)
+            return
+        for order, first_page in launch.snapshots:
+            state = self._models.caches[order.role].states[first_page]
+            self._snapshots[order.role, order.index] = state
+        keys = {number: slot.join.sampling.key for number, slot in self._device.slots.items()}
+        world.note_round(self.index, launch, keys)
+        self._results.append(tasks.WasRead(columns))
+        self._hand_over_result()
+
+    def _check(self, launch: tasks.Launch) -> None:
+        """That some bucket holds the round, and that its requests have pages of their own."""
+        for role, lane in self.lanes.items():
+            limits = lane.limits
+            chunks = launch.chunks.get(role, ())
+            assert len(launch.rows) <= limits.batch_rows and len(chunks) <= limits.batch_rows
+            assert launch.chunk_tokens(role) <= limits.prefill_tokens, "no bucket holds a chunk"
+            numbers = {*launch.rows, *[chunk.slot for chunk in chunks]}
+            all_pages = []
+            for number in numbers:
+                assert number < limits.slots
+                pages = self._device.slots[number].pages[role]
+                assert max(pages[: limits.state_pages], default=0) <= limits.state_capacity
+                all_pages += pages
+            assert len(set(all_pages)) == len(all_pages), "requests share a device page"
+
+    def _restore(self, task: tasks.CopyIn) -> Work:
+        moved = 0
+        for role, spans in task.spans.items():
+            store = self._stores[role]
+            for span in spans:
+                yield self.world.delay(1)
+                found = store.versions.get(span.host_pages[(span.end - 1) // PAGE_TOKENS])
+                assert span.version in (0, found), "a restore found another version"
+                entries = store.read(span.host_pages, span.start, span.end)
+                self._models.caches[role].write(span.device_pages, span.start, entries)
+                moved += len(entries)
+        for role, loads in task.snapshots.items():
+            for index, first_page in loads:
+                yield self.world.delay(1)
+                self._models.caches[role].states[first_page] = self._stores[role].states[index]
+                self.world.snapshots_loaded += 1
+        self.copying.remove(task.spans)
+        self.handle(tasks.CopiedIn(Copied(moved, self.world.delay(1))))
+
+    def _gather(self, spans: dict[Role, list[Span]]) -> Work:
+        yield 0
+        gathered = []
+        for role, of_role in spans.items():
+            for span in of_role:
+                entries = self._models.caches[role].read(span.device_pages, span.start, span.end)
+                gathered.append(_Gathered(role, span, entries))
+        self._writing_thread.add(self._write_back(self._write_backs.popleft(), spans, gathered))
+
+    def _write_back(
+        self, task: tasks.WriteBack, spans: dict[Role, list[Span]], gathered: list[_Gathered]
+    ) -> Work:
+        for role, span, entries in gathered:
+            store = self._stores[role]
+            pages = span.host_pages[span.start // PAGE_TOKENS : (span.end - 1) // PAGE_TOKENS + 1]
+            newest = max([store.versions.get(page, 0) for page in pages])
+            assert newest <= task.version, "a write-back came late"
+            store.write(span.host_pages, span.start, [0] * len(entries))  # Torn, for a moment.
             yield self.world.delay(1)
-            store.write(layout.host_pages, row.start, entries)
-            store.versions |= dict.fromkeys(pages, prepare.batch)
-        for slot, state in self._unsaved[prepare.bank].items():
-            store.states[slot] = State()
+            store.write(span.host_pages, span.start, entries)
+            store.versions |= dict.fromkeys(pages, task.version)
+        for order in task.snapshots:
+            states = self._stores[order.role].states
+            states[order.index] = State()
             yield self.world.delay(1)
-            store.states[slot] = state
-        del self.held[prepare.bank]
-        copied = Copied(sum(map(len, new_kv)), self.world.delay(1))
-        self.handle(control.WrittenBack(prepare.bank, copied))
+            states[order.index] = self._snapshots.pop((order.role, order.index))
+        self.copying.remove(spans)
+        tokens = sum([len(piece.entries) for piece in gathered])
+        self.handle(tasks.WrittenBack(Copied(tokens, self.world.delay(1))))

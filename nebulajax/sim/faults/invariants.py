@@ -2,6 +2,7 @@
 
 import collections
 
+from nebulajax.kv.banks import BankState
 from nebulajax.kv.pages import PAGE_TOKENS, PageAllocator
 from nebulajax.kv.prefixes import SharedPages
 from nebulajax.protocol.messages import Job
@@ -34,10 +35,11 @@ def check_step(scheduler: Scheduler, workers: list[FakeWorker]) -> None:
         assert all(waiting[store, job] == n for job, n in store.waiting.items()), "a miscount"
         assert len(held[store]) == store.pages.capacity - store.pages.free, "pages are miscounted"
     for worker in workers:
-        for prepare in worker.held.values() if worker.is_running and worker.is_connected else ():
-            own = held[stores[worker.host, prepare.role]]
-            is_held = all(own.issuperset(row.host_pages) for row in prepare.rows)
-            assert is_held, "a page was freed before its copy ended"
+        for copying_spans in worker.copying if worker.is_running and worker.is_connected else ():
+            for role, spans in copying_spans.items():
+                pages = held[stores[worker.host, role]]
+                is_held = all(pages.issuperset(span.host_pages) for span in spans)
+                assert is_held, "a page was freed before its copy ended"
 
 
 def check_idle(scheduler: Scheduler, workers: list[FakeWorker]) -> None:
@@ -45,7 +47,9 @@ def check_idle(scheduler: Scheduler, workers: list[FakeWorker]) -> None:
     admission = scheduler.admission
     recovery = scheduler.recovery
     assert not (admission.active or admission.queued or admission.draining or admission.promised)
-    assert not (admission.shares or admission.prefilling_leaders or scheduler.seating.seats)
+    assert not (admission.shares or admission.prefilling_leaders)
+    assert not (scheduler.runs.members or scheduler.runs.waiting)
+    assert not any(worker.slots.taken for worker in scheduler.workers)
     assert not (
         recovery.mover.copying or any(each.phase is not Phase.CLOSED for each in recovery.suspended)
     )
@@ -61,4 +65,5 @@ def check_idle(scheduler: Scheduler, workers: list[FakeWorker]) -> None:
     ]:
         assert sorted(pages.take(pages.free)) == list(range(after + 1, after + pages.capacity + 1))
     assert not any(any(worker.banks) for worker in scheduler.workers)
-    assert not any(worker.held for worker in workers if worker.is_connected)
+    connected = [worker for worker in workers if worker.is_connected]
+    assert all(worker.control.activities == {BankState.FREE} for worker in connected)

@@ -8,12 +8,11 @@ from typing import Any
 from nebulajax.kv.banks import BankState
 from nebulajax.kv.pages import pages_for
 from nebulajax.planning import modes
-from nebulajax.protocol.messages import Input, Job, Limits, Role, Sampling
-from nebulajax.protocol.seats import MOST_STOPS
+from nebulajax.protocol.messages import Job, Limits, Role, Sampling
 from nebulajax.sched.cost.profile import ModelProfile, Point
 from nebulajax.sched.interface import LaneSpec, Origin, Settings, StoreSpec, Submit
 from nebulajax.sim.faults.cluster import Cluster
-from nebulajax.sim.faults.fake import VOCAB
+from nebulajax.sim.faults.models import VOCAB
 from nebulajax.sim.faults.world import MS
 
 _CURVE = (Point(tokens=1, ms=2), Point(tokens=64, ms=6))
@@ -26,7 +25,6 @@ PROFILE = ModelProfile(
     restore_gb_per_s=1e-5,
     write_back_gb_per_s=1e-5,
 )
-_NEVER_CHOSEN = frozenset(range(VOCAB, VOCAB + MOST_STOPS + 1))
 _RING_PAGES = 13  # The least that is ever planned.
 VARIANTS = ("pooled:paper", "pooled:resident", "paired", "colocated", "plain")
 
@@ -43,6 +41,7 @@ def settings(
     draft_context: int | None = None,
     head: Mapping[str, int] | None = None,
     slack_ns: int = 3 * MS,
+    lookup: bool = False,
     features: Mapping[str, Any] | None = None,
     **limits: Any,
 ) -> Settings:
@@ -51,16 +50,18 @@ def settings(
     features = features or {}
     defaults = {"batch_rows": 4, "shared_rows": 8, "prefill_tokens": 32, "pages": 32}
     limits = {**defaults, "context": 128, "depth": 4, **limits}
-    limits["depth"] *= Role.DRAFT in roles[0] or features.get("lookup", False)
+    limits.setdefault("slots", limits["shared_rows"])
+    if Role.DRAFT not in roles[0] and not lookup:
+        limits["depth"] = 0
     contexts = {Role.DRAFT: draft_context or limits["context"], Role.TARGET: limits["context"]}
 
     def spec(index: int, role: Role) -> LaneSpec:
         store = StoreSpec(
             host=index % hosts, pages=host_pages, cached_pages=cached_pages, snapshots=snapshots
         )
-        more: Any = head if head and role is Role.DRAFT else {}
-        own = Limits(**limits | {"context": contexts[role], **more})
-        return LaneSpec(limits=own, profile=PROFILE, store=store)
+        more: Any = (head or {}) if role is Role.DRAFT else {"has_lookup": lookup}
+        model_limits = Limits(**limits | {"context": contexts[role], **more})
+        return LaneSpec(limits=model_limits, profile=PROFILE, store=store)
 
     return Settings(
         policy=modes.policy_name(mode, policy),
@@ -70,6 +71,7 @@ def settings(
         max_active_requests=12,
         service_interval_ns={Role.DRAFT: 16 * MS, Role.TARGET: 13 * MS},
         slack_ns=slack_ns,
+        has_runs=modes.has_runs(mode),
         **features,
     )
 
@@ -98,16 +100,16 @@ def run_schedule(seed: int) -> Cluster:
         cluster.at(pick.randint(0, pick.choice([30, 300, 1500]) * MS), _strike, pick, cluster)
     cluster.run().check_the_end()
     counters = cluster.scheduler.counters
-    is_plain = not (cluster.settings.lookup or cluster.not_finite or cluster.undecided)
+    is_plain = not (
+        cluster.scheduler.speculation.lookup_depth or cluster.not_finite or cluster.undecided
+    )
     if cluster.agreement == 1 and is_plain:
         assert counters.accepted_tokens == counters.proposed_tokens, "a perfect draft was rejected"
     counted = ("preemptions", "migrations", "cached_tokens", "moves_copied", "moves_recomputed")
-    inputs = [send.command for send in cluster.sent if isinstance(send.command, Input)]
     cluster.seen += collections.Counter(
         {name.replace("_", " "): getattr(counters, name) for name in counted}
-        | {"masked rows": sum(not row.tokens for given in inputs for row in given.rows)}
         | {"cancellations": len(cluster.cancelled - cluster.reasons.keys()), variant: 1}
-        | {"seated rounds": cluster.seated_rounds, "snapshots loaded": cluster.snapshots_loaded}
+        | {"rounds": len(cluster.rounds), "snapshots loaded": cluster.snapshots_loaded}
         | {"features read": cluster.features_read}
     )
     return cluster
@@ -127,7 +129,6 @@ def _draw_cluster(pick: random.Random, seed: int, variant: str) -> Cluster:
     if seed % 20 in (15, 16, 17):
         state_limits = {"head": {"lag": 1, "block": pick.choice([0, 9, 16])}}
         hosts = 1
-    has_seats = variant in ("colocated", "plain") and pick.random() < 0.8
     chosen = settings(
         pick.choice([0, 1, 1, 2, 3]),
         pick.randint(1, 3),
@@ -143,11 +144,11 @@ def _draw_cluster(pick: random.Random, seed: int, variant: str) -> Cluster:
         depth=pick.randint(0, 8),
         pages=least * pick.choice([1, 2, 10]),
         context=context,
-        seats=2 * rows * has_seats,
+        slots=pick.choice([2 * rows, 2 * rows, 30]),
+        lookup=pick.random() < 0.5,
         **state_limits,
         features={
             "auto_depth": pick.random() < 0.5,
-            "lookup": not has_seats and pick.random() < 0.5,
             "shared_cores": hosts == 1 and pick.random() < 0.3,
         },
     )
@@ -189,8 +190,6 @@ def _draw_requests(pick: random.Random, cluster: Cluster) -> None:
                 cluster.not_finite[own] = len(prompt) + pick.randrange(max_tokens)
             elif luck < 0.36:
                 cluster.undecided.add(own)
-            if own in cluster.undecided:  # As a grammar does, this keeps it from a seat.
-                request = request._replace(stop_token_ids=request.stop_token_ids | _NEVER_CHOSEN)
             cluster.submit(arrival_ns, request)
 
 

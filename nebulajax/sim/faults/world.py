@@ -4,14 +4,23 @@ import heapq
 import itertools
 import random
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from nebulajax.kv.banks import BankState
 from nebulajax.kv.pages import PAGE_TOKENS
 from nebulajax.protocol.messages import Job, Role
 from nebulajax.sched.interface import Event, StoreSpec
+from nebulajax.worker.tasks import Launch
 
 MS = 1_000_000
+
+
+class RoundRecord(NamedTuple):
+    """What a worker computed in one round, by request."""
+
+    worker: int
+    rows: list[int]
+    chunks: list[tuple[Role, int, int]]  # Each one's model, request and tokens.
 
 
 class Memory:
@@ -20,7 +29,7 @@ class Memory:
     def __init__(self, pages: int) -> None:
         self._entries = [0] * ((pages + 1) * PAGE_TOKENS)
         self.versions: dict[int, int] = {}
-        self.states: dict[int, Any] = {}  # A host's by slot, and a device's by first page.
+        self.states: dict[int, Any] = {}  # A host's by index, and a device's by first page.
 
     def context(self, pages: list[int], end: int) -> list[int]:
         """What a row that starts at `end` reads."""
@@ -62,14 +71,27 @@ class World:
         self.not_finite: dict[int, int] = {}  # Requests, and the position that has no choice.
         self.undecided: set[int] = set()  # Requests whose grammars are often not ready.
         self.entries: dict[int, list[int]] = {}  # Each request's right KV.
-        self.seated_rounds = self.snapshots_loaded = self.features_read = 0
+        self.rounds: list[RoundRecord] = []
+        self.snapshots_loaded = 0
+        self.features_read = 0
         self.overlaps: set[frozenset[BankState]] = set()
         self._stores: dict[tuple[int, Role], Memory] = {}
         self._heap: list[tuple[int, int, Callable[..., object], tuple[Any, ...]]] = []
         self._order = itertools.count()
 
     def store(self, role: Role, spec: StoreSpec) -> Memory:
-        return self._stores.setdefault((spec.host, role), Memory(spec.pages))
+        if (spec.host, role) not in self._stores:
+            self._stores[spec.host, role] = Memory(spec.pages)
+        return self._stores[spec.host, role]
+
+    def note_round(self, worker: int, launch: Launch, requests: Mapping[int, int]) -> None:
+        """`requests` has the one in each slot."""
+        chunks = [
+            (role, requests[chunk.slot], chunk.size)
+            for role, of_role in launch.chunks.items()
+            for chunk in of_role
+        ]
+        self.rounds.append(RoundRecord(worker, [requests[slot] for slot in launch.rows], chunks))
 
     def delay(self, typical_ms: float) -> int:
         stall = 40 if self.random.random() < self.stalls else 1

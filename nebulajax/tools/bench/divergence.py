@@ -20,7 +20,7 @@ from nebulajax.kv.pages import pages_for
 from nebulajax.models.decoder import Decoder
 from nebulajax.programs.buckets import PREFILL_TILE_TOKENS
 from nebulajax.programs.loading import load_model
-from nebulajax.programs.steps import run_model
+from nebulajax.programs.passes import run_model
 from nebulajax.protocol.start import Setup
 from nebulajax.tools.bench.saved_logits import read_saved
 

@@ -1,130 +1,150 @@
 """A worker's process with no model, which sleeps for the times that a profile gives.
 
-It packs and unpacks as a real worker does, so all of the host's work is there but the dispatch.
+It has the real control logic, packs the slot table's edits as a real worker does, and makes real
+masks. So all of the host's work is there but the dispatch.
 """
 
-import collections
+import math
 import sys
 import threading
 import time
 
 import numpy as np
-from jaxtyping import Int
 
+from nebulajax.hardware.cards import Card
 from nebulajax.hardware.tuning import tuning_for
-from nebulajax.programs.buckets import bucket_for, buckets_for
-from nebulajax.programs.packing import pack, unpack
-from nebulajax.programs.seat_table import Field, Found, SeatTable, unpack_round
-from nebulajax.programs.steps import StepOutput
-from nebulajax.protocol.messages import DRAFT_CATCH_UP, Copied, Limits, Role
+from nebulajax.programs.buckets import slice_size
+from nebulajax.programs.round_inputs import pack_drafts
+from nebulajax.programs.table_edits import TableEdits
+from nebulajax.protocol.messages import Job, Limits, Role, Workload
 from nebulajax.protocol.start import Start
+from nebulajax.sampling.masks import words_for
 from nebulajax.sched.cost.profile import Profile
-from nebulajax.sched.runs import round_jobs
-from nebulajax.sim.timed import CHOICE, CONFIDENCE, TimedRunner
-from nebulajax.worker import control, rounds
+from nebulajax.sim.device import FakeSlot
+from nebulajax.sim.timed import CHOICE, ModelsByChance, TimedRunner
+from nebulajax.text.grammar import Vocabulary
+from nebulajax.worker import tasks
+from nebulajax.worker.masks import Masks, allows
 from nebulajax.worker.process import Process
+
+# A profile has no options, so their time is calculated. A slice of `programs/choosing.py` reads or
+# writes its logits about so many times, in so many launches, by what its requests have.
+_SLICE_COSTS = {"any": (5, 16), "penalty": (6, 24), "logprobs": (3, 24), "masks": (2, 4)}
+_LAUNCH_NS = 2_500
+_LOGIT_BYTES = 4
 
 
 class Emulation(Start, frozen=True):
     profile: Profile
     acceptance: float
     seed: int
-    limits: dict[Role, Limits]
+    model_limits: dict[Role, Limits]
+    vocabulary: Vocabulary
+    # For the time that options take.
+    card: Card
+    vocab_size: int
+
+    @property
+    def limits(self) -> dict[Role, Limits]:
+        return self.model_limits
+
+
+class _MaskedModels(ModelsByChance):
+    """Where a mask rules the usual token out, the target chooses the first that is allowed."""
+
+    def __init__(self, start: Emulation, masks: Masks) -> None:
+        super().__init__(start.acceptance, start.seed)
+        self._masks = masks
+
+    def verify(self, slot: FakeSlot, proposals: list[int]) -> list[int]:
+        options = slot.join.sampling.logit_options
+        if not (options and options.has_masks):
+            return super().verify(slot, proposals)
+        masks = self._masks.for_row(slot.join.slot, len(slot.tokens), slot.tokens, proposals)
+        return [CHOICE if allows(mask, CHOICE) else _first_allowed(mask) for mask in masks.allowed]
 
 
 class EmulatedRunner:
     def __init__(self, start: Emulation) -> None:
         self._start = start
-        self._random = np.random.default_rng(start.seed)
-        self._timed = TimedRunner(start.profile, start.acceptance, start.seed)
+        self._limits = start.limits.get(Role.TARGET) or start.limits[Role.DRAFT]
+        self._edits = TableEdits(start.limits)
+        mask_bytes = 4 * words_for(start.vocabulary.size)
+        self._masks = Masks(start.vocabulary, mask_bytes, self._limits.slots)
+        self._timed = TimedRunner(start.profile, start.limits, _MaskedModels(start, self._masks))
         self._lock = threading.Lock()
-        gpu = tuning_for("gpu")
-        self._buckets = {role: buckets_for(gpu, role, own) for role, own in start.limits.items()}
-        self._results: collections.deque[tuple[int, int, np.ndarray]] = collections.deque()
-        if (target := start.limits.get(Role.TARGET)) and target.seats:
-            self._layout = SeatTable(target)
-            self._table = np.zeros(self._layout.shape, np.int32)
+        self._gathers = threading.Semaphore(0)
 
-    def __call__(self, task: control.Task) -> control.Outcome | None:
-        match task:
-            case rounds.Launch():
-                self._launch(task)
-                return None
-            case rounds.Read():
-                end_ns, job_ns, result = self._results.popleft()
-                _sleep_until(end_ns)
-                return rounds.WasRead(*unpack_round(result), job_ns)
-            case rounds.Flush():
-                return rounds.WasFlushed(self._flush(task))
-            case control.Compute(prepare, given):
-                bucket = bucket_for(self._buckets[prepare.role][prepare.job], given.rows)
-                pack(prepare.rows, given.rows, bucket, self._start.limits[prepare.role].context)
+    def __call__(self, task: tasks.Task) -> tasks.Outcome | None:
+        if isinstance(task, tasks.Launch):
+            self._launch(task)
+            return None
+        if isinstance(task, tasks.WriteBack):
+            self._gathers.acquire()
         with self._lock:
-            end_ns, outcome = self._timed.perform(time.monotonic_ns(), task)
+            done = self._timed.perform(time.monotonic_ns(), task)
+        if done is None:
+            self._gathers.release()
+            return None
+        end_ns, outcome = done
         _sleep_until(end_ns)
-        if isinstance(task, control.Compute):
-            unpack(StepOutput(*[np.zeros(bucket.samples, np.int32)] * 3), task.given.rows)  # type: ignore[arg-type]
         return outcome
 
-    def _launch(self, task: rounds.Launch) -> None:
-        for cells in self._layout.pack(task.changes, task.prefill):
-            rows, columns, values = cells[:, cells[0] < len(self._table)]
-            self._table[rows, columns] = values
-        for chunks in task.prefill.chunks.values():
-            self._layout.pack_chunks(chunks)
-        result, context = self._round()
-        prefilled = {role: task.prefill.tokens(role) for role in task.prefill.chunks}
-        jobs = round_jobs(result[:, Found.PROPOSED].tolist(), context, prefilled)
-        job_ns = sum(self._start.profile.of(role).job_ns(job) for role, _, job in jobs)
+    def _launch(self, launch: tasks.Launch) -> None:
+        self._edits.cells_for(launch.changes)
+        if launch.feed:
+            pack_drafts(launch.feed.drafts, launch.feed.confidences, self._limits)
+        is_target = Role.TARGET in self._start.limits
+        if is_target:
+            self._masks.note(launch.changes)
+
+        launched_ns = time.monotonic_ns()
+        has_masks = bool(self._masks.masked_rows(launch.rows))
+        if has_masks:  # They need this round's proposals, which follow the last round and a draft.
+            _sleep_until(max(launched_ns, self._timed.device_free_ns) + self._draft_ns(launch))
+            self._masks.begin_round()
         with self._lock:
-            self._results.append((self._timed.occupy(time.monotonic_ns(), job_ns), job_ns, result))
+            self._timed.perform(launched_ns, launch)
+            late_ns = max(time.monotonic_ns() - self._timed.device_free_ns, 0) if has_masks else 0
+            self._timed.delay_last_round(late_ns + self._options_ns(launch, is_target=is_target))
 
-    def _round(self) -> tuple[Int[np.ndarray, "rows found"], int]:
-        """As `round_step`, for a draft that is right by chance. Also gives the rows' context."""
-        table = self._table
-        depth = int(self._table[-1, Field.DEPTH])
-        lengths, longest, draft_valid = table[:, : Field.DRAFT_VALID + 1].T
-        (seats,) = np.nonzero(
-            lengths < np.minimum(longest, table[:, Field.CEILING]) * table[:, Field.IS_READY]
-        )
-        lengths = lengths[seats]
-        longest = longest[seats]
-        draft_valid = draft_valid[seats]
-        to_draft, to_verify = table[-1, Field.FLOORS : Field.PAGES].view(np.float32)
-        while CONFIDENCE ** (depth - 1) < to_draft or (depth > 1 and CONFIDENCE**depth < to_verify):
-            depth -= 1
-        proposed = np.minimum(longest - 1 - lengths, depth) * (
-            lengths - draft_valid <= DRAFT_CATCH_UP
-        )
-        is_right = self._random.random((len(seats), depth)) < self._start.acceptance
-        accepted = np.minimum(is_right.cumprod(axis=1).sum(axis=1), proposed)
-        kept = lengths + np.minimum(proposed - 1, accepted)
-        table[seats, Field.DRAFT_VALID] = draft_valid = np.where(proposed, kept, draft_valid)
-        table[seats, Field.LENGTH] = after = lengths + accepted + 1
-        width = Found.TOKENS + self._start.limits[Role.TARGET].depth + 1
-        result = np.full((len(seats), width), CHOICE, np.int32)
-        result.T[: Found.TOKENS] = (
-            seats,
-            accepted + 1,
-            proposed,
-            accepted,
-            draft_valid,
-            after == longest,
-        )
-        return result, int(lengths.sum()) - len(seats)
+    def _draft_ns(self, launch: tasks.Launch) -> int:
+        if not launch.depths:
+            return 0
+        workload = Workload(Job.DRAFT, len(launch.depths), max(launch.depths), launch.context)
+        return self._start.profile.of(Role.DRAFT).job_ns(workload)
 
-    def _flush(self, task: rounds.Flush) -> Copied:
-        nbytes = busy_ns = 0
-        for role, spans in task.spans.items():
-            tokens = sum(span.end - span.start for span in spans)
-            with self._lock:
-                end_ns, copied = self._timed.copy(
-                    time.monotonic_ns(), role, tokens, restoring=False
-                )
-            _sleep_until(end_ns)
-            nbytes = nbytes + copied.nbytes
-            busy_ns = busy_ns + copied.busy_ns
-        return Copied(nbytes, busy_ns)
+    def _options_ns(self, launch: tasks.Launch, *, is_target: bool) -> int:
+        """For the slices of the round's requests that have options."""
+        samplings = [self._timed.device.slots[slot].join.sampling for slot in launch.rows]
+        options = [sampling.logit_options for sampling in samplings if sampling.logit_options]
+        if not options:
+            return 0
+        has_penalty = any(each.has_penalty for each in options)
+        total_ns = 0.0
+        if launch.depths and has_penalty:  # A draft takes all its rows in one slice, in each pass.
+            total_ns += max(launch.depths) * self._slice_ns(len(launch.depths), ["any", "penalty"])
+        if is_target:
+            kinds = {
+                "any": True,
+                "penalty": has_penalty,
+                "logprobs": any(each.logprobs is not None for each in options),
+                "masks": any(each.has_masks for each in options),
+            }
+            samples = len(launch.rows) + launch.proposals
+            size = slice_size(tuning_for(self._start.card.platform), samples)
+            slices = math.ceil(samples * len(options) / len(launch.rows) / size)
+            total_ns += slices * self._slice_ns(size, [kind for kind in kinds if kinds[kind]])
+        return round(total_ns)
+
+    def _slice_ns(self, size: int, kinds: list[str]) -> float:
+        passes, launches = np.sum([_SLICE_COSTS[kind] for kind in kinds], axis=0).tolist()
+        pass_bytes = size * self._start.vocab_size * _LOGIT_BYTES
+        return passes * pass_bytes / self._start.card.memory_bytes_per_ns + launches * _LAUNCH_NS
+
+
+def _first_allowed(mask: bytes) -> int:
+    return int(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little").argmax())
 
 
 def _sleep_until(end_ns: int) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from nebulajax.config import Config
 from nebulajax.engine.llm import InternalLLM
 from nebulajax.errors import ConfigError
+from nebulajax.hardware.cards import CARDS
 from nebulajax.hardware.discovery import inspect_machine
 from nebulajax.hardware.processes import worker_environment
 from nebulajax.hardware.tuning import tuning_for
@@ -17,6 +18,9 @@ from nebulajax.sim.scenario import Scenario
 from nebulajax.tools.bench import emulated_worker
 from nebulajax.tools.bench.emulated_worker import Emulation
 
+_MODEL = "random:tiny"  # For its tokenizer.
+_USUAL_VOCAB_SIZE = 151_936  # Qwen3's. A profile does not say.
+
 
 @dataclasses.dataclass(frozen=True)
 class _Emulator(Planner):
@@ -27,16 +31,26 @@ class _Emulator(Planner):
 
     def plan_workers(self, host: HostState, placements: Sequence[Placement]) -> list[WorkerPlan]:
         scenario = self.scenario
+        profile = scenario.effective_profile
+        cards = [card for card in CARDS.values() if profile.device.startswith(card.name)]
+        vocabulary = open_checkpoint(_MODEL).vocabulary
         workers = []
         for seed, placement in enumerate(placements, 1000 * scenario.seed + 300 * host.number):
             lanes = scenario.lanes(tuple(placement.rows), host.number)
-            limits = {role: lane.limits for role, lane in lanes.items()}
+            start = Emulation(
+                setups=[],
+                profile=profile,
+                acceptance=scenario.acceptance,
+                seed=seed,
+                model_limits={role: lane.limits for role, lane in lanes.items()},
+                vocabulary=vocabulary,
+                card=cards[0] if cards else CARDS["rtx4090"],
+                vocab_size=_USUAL_VOCAB_SIZE,
+            )
             workers.append(
                 WorkerPlan(
                     module=emulated_worker.__name__,
-                    start=Emulation(
-                        [], scenario.effective_profile, scenario.acceptance, seed, limits
-                    ),
+                    start=start,
                     lanes=lanes,
                     # Stores of the real size, which stay empty unless KV moves between hosts.
                     token_bytes={role: spec.profile.kv_token_bytes for role, spec in lanes.items()},
@@ -49,7 +63,7 @@ class _Emulator(Planner):
         scenario = self.scenario
         return Plan(
             model="emulated",
-            target=open_checkpoint("random:tiny"),
+            target=open_checkpoint(_MODEL),
             context=scenario.prompt_tokens + scenario.max_tokens,
             workers=tuple(workers),
             settings=dataclasses.replace(
@@ -61,7 +75,6 @@ class _Emulator(Planner):
 
 class EmulatedLLM(InternalLLM):
     def __init__(self, scenario: Scenario, ray_address: str | None = None) -> None:
-        scenario = dataclasses.replace(scenario, has_seats=True)
         has_draft = Role.DRAFT in scenario.roles[0]
         config = Config(
             model="emulated",

@@ -10,8 +10,8 @@ import statistics
 import sys
 import time
 import timeit
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,19 +23,22 @@ from nebulajax.kernels.cpu import native
 from nebulajax.kernels.cpu.library import find_library
 from nebulajax.kv.device import Recurrent
 from nebulajax.kv.host import create_store
-from nebulajax.kv.pages import PAGE_TOKENS, pages_for
+from nebulajax.kv.pages import PAGE_TOKENS, Span, pages_for
 from nebulajax.models.spec import EMBEDDING
-from nebulajax.protocol.messages import STAGES, Input, Job, Prepare, Role, RowInput, RowLayout
+from nebulajax.protocol.messages import STAGES, Job, Role, Sampling
 from nebulajax.protocol.start import Setup
+from nebulajax.protocol.steps import Feed, Grant, Join, Step
 from nebulajax.sched.cost.profile import ModelProfile, Point, Slowdown
 from nebulajax.tools.check.job_times import state_bytes
-from nebulajax.worker.executor import Executor
+from nebulajax.worker import tasks
+from nebulajax.worker.runner import DeviceRunner
 
 _REPEATS = 5
 _STEP_TURNS = 61
 _SHORT_CONTEXT = 32
 _LONG_CONTEXT = 512
 _SLOWDOWN_MIB = (2, 32, 128)
+_GREEDY = Sampling()
 
 
 def median_ms(work: Callable[[], object], repeats: int = _REPEATS) -> float:
@@ -46,88 +49,135 @@ def _sizes(largest: int) -> list[int]:
     return sorted({min(2**n, largest) for n in range(largest.bit_length() + 1)})
 
 
+class MadeUpJob(NamedTuple):
+    step: Step  # It gives the rows their slots.
+    launch: tasks.Launch  # It can be repeated, as its feed puts them back where they began.
+
+
 class Profiler:
+    """A worker with one model, as in a pool."""
+
     def __init__(self, setup: Setup) -> None:
-        self.limits = setup.limits
+        self.limits = msgspec.structs.replace(setup.limits, has_lookup=False)
         self.role = setup.role
         self.stage = STAGES[setup.role]
         self.token_bytes = setup.token_bytes
         self.pages = min(setup.host_pages, setup.limits.pages)
-        self.executor = Executor(
-            setup, create_store(setup.host_pages, self.token_bytes), lambda _: None
+        store = create_store(setup.host_pages, self.token_bytes)
+        setup = msgspec.structs.replace(setup, limits=self.limits)
+        self._runner = DeviceRunner([setup], [store], lambda _: None)
+        self.model = self._runner.models[self.role]
+
+    def job(
+        self, job: Job, context: int, sizes: Sequence[int], sampling: Sampling = _GREEDY
+    ) -> MadeUpJob:
+        """Each row has KV for `context` tokens, and reads its size, or else drafts it."""
+        slots = list(range(len(sizes)))
+        is_draft = self.role is Role.DRAFT
+        chunks = []
+        lengths = [context + 1] * len(sizes)
+        if job is Job.PREFILL:  # A target's row then decodes its last token.
+            lengths = [context + size + is_draft for size in sizes]
+            chunks = [tasks.Chunk(slot, context, lengths[slot] - 1 - context) for slot in slots]
+        drafts = [[1] * (size - 1) for size in sizes] if job is Job.VERIFY else []
+
+        block = self.limits.block
+        longest = self.limits.context
+        spans = self._spans([min(context + size + block + 1, longest) for size in sizes])
+        endless = 2 * longest
+        step = Step(
+            number=0,
+            joins=[Join(slot, [1] * lengths[slot], endless, sampling, []) for slot in slots],
+            grants=[Grant(slot, self.role, *spans[slot][:2]) for slot in slots],
         )
+        feed = Feed(
+            step=0,
+            slots=slots,
+            lengths=lengths,
+            tokens=[[1]] * len(slots),
+            valid=[context] * len(slots),
+            drafts=drafts,
+            confidences=[[1.0] * len(draft) for draft in drafts],
+        )
+        launch = tasks.Launch(
+            changes=[feed],
+            chunks={self.role: chunks},
+            rows=[] if is_draft and chunks else slots,
+            depths=list(sizes) if job is Job.DRAFT else [],
+            feed=feed,
+            proposals=sum(map(len, drafts)),
+        )
+        return MadeUpJob(step, launch)
 
-    def job(self, job: Job, rows: list[RowInput], bank: int = 0) -> tuple[Prepare, Input]:
-        """Each row has its own pages while they last, so that no cache flatters the result."""
-        limits = self.limits
-        layouts = []
-        host = itertools.cycle(range(1, self.pages + 1))
-        state_pages = itertools.cycle(range(1, limits.state_capacity + 1))
-        for row in rows:
-            pages = list(
-                itertools.islice(host, pages_for(row.end(job) + limits.block * (job is Job.DRAFT)))
-            )
-            first = list(itertools.islice(state_pages, min(limits.state_pages, len(pages))))
-            others = [limits.state_capacity + page for page in pages[len(first) :]]
-            layouts.append(RowLayout(pages, first + others, 0, 0, 0))
-        return Prepare(0, bank, self.role, job, layouts), Input(0, rows)
-
-    def decode_job(self, tokens: int, context: int, depth: int = 1) -> tuple[Prepare, Input]:
+    def decode_job(self, tokens: int, context: int, depth: int = 1) -> MadeUpJob:
         if self.stage is Job.DRAFT:
-            return self.job(self.stage, [RowInput(context, [1], depth)] * tokens)
+            return self.job(self.stage, context, [depth] * tokens)
         width = self.limits.depth + 1
-        counts = [min(width, tokens - done) for done in range(0, tokens, width)]
-        return self.job(self.stage, [RowInput(context, [1] * count, count) for count in counts])
+        sizes = [min(width, tokens - done) for done in range(0, tokens, width)]
+        return self.job(self.stage, context, sizes)
 
-    def job_ms(self, job: tuple[Prepare, Input], repeats: int = _REPEATS) -> float:
-        self._settle_states(*job)
-        return median_ms(lambda: self.executor.compute(*job), repeats)
-
-    def _settle_states(self, prepare: Prepare, given: Input) -> None:
-        """As if each row's recurrent state had come as far as its start."""
+    def prepare(self, job: MadeUpJob) -> None:
+        """Puts its rows in their slots, each with a recurrent state that has come as far."""
+        self._runner(tasks.Launch(changes=[job.step]))
+        self._runner(tasks.Read())
+        assert job.launch.feed is not None
+        settled_length = max(job.launch.feed.valid[0] - self.limits.depth - 1, 0)
 
         def moved(layer: Any) -> Any:
             if not isinstance(layer, Recurrent):
                 return layer
-            settled = np.array(layer.settled)
-            lag = self.limits.depth + 1
-            for layout, row in zip(prepare.rows, given.rows, strict=True):
-                settled[layout.device_pages[0] :: self.limits.state_capacity + 1] = max(
-                    row.start - lag, 0
-                )
+            settled = np.full(layer.settled.shape, settled_length, np.int32)
             return layer._replace(settled=jax.device_put(settled, layer.settled.sharding))
 
-        self.executor.cache.update(lambda layers: ([*map(moved, layers)], None))
+        self.model.cache.update(lambda layers: ([*map(moved, layers)], None))
+
+    def compute(self, job: MadeUpJob) -> None:
+        self._runner(job.launch)
+        result = self._runner(tasks.Read())
+        assert isinstance(result, tasks.WasRead)
+        assert result.columns.slots == list(job.launch.rows), "a timed row did not run"
+
+    def job_ms(self, job: MadeUpJob, repeats: int = _REPEATS) -> float:
+        self.prepare(job)
+        return median_ms(lambda: self.compute(job), repeats)
 
     def restore(self, tokens: int) -> None:
-        (row,) = self.job(Job.PREFILL, [RowInput(tokens - 1, [1])])[0].rows
-        row = RowLayout(row.host_pages, row.device_pages, 0, tokens, 0)
-        self.executor.restore(Prepare(0, 1, self.role, self.stage, [row]))
-        self.executor.synchronize()
+        self.model.restore(self._spans([tokens]))
+        self.model.synchronize()
 
     def write_back_ms(self, tokens: int) -> float:
-        job = self.job(Job.PREFILL, [RowInput(0, [1] * tokens)], bank=1)
-        times = []
-        for _ in range(3):
-            self.executor.compute(*job)
-            times.append(self.executor.write_back(*job).busy_ns / 1e6)
-        return statistics.median(times)
+        spans = self._spans([tokens])
+        copies = [self.model.write_back(self.model.gather(spans), version=0) for _ in range(3)]
+        return statistics.median(copied.busy_ns / 1e6 for copied in copies)
 
-    def slowdown_percent(self, job: tuple[Prepare, Input], copy: Callable[[], object]) -> float:
+    def slowdown_percent(self, job: MadeUpJob, copy: Callable[[], object]) -> float:
         """Eq. D.1."""
-        self._settle_states(*job)
+        self.prepare(job)
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
 
             def beside_copy() -> float:
                 copying = thread.submit(copy)
                 began = time.perf_counter()
-                self.executor.compute(*job)
+                self.compute(job)
                 elapsed = time.perf_counter() - began
                 copying.result()
                 return 1e3 * elapsed
 
             overlapped = statistics.median(beside_copy() for _ in range(_REPEATS))
         return 100 * (overlapped / self.job_ms(job) - 1)
+
+    def _spans(self, lengths: Sequence[int]) -> list[Span]:
+        """Each has its own pages while they last, so that no cache flatters the result."""
+        limits = self.limits
+        host_pages = itertools.cycle(range(1, self.pages + 1))
+        state_pages = itertools.cycle(range(1, limits.state_capacity + 1))
+        spans = []
+        for length in lengths:
+            pages = list(itertools.islice(host_pages, pages_for(length)))
+            first = list(itertools.islice(state_pages, min(limits.state_pages, len(pages))))
+            others = [limits.state_capacity + page for page in pages[len(first) :]]
+            spans.append(Span(pages, first + others, 0, length))
+        return spans
 
 
 def measure(setup: Setup) -> ModelProfile:
@@ -163,7 +213,7 @@ def measure(setup: Setup) -> ModelProfile:
         return Point(tokens=tokens, ms=max(without_kv, at_short / 2), origin="measured")
 
     def prefill_point(tokens: int) -> Point:
-        job = profiler.job(Job.PREFILL, [RowInput(0, [1] * tokens, int(not is_draft))])
+        job = profiler.job(Job.PREFILL, 0, [tokens])
         return Point(tokens=tokens, ms=profiler.job_ms(job), origin="measured")
 
     decode = [decode_point(tokens) for tokens in sorted({*_sizes(largest), width})]
@@ -187,7 +237,7 @@ def measure(setup: Setup) -> ModelProfile:
     )
 
 
-def _measure_link(profiler: Profiler, job: tuple[Prepare, Input], chunk: int) -> dict[str, Any]:
+def _measure_link(profiler: Profiler, job: MadeUpJob, chunk: int) -> dict[str, Any]:
     token_bytes = profiler.token_bytes
     capacity = profiler.pages * PAGE_TOKENS
 

@@ -1,7 +1,6 @@
-"""Compiles one job of a model with no device or weights, and prints what the compiler made.
+"""Compiles one model's programs with no device or weights, and prints what the compiler made.
 
-`python -m nebulajax.tools.check.compiler JOB largest|all` reads a list of `Setup`s: one, or
-for the job `round` all that a worker has.
+`python -m nebulajax.tools.check.compiler ROLE largest|all` reads the list of a worker's `Setup`s.
 """
 
 import contextlib
@@ -22,14 +21,18 @@ from typing import Any
 import jax
 import msgspec
 
-from nebulajax.programs.buckets import buckets_of, scoring_sizes
-from nebulajax.programs.compiling import Programs, chunks_of, compiler_options
+from nebulajax.programs.compiling import Programs, chunks_of, compiler_options, gather_sizes
 from nebulajax.programs.round_programs import RoundPrograms
-from nebulajax.protocol.messages import Job
+from nebulajax.protocol.messages import Role
 from nebulajax.protocol.start import Setup
 from nebulajax.tools.check.absent import absent_devices
 
 _MOSAIC_DUMP = "MOSAIC_GPU_DUMP_TO"
+_KINDS = {
+    Role.DRAFT: ("catch up", "propose"),
+    Role.TARGET: ("edit", "select", "forward", "commit", "score prompt"),
+}
+_WITH_WEIGHTS = ("catch up", "propose", "forward")  # They update the cache, and others the table.
 # All that may yield a whole layer of the cache. The contents of a fusion are listed too.
 _IN_PLACE = {
     "parameter",
@@ -113,7 +116,8 @@ def _inspect_dump(folder: Path, hlo: str) -> dict[str, Any]:
     }
 
 
-def examine(traced: jax.stages.Traced, platform: str, *models: Programs) -> dict[str, Any]:
+def examine(traced: jax.stages.Traced, platform: str, updated: Any = ()) -> dict[str, Any]:
+    """`updated` has the large arrays that the program must change in place, on one device."""
     with tempfile.TemporaryDirectory() as folder:
         options = compiler_options(platform)
         if platform == "gpu":
@@ -122,15 +126,9 @@ def examine(traced: jax.stages.Traced, platform: str, *models: Programs) -> dict
         memory = compiled.memory_analysis()
         hlo = compiled.as_text() or ""
         facts = _inspect_dump(Path(folder), hlo) if platform == "gpu" else {}
-        facts["needs_attention_kernel"] = any(map(_has_attention_kernel, models))
     assert memory is not None
-    arrays = jax.tree.leaves([own.layers for own in models])
+    arrays = jax.tree.leaves(updated)
     return facts | {
-        "weight_bytes": sum(
-            each.size * each.dtype.itemsize // own.shards.count
-            for own in models
-            for each in own.weights
-        ),
         "temp_bytes": memory.temp_size_in_bytes,
         "result_bytes": memory.output_size_in_bytes - memory.alias_size_in_bytes,
         "aliased_bytes": memory.alias_size_in_bytes,
@@ -145,50 +143,46 @@ def _has_attention_kernel(programs: Programs) -> bool:
     return any(programs.kernels.takes_any_rows(e.heads, e.head_dim) for e in spec.attentions)
 
 
-def _examine_job(programs: Programs, job: Job, which: str) -> Iterator[dict[str, Any]]:
-    setup = programs.setup
+def _examine_round(programs: RoundPrograms, role: Role, which: str) -> Iterator[dict[str, Any]]:
+    model = programs.models[role]
+    platform = model.setup.card.platform
+    recipes = {
+        key: recipe for key, recipe in programs.recipes().items() if key.kind in _KINDS[role]
+    }
+    largest = {key.kind: key for key in recipes}
+    for key in recipes if which == "all" else largest.values():
+        facts: dict[str, Any] = {"name": f"{key.kind} {key.size}"}
+        updated = [] if key.kind == "score prompt" else [programs.table.tokens]
+        if key.kind in _WITH_WEIGHTS:
+            updated = model.layers
+            weight_bytes = sum(array.size * array.dtype.itemsize for array in model.weights)
+            facts["weight_bytes"] = weight_bytes // model.shards.count
+            # A head's KV needs no attention.
+            attends = key.kind != "catch up" or not model.setup.limits.lag
+            facts["needs_attention_kernel"] = attends and _has_attention_kernel(model)
+        yield facts | examine(recipes[key].trace(), platform, updated)
+
+
+def _examine_copies(model: Programs, which: str) -> Iterator[dict[str, Any]]:
+    setup = model.setup
     platform = setup.card.platform
-    buckets = buckets_of(setup)
-    # A target's shorter prefills are its verify programs.
-    shared = buckets.get(Job.VERIFY, ()) if job is Job.PREFILL else ()
-    own = [bucket for bucket in buckets[job] if bucket not in shared] or buckets[job][-1:]
-    for bucket in own if which == "all" else own[-1:]:
-        name = f"{job} {bucket.rows if job is Job.DRAFT else bucket.tokens}"
-        facts = examine(programs.trace_job(job, bucket), platform, programs)
-        if job is Job.PREFILL and setup.limits.lag:  # A head's KV needs no attention.
-            facts["needs_attention_kernel"] = False
-        yield {"name": name + " greedy" * bucket.greedy} | facts
-    sizes = scoring_sizes(setup) if job is Job.VERIFY else ()
-    for size in sizes if which == "all" else sizes[-1:]:
-        yield {"name": f"scoring {size}"} | examine(programs.trace_scoring(size), platform)
     chunks = chunks_of(setup, direct=setup.pinned_pages > 0)
-    for chunk in filter(None, chunks[0 if which == "all" else 1 :] if job is Job.PREFILL else ()):
-        facts = examine(programs.trace_scatter(chunk), platform, programs)
+    for chunk in filter(None, chunks if which == "all" else chunks[1:]):
+        facts = examine(model.trace_scatter(chunk), platform, model.layers)
         yield {"name": f"restore {chunk.pieces}x{chunk.piece_tokens}"} | facts
-
-
-def _examine_round(models: list[Programs], which: str) -> Iterator[dict[str, Any]]:
-    programs = RoundPrograms({each.setup.role: each for each in models})
-    platform = programs.target.setup.card.platform
-    role = programs.target.setup.role
-    for bucket in programs.buckets if which == "all" else programs.buckets[-1:]:
-        facts = examine(programs.trace_round(bucket), platform, *models)
-        yield {"name": f"round {bucket.tokens}"} | facts
-    size = programs.gather_sizes[-1]
-    facts = examine(programs.trace_gather(role, size), platform, programs.target)
+    size = gather_sizes(setup)[-1]
+    facts = examine(model.trace_gather(size), platform, model.layers)
     yield {"name": f"write-back {size}"} | facts | {"pool_bytes": 0}
 
 
-def main(job: str, which: str) -> None:
+def main(role: str, which: str) -> None:
     setups = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=list[Setup])
     absent = absent_devices(card := setups[0].card, setups[0].shards)
     with contextlib.nullcontext(list[Any]()) if card.platform == "cpu" else absent as devices:
-        models = [Programs(setup, devices) for setup in setups]
-        is_round = job == "round"
-        found = (
-            _examine_round(models, which) if is_round else _examine_job(models[0], Job(job), which)
-        )
-        print(json.dumps(list(found)))
+        programs = RoundPrograms({setup.role: Programs(setup, devices) for setup in setups})
+        found = list(_examine_round(programs, Role(role), which))
+        found += _examine_copies(programs.models[Role(role)], which)
+        print(json.dumps(found))
 
 
 if __name__ == "__main__":

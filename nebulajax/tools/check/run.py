@@ -1,6 +1,5 @@
 """Plans a config for devices that are not there, compiles its programs, and judges the result."""
 
-import collections
 import concurrent.futures
 import functools
 import importlib.metadata
@@ -77,9 +76,9 @@ def plan_absent(source: str | None, options: Mapping[str, Any], cards: Sequence[
 
 def check_plan(plan: Plan, context: int, *, all_buckets: bool) -> Facts:
     tasks = {
-        (msgspec.msgpack.encode(setups), job): (setups, job, all_buckets)
+        _task_of(worker, setup): (worker.start.setups, setup.role, all_buckets)
         for worker in plan.workers
-        for setups, job in _jobs_of(worker)
+        for setup in worker.start.setups
     }
     for setups, _, _ in tasks.values():
         _require_compiler(setups[0].card.platform)
@@ -97,10 +96,9 @@ def check_plan(plan: Plan, context: int, *, all_buckets: bool) -> Facts:
     }
 
 
-def _jobs_of(worker: WorkerPlan) -> list[tuple[list[Setup], str]]:
-    setups = worker.start.setups
-    jobs: list[tuple[list[Setup], str]] = [(setups, "round")] * (setups[0].limits.seats > 0)
-    return jobs + [([each], job) for each in setups for job in (Job.PREFILL, STAGES[each.role])]
+def _task_of(worker: WorkerPlan, setup: Setup) -> tuple[bytes, str]:
+    """Workers that are alike are compiled once."""
+    return msgspec.msgpack.encode(worker.start.setups), setup.role
 
 
 def _describe(
@@ -112,23 +110,20 @@ def _describe(
     programs = []
     rooflines = {}
     problems = []
-    temps = collections.defaultdict[str, int](int)  # The most of a round's, and of each model's.
-    for own, job in _jobs_of(worker):
-        setup = own[-1]
-        owner = worker.role if job == "round" else own[-1].role
-        if isinstance(job, Job):
-            name = f"{owner} {job}" if job is Job.PREFILL else str(job)
-            rooflines[name] = roofline_ms(setup, job, context)
-        allowed = sum(budget.models[each.role].job_bytes for each in own)
-        planned = sum(budget.models[each.role].weight_bytes for each in own)
-        for facts in compiled[msgspec.msgpack.encode(own), job]:
-            programs.append(facts := facts | {"name": f"{owner}: {facts['name']}"})
-            problems += [f"{facts['name']} {each}" for each in faults_of(facts, setup, allowed)]
-            if allowed and (held := facts.get("weight_bytes", 0)) > planned + _VECTOR_BYTES:
-                problems += [f"{facts['name']} has {held:,} bytes of weights, not {planned:,}"]
-            key = job if job == "round" else owner
-            temps[key] = max(temps[key], facts.get("temp_bytes", 0))
-    temp_bytes = max(temps.pop("round", 0), sum(temps.values()))
+    for setup in setups:
+        role = setup.role
+        rooflines[f"{role} {Job.PREFILL}"] = roofline_ms(setup, Job.PREFILL, context)
+        rooflines[str(STAGES[role])] = roofline_ms(setup, STAGES[role], context)
+        allowed = budget.models[role].job_bytes
+        planned = budget.models[role].weight_bytes
+        for facts in compiled[_task_of(worker, setup)]:
+            name = f"{role}: {facts['name']}"
+            programs.append(facts | {"name": name})
+            problems += [f"{name} {fault}" for fault in faults_of(facts, setup, allowed)]
+            held = facts.get("weight_bytes", 0)
+            if allowed and held > planned + _VECTOR_BYTES:
+                problems.append(f"{name} has {held:,} bytes of weights, not {planned:,}")
+    temp_bytes = max(program.get("temp_bytes", 0) for program in programs)
     tokens = budget.pages * PAGE_TOKENS
     allowances = budget.models.values()
     return {
@@ -161,8 +156,7 @@ def faults_of(facts: Facts, setup: Setup, allowed_bytes: int) -> list[str]:
         faults[f"needs {needed:,} bytes, and {allowed_bytes:,} were planned"] = (
             needed > allowed_bytes
         )
-    attends = not any(word in facts["name"] for word in ("restore", "scoring", "write-back"))
-    if setup.card.platform == "gpu" and attends:
+    if setup.card.platform == "gpu" and "needs_attention_kernel" in facts:
         attention = [each for each in facts["kernels"] if each["name"] == "paged_attention"]
         faults["lacks the attention kernel"] = facts["needs_attention_kernel"] and not attention
         faults["attends without tensor cores"] = not all(e["tensor_cores"] for e in attention)
@@ -179,9 +173,9 @@ def _require_compiler(platform: str) -> None:
         raise ConfigError("Compiling for a TPU needs the tpu extra: pip install '.[tpu]'.")
 
 
-def _compile(setups: list[Setup], job: str, all_buckets: bool) -> list[Facts]:
+def _compile(setups: list[Setup], role: str, all_buckets: bool) -> list[Facts]:
     which = "all" if all_buckets else "largest"
-    command = python_command("nebulajax.tools.check.compiler", job, which)
+    command = python_command("nebulajax.tools.check.compiler", role, which)
     done = subprocess.run(
         [*_without_network(), *command],
         env=worker_environment("cpu", ["cpu"] * setups[0].shards)
@@ -193,7 +187,7 @@ def _compile(setups: list[Setup], job: str, all_buckets: bool) -> list[Facts]:
         said = done.stderr.decode(errors="replace").strip()
         print(said[-4000:], file=sys.stderr)
         errors = [line for line in said.splitlines() if "Error" in line]
-        return [{"name": job, "error": (errors or [f"status {done.returncode}"])[-1][:300]}]
+        return [{"name": "a program", "error": (errors or [f"status {done.returncode}"])[-1][:300]}]
     return json.loads(done.stdout.splitlines()[-1])
 
 

@@ -24,7 +24,7 @@ from nebulajax.kv.pages import PAGE_TOKENS, pages_for
 from nebulajax.models.ops import Sight
 from nebulajax.programs.compiling import with_graphs_if_possible
 from nebulajax.programs.trials import trials_of, with_tried_kernels
-from nebulajax.protocol.messages import Job, Role, RowInput, Sampling
+from nebulajax.protocol.messages import Job, Role, Sampling
 from nebulajax.protocol.start import Setup
 from nebulajax.tools.bench.profiler import Profiler, median_ms
 from nebulajax.tools.check.job_times import PAPER_CONTEXT, full_batch, roofline_ms
@@ -129,9 +129,9 @@ def jobs(setup: Setup) -> dict[str, Any]:
     report = {}
 
     def job_of(job: Job, sampling: Sampling) -> Any:
-        rows, each, context = full_batch(setup, job, PAPER_CONTEXT)
-        samples = {Job.DRAFT: setup.limits.depth, Job.VERIFY: each}.get(job, 0)
-        return profiler.job(job, [RowInput(context, [1] * each, samples, sampling)] * rows)
+        rows, tokens, context = full_batch(setup, job, PAPER_CONTEXT)
+        size = setup.limits.depth if job is Job.DRAFT else tokens
+        return profiler.job(job, context, [size] * rows, sampling)
 
     for name, job, sampling in [
         (f"{profiler.stage}", profiler.stage, Sampling()),
@@ -145,7 +145,7 @@ def jobs(setup: Setup) -> dict[str, Any]:
     for rows in {1, min(32, setup.limits.batch_rows)} if setup.role is Role.TARGET else ():
         plain = replace(setup, limits=replace(setup.limits, batch_rows=rows, depth=0))
         rows, _, context = full_batch(plain, Job.VERIFY, PAPER_CONTEXT)
-        ms = profiler.job_ms(profiler.job(Job.VERIFY, [RowInput(context, [1], 1)] * rows))
+        ms = profiler.job_ms(profiler.job(Job.VERIFY, context, [1] * rows))
         least_ms = roofline_ms(plain, Job.VERIFY, PAPER_CONTEXT)
         report[f"step of {rows}"] = {"ms": ms, "over_roofline": ms / least_ms}
     return report | {"restore": _overlap(profiler, job_of(profiler.stage, Sampling()), setup)}
@@ -160,13 +160,13 @@ def _overlap(profiler: Profiler, job: Any, setup: Setup) -> dict[str, Any]:
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
 
         def both() -> None:
-            computing = thread.submit(profiler.executor.compute, *job)
+            computing = thread.submit(profiler.compute, job)
             profiler.restore(tokens)
             computing.result()
 
         both_ms = median_ms(both)
     return {
-        "pinned": profiler.executor.is_pinned,
+        "pinned": profiler.model.is_pinned,
         "gb_per_s": tokens * profiler.token_bytes / copy_ms / 1e6,
         "share_hidden": (job_ms + copy_ms - both_ms) / min(job_ms, copy_ms),
     }

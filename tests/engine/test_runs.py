@@ -1,4 +1,4 @@
-"""Seated requests get the tokens that batches give, whatever befalls them."""
+"""Requests in a run get the tokens that a pool gives, whatever befalls them."""
 
 import asyncio
 import os
@@ -12,7 +12,7 @@ from tests.support.engines import eventually, greedy, outputs, random_prompt, to
 
 
 @pytest.fixture(scope="module")
-def seated(qwen):
+def colocated(qwen):
     with engines.start(qwen, qwen, depth=5, mode="colocated") as llm:
         yield llm
 
@@ -21,7 +21,7 @@ def sampled(seed, **options):
     return SamplingParams(**{"max_tokens": 90, "seed": seed} | options)
 
 
-def test_sampling_stops_and_the_end_of_the_context(seated, plain):
+def test_sampling_stops_and_the_end_of_the_context(colocated, plain):
     prompts = [random_prompt(length) for length in (1, 2, 16, 17, 33, 64, 130, 319, 300, 5, 6)]
     params = [
         sampled(
@@ -29,61 +29,61 @@ def test_sampling_stops_and_the_end_of_the_context(seated, plain):
         )
         for n in range(9)
     ] + [sampled(9, stop=["a", "e"]), sampled(10, max_tokens=1)]
-    ours, theirs = outputs(seated, prompts, params), outputs(plain, prompts, params)
+    ours, theirs = outputs(colocated, prompts, params), outputs(plain, prompts, params)
     assert ours == theirs and {each.finish_reason for each in ours} == {"stop", "length"}
-    assert seated.stats()["compiles_after_warmup"] == 0
+    assert colocated.stats()["compiles_after_warmup"] == 0
 
 
-def test_a_prefix_that_a_seat_wrote_back_serves_later_requests_and_other_samples(seated, plain):
+def test_a_prefix_that_a_run_saved_serves_later_requests_and_other_samples(colocated, plain):
     prompt, params = random_prompt(70, seed=5), sampled(1, n=3, ignore_eos=True)
-    before = seated.stats()["cached_tokens"]
-    first, *_ = ours = token_ids(seated, [prompt], params)
+    before = colocated.stats()["cached_tokens"]
+    first, *_ = ours = token_ids(colocated, [prompt], params)
     assert ours == token_ids(plain, [prompt], params)
-    assert seated.stats()["cached_tokens"] - before == 2 * 64
-    eventually(lambda: not seated.stats()["host_pages_in_use"])
-    (result,) = seated.generate([prompt + first], greedy(20))
+    assert colocated.stats()["cached_tokens"] - before == 2 * 64
+    eventually(lambda: not colocated.stats()["host_pages_in_use"])
+    (result,) = colocated.generate([prompt + first], greedy(20))
     assert result.num_cached_tokens == 144
     assert [result.outputs[0].token_ids] == token_ids(plain, [prompt + first], greedy(20))
 
 
 @pytest.mark.parametrize("event", ["a grammar", "a cancellation", "a kill"])
-def test_streams_go_on_as_they_were_through(seated, plain, event):
+def test_streams_go_on_as_they_were_through(colocated, plain, event):
     prompts, params = (
         [random_prompt(n, 7) for n in (9, 40, 75)],
         sampled(2, max_tokens=240, ignore_eos=True),
     )
     digits = sampled(3, structured_outputs=StructuredOutputsParams(regex="[0-9]{9}"))
-    expected_digits, pid = token_ids(seated, "a", digits), seated.stats()["workers"][0]["pid"]
+    expected_digits, pid = token_ids(colocated, "a", digits), colocated.stats()["workers"][0]["pid"]
 
     async def disturb():
         if event == "a grammar":
-            (result,) = await seated.stream("a", digits).collect()
+            (result,) = await colocated.stream("a", digits).collect()
             assert [result.outputs[0].token_ids] == expected_digits
         elif event == "a cancellation":
-            async for _ in seated.stream("a", greedy(300)):
+            async for _ in colocated.stream("a", greedy(300)):
                 break
         else:
             os.kill(pid, signal.SIGKILL)
 
     async def read():
         tokens, pending = [[] for _ in prompts], [disturb]
-        async for delta in seated.stream(prompts, params):
+        async for delta in colocated.stream(prompts, params):
             tokens[delta.prompt_index] += delta.token_ids
             if pending and len(tokens[0]) > 70:
                 await pending.pop()()
         return tokens
 
-    before = seated.stats()
+    before = colocated.stats()
     assert asyncio.run(read()) == token_ids(plain, prompts, params)
-    eventually(lambda: not seated.stats()["host_pages_in_use"])
-    after = seated.stats()
+    eventually(lambda: not colocated.stats()["host_pages_in_use"])
+    after = colocated.stats()
     # The target is its own draft, so only wrong draft KV would be rejected, but under the grammar.
     accepted, proposed = (after[k] - before[k] for k in ("accepted_tokens", "proposed_tokens"))
     assert accepted >= 0.9 * proposed > 0
 
 
 @pytest.mark.slow
-def test_a_target_that_spans_devices_has_seats_too(qwen, plain):
+def test_a_target_that_spans_devices_has_a_run_too(qwen, plain):
     prompts, params = [random_prompt(n) for n in (3, 70)], sampled(4, ignore_eos=True)
     with engines.start(qwen, mode="plain", target_devices=2) as llm:
         assert token_ids(llm, prompts, params) == token_ids(plain, prompts, params)

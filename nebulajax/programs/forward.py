@@ -1,0 +1,95 @@
+"""The target's pass: chunks of prefill, and each row's last token with its proposals."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from nebulajax.kernels.paged import MixedOps, PagedOps, ops_for
+from nebulajax.kernels.ragged import Ragged
+from nebulajax.kernels.reference import Kernels
+from nebulajax.kv.device import Layers
+from nebulajax.models.decoder import Decoder
+from nebulajax.programs.buckets import PREFILL_TILE_TOKENS, TargetBucket
+from nebulajax.programs.passes import logits_of
+from nebulajax.programs.round_inputs import Chunks
+from nebulajax.programs.select import Proposals
+from nebulajax.programs.slot_table import SlotTable
+from nebulajax.protocol.messages import Limits, Role
+from nebulajax.sampling.logprobs import Logprobs, logprobs_of
+
+
+class Target(NamedTuple):
+    model: Decoder
+    layers: Layers
+    kernels: Kernels
+    limits: Limits
+
+
+class Forwarded(NamedTuple):
+    logits: Float[Array, "samples vocab"]  # Each row's in turn, and then padding.
+    chunk_hidden: Float[Array, "prefill_tokens hidden"] | None  # For `score_prompt`.
+
+
+def forward(
+    target: Target, table: SlotTable, proposals: Proposals, chunks: Chunks, bucket: TargetBucket
+) -> tuple[Layers, Forwarded]:
+    model, layers, kernels, limits = target
+    slots = proposals.slots
+    starts = jnp.where(proposals.is_live, proposals.lengths - 1, 0)
+    batch = Ragged(starts, proposals.samples, table.pages[Role.TARGET][slots])
+    positions, ops = ops_for(model.spec, layers, bucket.samples, batch, kernels, limits.depth + 1)
+
+    chunk_hidden = None
+    if bucket.takes_chunks:
+        hidden, layers, split = _with_chunks(target, table, slots, ops, chunks, bucket.tokens)
+        chunk_hidden = hidden.at[jnp.arange(limits.prefill_tokens)].get(mode="clip")
+        hidden = hidden.at[split + jnp.arange(bucket.samples)].get(mode="clip")
+    else:
+        hidden, layers = model(
+            table.tokens_of(slots, batch, bucket.samples), positions, layers, ops
+        )
+    return layers, Forwarded(logits_of(model, hidden, kernels, ops.live_tokens), chunk_hidden)
+
+
+def _with_chunks(
+    target: Target,
+    table: SlotTable,
+    row_slots: Int[Array, " rows"],
+    row_ops: PagedOps,
+    chunks: Chunks,
+    size: int,
+) -> tuple[Float[Array, "tokens hidden"], Layers, Int[Array, ""]]:
+    """Reads the weights once for both. Also returns where the rows' tokens begin."""
+    model, layers, kernels, limits = target
+    chunk_batch = Ragged(chunks.starts, chunks.sizes, table.pages[Role.TARGET][chunks.slots])
+    most = min(limits.prefill_tokens, size)
+    _, chunk_ops = ops_for(model.spec, layers, most, chunk_batch, kernels, PREFILL_TILE_TOKENS)
+
+    both = jax.tree.map(lambda *parts: jnp.concatenate(parts), chunk_batch, row_ops.batch)
+    positions, ops = ops_for(model.spec, layers, size, both, kernels, PREFILL_TILE_TOKENS)
+    mixed_ops = MixedOps(**vars(ops), chunks=chunk_ops, rows=row_ops)
+    token_ids = table.tokens_of(jnp.concatenate([chunks.slots, row_slots]), both, size)
+    hidden, layers = model(token_ids, positions, layers, mixed_ops)
+    return hidden, layers, chunk_ops.live_tokens
+
+
+class PromptSlice(NamedTuple):
+    """Some of a round's prompt tokens. Padding has position 0."""
+
+    sources: Int[Array, " slice"]  # In `Forwarded.chunk_hidden`: the token before each.
+    slots: Int[Array, " slice"]
+    positions: Int[Array, " slice"]
+
+
+def score_prompt(
+    model: Decoder,
+    kernels: Kernels,
+    table: SlotTable,
+    chunk_hidden: Float[Array, "prefill_tokens hidden"],
+    part: PromptSlice,
+) -> Logprobs:
+    """It takes a slice at a time, so that a long prompt's logits are never all alive."""
+    logits = logits_of(model, chunk_hidden[part.sources], kernels, (part.positions > 0).sum())
+    return logprobs_of(logits, table.tokens[part.slots, part.positions])

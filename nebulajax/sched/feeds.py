@@ -1,0 +1,73 @@
+"""What a batch's rows are given, once their predecessors have finished."""
+
+from nebulajax.protocol.messages import Job, Role, Workload
+from nebulajax.protocol.steps import Feed
+from nebulajax.sched.requests import recurrent
+from nebulajax.sched.state import Batch, Row
+
+
+def feed_for(batch: Batch, draft_context: int) -> Feed:
+    """Also sets `batch.fed`, the rows that are in it."""
+    role = batch.lane.role
+    decoding = [row for row in batch.decoding if not row.request.is_masked]
+    prefilling = [row for row in batch.prefilling if not row.request.is_masked]
+    depths: list[int] = []
+    if batch.job is Job.DRAFT:
+        decoding, depths = _rows_to_draft(decoding, draft_context)
+    batch.fed = decoding + prefilling
+
+    slots = []
+    lengths = []
+    new_tokens = []
+    valid = []
+    for row in batch.fed:
+        slot = row.slot
+        tokens = row.request.tokens
+        slots.append(slot.number)
+        new_tokens.append(tokens[slot.length :])
+        slot.length = len(tokens)
+        lengths.append(slot.length)
+        valid.append(row.request.kv[role].valid)
+    ends = lengths[: len(decoding)] + [row.reach for row in prefilling]
+
+    states = [row.request.draft_state for row in decoding]
+    drafted = states if role is Role.TARGET else []
+    feed = Feed(
+        step=batch.id,
+        slots=slots,
+        lengths=lengths,
+        tokens=new_tokens,
+        valid=valid,
+        ends=ends,
+        calibrations=[state.calibration for state in states],
+        depths=depths,
+        drafts=[state.draft for state in drafted],
+        confidences=[state.confidences for state in drafted],
+        snapshots=[],
+    )
+    if batch.lane.store.is_recurrent:
+        feed.snapshots.extend(recurrent.snapshots_for_batch(batch, ends))
+    return feed
+
+
+def workload_of(job: Job, feed: Feed) -> Workload:
+    """As far as it is known beforehand: a draft may stop early, and a target may verify less."""
+    context = sum(feed.valid)
+    if job is Job.DRAFT:
+        return Workload(job, len(feed.depths), max(feed.depths, default=0), context)
+    tokens = sum(feed.ends) - context + sum(map(len, feed.drafts))
+    return Workload(job, tokens, min(tokens, 1), context)
+
+
+def _rows_to_draft(rows: list[Row], draft_context: int) -> tuple[list[Row], list[int]]:
+    """Each round was opened before the last verdict, which may have left less room, or none."""
+    kept = []
+    depths = []
+    for row in rows:
+        request = row.request
+        longest = min(request.max_length - 1, draft_context + 1)
+        depth = min(request.depth, longest - len(request.tokens))
+        if depth > 0:
+            kept.append(row)
+            depths.append(depth)
+    return kept, depths

@@ -1,0 +1,68 @@
+"""Puts a request into a slot, with its pages and its KV. Batches and runs both do it this way."""
+
+from nebulajax.kv.pages import PAGE_TOKENS
+from nebulajax.kv.snapshots import Snapshot
+from nebulajax.protocol.messages import Role
+from nebulajax.protocol.steps import Grant, Join, Restore
+from nebulajax.sched.requests import recurrent
+from nebulajax.sched.slots import Slot
+from nebulajax.sched.state import Lane, Request, Worker
+
+
+def join(
+    worker: Worker, request: Request, *, awaited_tokens: int = 0, runs_alone: bool = False
+) -> Slot[Request]:
+    """Gives the request a slot, of which one must be free. Grants and restores have to follow."""
+    slot = worker.slots.take(request, len(request.tokens))
+    message = Join(
+        slot=slot.number,
+        tokens=request.tokens.copy(),
+        max_length=request.max_length,
+        sampling=request.sampling,
+        stop_token_ids=sorted(request.stop_token_ids),
+        calibration=request.draft_state.calibration,
+        awaited_tokens=awaited_tokens,
+        runs_alone=runs_alone,
+    )
+    worker.slots.changes.joins.append(message)
+    return slot
+
+
+def grant(lane: Lane, slot: Slot[Request]) -> None:
+    """Tells the worker of the pages that the request has gained, both on the host and there."""
+    kv = slot.request.kv[lane.role]
+    device_pages = kv.copies[lane].pages
+    start = slot.granted_pages.get(lane.role, 0)
+    end = min(len(kv.pages), len(device_pages))
+    slot.granted_pages[lane.role] = end
+    slot.capacity = end * PAGE_TOKENS
+    if start < end:
+        more = Grant(slot.number, lane.role, kv.pages[start:end], device_pages[start:end])
+        lane.worker.slots.changes.grants.append(more)
+
+
+def grant_features(worker: Worker, slot: Slot[Request]) -> None:
+    """Tells a head in a pool of the target's host pages, which hold the features that it reads."""
+    pages = slot.request.kv[Role.TARGET].pages
+    start = slot.granted_pages.get(Role.TARGET, 0)
+    slot.granted_pages[Role.TARGET] = len(pages)
+    if start < len(pages):
+        worker.slots.changes.grants.append(Grant(slot.number, Role.TARGET, pages[start:], []))
+
+
+def restore(lane: Lane, slot: Slot[Request], *, keeps_kv: bool) -> Snapshot | None:
+    """Brings the lane's copy up to date. Returns a snapshot to release once that has been done."""
+    request = slot.request
+    kv = request.kv[lane.role]
+    copy = kv.copies[lane]
+    start = copy.valid if keeps_kv else 0
+    copy.valid = kv.valid
+
+    replay = None
+    snapshot = None
+    if lane.store.is_recurrent and kv.valid and (copy.is_stale or start < kv.valid):
+        replay, snapshot = recurrent.plan_replay(request, lane.store)
+    copy.is_stale = False
+    message = Restore(slot.number, lane.role, start, kv.valid, kv.version, replay)
+    lane.worker.slots.changes.restores.append(message)
+    return snapshot

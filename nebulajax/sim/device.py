@@ -1,0 +1,294 @@
+"""A device's slots and rounds in plain Python: the simulator's, the emulator's and the faults'.
+
+It does what `programs/` does, a row at a time. What the models choose is left to a `Models`.
+"""
+
+import dataclasses
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Protocol
+
+import numpy as np
+
+from nebulajax.kv.pages import PAGE_TOKENS
+from nebulajax.protocol.messages import NOT_FINITE, Limits, Role
+from nebulajax.protocol.steps import (
+    HIGHEST_CHANCE,
+    LONGEST_MATCH,
+    Columns,
+    Feed,
+    Guidance,
+    Join,
+    Step,
+    Verdicts,
+)
+from nebulajax.worker.tasks import Launch
+
+CONFIDENCE = 0.6  # Of any draft, whatever its acceptance, which must be learned as in earnest.
+
+_SHORTEST_MATCH = 2
+_LEARNING_RATE = 0.1
+_CALIBRATION_LIMIT = 3.0
+
+
+class FakeSlot:
+    def __init__(self, join: Join) -> None:
+        self.join = join
+        self.tokens = list(join.tokens)
+        self.stop_tokens = {NOT_FINITE, *join.stop_token_ids}
+        self.max_length = join.max_length  # 0 once it has ended.
+        self.calibration = join.calibration
+        self.draft_valid = 0
+        self.pages: dict[Role, list[int]] = {role: [] for role in Role}
+        self.capacity = dict.fromkeys(Role, 0)
+
+
+class Models(Protocol):
+    def read(self, role: Role, slot: FakeSlot, start: int, end: int) -> None:
+        """Makes one model's KV for some committed positions."""
+
+    def draft(self, slot: FakeSlot, start: int, count: int) -> list[int]:
+        """Reads from `start` on, and proposes `count` tokens."""
+
+    def verify(self, slot: FakeSlot, proposals: list[int]) -> list[int]:
+        """The target's choices after the last token and each proposal, as far as it has masks."""
+
+
+@dataclasses.dataclass(slots=True)
+class _Row:
+    slot: FakeSlot
+    draft: list[int]
+    proposals: list[int]
+    exponent: float
+    survivals: list[float] = dataclasses.field(default_factory=list)  # Of its proposals.
+    looked_up: list[int] = dataclasses.field(default_factory=list)
+    match_length: int = 0
+
+
+class FakeDevice:
+    def __init__(self, limits: Mapping[Role, Limits], models: Models) -> None:
+        self.slots: dict[int, FakeSlot] = {}
+        self._limits = limits
+        self._models = models
+        self._guidance = Guidance()
+        self._round_ns: list[float] = []
+
+    def apply(self, changes: Iterable[Step | Feed]) -> None:
+        for change in changes:
+            if isinstance(change, Step):
+                self._apply_step(change)
+            else:
+                self._apply_feed(change)
+
+    def run(self, launch: Launch) -> Columns:
+        """One round, once its changes have been applied."""
+        for number, start, size in launch.chunks.get(Role.DRAFT, ()):
+            slot = self.slots[number]
+            slot.draft_valid = min(start + size, len(slot.tokens) - 1)
+            self._models.read(Role.DRAFT, slot, start, slot.draft_valid)
+        slots = [self.slots[number] for number in launch.rows]
+        drafts = list(map(self._propose, slots, launch.depths))
+        if Role.TARGET not in self._limits:
+            return Columns(
+                slots=list(launch.rows),
+                tokens=drafts,
+                draft_valid=[slot.draft_valid for slot in slots],
+                drafted=[len(draft) for draft in drafts],
+                confidences=[[CONFIDENCE] * len(draft) for draft in drafts],
+            )
+
+        rows = self._select(slots, launch.feed.drafts if launch.feed else drafts, launch)
+        for number, start, size in launch.chunks.get(Role.TARGET, ()):
+            self._models.read(Role.TARGET, self.slots[number], start, start + size)
+        return self._commit(rows)
+
+    def _apply_step(self, step: Step) -> None:
+        for join in step.joins:
+            self.slots[join.slot] = FakeSlot(join)
+        for grant in step.grants:
+            slot = self.slots[grant.slot]
+            slot.pages[grant.role] += grant.device_pages
+            slot.capacity[grant.role] += len(grant.device_pages) * PAGE_TOKENS
+        for restore in step.restores:
+            if restore.role is Role.DRAFT:
+                self.slots[restore.slot].draft_valid = restore.next_to_read
+        if step.guidance:
+            self._guidance = step.guidance
+            self._round_ns = []
+            if known_ns := step.guidance.round_ns:
+                sizes = range(self._limits[Role.TARGET].round_tokens + 1)
+                self._round_ns = np.interp(sizes, list(known_ns), list(known_ns.values())).tolist()
+
+    def _apply_feed(self, feed: Feed) -> None:
+        slots = [self.slots[number] for number in feed.slots]
+        for slot, length, tokens in zip(slots, feed.lengths, feed.tokens, strict=True):
+            slot.tokens += tokens
+            assert len(slot.tokens) == length, "a slot has missed some tokens"
+        for slot, calibration in zip(slots, feed.calibrations, strict=False):
+            slot.calibration = calibration
+        if Role.TARGET not in self._limits:
+            for slot, valid in zip(slots, feed.valid, strict=True):
+                slot.draft_valid = valid
+
+    def _propose(self, slot: FakeSlot, depth: int) -> list[int]:
+        limits = self._limits[Role.DRAFT]
+        length = len(slot.tokens)
+        longest = min(slot.max_length - 1, slot.capacity[Role.DRAFT] + 1, limits.context + 1)
+        count = min(depth, longest - length)
+        if count <= 0 or length - slot.draft_valid > limits.catch_up or length <= limits.lag:
+            return []
+        if floor := self._guidance.draft_floor:
+            chance = CONFIDENCE ** math.exp(self._guidance.calibration + slot.calibration)
+            while chance ** (count - 1) < floor:
+                count -= 1
+        end = length - limits.lag
+        draft = self._models.draft(slot, min(slot.draft_valid, end - 1), count)
+        slot.draft_valid = end if limits.lag else end + count - 1
+        return draft
+
+    def _select(self, slots: list[FakeSlot], drafts: list[list[int]], launch: Launch) -> list[_Row]:
+        limits = self._limits[Role.TARGET]
+        target = Role.TARGET
+        rows = []
+        for slot, draft in itertools.zip_longest(slots, drafts):
+            room = min(slot.max_length - 1, slot.capacity[target]) - len(slot.tokens)
+            if room < 0:
+                continue
+            draft = draft[:room] if draft else []
+            row = _Row(slot, draft, draft, math.exp(self._guidance.calibration + slot.calibration))
+            if self._round_ns or limits.has_lookup:
+                row.survivals = _survivals([CONFIDENCE**row.exponent] * len(draft))
+            if limits.has_lookup:
+                self._add_lookup(row, min(room, limits.depth))
+            rows.append(row)
+        if self._round_ns:
+            self._keep_likeliest(rows, launch)
+        proposals = sum([len(row.proposals) for row in rows])
+        assert proposals <= launch.proposals, "a bucket is too small"
+        return rows
+
+    def _add_lookup(self, row: _Row, most: int) -> None:
+        def chances(match_length: int, count: int) -> list[float]:
+            rates = self._guidance.lookup_chances
+            lengths = range(match_length, match_length + count)
+            return [min(rates[min(length, LONGEST_MATCH)], HIGHEST_CHANCE) for length in lengths]
+
+        tokens = row.slot.tokens
+        row.looked_up, row.match_length = look_up(tokens, most)
+        alone = _survivals(chances(row.match_length, len(row.looked_up)))
+        if row.draft:
+            extension, length = look_up(tokens + row.draft, most - len(row.draft))
+            drafted = [CONFIDENCE**row.exponent] * len(row.draft)
+            row.survivals = _survivals(drafted + chances(length, len(extension)))
+            row.proposals = row.draft + extension
+        if sum(alone) > sum(row.survivals):
+            row.survivals = alone
+            row.proposals = row.looked_up
+
+    def _keep_likeliest(self, rows: list[_Row], launch: Launch) -> None:
+        ranked = sorted(
+            [(-chance, index) for index, row in enumerate(rows) for chance in row.survivals]
+        )[: launch.proposals]
+        gains = [-negated_chance for negated_chance, _ in ranked]
+        expected_tokens = itertools.accumulate(gains, initial=float(len(rows)))
+        first = len(rows) + launch.chunk_tokens(Role.TARGET)
+        round_ns = self._round_ns[first : first + len(ranked) + 1]
+        rates = list(map(operator.truediv, expected_tokens, round_ns))
+        counts = [0] * len(rows)
+        for _, index in ranked[: rates.index(max(rates))]:
+            counts[index] += 1
+        for row, count in zip(rows, counts, strict=True):
+            row.proposals = row.proposals[:count]
+
+    def _commit(self, rows: list[_Row]) -> Columns:
+        has_draft = Role.DRAFT in self._limits
+        slots, committed, draft_valid, accepted_counts, ended = [], [], [], [], []
+        draft_hits = 0
+        draft_misses = 0
+        overconfidence = 0.0
+        lookup_tries = [0] * (LONGEST_MATCH + 1)
+        lookup_hits = [0] * (LONGEST_MATCH + 1)
+        for row in rows:
+            slot = row.slot
+            length = len(slot.tokens)
+            chosen = self._models.verify(slot, row.proposals)
+            accepted = _common_length(row.proposals, chosen[:-1])
+            tokens = chosen[: accepted + 1]
+            has_stopped = not slot.stop_tokens.isdisjoint(tokens)
+            if has_stopped:
+                del tokens[[token in slot.stop_tokens for token in tokens].index(True) + 1 :]
+            slot.tokens += tokens
+            if has_stopped or len(slot.tokens) == slot.max_length:
+                slot.max_length = 0
+                ended.append(slot.join.slot)
+
+            hits = _common_length(row.draft, tokens)
+            if tries := min(hits + 1, len(row.draft), len(tokens)):
+                error = tries * CONFIDENCE**row.exponent - hits
+                calibration = slot.calibration + _LEARNING_RATE * error
+                slot.calibration = max(-_CALIBRATION_LIMIT, min(calibration, _CALIBRATION_LIMIT))
+                overconfidence += error
+                draft_hits += hits
+                draft_misses += tries - hits
+            if row.looked_up:
+                _judge_lookup(row, tokens, lookup_tries, lookup_hits)
+            valid = min(length + hits, len(slot.tokens) - 1)
+            slot.draft_valid = min(valid, slot.draft_valid) if has_draft else valid
+
+            slots.append(slot.join.slot)
+            committed.append(tokens)
+            draft_valid.append(slot.draft_valid)
+            accepted_counts.append(accepted)
+        lookup = (lookup_tries, lookup_hits) if any(lookup_tries) else ()
+        return Columns(
+            slots=slots,
+            tokens=committed,
+            draft_valid=draft_valid,
+            drafted=[len(row.draft) for row in rows],
+            proposed=[len(row.proposals) for row in rows],
+            accepted=accepted_counts,
+            calibrations=[row.slot.calibration for row in rows],
+            verdicts=Verdicts(draft_hits, draft_misses, overconfidence, *lookup),
+            ended=ended,
+        )
+
+
+def look_up(tokens: list[int], count: int) -> tuple[list[int], int]:
+    """`count` tokens from after the longest and latest match of the ending, and its length."""
+    text = "".join(map(chr, tokens))
+    length = 0
+    follows = len(text) - 1
+    for trial in range(_SHORTEST_MATCH, min(LONGEST_MATCH, len(text) - 1) + 1):
+        start = text.rfind(text[-trial:], 0, follows)
+        if start < 0:
+            break
+        length = trial
+        follows = start + trial
+    if not length:
+        return [], 0
+    return list(itertools.islice(itertools.cycle(tokens[follows:]), count)), length
+
+
+def _judge_lookup(row: _Row, committed: list[int], tries: list[int], hits: list[int]) -> None:
+    for place, (guess, truth) in enumerate(zip(row.looked_up, committed, strict=False)):
+        length = min(row.match_length + place, LONGEST_MATCH)
+        tries[length] += 1
+        if guess != truth:
+            return
+        hits[length] += 1
+
+
+def _survivals(chances: list[float]) -> list[float]:
+    return list(itertools.accumulate(chances, operator.mul))
+
+
+def _common_length(first: list[int], second: list[int]) -> int:
+    """How many tokens both lists begin with."""
+    length = 0
+    for ours, theirs in zip(first, second, strict=False):
+        if ours != theirs:
+            break
+        length += 1
+    return length

@@ -1,0 +1,295 @@
+"""Dispatches a round's programs, one after another, without waiting for the device.
+
+    edit -> catch up -> propose -> select -> forward -> commit
+
+Only a round with masks waits, for its proposals, and the target's pass runs meanwhile.
+"""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from nebulajax.kv.device import zeros_like
+from nebulajax.kv.host import HostStore, host_slots_of
+from nebulajax.kv.pages import Span
+from nebulajax.programs.buckets import DraftBucket, TargetBucket
+from nebulajax.programs.commit import UNMASKED, MaskedRows
+from nebulajax.programs.forward import PromptSlice
+from nebulajax.programs.round_inputs import (
+    Drafts,
+    pack_chunks,
+    pack_drafts,
+    pack_guidance,
+    pack_slots,
+    padded,
+)
+from nebulajax.programs.round_programs import MASKS_A_WRITE, Key, RoundPrograms
+from nebulajax.programs.select import Proposals, Room
+from nebulajax.programs.shards import WHOLE
+from nebulajax.programs.table_edits import EDIT_SIZES, TableEdits, no_cells
+from nebulajax.protocol.messages import LogitOptions, Role
+from nebulajax.protocol.steps import Feed, Guidance, Step
+from nebulajax.worker.masks import Masks
+from nebulajax.worker.model import DeviceModel
+from nebulajax.worker.results import PendingRound, PendingScores
+from nebulajax.worker.tasks import Chunk, Launch
+
+_MATCHERS_A_ROW = 8
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        programs: RoundPrograms,
+        compiled: Mapping[Key, jax.stages.Compiled],
+        models: Mapping[Role, DeviceModel],
+        feature_store: HostStore | None,
+    ) -> None:
+        """`feature_store` is the target's, as bytes. Without it, a pooled head is given zeros."""
+        self._programs = programs
+        self._compiled = compiled
+        self._models = models
+        self._feature_store = feature_store
+        self._main = models.get(Role.TARGET) or models[Role.DRAFT]
+        self._limits = programs.main.setup.limits
+        self._edits = TableEdits(programs.limits)
+        self._wants_scores: dict[int, LogitOptions] = {}  # By slot.
+
+        self._table = zeros_like(programs.table)
+        self._guidance = self._on_device(pack_guidance(Guidance(), self._limits))
+        if Role.TARGET in models:
+            self._mask_table = zeros_like(programs.mask_table)
+            self._masks = Masks(
+                programs.main.setup.vocabulary,
+                mask_bytes=4 * self._mask_table.allowed.shape[1],
+                most_matchers=_MATCHERS_A_ROW * self._limits.batch_rows,
+            )
+            self._no_drafts = self._on_device(pack_drafts([], [], self._limits))
+            self._no_chunks = self._on_device(pack_chunks([], self._limits))
+            self._no_masks = self._on_device(self._unmasked_rows())
+
+    def launch(self, launch: Launch) -> PendingRound:
+        self._apply(launch.changes)
+        pending = PendingRound(list(launch.rows))
+        slots = pack_slots(launch.rows, self._limits)
+
+        if tokens := launch.chunk_tokens(Role.DRAFT):
+            size = next(size for size in self._programs.catch_up_sizes if size >= tokens)
+            chunks = launch.chunks[Role.DRAFT]
+            pending.last_output = self._catch_up(size, chunks, launch.chunk_features)
+        drafts = None
+        if launch.depths:
+            drafting = next(b for b in self._programs.draft_buckets if b.rows >= len(launch.depths))
+            drafts, reach = self._propose(drafting, slots, launch.depths, launch.row_features)
+            pending.drafts = drafts, reach
+
+        chunk_tokens = launch.chunk_tokens(Role.TARGET)
+        if Role.TARGET in self._models and (launch.rows or chunk_tokens):
+            if launch.feed and any(launch.feed.drafts):
+                drafts = pack_drafts(launch.feed.drafts, launch.feed.confidences, self._limits)
+            sizes = len(launch.rows), launch.proposals, chunk_tokens
+            bucket = next(b for b in self._programs.target_buckets if b.holds(*sizes))
+            self._verify(bucket, slots, drafts, launch.chunks.get(Role.TARGET, []), pending)
+
+        for taken in launch.snapshots:
+            self._models[taken.order.role].take_snapshot(taken.order.index, taken.first_page)
+        pending.begin_copying()
+        return pending
+
+    def warm_up(self) -> None:
+        """Runs every program, with no rows."""
+        programs = self._programs
+        slots = pack_slots([], self._limits)
+        for size in EDIT_SIZES:
+            self._table = self._run(Key("edit", size), self._table, no_cells(size))
+        for size in programs.catch_up_sizes:
+            self._catch_up(size, [], [])
+        for drafting in programs.draft_buckets:
+            jax.block_until_ready(self._propose(drafting, slots, [], []))
+        for bucket in programs.target_buckets:
+            pending = PendingRound([])
+            chunk_hidden = self._verify(bucket, slots, None, [], pending)
+            pending.read()
+        if programs.target_buckets:
+            self._write_masks({2 * len(self._mask_table.allowed): b""})
+            jax.block_until_ready(self._score_prompt(chunk_hidden, 0, Chunk(0, 0, 1)))
+        jax.block_until_ready(self._table)
+
+    def _on_device(self, tree: Any) -> Any:
+        return jax.device_put(tree, self._programs.main.shards.sharding(WHOLE))
+
+    def _run(self, key: Key, *arguments: Any) -> Any:
+        with self._main.cache.lent():  # So that all of a target's devices take one order.
+            return self._compiled[key](*arguments)
+
+    def _apply(self, changes: Sequence[Step | Feed]) -> None:
+        if not changes:
+            return
+        for cells in self._edits.cells_for(changes):
+            self._table = self._run(Key("edit", cells.shape[1]), self._table, cells)
+        if Role.TARGET in self._models:
+            self._masks.note(changes)
+        for change in changes:
+            if isinstance(change, Feed):
+                continue
+            if change.guidance:
+                self._guidance = self._on_device(pack_guidance(change.guidance, self._limits))
+            for join in change.joins:
+                options = join.sampling.logit_options
+                self._wants_scores.pop(join.slot, None)
+                if options and (options.logprobs, options.prompt_logprobs) != (None, None):
+                    self._wants_scores[join.slot] = options
+
+    # The draft.
+
+    def _catch_up(self, size: int, chunks: Sequence[Chunk], spans: Sequence[Span]) -> Any:
+        packed = pack_chunks(chunks, self._programs.limits[Role.DRAFT])
+        return self._run_draft(Key("catch up", size), size, spans, packed)
+
+    def _propose(
+        self, bucket: DraftBucket, slots: np.ndarray, depths: Sequence[int], spans: Sequence[Span]
+    ) -> tuple[Drafts, jax.Array]:
+        tokens = bucket.rows * self._programs.limits[Role.DRAFT].catch_up
+        inputs = slots, padded(depths, len(slots)), self._guidance
+        drafts, reach = self._run_draft(Key("propose", bucket.rows), tokens, spans, *inputs)
+        return drafts, reach
+
+    def _run_draft(self, key: Key, tokens: int, spans: Sequence[Span], *inputs: Any) -> list[Any]:
+        """`spans` are where a pooled head's features lie. Returns what follows the table."""
+        draft = self._models[Role.DRAFT]
+        target = self._models.get(Role.TARGET)
+        with target.cache.lent() if target else contextlib.nullcontext() as target_layers:
+            features = self._programs.features(tokens, target_layers)
+            if spans and self._feature_store:
+                self._read_features(self._feature_store, spans, features.given)
+            with draft.cache.lent() as layers:
+                layers[:], self._table, *results = self._compiled[key](
+                    draft.weights, layers, features, self._table, *inputs
+                )
+        return results
+
+    def _read_features(self, store: HostStore, spans: Sequence[Span], out: Any) -> None:
+        source = self._models[Role.DRAFT].programs.setup.source
+        assert source is not None
+        part = slice(source.first_byte, source.first_byte + out[0].nbytes)
+        found = store.read_part(host_slots_of(spans), part)
+        out[: len(found)] = found.view(source.dtype)
+
+    # The target.
+
+    def _verify(
+        self,
+        bucket: TargetBucket,
+        slots: np.ndarray,
+        drafts: Drafts | None,
+        chunks: Sequence[Chunk],
+        pending: PendingRound,
+    ) -> jax.Array:
+        """Selects, forwards and commits, and fills `pending` in. Returns the chunks' states."""
+        target = self._main
+        chunk_tokens = sum([chunk.size for chunk in chunks])
+        spare_tokens = min(bucket.samples, bucket.tokens - chunk_tokens) - len(pending.slots)
+        room: Any = np.int32(spare_tokens), np.int32(chunk_tokens)
+        inputs = slots, drafts or self._no_drafts, self._guidance, Room(*room)
+        self._table, proposals = self._run(Key("select", bucket.rows), self._table, *inputs)
+        masked_rows = self._masks.masked_rows(pending.slots)
+        if masked_rows:
+            for array in _needed_for_masks(proposals):
+                array.copy_to_host_async()
+
+        packed = pack_chunks(chunks, self._limits) if chunks else self._no_chunks
+        with target.cache.lent() as layers:
+            layers[:], forwarded = self._compiled[Key("forward", bucket.tokens)](
+                target.weights, layers, self._table, proposals, packed
+            )
+        if self._wants_scores:
+            self._ask_for_scores(chunks, forwarded.chunk_hidden, pending)
+
+        masks = self._make_masks(masked_rows, proposals, pending) if masked_rows else self._no_masks
+        judged = proposals, forwarded.logits, self._mask_table, masks
+        self._table, pending.committed = self._run(
+            Key("commit", bucket.samples), self._table, *judged
+        )
+        return forwarded.chunk_hidden
+
+    def _ask_for_scores(
+        self, chunks: Sequence[Chunk], chunk_hidden: jax.Array, pending: PendingRound
+    ) -> None:
+        for row, slot in enumerate(pending.slots):
+            options = self._wants_scores.get(slot)
+            if options and options.logprobs is not None:
+                pending.tops[row] = options.logprobs
+        offset = 0
+        for chunk in chunks:
+            options = self._wants_scores.get(chunk.slot)
+            is_prompt = options and chunk.start < options.prompt_length
+            if options and is_prompt and options.prompt_logprobs is not None:
+                slices = self._score_prompt(chunk_hidden, offset, chunk)
+                pending.prompt_scores.append(PendingScores(*chunk, options.prompt_logprobs, slices))
+            offset += chunk.size
+
+    def _score_prompt(self, chunk_hidden: jax.Array, offset: int, chunk: Chunk) -> list[Any]:
+        """Scores the token after each of a chunk's, whose states begin at `offset`."""
+        size = self._programs.tuning.scoring_tokens
+        slices = []
+        for first in range(0, chunk.size, size):
+            places = range(first, min(first + size, chunk.size))
+            part = PromptSlice(
+                sources=padded([offset + place for place in places], size),
+                slots=padded([], size, fill=chunk.slot),
+                positions=padded([chunk.start + place + 1 for place in places], size),
+            )
+            inputs = self._main.weights, self._table, chunk_hidden, part
+            slices.append(self._run(Key("score prompt", size), *inputs))
+        return slices
+
+    def _unmasked_rows(self) -> Any:
+        rows = self._limits.batch_rows
+        return MaskedRows(counts=padded([], rows, fill=UNMASKED), may_call=padded([], rows))
+
+    def _make_masks(
+        self, rows: list[int], proposals: Proposals, pending: PendingRound
+    ) -> MaskedRows:
+        """Waits for the round's proposals, and writes the masks of `rows` to the device."""
+        is_live, lengths, counts, nearby_tokens = map(np.asarray, _needed_for_masks(proposals))
+        width = self._limits.depth + 1
+        first_call_mask = len(self._mask_table.allowed)
+        masked = self._unmasked_rows()
+        by_index: dict[int, bytes] = {}
+        self._masks.begin_round()
+        for row in rows:
+            if not is_live[row]:
+                continue
+            nearby = nearby_tokens[row].tolist()
+            proposed = nearby[width : width + counts[row]]
+            masks = self._masks.for_row(
+                pending.slots[row], int(lengths[row]), nearby[:width], proposed
+            )
+            masked.counts[row] = len(masks.allowed)
+            masked.may_call[row] = any(map(any, masks.calls))
+            by_index.update(enumerate(masks.allowed, row * width))
+            if masked.may_call[row]:
+                by_index.update(enumerate(masks.calls, first_call_mask + row * width))
+            if masks.error:
+                pending.errors[row] = proposed[: len(masks.allowed)], masks.error
+        self._write_masks(by_index)
+        return masked
+
+    def _write_masks(self, by_index: Mapping[int, bytes]) -> None:
+        size, words = self._mask_table.allowed.shape
+        indexes = list(by_index)
+        for first in range(0, len(indexes), MASKS_A_WRITE):
+            part = indexes[first : first + MASKS_A_WRITE]
+            joined = b"".join([by_index[index][: 4 * words] for index in part])
+            bits = np.frombuffer(joined.ljust(MASKS_A_WRITE * 4 * words, b"\0"), np.uint32)
+            inputs = padded(part, MASKS_A_WRITE, fill=2 * size), bits.reshape(-1, words)
+            self._mask_table = self._run(
+                Key("write masks", MASKS_A_WRITE), self._mask_table, *inputs
+            )
+
+
+def _needed_for_masks(proposals: Proposals) -> tuple[jax.Array, ...]:
+    return proposals.is_live, proposals.lengths, proposals.counts, proposals.nearby_tokens

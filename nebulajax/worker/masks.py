@@ -1,0 +1,197 @@
+"""The tokens that a request may choose at each place of a round.
+
+That depends on its grammar, its allowed tokens and its bad words, and on the round's proposals. So
+the host works it out while the target's pass runs.
+"""
+
+import collections
+import concurrent.futures
+import dataclasses
+import functools
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import llguidance
+
+from nebulajax.protocol.messages import LogitOptions
+from nebulajax.protocol.steps import Feed, Step
+from nebulajax.text.grammar import TRIAL_STACK_BYTES, Vocabulary, error_of, new_matcher
+
+_PATIENCE_S = 0.05  # For all of a round's masks. The other rows wait meanwhile.
+_COMPILE_WAIT_S = 0.02
+_COMPILES_AT_ONCE = 4
+
+_Key = tuple[int, str]  # A request, and a grammar.
+_Compiling = concurrent.futures.Future[llguidance.LLMatcher]
+
+
+class RowMasks(NamedTuple):
+    """They end at the first proposal that is not allowed, or earlier if time is short.
+
+    There are none at all while the grammar compiles, and the row then commits nothing.
+    """
+
+    allowed: list[bytes]
+    error: str = ""  # Why they end, if the grammar proved too hard to follow there.
+    calls: Sequence[bytes] = ()  # As in `Constraints`, until the model has begun a call.
+
+
+@dataclasses.dataclass(slots=True)
+class _Text:
+    options: LogitOptions
+    tokens: list[int]
+
+    def extend_to(self, length: int, last_tokens: list[int]) -> None:
+        """`last_tokens` end at `length`, and go back to what is known at least."""
+        if length > len(self.tokens):
+            self.tokens += last_tokens[len(self.tokens) - length :]
+
+
+class Masks:
+    def __init__(self, vocabulary: Vocabulary | None, mask_bytes: int, most_matchers: int) -> None:
+        self._tokenizer = vocabulary.load() if vocabulary else None
+        self._everything = b"\xff" * mask_bytes
+        self._texts: dict[int, _Text] = {}  # By slot, for the requests that have masks.
+        self._deadline_s = 0.0
+        # Each with how many output tokens it has taken, the oldest first. A matcher is only a cache
+        # of the output so far, so any worker can take any request.
+        self._matchers = collections.OrderedDict[_Key, tuple[llguidance.LLMatcher, int]]()
+        self._most_matchers = most_matchers
+        threading.stack_size(8 * TRIAL_STACK_BYTES)  # What passed its trial cannot overflow it.
+        self._threads = concurrent.futures.ThreadPoolExecutor(_COMPILES_AT_ONCE)
+        self._compile = functools.lru_cache(most_matchers)(self._begin_compiling)
+
+    def note(self, changes: Iterable[Step | Feed]) -> None:
+        """Follows which requests are in the slots, and the tokens that other workers gave them."""
+        for change in changes:
+            if isinstance(change, Feed):
+                self._note_feed(change)
+                continue
+            for join in change.joins:
+                options = join.sampling.logit_options
+                if options and options.has_masks:
+                    self._texts[join.slot] = _Text(options, list(join.tokens))
+                else:
+                    self._texts.pop(join.slot, None)
+            for leave in change.leaves:
+                self._texts.pop(leave.slot, None)
+
+    def masked_rows(self, slots: Sequence[int]) -> list[int]:
+        """The places, among a round's slots, of those that need masks."""
+        if not self._texts:
+            return []
+        return [row for row, slot in enumerate(slots) if slot in self._texts]
+
+    def begin_round(self) -> None:
+        self._deadline_s = time.monotonic() + _PATIENCE_S
+
+    def for_row(
+        self, slot: int, length: int, last_tokens: list[int], proposals: list[int]
+    ) -> RowMasks:
+        """A mask for the token at `length`, and one after each proposal."""
+        text = self._texts[slot]
+        text.extend_to(length, last_tokens)
+        options = text.options
+        output = text.tokens[options.prompt_length :]
+        if options.grammar:
+            masks = self._for_grammar(options, output, proposals)
+        else:
+            masks = RowMasks([options.allowed or self._everything] * (len(proposals) + 1))
+        if not options.bad_words:
+            return masks
+
+        banned = [
+            _banned(options, output + proposals[:place]) for place in range(len(masks.allowed))
+        ]
+        allowed = []
+        for mask, tokens in zip(masks.allowed, banned, strict=True):
+            rest = _without_tokens(mask, tokens)
+            allowed.append(rest if any(rest) else mask)  # A grammar that allows no other wins.
+        return RowMasks(allowed, masks.error, list(map(_without_tokens, masks.calls, banned)))
+
+    def _note_feed(self, feed: Feed) -> None:
+        for row in self.masked_rows(feed.slots):
+            self._texts[feed.slots[row]].extend_to(feed.lengths[row], feed.tokens[row])
+
+    def _for_grammar(
+        self, options: LogitOptions, output: list[int], proposals: list[int]
+    ) -> RowMasks:
+        whole = self._follow((options.request, options.grammar), output, proposals)
+        if not options.answer_grammar:
+            return whole
+        answer = self._follow((options.request, options.answer_grammar), output, proposals)
+        if answer.error and not answer.allowed:  # The output is a call.
+            return whole
+        count = min(len(whole.allowed), len(answer.allowed))
+        error = whole.error if count == len(whole.allowed) else ""
+        calls = list(map(_without_mask, whole.allowed, answer.allowed))
+        return RowMasks(answer.allowed[:count], error, calls)
+
+    def _follow(self, key: _Key, output: list[int], proposals: list[int]) -> RowMasks:
+        assert self._tokenizer is not None
+        matcher, taken = self._take_matcher(key)
+        if matcher is None:
+            return RowMasks([])
+        matcher.consume_tokens(output[taken:])
+        self._matchers[key] = matcher, len(output)
+        if len(self._matchers) > self._most_matchers:
+            self._matchers.popitem(last=False)
+
+        masks: list[bytes] = []
+        if proposals:
+            matcher = matcher.deep_copy()
+        for proposal in [*proposals, None]:
+            mask = matcher.compute_bitmask()
+            if matcher.is_error():
+                return RowMasks(masks, error_of(matcher))
+            masks.append(mask)
+            if proposal is None or proposal in self._tokenizer.eos_tokens:
+                break
+            if not allows(mask, proposal) or time.monotonic() > self._deadline_s:
+                break
+            matcher.consume_token(proposal)
+        return RowMasks(masks)
+
+    def _take_matcher(self, key: _Key) -> tuple[llguidance.LLMatcher | None, int]:
+        """A matcher and the tokens that it has taken, or None while its grammar compiles."""
+        if key in self._matchers:
+            return self._matchers.pop(key)
+        _, grammar = key
+        wait_s = min(self._deadline_s - time.monotonic(), _COMPILE_WAIT_S)
+        try:
+            return self._compile(grammar).result(wait_s).deep_copy(), 0
+        except TimeoutError:
+            return None, 0
+
+    def _begin_compiling(self, grammar: str) -> _Compiling:
+        assert self._tokenizer is not None
+        return self._threads.submit(new_matcher, self._tokenizer, grammar)
+
+
+def allows(mask: bytes, token: int) -> bool:
+    index, bit = divmod(token, 8)
+    return index < len(mask) and bool(mask[index] >> bit & 1)
+
+
+def _banned(options: LogitOptions, output: list[int]) -> list[int]:
+    """The tokens that would complete a bad word."""
+    return [
+        last
+        for *before, last in options.bad_words
+        if not before or output[-len(before) :] == before
+    ]
+
+
+def _without_tokens(mask: bytes, tokens: list[int]) -> bytes:
+    rest = bytearray(mask)
+    for token in tokens:
+        index, bit = divmod(token, 8)
+        rest[index] &= ~(1 << bit)
+    return bytes(rest)
+
+
+def _without_mask(mask: bytes, others: bytes) -> bytes:
+    rest = int.from_bytes(mask, "little") & ~int.from_bytes(others, "little")
+    return rest.to_bytes(len(mask), "little")

@@ -1,0 +1,136 @@
+"""One model on a worker's device: its weights, its cache, and its copies to and from the host."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from nebulajax.kv.device import DeviceCache
+from nebulajax.kv.host import HostStore, device_slots_of, host_slots_of
+from nebulajax.kv.pages import Span
+from nebulajax.kv.transfer import Restorer, pin, write_back
+from nebulajax.programs.compiling import Programs, arrays_of, chunks_of, gather_sizes
+from nebulajax.programs.loading import load_model
+from nebulajax.programs.shards import BY_HEAD, STACKED
+from nebulajax.protocol.messages import Copied
+from nebulajax.worker.tasks import SnapshotLoad
+
+_log = logging.getLogger(__name__)
+
+
+class Gathered(NamedTuple):
+    """KV that is on its way to the host."""
+
+    pieces: list[jax.Array]
+    host_slots: np.ndarray
+
+
+class DeviceModel:
+    """Restores and write-backs have threads of their own. The cache's lock orders dispatches."""
+
+    def __init__(self, programs: Programs) -> None:
+        self.programs = programs
+        self.weights: list[jax.Array] = []
+        self.cache = DeviceCache([])
+        self._setup = programs.setup
+        self._snapshots: dict[int, jax.Array] = {}  # Taken and not yet saved, by index.
+
+    def load(self, on_progress: Callable[[float], None]) -> None:
+        """Loads the weights, unless an earlier try has, and makes an empty cache."""
+        setup = self._setup
+        programs = self.programs
+        if not self.weights:
+            model = load_model(
+                setup.weights,
+                programs.kernels,
+                setup.dtype,
+                on_progress,
+                programs.shards,
+                has_float16_kv=setup.kv_dtype == "float16",
+            )
+            self.weights = arrays_of(model)
+        self.cache = DeviceCache(programs.cache)
+
+    def open_store(self, descriptor: int) -> None:
+        """Maps the host store, and compiles the programs that copy to and from it."""
+        setup = self._setup
+        programs = self.programs
+        kv_shape = setup.weights.spec.kv_shape
+        self.store = HostStore(descriptor, setup.host_pages, kv_shape, programs.stored_dtype)
+        self.is_pinned = setup.pinned_pages > 0 and pin(self.store.view(0, setup.pinned_pages))
+        if setup.pinned_pages and not self.is_pinned:
+            _log.warning("The host store could not be pinned, so restores take an extra copy.")
+
+        chunks = chunks_of(setup, direct=self.is_pinned)
+        scatters = {chunk: programs.compile_scatter(chunk) for chunk in filter(None, chunks)}
+        self._restorer = Restorer(
+            self.store,
+            self.cache,
+            chunks,
+            scatters,
+            setup.staging_buffers,
+            setup.pinned_pages,
+            programs.shards.sharding(BY_HEAD),
+        )
+        if self.is_pinned:
+            pin(self._restorer.staging)
+        for chunk in scatters:  # Once each, into the spare page, so that no request waits for it.
+            spare = np.zeros((2, chunk.pieces * chunk.piece_tokens), np.int32)
+            self._restorer.restore_chunk(chunk, spare[0], spare)
+
+        self._gathers = {size: programs.compile_gather(size) for size in gather_sizes(setup)}
+        if setup.limits.is_recurrent:
+            self._read_state = programs.compile_snapshot(restoring=False)
+            self._write_state = programs.compile_snapshot(restoring=True)
+
+    def restore(self, spans: Sequence[Span], snapshots: Sequence[SnapshotLoad] = ()) -> Copied:
+        """Any program that is dispatched afterwards sees what was restored."""
+        copied = self._restorer.restore(spans, self._setup.limits.ring_pages)
+        for load in snapshots:
+            on_host = self.store.snapshot(load.snapshot, self._setup.state_bytes)
+            state = jax.device_put(on_host, self.programs.shards.sharding(STACKED))
+            state.block_until_ready()
+            with self.cache.lent() as layers:
+                layers[:] = self._write_state(layers, np.int32(load.first_page), state)
+        return copied
+
+    def gather(self, spans: Sequence[Span]) -> Gathered:
+        """Dispatches copies of the KV. They fit closely, since all of each crosses the link."""
+        host_slots = host_slots_of(spans)
+        smallest = min(self._gathers)
+        device_slots = device_slots_of(spans, self._setup.limits.ring_pages)
+        device_slots = np.pad(device_slots, ((0, 0), (0, smallest)))
+        pieces = []
+        done = 0
+        while done < len(host_slots):
+            fitting = [size for size in self._gathers if size <= len(host_slots) - done]
+            size = max(fitting, default=smallest)
+            with self.cache.lent() as layers:
+                piece = self._gathers[size](layers, device_slots[:, done : done + size])
+            piece.copy_to_host_async()
+            pieces.append(piece)
+            done += size
+        return Gathered(pieces, host_slots)
+
+    def write_back(self, gathered: Gathered, version: int) -> Copied:
+        pieces = jax.block_until_ready(gathered.pieces)
+        return write_back(self.store, pieces, gathered.host_slots, version)
+
+    def take_snapshot(self, index: int, first_page: int) -> None:
+        """Dispatches a copy of a request's recurrent state."""
+        with self.cache.lent() as layers:
+            self._snapshots[index] = self._read_state(layers, np.int32(first_page))
+
+    def save_snapshot(self, index: int) -> Copied:
+        state = self._snapshots.pop(index).block_until_ready()
+        began_ns = time.monotonic_ns()
+        self.store.snapshot(index, self._setup.state_bytes)[:] = np.asarray(state)
+        return Copied(self._setup.state_bytes, time.monotonic_ns() - began_ns)
+
+    def synchronize(self) -> None:
+        """Waits for all that was dispatched."""
+        with self.cache.lent() as layers:
+            jax.block_until_ready(layers)

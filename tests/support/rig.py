@@ -1,0 +1,71 @@
+"""A scheduler and real workers in one thread. It starts no process, and logs all that they do."""
+
+import collections
+import itertools
+
+from nebulajax.engine.settling import settle_config
+from nebulajax.kv.host import create_store
+from nebulajax.planning.plan import make_plan
+from nebulajax.protocol.messages import Sampling
+from nebulajax.sched.interface import Emit, Send, Submit
+from nebulajax.sched.scheduler import Scheduler
+from nebulajax.worker import tasks
+from nebulajax.worker.control import WorkerControl
+from nebulajax.worker.runner import DeviceRunner
+from tests.support import engines
+
+
+class Rig:
+    def __init__(self, model, draft_model, **options):
+        options = engines.SMALL | {"model": model, "draft_model": draft_model} | options
+        self.plan = make_plan(*settle_config(None, options))
+        self.scheduler = Scheduler(self.plan.settings)
+        self.controls = [WorkerControl(worker.start.limits) for worker in self.plan.workers]
+        self.runners = []
+        stores = {}
+        for worker in self.plan.workers:
+            for role, token_bytes in worker.token_bytes.items():
+                if role not in stores:
+                    snapshot_bytes = worker.snapshot_bytes[role]
+                    stores[role] = create_store(worker.store.pages, token_bytes, snapshot_bytes)
+            descriptors = [stores[role] for role in worker.token_bytes]
+            self.runners.append(DeviceRunner(worker.start.setups, descriptors, lambda _: None))
+        self.tasks = collections.deque()  # Each with its worker's index.
+        self.log = []
+        self.rounds = collections.defaultdict(list)  # By request, the tokens of each.
+        self.cached_tokens = {}
+        self._clock = itertools.count(0, 1_000_000)
+
+    def output(self, number):
+        return [token for tokens in self.rounds[number] for token in tokens]
+
+    def submit(self, number, prompt, max_tokens, sampling=None):
+        self.schedule([Submit(number, prompt, max_tokens, sampling or Sampling(), frozenset())])
+
+    def schedule(self, events):
+        for action in self.scheduler.step(next(self._clock), events):
+            if isinstance(action, Send):
+                self.log.append("sent")
+                self.work(action.worker, action.command)
+            elif isinstance(action, Emit):
+                self.rounds[action.request].append(action.tokens)
+                self.cached_tokens[action.request] = action.cached_tokens
+
+    def work(self, worker, event):
+        actions = self.controls[worker].step(next(self._clock), [event])
+        self.tasks += [(worker, action) for action in actions if isinstance(action, tasks.Task)]
+        for report in (action for action in actions if not isinstance(action, tasks.Task)):
+            self.log.append(type(report).__name__)
+            self.schedule([report])
+
+    def perform(self, worker, task):
+        self.log.append(type(task).__name__)
+        if (outcome := self.runners[worker](task)) is not None:
+            self.work(worker, outcome)
+
+    def run(self, until=lambda: False):
+        while not until() and (self.tasks or self.scheduler.wake_ns):
+            if self.tasks:
+                self.perform(*self.tasks.popleft())
+            else:
+                self.schedule([])

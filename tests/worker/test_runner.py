@@ -1,0 +1,75 @@
+"""An accelerator's start-up and transfers, with the CPU standing in for it."""
+
+import os
+
+import pytest
+
+from nebulajax.hardware.cards import CARDS
+from nebulajax.kv.host import create_store
+from nebulajax.kv.pages import Span
+from nebulajax.kv.transfer import Chunks
+from nebulajax.models.loading.checkpoint import open_checkpoint
+from nebulajax.programs import compiling
+from nebulajax.protocol.messages import Limits, Role, Sampling
+from nebulajax.protocol.start import Setup
+from nebulajax.protocol.steps import Grant, Join, Step
+from nebulajax.worker import model, tasks
+from nebulajax.worker.runner import DeviceRunner
+
+SETUP = Setup(
+    role=Role.TARGET,
+    weights=open_checkpoint("random:tiny-draft").weights,
+    card=CARDS["rtx4090"],
+    kernels="xla",
+    dtype="float32",
+    limits=Limits(
+        batch_rows=2, shared_rows=4, slots=4, prefill_tokens=48, depth=0, pages=9, context=48
+    ),
+    host_pages=9,
+    pinned_pages=9,
+)
+
+
+@pytest.fixture
+def start():
+    store = create_store(SETUP.host_pages, SETUP.weights.kv_token_bytes("float32"))
+    yield lambda: DeviceRunner([SETUP], [store], lambda progress: None)
+    os.close(store)
+
+
+def decode(worker, pages, sampling, chunks=()):
+    join = Join(0, list(range(47)), 48, sampling, [])
+    step = Step(1, 0, [join], [Grant(0, Role.TARGET, [3, 1, 2], pages)])
+    worker(tasks.Launch(changes=[step], chunks={Role.TARGET: chunks}, rows=[0]))
+    return worker(tasks.Read()).columns.tokens
+
+
+def spans(pages):
+    return {Role.TARGET: [Span([3, 1, 2], pages, 0, 46)]}
+
+
+@pytest.mark.parametrize("can_pin", [True, False])
+def test_restored_kv_gives_the_same_tokens_whether_or_not_graphs_and_pinning_work(
+    start, can_pin, monkeypatch, caplog
+):
+    if can_pin:
+        monkeypatch.setattr(model, "pin", lambda memory: True)
+        monkeypatch.setattr(model, "chunks_of", lambda setup, direct: Chunks.of(32, direct=direct))
+    else:
+        options = {True: {"xla_unheard_of": 1}, False: {}}
+        monkeypatch.setattr(
+            compiling, "compiler_options", lambda _, whole_graphs=True: options[whole_graphs]
+        )
+    worker = start()
+    assert worker.models[Role.TARGET].is_pinned == can_pin
+    assert (
+        ("could not be pinned" in caplog.text) == ("graphs failed" in caplog.text) == (not can_pin)
+    )
+
+    resident = decode(worker, [1, 2, 3], Sampling(), [tasks.Chunk(0, 0, 46)])
+    worker(tasks.Gather(spans([1, 2, 3])))
+    worker(tasks.WriteBack(1, []))
+    assert decode(worker, [4, 5, 6], Sampling()) != resident
+    worker(tasks.CopyIn(spans([9, 7, 8]), {}))
+    coldest = Sampling(temperature=1, top_k=1)  # Greedy, through the code for sampling.
+    assert decode(worker, [9, 7, 8], coldest) == resident
