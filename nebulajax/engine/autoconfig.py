@@ -187,7 +187,7 @@ def _mode_for(given: Options, span: int, cards: int, *, has_draft: bool) -> str:
     has_placed_a_draft = "draft_model" in given and "worker_devices" in given
     if "draft_workers" in given or has_placed_a_draft:
         return "pooled"
-    wants_pools = given.get("lookup") or not _POOL_OPTIONS.isdisjoint(given)
+    wants_pools = not _POOL_OPTIONS.isdisjoint(given)
     if not has_draft:
         return "pooled" if wants_pools else "plain"
     return "pooled" if span > 1 or (wants_pools and cards > 1) else "colocated"

@@ -17,10 +17,9 @@ class Tuning:
     smallest_tokens: int
     smallest_mixed_tokens: int  # Up to it, a round's padding costs next to nothing.
     smallest_draft_rows: int
-    # Positions with options are chosen a slice at a time. Each slice costs an accelerator dozens of
-    # launches, so there a round has few.
-    smallest_slice: int
-    most_slices: int | None = None
+    # Positions with options are chosen so many at a time. A slice stays in a CPU's cache, and costs
+    # an accelerator dozens of launches.
+    slice_size: int
     scoring_tokens: int  # Of a prompt, at a time.
     smallest_gather: int  # The tokens of KV that leave the device in one piece.
     chunk_bytes: int  # Of one restore.
@@ -41,8 +40,8 @@ _CPU = Tuning(
     bucket_growth=3,
     smallest_tokens=6,
     smallest_mixed_tokens=54,
-    smallest_draft_rows=1,
-    smallest_slice=1,
+    smallest_draft_rows=4,
+    slice_size=1,
     scoring_tokens=12,
     smallest_gather=4,
     chunk_bytes=4 * MIB,
@@ -56,8 +55,7 @@ _GPU = Tuning(
     smallest_tokens=8,
     smallest_mixed_tokens=128,
     smallest_draft_rows=8,
-    smallest_slice=16,
-    most_slices=4,
+    slice_size=64,
     scoring_tokens=128,
     smallest_gather=16,
     chunk_bytes=32 * MIB,

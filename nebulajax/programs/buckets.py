@@ -31,7 +31,7 @@ class DraftBucket:
 def target_buckets(tuning: Tuning, limits: Limits) -> list[TargetBucket]:
     """Only those whose padding costs next to nothing take no chunks of prefill."""
     width = limits.depth + 1
-    verify_tokens = limits.batch_rows * width
+    verify_tokens = limits.verify_tokens
     smallest = min(max(tuning.smallest_tokens, width), verify_tokens)
     smallest_mixed = tuning.smallest_mixed_tokens
     ladder = _ladder(tuning, tuning.smallest_tokens, verify_tokens)
@@ -57,8 +57,7 @@ def draft_buckets(tuning: Tuning, limits: Limits) -> list[DraftBucket]:
         is_padding_dear = rows * limits.catch_up > tuning.smallest_mixed_tokens
         bucket = DraftBucket(
             rows=rows,
-            # Its passes are short, so a loop of many slices in each would show.
-            slice_size=rows if tuning.most_slices else slice_size(tuning, rows),
+            slice_size=min(rows, tuning.slice_size),
             has_own_first_pass=bool(limits.lag) or is_padding_dear,
         )
         buckets.append(bucket)
@@ -68,12 +67,6 @@ def draft_buckets(tuning: Tuning, limits: Limits) -> list[DraftBucket]:
 def catch_up_sizes(tuning: Tuning, limits: Limits) -> list[int]:
     """The tokens of a draft's prefill."""
     return _ladder(tuning, tuning.smallest_mixed_tokens, limits.prefill_tokens)
-
-
-def slice_size(tuning: Tuning, samples: int) -> int:
-    """How many positions with options are chosen at a time."""
-    share = -(-samples // tuning.most_slices) if tuning.most_slices else 0
-    return min(max(tuning.smallest_slice, share), samples)
 
 
 def _ladder(tuning: Tuning, size: int, largest: int) -> list[int]:

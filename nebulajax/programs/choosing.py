@@ -53,24 +53,24 @@ class Chooser(NamedTuple):
         """A draft runs unmasked, which can only lower its acceptance."""
         rows = self.table.rows(samples.slots)
         plain = Choices(self.kernels.argmax(logits, samples.is_live.sum()), None)
-        is_wanted = samples.is_live & _changes_logits(rows, samples.positions)
+        changes_logits = (rows.floats(Field.TEMPERATURE) > 0) | _has_edits(rows, samples.positions)
+        is_wanted = samples.is_live & changes_logits
         return self._in_slices(logits, samples, None, is_wanted, plain).chosen
 
     def for_target(
-        self, logits: Float[Array, "samples vocab"], samples: Samples, constraints: Constraints
+        self,
+        logits: Float[Array, "samples vocab"],
+        argmax: Argmax,
+        samples: Samples,
+        constraints: Constraints,
     ) -> Choices:
         """A sample that may be a call is chosen twice: with its mask, and then without."""
         size, vocab = logits.shape
-        rows = self.table.rows(samples.slots)
-        has_options = _changes_logits(rows, samples.positions) | constraints.is_masked
-        has_options |= rows.ints(Field.WANTS_LOGPROBS) > 0
+        has_options = self.table.rows(samples.slots).ints(Field.HAS_OPTIONS) > 0
         is_wanted = jnp.concatenate([has_options, constraints.may_call]) & jnp.tile(
             samples.is_live, 2
         )
-
-        plain = Choices(
-            self.kernels.argmax(logits, samples.is_live.sum()), no_logprobs(size, vocab)
-        )
+        plain = Choices(argmax, no_logprobs(size, vocab))
         twice = jax.tree.map(lambda array: jnp.concatenate([array, array]), plain)
         both = self._in_slices(logits, samples, constraints, is_wanted, twice)
 
@@ -148,10 +148,6 @@ def _has_edits(rows: Rows, positions: Int[Array, " rows"]) -> Bool[Array, " rows
     has_biases = rows.ints(Field.BIAS_COUNT) > 0
     has_penalty = rows.ints(Field.HAS_PENALTY) > 0
     return has_biases | has_penalty | (positions < rows.ints(Field.MIN_LENGTH))
-
-
-def _changes_logits(rows: Rows, positions: Int[Array, " rows"]) -> Bool[Array, " rows"]:
-    return (rows.floats(Field.TEMPERATURE) > 0) | _has_edits(rows, positions)
 
 
 def _edit(

@@ -16,6 +16,7 @@ from nebulajax.programs.select import Guess, Proposals
 from nebulajax.programs.slot_table import Field, Rows, SlotTable
 from nebulajax.protocol.messages import NOT_FINITE, Role
 from nebulajax.protocol.steps import LONGEST_MATCH
+from nebulajax.sampling.choice import Argmax
 from nebulajax.sampling.logprobs import Logprobs
 
 UNMASKED = -1
@@ -61,7 +62,8 @@ class Committed(NamedTuple):
 def commit(
     chooser: Chooser,
     proposals: Proposals,
-    logits: Float[Array, "samples vocab"],
+    logits: Float[Array, "verify_tokens vocab"],
+    argmax: Argmax,
     masks: MaskTable,
     masked_rows: MaskedRows,
 ) -> tuple[SlotTable, Committed]:
@@ -69,13 +71,12 @@ def commit(
     rows = table.rows(proposals.slots)
     lengths = proposals.lengths
     width = proposals.draft.token_ids.shape[1] + 1
-    mask_counts = masked_rows.counts[: len(lengths)]
-    chosen, logprobs = _choose(chooser, proposals, logits, masks, masked_rows, width)
+    chosen, logprobs = _choose(chooser, proposals, logits, argmax, masks, masked_rows, width)
 
     # The proposals that the target chose too are accepted, and its next choice follows them.
     places = jnp.arange(width)
     proposed = table.tokens_at(rows.slots, lengths[:, None] + places)
-    judged = jnp.where(mask_counts == UNMASKED, proposals.samples, mask_counts)
+    judged = jnp.where(masked_rows.counts == UNMASKED, proposals.samples, masked_rows.counts)
     is_accepted = (proposed == chosen) & (places < judged[:, None] - 1)
     accepted = _first(~is_accepted)
     first_stop = _first(_is_stop(table, rows, chosen))
@@ -139,7 +140,8 @@ def write_masks(
 def _choose(
     chooser: Chooser,
     proposals: Proposals,
-    logits: Float[Array, "samples vocab"],
+    logits: Float[Array, "verify_tokens vocab"],
+    argmax: Argmax,
     masks: MaskTable,
     masked_rows: MaskedRows,
     width: int,
@@ -156,7 +158,7 @@ def _choose(
         is_masked=is_masked,
         may_call=is_masked & (masked_rows.may_call[sample.row] > 0),
     )
-    choices = chooser.for_target(logits, samples, constraints)
+    choices = chooser.for_target(logits, argmax, samples, constraints)
 
     offsets = jnp.cumsum(proposals.samples) - proposals.samples
     by_row = offsets[:, None] + jnp.arange(width)

@@ -32,7 +32,8 @@ ResultT = TypeVar("ResultT")
 
 _GRAPH_OPTION = "xla_gpu_enable_command_buffer"
 _GRAPH_KINDS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE,COLLECTIVES"
-_MOST_COMPILE_THREADS = 16  # On an accelerator's host.
+_MOST_COMPILE_THREADS = 16
+_MOST_CPU_COMPILE_THREADS = 4  # Each takes hundreds of megabytes, which a CPU's host may lack.
 _MOST_CHUNK_TOKENS = 1024  # Each page of a direct chunk is an argument of its program.
 _LARGEST_GATHER = 256
 
@@ -115,12 +116,12 @@ class Programs:
         options: Mapping[str, Any],
         on_progress: Callable[[float], None],
     ) -> dict[KeyT, jax.stages.Compiled]:
-        """Compiles for this model's devices. For an accelerator, several go at once."""
+        """Compiles for this model's devices, several programs at once."""
         compiled: dict[KeyT, jax.stages.Compiled] = {}
-        thread_count = min(usable_threads(), _MOST_COMPILE_THREADS)
-        with concurrent.futures.ThreadPoolExecutor(thread_count) as threads:
-            apply: Any = map if self.setup.card.platform == "cpu" else threads.map
-            programs = apply(lambda recipe: self._compile(recipe, options), recipes.values())
+        is_cpu = self.setup.card.platform == "cpu"
+        most_threads = _MOST_CPU_COMPILE_THREADS if is_cpu else _MOST_COMPILE_THREADS
+        with concurrent.futures.ThreadPoolExecutor(min(usable_threads(), most_threads)) as threads:
+            programs = threads.map(lambda recipe: self._compile(recipe, options), recipes.values())
             for key in recipes:
                 on_progress(len(compiled) / len(recipes))
                 compiled[key] = next(programs)

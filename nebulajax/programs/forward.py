@@ -12,11 +12,13 @@ from nebulajax.kernels.reference import Kernels
 from nebulajax.kv.device import Layers
 from nebulajax.models.decoder import Decoder
 from nebulajax.programs.buckets import PREFILL_TILE_TOKENS, TargetBucket
+from nebulajax.programs.loops import once_if
 from nebulajax.programs.passes import logits_of
 from nebulajax.programs.round_inputs import Chunks
 from nebulajax.programs.select import Proposals
-from nebulajax.programs.slot_table import SlotTable
+from nebulajax.programs.slot_table import Field, SlotTable
 from nebulajax.protocol.messages import Limits, Role
+from nebulajax.sampling.choice import Argmax
 from nebulajax.sampling.logprobs import Logprobs, logprobs_of
 
 
@@ -28,17 +30,29 @@ class Target(NamedTuple):
 
 
 class Forwarded(NamedTuple):
-    logits: Float[Array, "samples vocab"]  # Each row's in turn, and then padding.
+    """The same for every bucket, so that one program commits. Each row's samples lie in turn."""
+
+    # They are written only if some request has options, and the array is used again and again.
+    logits: Float[Array, "verify_tokens vocab"]
+    argmax: Argmax
     chunk_hidden: Float[Array, "prefill_tokens hidden"] | None  # For `score_prompt`.
 
 
 def forward(
-    target: Target, table: SlotTable, proposals: Proposals, chunks: Chunks, bucket: TargetBucket
+    target: Target,
+    old_logits: Float[Array, "verify_tokens vocab"],
+    table: SlotTable,
+    proposals: Proposals,
+    chunks: Chunks,
+    bucket: TargetBucket,
 ) -> tuple[Layers, Forwarded]:
     model, layers, kernels, limits = target
-    slots = proposals.slots
-    starts = jnp.where(proposals.is_live, proposals.lengths - 1, 0)
-    batch = Ragged(starts, proposals.samples, table.pages[Role.TARGET][slots])
+    rows = table.rows(proposals.slots[: bucket.rows])
+    slots = rows.slots
+    counts = proposals.samples[: bucket.rows]
+    batch = Ragged(
+        jnp.where(counts > 0, rows.lengths - 1, 0), counts, table.pages[Role.TARGET][slots]
+    )
     positions, ops = ops_for(model.spec, layers, bucket.samples, batch, kernels, limits.depth + 1)
 
     chunk_hidden = None
@@ -50,7 +64,17 @@ def forward(
         hidden, layers = model(
             table.tokens_of(slots, batch, bucket.samples), positions, layers, ops
         )
-    return layers, Forwarded(logits_of(model, hidden, kernels, ops.live_tokens), chunk_hidden)
+    logits = logits_of(model, hidden, kernels, ops.live_tokens)
+
+    padding = (0, len(old_logits) - bucket.samples)
+    argmax = kernels.argmax(logits, ops.live_tokens)
+    argmax = jax.tree.map(lambda column: jnp.pad(column, padding), argmax)
+    kept_logits = once_if(
+        rows.ints(Field.HAS_OPTIONS).any(),
+        lambda old: jax.lax.dynamic_update_slice(old, logits, (0, 0)),
+        old_logits,
+    )
+    return layers, Forwarded(kept_logits, argmax, chunk_hidden)
 
 
 def _with_chunks(

@@ -30,6 +30,7 @@ from nebulajax.programs.slot_table import SlotTable, edit_table, table_shapes
 from nebulajax.programs.table_edits import EDIT_SIZES, no_cells
 from nebulajax.protocol.messages import Role
 from nebulajax.protocol.steps import Guidance
+from nebulajax.sampling import choice
 from nebulajax.sampling.masks import words_for
 
 MASKS_A_WRITE = 8
@@ -39,7 +40,7 @@ class Key(NamedTuple):
     """Names one program."""
 
     kind: str
-    size: int
+    size: int = 0  # If the kind has several.
 
 
 class RoundPrograms:
@@ -61,9 +62,14 @@ class RoundPrograms:
             self.catch_up_sizes = buckets.catch_up_sizes(self.tuning, limits)
 
     @property
+    def logits(self) -> jax.ShapeDtypeStruct:
+        """As in `Forwarded`."""
+        shape = (self.limits[Role.TARGET].verify_tokens, self._vocab)
+        return self._outline(jax.ShapeDtypeStruct(shape, np.float32))
+
+    @property
     def mask_table(self) -> commit.MaskTable:
-        limits = self.limits[Role.TARGET]
-        shape = (limits.batch_rows * (limits.depth + 1), words_for(self._vocab))
+        shape = (self.limits[Role.TARGET].verify_tokens, words_for(self._vocab))
         array = self._outline(jax.ShapeDtypeStruct(shape, np.uint32))
         return commit.MaskTable(array, array)
 
@@ -83,15 +89,14 @@ class RoundPrograms:
             add("propose", drafting.rows, trace, self._draft_facts)
         main = self.main
         for bucket in self.target_buckets:
-            trace = functools.partial(self._trace_select, bucket)
-            add("select", bucket.rows, trace, main.setup.limits.has_lookup)
             add(
                 "forward", bucket.tokens, functools.partial(self._trace_forward, bucket), main.facts
             )
-            add("commit", bucket.samples, functools.partial(self._trace_commit, bucket))
         if self.target_buckets:
-            add("write masks", MASKS_A_WRITE, self._trace_write_masks)
-            add("score prompt", self.tuning.scoring_tokens, self._trace_score_prompt, main.facts)
+            add("select", 0, self._trace_select, main.setup.limits.has_lookup)
+            add("commit", 0, self._trace_commit)
+            add("write masks", 0, self._trace_write_masks)
+            add("score prompt", 0, self._trace_score_prompt, main.facts)
         return recipes
 
     def features(self, tokens: int, target_layers: Layers | None) -> propose.Features:
@@ -166,54 +171,48 @@ class RoundPrograms:
 
     # A target's.
 
-    def _selecting(self, bucket: TargetBucket) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        """The program, and its inputs."""
+    def _trace_select(self) -> jax.stages.Traced:
         limits = self.limits[Role.TARGET]
-
-        def program(table: SlotTable, slots: Array, drafts: Any, guidance: Any, room: Any) -> Any:
-            return select.select(table, slots[: bucket.rows], drafts, guidance, room, limits)
-
         zero: Any = np.int32(0)
-        drafts = pack_drafts([], [], limits)
-        guidance = pack_guidance(Guidance(), limits)
-        inputs = (self.table, pack_slots([], limits), drafts, guidance, select.Room(zero, zero))
-        return program, inputs
+        return self._trace_whole(
+            functools.partial(select.select, limits=limits),
+            self.table,
+            pack_slots([], limits),
+            pack_drafts([], [], limits),
+            pack_guidance(Guidance(), limits),
+            select.Room(zero, zero),
+        )
 
-    def _proposals(self, bucket: TargetBucket) -> select.Proposals:
-        program, inputs = self._selecting(bucket)
-        return self._outline(jax.eval_shape(program, *inputs)[1])
-
-    def _trace_select(self, bucket: TargetBucket) -> jax.stages.Traced:
-        program, inputs = self._selecting(bucket)
-        return self._trace_whole(program, *inputs)
+    @functools.cached_property
+    def _proposals(self) -> select.Proposals:
+        _, proposals = self._trace_select().out_info
+        return self._outline(proposals)
 
     def _trace_forward(self, bucket: TargetBucket) -> jax.stages.Traced:
         model = self.main
         limits = model.setup.limits
 
-        def program(
-            weights: list[Array], layers: Layers, table: SlotTable, proposals: Any, chunks: Any
-        ) -> Any:
+        def program(weights: list[Array], layers: Layers, *inputs: Any) -> Any:
             target = forward.Target(model.model(weights), layers, model.kernels, limits)
-            return forward.forward(target, table, proposals, chunks, bucket)
+            logits, table, proposals, chunks = inputs
+            return forward.forward(target, logits, table, proposals, chunks, bucket)
 
-        inputs = (STACKED, STACKED, WHOLE, WHOLE, WHOLE)
-        spread = model.shards.spread(program, inputs, (STACKED, WHOLE))
-        chunks = self._outline(pack_chunks([], limits))
-        arguments = (model.weights, model.cache, self.table, self._proposals(bucket), chunks)
-        return jax.jit(spread, donate_argnums=1).trace(*arguments)
+        inputs = (self.logits, self.table, self._proposals, self._outline(pack_chunks([], limits)))
+        layouts = (STACKED, STACKED, *[WHOLE] * len(inputs))
+        spread = model.shards.spread(program, layouts, (STACKED, WHOLE))
+        return jax.jit(spread, donate_argnums=(1, 2)).trace(model.weights, model.cache, *inputs)
 
-    def _trace_commit(self, bucket: TargetBucket) -> jax.stages.Traced:
-        slice_size = buckets.slice_size(self.tuning, bucket.samples)
+    def _trace_commit(self) -> jax.stages.Traced:
+        limits = self.limits[Role.TARGET]
+        slice_size = min(self.tuning.slice_size, limits.verify_tokens)
 
-        def program(table: SlotTable, *rest: Any) -> Any:
-            return commit.commit(Chooser(table, self.main.kernels, slice_size), *rest)
+        def program(table: SlotTable, *inputs: Any) -> Any:
+            return commit.commit(Chooser(table, self.main.kernels, slice_size), *inputs)
 
-        logits = jax.ShapeDtypeStruct((bucket.samples, self._vocab), np.float32)
-        column = padded([], self.limits[Role.TARGET].batch_rows)
-        masked_rows = commit.MaskedRows(column, column)
-        inputs = (self.table, self._proposals(bucket), logits, self.mask_table, masked_rows)
-        return self._trace_whole(program, *inputs)
+        argmax = jax.eval_shape(choice.argmax, self.logits)
+        masked_rows = commit.MaskedRows(*[padded([], limits.batch_rows)] * 2)
+        inputs = (self._proposals, self.logits, argmax, self.mask_table, masked_rows)
+        return self._trace_whole(program, self.table, *inputs)
 
     def _trace_write_masks(self) -> jax.stages.Traced:
         bits = jax.ShapeDtypeStruct((MASKS_A_WRITE, words_for(self._vocab)), np.uint32)

@@ -96,10 +96,9 @@ def _draft_guess(
     rows: Rows, drafts: Drafts, guidance: GuidanceArrays, most: Int[Array, " rows"]
 ) -> Guess:
     """A chance is a confidence to a fitted power, as `sched/speculation/acceptance.py` explains."""
-    size = len(most)
     exponents = jnp.exp(guidance.calibration + rows.floats(Field.CALIBRATION))
-    chances = jnp.minimum(drafts.confidences[:size], HIGHEST_CHANCE) ** exponents[:, None]
-    return Guess(drafts.token_ids[:size], chances, jnp.minimum(drafts.counts[:size], most))
+    chances = jnp.minimum(drafts.confidences, HIGHEST_CHANCE) ** exponents[:, None]
+    return Guess(drafts.token_ids, chances, jnp.minimum(drafts.counts, most))
 
 
 def _with_lookup(

@@ -40,6 +40,7 @@ class Field(enum.IntEnum):
     MIN_P = enum.auto()
     KEY_LOW = enum.auto()
     KEY_HIGH = enum.auto()
+    HAS_OPTIONS = enum.auto()  # Whether it needs more than the argmax of its logits.
     HAS_PENALTY = enum.auto()
     PRESENCE_PENALTY = enum.auto()
     FREQUENCY_PENALTY = enum.auto()

@@ -136,6 +136,7 @@ def _fields_of(join: Join) -> list[int]:
         Field.TOP_K: sampling.top_k,
         Field.KEY_LOW: key_low,
         Field.KEY_HIGH: key_high,
+        Field.HAS_OPTIONS: int(sampling.temperature > 0 or sampling.logit_options is not None),
         Field.HAS_PENALTY: int(options.has_penalty),
         Field.MIN_LENGTH: options.prompt_length + options.min_tokens,
         Field.STOP_COUNT: len(join.stop_token_ids),

@@ -143,9 +143,14 @@ class Limits(Record, frozen=True, kw_only=True):
         return self.depth if self.has_lookup else 0
 
     @property
+    def verify_tokens(self) -> int:
+        """The most tokens that a round's rows can have in the target's pass."""
+        return self.batch_rows * (self.depth + 1)
+
+    @property
     def round_tokens(self) -> int:
         """The most tokens that one pass of a round can have: full rows, and chunks of prefill."""
-        return self.batch_rows * (self.depth + 1) + self.prefill_tokens
+        return self.verify_tokens + self.prefill_tokens
 
 
 class Progress(Message, frozen=True):

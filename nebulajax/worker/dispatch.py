@@ -61,6 +61,7 @@ class Dispatcher:
         self._table = zeros_like(programs.table)
         self._guidance = self._on_device(pack_guidance(Guidance(), self._limits))
         if Role.TARGET in models:
+            self._logits = zeros_like(programs.logits)
             self._mask_table = zeros_like(programs.mask_table)
             self._masks = Masks(
                 programs.main.setup.vocabulary,
@@ -194,7 +195,7 @@ class Dispatcher:
         spare_tokens = min(bucket.samples, bucket.tokens - chunk_tokens) - len(pending.slots)
         room: Any = np.int32(spare_tokens), np.int32(chunk_tokens)
         inputs = slots, drafts or self._no_drafts, self._guidance, Room(*room)
-        self._table, proposals = self._run(Key("select", bucket.rows), self._table, *inputs)
+        self._table, proposals = self._run(Key("select"), self._table, *inputs)
         masked_rows = self._masks.masked_rows(pending.slots)
         if masked_rows:
             for array in _needed_for_masks(proposals):
@@ -203,16 +204,15 @@ class Dispatcher:
         packed = pack_chunks(chunks, self._limits) if chunks else self._no_chunks
         with target.cache.lent() as layers:
             layers[:], forwarded = self._compiled[Key("forward", bucket.tokens)](
-                target.weights, layers, self._table, proposals, packed
+                target.weights, layers, self._logits, self._table, proposals, packed
             )
+        self._logits = forwarded.logits
         if self._wants_scores:
             self._ask_for_scores(chunks, forwarded.chunk_hidden, pending)
 
         masks = self._make_masks(masked_rows, proposals, pending) if masked_rows else self._no_masks
-        judged = proposals, forwarded.logits, self._mask_table, masks
-        self._table, pending.committed = self._run(
-            Key("commit", bucket.samples), self._table, *judged
-        )
+        judged = proposals, forwarded.logits, forwarded.argmax, self._mask_table, masks
+        self._table, pending.committed = self._run(Key("commit"), self._table, *judged)
         return forwarded.chunk_hidden
 
     def _ask_for_scores(
@@ -243,7 +243,7 @@ class Dispatcher:
                 positions=padded([chunk.start + place + 1 for place in places], size),
             )
             inputs = self._main.weights, self._table, chunk_hidden, part
-            slices.append(self._run(Key("score prompt", size), *inputs))
+            slices.append(self._run(Key("score prompt"), *inputs))
         return slices
 
     def _unmasked_rows(self) -> Any:
@@ -286,9 +286,7 @@ class Dispatcher:
             joined = b"".join([by_index[index][: 4 * words] for index in part])
             bits = np.frombuffer(joined.ljust(MASKS_A_WRITE * 4 * words, b"\0"), np.uint32)
             inputs = padded(part, MASKS_A_WRITE, fill=2 * size), bits.reshape(-1, words)
-            self._mask_table = self._run(
-                Key("write masks", MASKS_A_WRITE), self._mask_table, *inputs
-            )
+            self._mask_table = self._run(Key("write masks"), self._mask_table, *inputs)
 
 
 def _needed_for_masks(proposals: Proposals) -> tuple[jax.Array, ...]:

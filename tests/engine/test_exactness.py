@@ -170,7 +170,7 @@ def test_lookup_with_no_draft_model(qwen, assert_exact):
         assert seen["proposed_tokens"] > seen["accepted_tokens"] > 0
         before = llm.stats()
         assert token_ids(llm, [[5, 5, 5]], greedy(61, logit_bias={5: 100})) == [[5] * 61]
-        assert (changes(llm, before)["accepted_tokens"], changes(llm, before)["rounds"]) == (50, 10)
+        assert (changes(llm, before)["accepted_tokens"], changes(llm, before)["rounds"]) == (50, 11)
         assert [worker["role"] for worker in llm.stats()["workers"]] == ["target"]
 
 

@@ -3,6 +3,8 @@
 import pytest
 
 from nebulajax.protocol.messages import Job, Role
+from nebulajax.sched.fleet import Fleet
+from nebulajax.sched.mixing import chunk_tokens_beside
 from nebulajax.sim.faults.cluster import Cluster
 from nebulajax.sim.faults.models import plain_decoding
 from nebulajax.sim.faults.schedules import PROFILE, settings, submit
@@ -49,9 +51,10 @@ def test_the_papers_policy_mixes_nothing():
     assert all(bool(chunk) == (job is Job.PREFILL) for job, _, chunk in jobs)
 
 
-def test_a_chunk_is_cut_so_that_the_stream_waits_under_three_rounds():
+@pytest.mark.parametrize(("round_ms", "counted_ms"), [(20, 20), (1, 5)])
+def test_a_chunk_is_cut_so_that_the_stream_waits_under_three_rounds(round_ms, counted_ms):
     one, many = PROFILE.decode
     token_ms = (many.ms - one.ms) / (many.tokens - one.tokens)
-    options = {"drafts": 0, "prefill_tokens": 100, "features": {"shared_cores": True}}
-    chunks = [chunk for _, _, chunk in target_jobs("pooled:resident", **options)]
-    assert 2.5 < chunks[0] * token_ms < 10 and len(chunks) > 1  # A round counts as 5 ms at least.
+    (lane,) = Fleet(settings(prefill_tokens=1000)).lanes[Role.TARGET]
+    added_ms = token_ms * chunk_tokens_beside(lane, round_ms * MS, verify_tokens=5)
+    assert 0.9 * counted_ms < added_ms <= 1.2 * counted_ms

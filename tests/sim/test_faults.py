@@ -5,6 +5,7 @@ import collections
 import pytest
 
 from nebulajax.kv.banks import BankState
+from nebulajax.planning.profiles import read_profile
 from nebulajax.protocol.messages import Job
 from nebulajax.sched import batches, state
 from nebulajax.sched.requests import admission, recovery
@@ -12,6 +13,8 @@ from nebulajax.sim.faults.cluster import Cluster
 from nebulajax.sim.faults.fake import FakeWorker
 from nebulajax.sim.faults.schedules import VARIANTS, run_schedule, settings, submit
 from nebulajax.sim.faults.world import MS
+from nebulajax.sim.run import simulate
+from nebulajax.sim.scenario import Scenario
 
 
 def test_random_faults_break_no_invariant():
@@ -70,7 +73,8 @@ def free_pages_before_their_copy_ends(monkeypatch):
         for kv in request.kv.values():
             if kv.store:
                 kv.store.pages.release(kv.pages)
-                kv.pages, kv.valid, kv.store, kv.copies = [], 0, None, {}
+                kv.pages = []
+                kv.roll_back(0)
 
     monkeypatch.setattr(admission.Admission, "close", faulty)
 
@@ -164,6 +168,6 @@ def test_requests_move_to_an_idle_host_by_the_cheaper_way(bytes_per_ns, way):
 
 
 def test_requests_stay_on_hosts_that_are_equally_busy():
-    cluster = busy(drafts=0, targets=2, hosts=2)
-    counters = cluster.run().scheduler.counters
-    assert counters.moves_copied + counters.moves_recomputed <= 1
+    sizes = {"draft_workers": 0, "hosts": 2, "requests": 128, "window": "whole"}
+    figures = simulate(Scenario(profile=read_profile("paper"), **sizes)).figures
+    assert figures["moves_copied"] + figures["moves_recomputed"] == 0

@@ -13,7 +13,6 @@ import numpy as np
 
 from nebulajax.hardware.cards import Card
 from nebulajax.hardware.tuning import tuning_for
-from nebulajax.programs.buckets import slice_size
 from nebulajax.programs.round_inputs import pack_drafts
 from nebulajax.programs.table_edits import TableEdits
 from nebulajax.protocol.messages import Job, Limits, Role, Workload
@@ -120,27 +119,34 @@ class EmulatedRunner:
         options = [sampling.logit_options for sampling in samplings if sampling.logit_options]
         if not options:
             return 0
-        has_penalty = any(each.has_penalty for each in options)
+        card = self._start.card
+        size = tuning_for(card.platform).slice_size
         total_ns = 0.0
-        if launch.depths and has_penalty:  # A draft takes all its rows in one slice, in each pass.
-            total_ns += max(launch.depths) * self._slice_ns(len(launch.depths), ["any", "penalty"])
+        penalized = [each for each in options if each.has_penalty]
+        if launch.depths and penalized:  # In each of the draft's passes.
+            slices = max(launch.depths) * math.ceil(len(penalized) / size)
+            total_ns += slices * self._slice_ns(min(size, len(launch.depths)), ["any", "penalty"])
         if is_target:
             kinds = {
                 "any": True,
-                "penalty": has_penalty,
+                "penalty": bool(penalized),
                 "logprobs": any(each.logprobs is not None for each in options),
                 "masks": any(each.has_masks for each in options),
             }
             samples = len(launch.rows) + launch.proposals
-            size = slice_size(tuning_for(self._start.card.platform), samples)
             slices = math.ceil(samples * len(options) / len(launch.rows) / size)
             total_ns += slices * self._slice_ns(size, [kind for kind in kinds if kinds[kind]])
+            total_ns += 2 * self._pass_ns(samples)  # The round's logits are kept.
         return round(total_ns)
 
     def _slice_ns(self, size: int, kinds: list[str]) -> float:
         passes, launches = np.sum([_SLICE_COSTS[kind] for kind in kinds], axis=0).tolist()
-        pass_bytes = size * self._start.vocab_size * _LOGIT_BYTES
-        return passes * pass_bytes / self._start.card.memory_bytes_per_ns + launches * _LAUNCH_NS
+        return passes * self._pass_ns(size) + launches * _LAUNCH_NS
+
+    def _pass_ns(self, positions: int) -> float:
+        """To read or write so many positions' logits."""
+        nbytes = positions * self._start.vocab_size * _LOGIT_BYTES
+        return nbytes / self._start.card.memory_bytes_per_ns
 
 
 def _first_allowed(mask: bytes) -> int:

@@ -132,10 +132,14 @@ def examine(traced: jax.stages.Traced, platform: str, updated: Any = ()) -> dict
         "temp_bytes": memory.temp_size_in_bytes,
         "result_bytes": memory.output_size_in_bytes - memory.alias_size_in_bytes,
         "aliased_bytes": memory.alias_size_in_bytes,
-        "pool_bytes": sum(each.size * each.dtype.itemsize for each in arrays),
+        "pool_bytes": _nbytes(arrays),
         "pool_copies": sum(pool_copies(hlo, each) for each in set(arrays) if each.ndim > 1),
         "recomputes": bool(re.search(r"\.remat\d* = ", hlo)),
     }
+
+
+def _nbytes(arrays: Any) -> int:
+    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(arrays))
 
 
 def _has_attention_kernel(programs: Programs) -> bool:
@@ -150,13 +154,14 @@ def _examine_round(programs: RoundPrograms, role: Role, which: str) -> Iterator[
         key: recipe for key, recipe in programs.recipes().items() if key.kind in _KINDS[role]
     }
     largest = {key.kind: key for key in recipes}
+    lasting = [programs.table, programs.logits, programs.mask_table] if role is Role.TARGET else []
     for key in recipes if which == "all" else largest.values():
-        facts: dict[str, Any] = {"name": f"{key.kind} {key.size}"}
+        facts: dict[str, Any] = {"name": f"{key.kind} {key.size}" if key.size else key.kind}
+        facts["lasting_bytes"] = _nbytes(lasting)  # They stay on the device beside the cache.
         updated = [] if key.kind == "score prompt" else [programs.table.tokens]
         if key.kind in _WITH_WEIGHTS:
             updated = model.layers
-            weight_bytes = sum(array.size * array.dtype.itemsize for array in model.weights)
-            facts["weight_bytes"] = weight_bytes // model.shards.count
+            facts["weight_bytes"] = _nbytes(model.weights) // model.shards.count
             # A head's KV needs no attention.
             attends = key.kind != "catch up" or not model.setup.limits.lag
             facts["needs_attention_kernel"] = attends and _has_attention_kernel(model)

@@ -152,7 +152,7 @@ def faults_of(facts: Facts, setup: Setup, allowed_bytes: int) -> list[str]:
         "has launches outside CUDA graphs": facts.get("outside_graphs"),
     }
     if allowed_bytes:
-        needed = facts["temp_bytes"] + BANKS * facts["result_bytes"]
+        needed = facts["temp_bytes"] + BANKS * facts["result_bytes"] + facts.get("lasting_bytes", 0)
         faults[f"needs {needed:,} bytes, and {allowed_bytes:,} were planned"] = (
             needed > allowed_bytes
         )
