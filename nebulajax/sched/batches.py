@@ -51,8 +51,6 @@ class Batches:
         self._live[batch.id] = batch
         self._may_progress[batch] = None
         self._residency.reserve(batch)
-        for row in batch.rows:
-            row.request.batches += 1
         return batch
 
     def reconsider_all(self) -> None:
@@ -98,7 +96,7 @@ class Batches:
         lane.worker.busy_ns += report.finished_ns - report.started_ns
         if self._speculation.fleet.lag:
             for row in batch.rows:
-                row.request.kv[lane.role].unsaved = batch
+                row.kv.unsaved = batch
         for waitlist in batch.awaited_in:
             waitlist.predecessor_finished(batch)
         self._may_progress |= batch.awaited_by
@@ -112,28 +110,21 @@ class Batches:
     def release(self, now: int, batch: Batch, *, is_saved: bool) -> None:
         """Frees a batch's bank, once its KV has been saved or its worker lost."""
         lane = batch.lane
-        role = lane.role
-        recurrent.release_for_batch(batch, is_saved=is_saved)
+        if lane.store.is_recurrent:
+            recurrent.release_for_batch(batch, is_saved=is_saved)
         lane.worker.banks[batch.bank] = None
         del self._live[batch.id]
         self._may_progress |= batch.awaited_by
         batch.awaited_by.clear()
         self._residency.release(batch)
-        for row in batch.rows:
-            kv = row.request.kv[role]
-            if kv.writer is batch:
-                kv.writer = None
-            if kv.unsaved is batch:
-                kv.unsaved = None
         self._requests.job_retired(batch)
 
     def _is_kv_ready(self, batch: Batch) -> bool:
         """Whether every row's KV is in the host store, or else already on this device."""
         lane = batch.lane
-        role = lane.role
         keeps_kv = self._residency.keeps_kv
         for row in batch.rows:
-            writer = row.request.kv[role].writer
+            writer = row.kv.writer
             if writer and not (row.request.is_masked or (keeps_kv and writer.lane is lane)):
                 writer.awaited_by[batch] = None
                 return False
@@ -142,10 +133,10 @@ class Batches:
     def _prepare(self, now: int, batch: Batch) -> Send:
         """Gives every row a slot, its new pages and its KV."""
         lane = batch.lane
-        role = lane.role
         worker = lane.worker
         slots = worker.slots.taken
         keeps_kv = self._residency.keeps_kv
+        is_head = lane.limits.lag > 0
         for row in batch.rows:
             request = row.request
             if request.is_masked:
@@ -158,11 +149,11 @@ class Batches:
             row.slot = slot
             if row.reach > slot.capacity:
                 joining.grant(lane, slot)
-            if is_new or not keeps_kv or row.copy.valid < request.kv[role].valid:
+            if is_new or not keeps_kv or row.copy.valid < row.kv.valid:
                 snapshot = joining.restore(lane, slot, keeps_kv=keeps_kv)
                 if snapshot:
                     batch.loads.append(snapshot)
-            if lane.limits.lag:
+            if is_head:
                 joining.grant_features(worker, slot)
         self._speculation.guide(worker, now, len(batch.decoding))
         batch.state = BatchState.PREPARED
@@ -186,15 +177,12 @@ class Batches:
 
     def _feed(self, batch: Batch) -> Send:
         lane = batch.lane
-        role = lane.role
         feed = feed_for(batch, self._requests.draft_context)
         batch.state = BatchState.FED
         batch.starts = feed.valid
         batch.workload = workload_of(batch.job, feed)
-        for row in batch.rows:
-            row.predecessor = None  # Or every batch would keep all earlier ones alive.
         for row in batch.fed:
-            kv = row.request.kv[role]
+            kv = row.kv
             kv.writer = batch
             if kv.last_run is not lane:
                 if kv.last_run:

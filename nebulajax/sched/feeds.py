@@ -1,6 +1,6 @@
 """What a batch's rows are given, once their predecessors have finished."""
 
-from nebulajax.protocol.messages import Job, Role, Workload
+from nebulajax.protocol.messages import Job, Workload
 from nebulajax.protocol.steps import Feed
 from nebulajax.sched.requests import recurrent
 from nebulajax.sched.state import Batch, Row
@@ -8,12 +8,12 @@ from nebulajax.sched.state import Batch, Row
 
 def feed_for(batch: Batch, draft_context: int) -> Feed:
     """Also sets `batch.fed`, the rows that are in it."""
-    role = batch.lane.role
-    decoding = [row for row in batch.decoding if not row.request.is_masked]
-    prefilling = [row for row in batch.prefilling if not row.request.is_masked]
     depths: list[int] = []
     if batch.job is Job.DRAFT:
-        decoding, depths = _rows_to_draft(decoding, draft_context)
+        decoding, depths = _rows_to_draft(batch.decoding, draft_context)
+    else:
+        decoding = [row for row in batch.decoding if not row.request.is_masked]
+    prefilling = [row for row in batch.prefilling if not row.request.is_masked]
     batch.fed = decoding + prefilling
 
     slots = []
@@ -27,11 +27,11 @@ def feed_for(batch: Batch, draft_context: int) -> Feed:
         new_tokens.append(tokens[slot.length :])
         slot.length = len(tokens)
         lengths.append(slot.length)
-        valid.append(row.request.kv[role].valid)
+        valid.append(row.kv.valid)
     ends = lengths[: len(decoding)] + [row.reach for row in prefilling]
 
     states = [row.request.draft_state for row in decoding]
-    drafted = states if role is Role.TARGET else []
+    drafted = states if batch.job is Job.VERIFY else []
     feed = Feed(
         step=batch.id,
         slots=slots,
@@ -65,9 +65,11 @@ def _rows_to_draft(rows: list[Row], draft_context: int) -> tuple[list[Row], list
     depths = []
     for row in rows:
         request = row.request
-        longest = min(request.max_length - 1, draft_context + 1)
-        depth = min(request.depth, longest - len(request.tokens))
-        if depth > 0:
+        depth = request.depth
+        if request.reach >= request.max_length or request.reach > draft_context:
+            longest = min(request.max_length - 1, draft_context + 1)
+            depth = min(depth, longest - len(request.tokens))
+        if depth > 0 and not request.is_masked:
             kept.append(row)
             depths.append(depth)
     return kept, depths

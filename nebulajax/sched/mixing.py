@@ -77,8 +77,8 @@ class Mixing:
             return False
         if self._settings.shared_cores:
             return any(stream.phase in (Phase.ROUND_OPEN, Phase.DRAFTED) for stream in streams)
-        first = next(iter(lane.waitlists[Job.VERIFY]), None)
-        return first is not None and first.ready_ns <= max(now, lane.worker.available_ns)
+        ready_ns = lane.waitlists[Job.VERIFY].first_ready_ns
+        return ready_ns is not None and ready_ns <= max(now, lane.worker.available_ns)
 
     def _size_chunks(self, lane: Lane, streams: int, verify_tokens: int) -> None:
         """Sets `lane.chunk_tokens`, for a job that also verifies `verify_tokens`."""
@@ -100,7 +100,7 @@ def _prefills_that_fit(lane: Lane, decoding: list[Row]) -> list[Row]:
     spare_tokens = largest_job_tokens - len(decoding) * row_tokens
     fit = Fit(lane)
     for row in decoding:
-        fit.add(row, need_of(row.request, lane, Job.VERIFY))
+        fit.add(row.request, row.predecessor, need_of(row.request, lane, Job.VERIFY))
 
     waitlists = (lane.waitlists[Job.PREFILL], lane.store.waitlists[Job.PREFILL])
     for waiting in heapq.merge(*waitlists, key=lambda waiting: waiting.ready_ns):
@@ -112,7 +112,7 @@ def _prefills_that_fit(lane: Lane, decoding: list[Row]) -> list[Row]:
             return []
         if need.restore_tokens:
             break
-        fit.add(Row(waiting.request, None, need.reach), need)
+        fit.add(waiting.request, None, need)
     return fit.rows[len(decoding) :]
 
 

@@ -70,18 +70,20 @@ class DevicePagePool(Generic[RequestT]):
         return self.split(max(pages, len(copy.pages)))
 
     def pin(self, copies: list[Copy[RequestT]]) -> None:
-        """Protects the copies from eviction, and makes each its request's current one."""
+        """Protects current copies from eviction."""
         self._count_evictable(copies, -1)
         for copy in copies:
             copy.pins += 1
-            if copy not in self._current:
-                self._outdated.pop(copy, None)
-                self._current[copy] = None
 
     def unpin(self, copies: list[Copy[RequestT]]) -> None:
         for copy in copies:
             copy.pins -= 1
         self._count_evictable(copies, 1)
+
+    def mark_current(self, copy: Copy[RequestT]) -> None:
+        """Notes that its request now runs here."""
+        self._outdated.pop(copy, None)
+        self._current[copy] = None
 
     def mark_outdated(self, copy: Copy[RequestT]) -> None:
         """Notes that its request now runs elsewhere. Its pages stay, in case it comes back."""

@@ -3,7 +3,8 @@
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
 from nebulajax.protocol.messages import Job, Role
 from nebulajax.sched.page_pool import Copy
-from nebulajax.sched.state import KV, Batch, Lane, Request, Row
+from nebulajax.sched.state import KV, Batch, Lane, Request, Row, Store
+from nebulajax.sched.waitlist import Waiting
 
 _AHEAD_PAGES = 4
 
@@ -22,31 +23,40 @@ class Residency:
         self, requests: list[Request], role: Role, job: Job, now: int, after: Batch | None = None
     ) -> None:
         """Makes the requests wait for `job`. They are ready now, or once `after` finishes."""
+        by_home: dict[Lane | Store, list[Request]] = {}
+        keeps_kv = self.keeps_kv
         for request in requests:
             kv = request.kv[role]
-            store = kv.store
-            assert store is not None
-            home = kv.assigned or (kv.current if self.keeps_kv else None)
-            waitlists = home.waitlists if home and home.worker.is_open else store.waitlists
-            kv.waitlist = waitlists[job]
-            kv.waitlist.add(request, now, after)
-            store.waiting[job] += 1
+            lane = kv.assigned or (kv.current if keeps_kv else None)
+            home = lane if lane and lane.worker.is_open else kv.store
+            assert home is not None
+            kv.waitlist = home.waitlists[job]
+            if home in by_home:
+                by_home[home].append(request)
+            else:
+                by_home[home] = [request]
+        for home, newcomers in by_home.items():
+            home.waitlists[job].add(newcomers, now, after)
+            store = home.store if isinstance(home, Lane) else home
+            store.waiting[job] += len(newcomers)
 
-    def leave(self, request: Request, role: Role) -> tuple[int, Batch | None]:
-        """Takes a request off its waitlist. Returns when it is ready, and after which batch."""
+    def leave(self, request: Request, role: Role) -> Waiting[Request, Batch]:
+        """Takes a request off its waitlist, and returns what it was waiting for."""
         kv = request.kv[role]
         waitlist = kv.waitlist
         assert waitlist is not None and kv.store is not None
+        waiting = waitlist.find(request)
+        waitlist.remove(request, waiting.predecessor)
         kv.waitlist = None
         kv.store.waiting[waitlist.job] -= 1
-        return waitlist.remove(request)
+        return waiting
 
     def rehome(self, request: Request, role: Role) -> None:
         """Moves a waiting request to the waitlist that it would enter now."""
         waitlist = request.kv[role].waitlist
         if waitlist is not None:
-            ready_ns, predecessor = self.leave(request, role)
-            self.enter([request], role, waitlist.job, ready_ns, predecessor)
+            waiting = self.leave(request, role)
+            self.enter([request], role, waitlist.job, waiting.ready_ns, waiting.predecessor)
 
     def vacate(self, lane: Lane) -> None:
         """Empties a lane that takes no more batches, but for the copies that its last ones use."""
@@ -60,17 +70,24 @@ class Residency:
     def reserve(self, batch: Batch) -> None:
         """Takes a batch's rows off their waitlists, and gives each its device pages."""
         lane = batch.lane
+        growing = []
         for row in batch.rows:
-            self.leave(row.request, lane.role)
-            kv = row.request.kv[lane.role]
-            if kv.current is lane:
-                row.copy = kv.copies[lane]
-            else:
-                row.copy = self._make_current(row.request, lane)
+            kv = row.kv
+            assert kv.waitlist is not None
+            kv.waitlist.remove(row.request, row.predecessor)
+            kv.waitlist = None
+            row.request.batches += 1
+            copy = kv.copies[lane] if kv.current is lane else self._make_current(row.request, lane)
+            row.copy = copy
+            if row.reach > len(copy.pages) * PAGE_TOKENS:
+                growing.append(row)
+        lane.store.waiting[Job.PREFILL] -= len(batch.prefilling)
+        lane.store.waiting[batch.job] -= len(batch.decoding)
         lane.page_pool.pin([row.copy for row in batch.rows])
+        if not growing:
+            return
 
         # They grow only once all are pinned, so that no row evicts another of its batch.
-        growing = [row for row in batch.rows if row.reach > len(row.copy.pages) * PAGE_TOKENS]
         tokens_ahead = self._tokens_ahead(lane, growing)
         for row in growing:
             wanted = min(row.reach + tokens_ahead, row.request.max_length, lane.limits.context)
@@ -144,6 +161,7 @@ class Residency:
         kv.current = lane
         if lane not in kv.copies:
             kv.copies[lane] = Copy(request)
+        lane.page_pool.mark_current(kv.copies[lane])
         return kv.copies[lane]
 
     def _evict(self, lane: Lane, copy: Copy) -> None:

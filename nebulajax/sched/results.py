@@ -51,10 +51,13 @@ class Results:
 
     def of_batch(self, now: int, batch: Batch, columns: Columns) -> list[Emit]:
         """Also moves each of the batch's requests on to its next job."""
-        by_slot = {row.slot.number: row for row in batch.fed}
-        rows = [by_slot[slot] for slot in columns.slots]
-        for scores in columns.prompt_scores:
-            by_slot[scores.slot].request.note_prompt_scores(scores.start, scores.scored)
+        # Every row that decodes is in the columns, and so is any that has read its last chunk.
+        rows = batch.fed
+        if batch.prefilling:
+            by_slot = {row.slot.number: row for row in batch.fed}
+            rows = [by_slot[slot] for slot in columns.slots]
+            for scores in columns.prompt_scores:
+                by_slot[scores.slot].request.note_prompt_scores(scores.start, scores.scored)
 
         emits = []
         prefilled = [row for row in batch.prefilling if not row.request.is_masked]
@@ -70,7 +73,7 @@ class Results:
 
     def _note_chunk(self, batch: Batch, row: Row) -> None:
         """A row's last token is not part of its chunk: the round's verdict accounts for that."""
-        kv = row.request.kv[batch.lane.role]
+        kv = row.kv
         kv.prefilling = False
         end = min(row.reach, len(row.request.tokens) - 1)
         if end > kv.valid:
@@ -79,7 +82,6 @@ class Results:
             row.copy.valid = end
 
     def _drafted(self, batch: Batch, rows: list[Row], columns: Columns) -> None:
-        role = Role.DRAFT
         results = zip(rows, columns.tokens, columns.confidences, columns.draft_valid, strict=True)
         for row, draft, confidences, valid in results:
             request = row.request
@@ -87,7 +89,7 @@ class Results:
                 continue
             request.draft_state.draft = draft
             request.draft_state.confidences = confidences
-            kv = request.kv[role]
+            kv = row.kv
             if valid > kv.valid:
                 kv.version = batch.id
                 kv.valid = valid
@@ -96,7 +98,6 @@ class Results:
     def _verified(self, now: int, batch: Batch, rows: list[Row], columns: Columns) -> list[Emit]:
         """Commits the tokens, and rolls each draft's KV back to those of them that it has read."""
         draft = Role.DRAFT
-        target = Role.TARGET
         round_open = Phase.ROUND_OPEN
         unplanned = []
         results = zip(rows, columns.tokens, columns.draft_valid, columns.calibrations, strict=True)
@@ -113,7 +114,7 @@ class Results:
             if draft_kv.valid > draft_valid:
                 draft_kv.roll_back(draft_valid)
             if tokens:
-                kv = request.kv[target]
+                kv = row.kv
                 kv.version = batch.id
                 row.slot.length += len(tokens)
                 kv.valid = row.copy.valid = row.slot.length - 1

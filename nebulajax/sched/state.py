@@ -129,6 +129,7 @@ _NOT_YET: Any = None
 
 class Row(msgspec.Struct, eq=False):
     request: Request
+    kv: KV  # For its batch's model.
     predecessor: Batch | None
     reach: int  # The length up to which its job may write KV.
     copy: Copy[Request] = _NOT_YET  # Until its batch is frozen.

@@ -70,10 +70,11 @@ class Process:
         except Exception as error:
             self._fail(error)
 
-    def send(self, message: FromWorker) -> None:
+    def send(self, *messages: FromWorker) -> None:
+        """Sends them in one piece, so that they wake the engine once."""
         try:
             with self._sending:
-                self._socket.sendall(frame(message))
+                self._socket.sendall(b"".join(map(frame, messages)))
         except OSError:
             os._exit(0)
 
@@ -85,12 +86,14 @@ class Process:
 
     def _handle(self, events: list[Command] | list[tasks.Outcome]) -> None:
         with self._stepping:
-            for action in self._control.step(time.monotonic_ns(), events):
+            actions = self._control.step(time.monotonic_ns(), events)
+            # The reports go first, since one may say what is about to kill this process.
+            if reports := [action for action in actions if not isinstance(action, tasks.Task)]:
+                self.send(*reports)
+            for action in actions:
                 if isinstance(action, tasks.Task):
                     thread = _COPYING_THREADS.get(type(action), 0)
                     self._threads[thread].submit(self._perform, action, thread)
-                else:
-                    self.send(action)
 
     def _perform(self, task: tasks.Task, thread: int) -> None:
         try:

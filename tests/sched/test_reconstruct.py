@@ -10,7 +10,7 @@ from nebulajax.sched.cost.model import CostModel
 from nebulajax.sched.fleet import Fleet
 from nebulajax.sched.interface import Cancel
 from nebulajax.sched.scheduler import Scheduler
-from nebulajax.sched.state import Batch, BatchState, Request, Row
+from nebulajax.sched.state import KV, Batch, BatchState, Request, Row
 from nebulajax.sched.waitlist import Waitlist
 from nebulajax.sim.faults.schedules import PROFILE, settings, submit
 from nebulajax.sim.faults.world import MS
@@ -33,7 +33,7 @@ def request(number, length=1):
 
 
 def running(worker, end_ms, rows=0):
-    held = [Row(request(99), None, 1)] * rows
+    held = [Row(request(99), KV(), None, 1)] * rows
     return Batch(
         id=0,
         job=Job.DRAFT,

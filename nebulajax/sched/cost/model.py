@@ -7,6 +7,7 @@ from nebulajax.sched.cost.profile import ModelProfile
 
 _SMOOTHING = 0.25  # The weight of the newest observation.
 _MOST_SURPRISE = 0.5  # As a logarithm, so that one stalled job changes little.
+_MOST_PREDICTIONS = 256
 
 
 class Link:
@@ -43,11 +44,17 @@ class CostModel:
         self.write_back = Link(profile, profile.write_back_gb_per_s)
         self._memory_ratio = self._arithmetic_ratio = 1.0  # Observed over profiled time.
         self._observations = 0
+        self._predictions: dict[Workload, int] = {}  # Since the last observation.
 
     def job_ns(self, workload: Workload) -> int:
         """The paper's phi, in Eq. 4."""
-        stretch = self._arithmetic_ratio / self._memory_ratio
-        return round(self._profile.job_ns(workload, stretch) * self._memory_ratio)
+        job_ns = self._predictions.get(workload)
+        if job_ns is None:
+            stretch = self._arithmetic_ratio / self._memory_ratio
+            job_ns = round(self._profile.job_ns(workload, stretch) * self._memory_ratio)
+            if len(self._predictions) < _MOST_PREDICTIONS:
+                self._predictions[workload] = job_ns
+        return job_ns
 
     def observe(self, workload: Workload, elapsed_ns: int) -> None:
         predicted_ns = self.job_ns(workload)
@@ -56,10 +63,12 @@ class CostModel:
         error = math.log(elapsed_ns / predicted_ns)
         self._observations += 1
         if self._observations == 1:
-            self._memory_ratio = self._arithmetic_ratio = math.exp(error)
-            return
-        larger_ns = self.job_ns(workload._replace(tokens=2 * workload.tokens))
-        arithmetic = min(max(math.log2(larger_ns / predicted_ns), 0), 1)
-        step = _SMOOTHING * min(max(error, -_MOST_SURPRISE), _MOST_SURPRISE)
-        self._memory_ratio *= math.exp(step * (1 - arithmetic))
-        self._arithmetic_ratio *= math.exp(step * arithmetic)
+            self._memory_ratio = math.exp(error)
+            self._arithmetic_ratio = math.exp(error)
+        else:
+            larger = Workload(workload.job, 2 * workload.tokens, workload.passes, workload.context)
+            arithmetic = min(max(math.log2(self.job_ns(larger) / predicted_ns), 0), 1)
+            step = _SMOOTHING * min(max(error, -_MOST_SURPRISE), _MOST_SURPRISE)
+            self._memory_ratio *= math.exp(step * (1 - arithmetic))
+            self._arithmetic_ratio *= math.exp(step * arithmetic)
+        self._predictions.clear()

@@ -9,7 +9,7 @@ from nebulajax.protocol.messages import Job, Role
 from nebulajax.sched.fleet import Fleet
 from nebulajax.sched.interface import Settings
 from nebulajax.sched.speculation.depth import Speculation
-from nebulajax.sched.state import SUSPECT_CRASHES, Lane, Request, Row, Worker
+from nebulajax.sched.state import SUSPECT_CRASHES, Batch, Lane, Request, Row, Worker
 from nebulajax.sched.waitlist import Waiting
 
 _PREFILL = Job.PREFILL  # Python 3.11 takes as long to look a member up as to make three calls.
@@ -96,6 +96,7 @@ class Fit:
         self.pages = 0
         self.prefill_tokens = 0
         self.restore_tokens = 0
+        self._role = lane.role
         self._state_pages = 0
         self._max_rows = lane.free_rows
         self._max_pages = lane.page_pool.room
@@ -116,8 +117,8 @@ class Fit:
             and not (need.must_run_alone and self.rows)
         )
 
-    def add(self, row: Row, need: Need) -> None:
-        self.rows.append(row)
+    def add(self, request: Request, predecessor: Batch | None, need: Need) -> None:
+        self.rows.append(Row(request, request.kv[self._role], predecessor, need.reach))
         self.pages += need.pages
         self._state_pages += need.state_pages
         self.prefill_tokens += need.prefill_tokens
@@ -150,7 +151,7 @@ class Fit:
                 if held_pages < lane.limits.state_pages:
                     return False
                 new_pages += pages_for(reach) - held_pages
-            rows.append(Row(waiting.request, waiting.predecessor, reach))
+            rows.append(Row(waiting.request, kv, waiting.predecessor, reach))
         if new_pages > lane.page_pool.pages.free:
             return False
         self.rows = rows[: max(self._max_rows, 0)]

@@ -3,7 +3,7 @@
 from nebulajax.protocol.messages import Job
 from nebulajax.sched.phase import Phase
 from nebulajax.sched.policies.base import Decision, Fit, Policy, need_of
-from nebulajax.sched.state import Lane, Row
+from nebulajax.sched.state import Lane
 
 
 class CohortPolicy(Policy):
@@ -17,5 +17,5 @@ class CohortPolicy(Policy):
             need = need_of(waiting.request, lane, job)
             if not fit.allows(need):
                 break
-            fit.add(Row(waiting.request, waiting.predecessor, need.reach), need)
+            fit.add(waiting.request, waiting.predecessor, need)
         return Decision(fit.rows)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from nebulajax.kv.banks import BANKS
 from nebulajax.protocol.messages import Job
 from nebulajax.sched.policies.base import Decision, Fit, Need, Policy, need_of
-from nebulajax.sched.state import Lane, Row
+from nebulajax.sched.state import Lane
 from nebulajax.sched.waitlist import Waiting
 
 _WINDOW = 2  # F.1: only this many batches' worth of candidates are predicted and ranked.
@@ -59,8 +59,7 @@ class PaperPolicy(Policy):
             start_ns = _start_ns(now, lane, new_inputs_ready_ns, new_host_ready_ns, restore_tokens)
             if _fits_in_bank(fit, candidate.need, lane) and start_ns <= new_deadline_ns:  # Eq. 8.
                 waiting = candidate.waiting
-                row = Row(waiting.request, waiting.predecessor, candidate.need.reach)
-                fit.add(row, candidate.need)
+                fit.add(waiting.request, waiting.predecessor, candidate.need)
                 inputs_ready_ns = new_inputs_ready_ns
                 host_ready_ns = new_host_ready_ns
                 deadline_ns = new_deadline_ns

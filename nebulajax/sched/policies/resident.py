@@ -25,8 +25,8 @@ from nebulajax.sched.fleet import Fleet
 from nebulajax.sched.interface import Settings
 from nebulajax.sched.policies.base import Decision, Fit, Need, Policy, missing_tokens, need_of
 from nebulajax.sched.speculation.depth import Speculation
-from nebulajax.sched.state import BatchState, Lane, Row, Store, Worker
-from nebulajax.sched.waitlist import Waiting
+from nebulajax.sched.state import BatchState, Lane, Store, Worker
+from nebulajax.sched.waitlist import Waiting, Waitlist
 
 _RESTORE_WEIGHT = 400  # Rule 1's multiple.
 _PATIENCE = 64  # A batch always waits its own time over this for late rows.
@@ -58,12 +58,11 @@ class ResidentPolicy(Policy):
         if not candidates:
             return None
 
-        ready_times = sorted([waiting.ready_ns for waiting in candidates])
-        ready_times = ready_times[: lane.limits.batch_rows]
+        candidates.sort(key=_READY_NS)
+        ready_times = list(map(_READY_NS, candidates[: lane.limits.batch_rows]))
         start_ns = max(free_ns, ready_times[0])
         cutoff_ns = self._worth_waiting_until(lane, ready_times, start_ns, job_ns)
-        due = [waiting for waiting in candidates if waiting.ready_ns <= cutoff_ns]
-        due.sort(key=_READY_NS)
+        due = candidates[: bisect.bisect_right(candidates, cutoff_ns, key=_READY_NS)]
 
         fit = Fit(lane)
         if job is not Job.PREFILL and fit.add_if_resident(lane, due):
@@ -147,8 +146,8 @@ class ResidentPolicy(Policy):
         """The lane's own requests, those with no home, and those that others would keep waiting."""
         max_rows = lane.limits.batch_rows
         slack_ns = self.settings.slack_ns
-        candidates = _within_slack(lane.waitlists[job].first(max_rows), free_ns, slack_ns)
-        candidates += _within_slack(lane.store.waitlists[job].first(max_rows), free_ns, slack_ns)
+        candidates = _first_within_slack(lane.waitlists[job], max_rows, free_ns, slack_ns)
+        candidates += _first_within_slack(lane.store.waitlists[job], max_rows, free_ns, slack_ns)
         peers = lane.store.lanes
         if len(peers) == 1:
             return candidates
@@ -207,7 +206,7 @@ def _fill_with_restores(
                 need.restore_tokens, waited_ns, fit, link, start_ns - now, job_ns
             )
         if is_worth_adding and fit.allows(need):
-            fit.add(Row(waiting.request, waiting.predecessor, need.reach), need)
+            fit.add(waiting.request, waiting.predecessor, need)
             start_ns = max(start_ns, waiting.ready_ns)
         elif fit.is_full or not fit.rows:
             break
@@ -229,6 +228,14 @@ def _is_worth_restoring(
     return costs_less_than_a_row or is_overdue
 
 
+def _first_within_slack(
+    waitlist: Waitlist, count: int, free_ns: int, slack_ns: int
+) -> list[Waiting]:
+    """Up to `count` of those that are ready soon enough to share a batch with the first."""
+    ready_ns = waitlist.first_ready_ns
+    return [] if ready_ns is None else waitlist.first(count, max(free_ns, ready_ns) + slack_ns)
+
+
 def _within_slack(candidates: list[Waiting], free_ns: int, slack_ns: int) -> list[Waiting]:
     """Those that are ready soon enough to share a batch with the first."""
     if not candidates:
@@ -243,8 +250,8 @@ def _count_ready(candidates: list[Waiting], by_ns: int) -> int:
 
 def _waits_since(lane: Lane, job: Job, since_ns: int) -> bool:
     """Whether the lane's first request was ready before `since_ns`."""
-    first = next(iter(lane.waitlists[job]), None)
-    return first is not None and first.ready_ns < since_ns
+    ready_ns = lane.waitlists[job].first_ready_ns
+    return ready_ns is not None and ready_ns < since_ns
 
 
 def _stealable(home: Lane, thief: Lane, job: Job, free_ns: int, job_ns: int) -> Iterator[Waiting]:
@@ -254,14 +261,16 @@ def _stealable(home: Lane, thief: Lane, job: Job, free_ns: int, job_ns: int) -> 
     home_free_ns = home.worker.available_ns
     # A home that is free as soon keeps its next batch.
     kept_rows = 0 if home_free_ns > free_ns else batch_rows
-    if len(waitlist) <= kept_rows:
+    first_ready_ns = waitlist.first_ready_ns
+    if first_ready_ns is None or len(waitlist) <= kept_rows:
         return
-    first_start_ns = max(home_free_ns, next(iter(waitlist)).ready_ns)
+    first_start_ns = max(home_free_ns, first_ready_ns)
+    link = thief.cost.restore
     queue = itertools.islice(waitlist, kept_rows, 3 * batch_rows)
     for place, waiting in enumerate(queue, kept_rows):
         start_at_home_ns = first_start_ns + place // batch_rows * job_ns
         if waiting.ready_ns >= start_at_home_ns:
             return
-        restore_ns = thief.cost.restore.time_ns(missing_tokens(waiting.request, thief))
-        if max(free_ns, waiting.ready_ns) + restore_ns < start_at_home_ns:
+        gain_ns = start_at_home_ns - max(free_ns, waiting.ready_ns)
+        if gain_ns > 0 and link.time_ns(missing_tokens(waiting.request, thief)) < gain_ns:
             yield waiting

@@ -231,12 +231,19 @@ class Requests:
             request = row.request
             if not request.is_masked:  # It is not all valid if its first token was put off.
                 admission.publish(request, role, min(row.reach, request.kv[role].valid))
-        served = [row.request for row in batch.decoding if not row.request.is_masked]
-        for request in served:
-            request.kv[role].crash_count = 0
+        for row in batch.decoding:
+            if row.kv.crash_count and not row.request.is_masked:
+                row.kv.crash_count = 0
         if admission.prefilling_leaders:
-            admission.prefilling_leaders.difference_update([request.id for request in served])
+            served = [row.request.id for row in batch.decoding if not row.request.is_masked]
+            admission.prefilling_leaders.difference_update(served)
         for row in batch.rows:
+            row.predecessor = None  # Or every batch would keep all earlier ones alive.
+            kv = row.kv
+            if kv.writer is batch:
+                kv.writer = None
+            if kv.unsaved is batch:
+                kv.unsaved = None
             request = row.request
             request.batches -= 1
             if request.is_masked:

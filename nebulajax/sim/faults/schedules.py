@@ -150,6 +150,7 @@ def _draw_cluster(pick: random.Random, seed: int, variant: str) -> Cluster:
         features={
             "auto_depth": pick.random() < 0.5,
             "shared_cores": hosts == 1 and pick.random() < 0.3,
+            "copies_take_cores": pick.random() < 0.3,
         },
     )
     return Cluster(
