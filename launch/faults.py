@@ -6,6 +6,7 @@ python -m launch.faults --seed=4711 --schedules=1    # Replays one.
 
 import collections
 import concurrent.futures
+import gc
 import sys
 import traceback
 
@@ -22,6 +23,11 @@ _PROCESSES = flags.DEFINE_integer("processes", None, "how many run at once; one 
 _JSON = flags.DEFINE_bool("json", False, "print one JSON object")
 
 
+def _collect_seldom() -> None:
+    """A schedule makes a great many small objects, and all of them last until its end."""
+    gc.set_threshold(200_000)
+
+
 def _outcome(seed: int) -> collections.Counter[str] | str:
     try:
         return run_schedule(seed).seen
@@ -33,7 +39,9 @@ def main() -> None:
     seeds = range(_SEED.value, _SEED.value + _SCHEDULES.value)
     seen = collections.Counter[str]()
     failed = []
-    with concurrent.futures.ProcessPoolExecutor(_PROCESSES.value) as pool:
+    with concurrent.futures.ProcessPoolExecutor(
+        _PROCESSES.value, initializer=_collect_seldom
+    ) as pool:
         outcomes = zip(seeds, pool.map(_outcome, seeds, chunksize=8), strict=True)
         for seed, outcome in progress("Simulating", outcomes, total=len(seeds)):
             if isinstance(outcome, str):

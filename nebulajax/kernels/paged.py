@@ -13,8 +13,9 @@ from nebulajax.kernels.ragged import Ragged, locate, spread, within_window
 from nebulajax.kernels.recurrence import Recalled
 from nebulajax.kernels.reference import Kernels, Sinks
 from nebulajax.kv import device
-from nebulajax.kv.device import Layers, Recurrent, Ring, Slots, Tokens, pages_of
+from nebulajax.kv.device import Layers, Ring, Slots, Tokens, pages_of
 from nebulajax.kv.features import write_features
+from nebulajax.kv.recurrent import Recurrent
 from nebulajax.models.operands import Normed, Operand
 from nebulajax.models.ops import DeltaWeights, Matrix, Sight
 from nebulajax.models.parts import Attention, DeltaNet

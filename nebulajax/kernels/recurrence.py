@@ -1,4 +1,4 @@
-"""The gated delta rule in plain XLA, over a ragged batch. `kv.device.Recurrent` has its state.
+"""The gated delta rule in plain XLA, over a ragged batch. `kv.recurrent.Recurrent` has its state.
 
 A tile of tokens takes matrix products alone, as in section 3.3 of arXiv 2412.06464.
 """
@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from nebulajax.kernels.ragged import Ragged, spread
-from nebulajax.kv.device import Recurrent
 from nebulajax.kv.pages import SPARE_PAGE
+from nebulajax.kv.recurrent import Recurrent
 from nebulajax.models.ops import DeltaWeights
 from nebulajax.models.parts import DeltaNet
 

@@ -17,13 +17,13 @@ from nebulajax.kv.device import (
     LayerCache,
     Layers,
     Layout,
-    Recurrent,
     Tokens,
     narrow,
     read,
     widen,
     write,
 )
+from nebulajax.kv.recurrent import Recurrent
 from nebulajax.models.loading.weights import Tensor
 from nebulajax.models.operands import Normed, Operand, add_then_norm, computed
 from nebulajax.models.ops import DeltaWeights, Matrix, Sight

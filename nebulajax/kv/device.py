@@ -6,7 +6,7 @@ import enum
 import math
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
 from nebulajax.kv.pages import PAGE_TOKENS
+from nebulajax.kv.recurrent import Recurrent
 
 ResultT = TypeVar("ResultT")
 
@@ -35,18 +36,6 @@ class Ring:
 
     pages: LayerCache
     span: int = dataclasses.field(metadata={"static": True})  # A request's pages.
-
-
-class Recurrent(NamedTuple):
-    """A delta net's state, by the number of each request's first page.
-
-    The matrices lag a few tokens behind, and each pass starts by applying those tokens again from
-    the log. So a pass may start at any position from `settled` on, which rolls the rest back.
-    """
-
-    matrices: Float[Array, "requests value_heads key_dim value_dim"]
-    log: Float[Array, "requests lag+conv_width-1 entry"]  # By position, going round.
-    settled: Int[Array, " requests"]  # The tokens that the matrices have taken in.
 
 
 _HELD_AS_BITS = {"uint16": jnp.bfloat16, "uint8": jnp.float8_e4m3fn}
@@ -162,20 +151,3 @@ def as_host_rows(kv: Shaped[Array, "tokens layers *entry"], planes: int, unit: i
     """As `ModelSpec.kv_shape` has it, with each device's heads together. `scatter` undoes it."""
     by_head = kv.reshape(*kv.shape[:2], planes // 2, -1, 2 * unit)
     return by_head.swapaxes(2, 3).reshape(len(kv), -1, planes, unit)
-
-
-def read_state(layers: Layers, request: Int[Array, ""]) -> Float[Array, " size"]:
-    """A snapshot of one request's recurrent state."""
-    arrays = [array for each in layers if isinstance(each, Recurrent) for array in each]
-    return jnp.concatenate([each[request].ravel().astype(jnp.float32) for each in arrays])
-
-
-def write_state(layers: Layers, request: Int[Array, ""], snapshot: Float[Array, " size"]) -> Layers:
-    first = 0
-
-    def restored(array: Array) -> Array:
-        nonlocal first
-        own = snapshot[first : (first := first + math.prod(array.shape[1:]))]
-        return array.at[request].set(own.reshape(array.shape[1:]).astype(array.dtype))
-
-    return [Recurrent(*map(restored, e)) if isinstance(e, Recurrent) else e for e in layers]

@@ -34,7 +34,7 @@ class Taps:
 class HeadSpec:
     """Its KV at a position comes from the target's feature there, and from the next token."""
 
-    kind: str  # As in `models.heads`.
+    kind: str  # Its folder in `models/drafters/`.
     taps: Taps
     tensors: tuple[tuple[str, tuple[int, ...]], ...] = ()  # More than a decoder's, or other.
     prefixes: tuple[str, ...] = ("", "model.")  # What a checkpoint may have for our `model.`.

@@ -89,7 +89,7 @@ class DeltaNet:
         return {f"in_proj_{name}": size for name, size in sizes.items()}
 
     def state_shapes(self, lag: int) -> list[tuple[int, ...]]:
-        """Of one request's `kv.device.Recurrent`, which can roll back by `lag` tokens."""
+        """Of one request's `kv.recurrent.Recurrent`, which can roll back by `lag` tokens."""
         entry = sum(self.convolved.values()) + 2 * self.value_heads
         matrices = (self.value_heads, self.key_dim, self.value_dim)
         return [matrices, (lag + self.conv_width - 1, entry), ()]

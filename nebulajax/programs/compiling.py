@@ -16,7 +16,7 @@ from nebulajax.hardware.processes import trim_heap
 from nebulajax.hardware.tuning import tuning_for
 from nebulajax.kernels.paged import cache_shapes, gather
 from nebulajax.kernels.select import kernels_for
-from nebulajax.kv import device
+from nebulajax.kv import device, recurrent
 from nebulajax.kv.transfer import Chunk, Chunks
 from nebulajax.models.decoder import Decoder
 from nebulajax.models.flax_import import nnx
@@ -160,11 +160,11 @@ class Programs:
         """The program takes the cache, a request's first page, and if it restores, the snapshot."""
         page = self.shards.outline(jax.ShapeDtypeStruct((), np.int32), WHOLE)
         if not restoring:
-            reading = self.shards.spread(device.read_state, (STACKED, WHOLE), STACKED)
+            reading = self.shards.spread(recurrent.read_state, (STACKED, WHOLE), STACKED)
             return jax.jit(reading).trace(self.cache, page)
         size = self.setup.state_bytes // 4 // self.shards.count
         snapshot = self.shards.outline(jax.ShapeDtypeStruct((size,), np.float32), STACKED)
-        writing = self.shards.spread(device.write_state, (STACKED, WHOLE, STACKED), STACKED)
+        writing = self.shards.spread(recurrent.write_state, (STACKED, WHOLE, STACKED), STACKED)
         return jax.jit(writing, donate_argnums=0).trace(self.cache, page, snapshot)
 
     def _compile(self, recipe: Recipe, options: Mapping[str, Any]) -> jax.stages.Compiled:

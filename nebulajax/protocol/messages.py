@@ -135,6 +135,13 @@ class Limits(Record, frozen=True, kw_only=True):
         return DRAFT_CATCH_UP + self.depth * self.lag
 
     @property
+    def state_kind(self) -> str:
+        """The name of its file in `sched/states/`."""
+        if self.is_recurrent:
+            return "recurrent"
+        return "window" if self.state_pages else "paged"
+
+    @property
     def ring_pages(self) -> int:
         return 0 if self.is_recurrent else self.state_pages
 

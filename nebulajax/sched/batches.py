@@ -13,7 +13,7 @@ from nebulajax.protocol.messages import Job, Role
 from nebulajax.protocol.steps import Ran, Saved, Started
 from nebulajax.sched.feeds import feed_for, workload_of
 from nebulajax.sched.interface import Counters, Emit, JobRecord, Send
-from nebulajax.sched.requests import joining, recurrent
+from nebulajax.sched.requests import joining
 from nebulajax.sched.requests.lifecycle import Requests
 from nebulajax.sched.residency import Residency
 from nebulajax.sched.results import Results, learn_costs
@@ -110,8 +110,7 @@ class Batches:
     def release(self, now: int, batch: Batch, *, is_saved: bool) -> None:
         """Frees a batch's bank, once its KV has been saved or its worker lost."""
         lane = batch.lane
-        if lane.store.is_recurrent:
-            recurrent.release_for_batch(batch, is_saved=is_saved)
+        _release_snapshots(batch, is_saved=is_saved)
         lane.worker.banks[batch.bank] = None
         del self._live[batch.id]
         self._may_progress |= batch.awaited_by
@@ -191,7 +190,23 @@ class Batches:
         return Send(lane.worker.index, feed)
 
 
+def _release_snapshots(batch: Batch, *, is_saved: bool) -> None:
+    """Publishes the snapshots that a batch has saved, and lets go of all that it held."""
+    snapshots = batch.lane.store.snapshots
+    for snapshot, owner in batch.saves:
+        if is_saved:
+            snapshots.publish(snapshot)
+        if is_saved and owner:
+            if owner.passing:
+                snapshots.discard(owner.passing)
+            owner.passing = snapshot
+        snapshots.release(snapshot)
+    for snapshot in batch.loads:
+        snapshots.release(snapshot)
+
+
 def record_of(batch: Batch, report: Saved) -> JobRecord:
+    """A saved batch's job, for a trace."""
     fed = {id(row) for row in batch.fed}
     return JobRecord(
         worker=batch.lane.worker.index,

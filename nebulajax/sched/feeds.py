@@ -2,8 +2,8 @@
 
 from nebulajax.protocol.messages import Job, Workload
 from nebulajax.protocol.steps import Feed
-from nebulajax.sched.requests import recurrent
 from nebulajax.sched.state import Batch, Row
+from nebulajax.sched.states import kind_of
 
 
 def feed_for(batch: Batch, draft_context: int) -> Feed:
@@ -32,7 +32,7 @@ def feed_for(batch: Batch, draft_context: int) -> Feed:
 
     states = [row.request.draft_state for row in decoding]
     drafted = states if batch.job is Job.VERIFY else []
-    feed = Feed(
+    return Feed(
         step=batch.id,
         slots=slots,
         lengths=lengths,
@@ -43,11 +43,8 @@ def feed_for(batch: Batch, draft_context: int) -> Feed:
         depths=depths,
         drafts=[state.draft for state in drafted],
         confidences=[state.confidences for state in drafted],
-        snapshots=[],
+        snapshots=kind_of(batch.lane.store).snapshots_for_batch(batch, ends),
     )
-    if batch.lane.store.is_recurrent:
-        feed.snapshots.extend(recurrent.snapshots_for_batch(batch, ends))
-    return feed
 
 
 def workload_of(job: Job, feed: Feed) -> Workload:

@@ -182,8 +182,9 @@ class Store:
         self.host = spec.host
         self.pages = SharedPages(spec.pages, spec.cached_pages)
         self.snapshots = Snapshots(spec.snapshots)
-        self.is_recurrent = False
-        self.lag = 0  # As in `Limits`.
+        # These two are as in `Limits`.
+        self.state_kind = "paged"
+        self.lag = 0
         self.shares_prefixes = spec.cached_pages > 0
         self.waitlists = _waitlists_for(role)  # For its requests that are at home on no worker.
         self.waiting = dict.fromkeys(self.waitlists, 0)  # In those, and in its lanes' waitlists.
@@ -211,7 +212,7 @@ class Lane:
         self.page_pool = DevicePagePool[Request](
             spec.limits.pages, spec.limits.state_pages, spec.limits.state_capacity
         )
-        store.is_recurrent = spec.limits.is_recurrent
+        store.state_kind = spec.limits.state_kind
         store.lag = spec.limits.lag
         self.waitlists = _waitlists_for(self.role)  # For the requests that are at home here.
 

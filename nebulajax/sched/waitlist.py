@@ -45,7 +45,7 @@ class Waitlist(Generic[RequestT, BatchT]):
     def __iter__(self) -> Iterator[Waiting[RequestT, BatchT]]:
         """Those whose predecessor has finished, oldest first, and then the soonest."""
         repeat = itertools.repeat
-        groups = [map(Waiting, self._ready, repeat(None), self._ready.values())]
+        groups: list[Any] = [map(Waiting, self._ready, repeat(None), self._ready.values())]
         for batch in sorted(self._early, key=_END_NS):
             groups.append(map(Waiting, self._early[batch], repeat(batch), repeat(batch.end_ns)))
         return itertools.chain(*groups)

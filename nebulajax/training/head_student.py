@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from nebulajax.kernels.dense import DenseBlockOps
 from nebulajax.kernels.dequantize import dequantize
 from nebulajax.models.drafters import dflash
-from nebulajax.models.heads import BlockHead
+from nebulajax.models.drafters.dflash.head import BlockHead
 from nebulajax.models.loading.checkpoint import Checkpoint, open_checkpoint
 from nebulajax.models.quantization.quantized import Quantized
 from nebulajax.models.spec import EMBEDDING, HEAD

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from nebulajax.kernels.ragged import Ragged
-from nebulajax.kv.device import Recurrent
+from nebulajax.kv.recurrent import Recurrent
 from nebulajax.models.ops import DeltaWeights
 from nebulajax.models.parts import DeltaNet
 from tests.support.kernels import NATIVE_WIDTHS, kernels_named

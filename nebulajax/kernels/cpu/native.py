@@ -20,7 +20,8 @@ from nebulajax.kernels.dequantize import dequantize
 from nebulajax.kernels.ragged import Ragged
 from nebulajax.kernels.recurrence import Recalled
 from nebulajax.kernels.reference import Kernels, Queries, Sinks
-from nebulajax.kv.device import LayerCache, Layers, Layout, Recurrent, Tokens, widen
+from nebulajax.kv.device import LayerCache, Layers, Layout, Tokens, widen
+from nebulajax.kv.recurrent import Recurrent
 from nebulajax.models.loading.weights import Tensor
 from nebulajax.models.operands import Gated, Normed, Operand, computed
 from nebulajax.models.ops import DeltaWeights, Matrix, Sight

@@ -5,7 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from nebulajax.errors import ConfigError, one_line
-from nebulajax.models.drafters import dflash, eagle3, mtp
+from nebulajax.models.drafters import all_kinds
 from nebulajax.models.loading.built_in import KNOWN_CONFIGS, TINY_CONFIGS
 from nebulajax.models.loading.checkpoint import Checkpoint
 from nebulajax.models.loading.folder import Folder
@@ -14,7 +14,6 @@ from nebulajax.models.loading.inventory import find_weights
 from nebulajax.models.loading.weights import Weights
 from nebulajax.models.spec import EMBEDDING, HEAD, TARGET_OFFSETS, ModelSpec
 
-_KINDS: tuple[Any, ...] = (dflash, eagle3, mtp)
 # With the whole vocabulary, `d2t` changes nothing.
 _FOR_TRAINING = re.compile(r".*(t2d|d2t|verifier_.*|inv_freq)")
 
@@ -52,7 +51,7 @@ def open_head(name: str, target: Checkpoint, *, is_target: bool, dummy: bool) ->
 
 def read_head(given: dict[str, Any], target: ModelSpec, *, is_target: bool) -> ModelSpec | None:
     try:
-        for kind in _KINDS:
+        for kind in all_kinds():
             if is_target == kind.IS_IN_TARGET and kind.recognizes(given):
                 return kind.read_spec(given, target)
     except ConfigError:

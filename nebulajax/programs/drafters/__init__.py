@@ -3,7 +3,6 @@
 from nebulajax.kernels.reference import Kernels
 from nebulajax.kv.device import Layers
 from nebulajax.models.decoder import Decoder
-from nebulajax.models.heads import BlockHead
 from nebulajax.programs.drafters import blockwise, stepwise
 from nebulajax.programs.drafters.drafting import Drafting, DraftInput
 
@@ -11,6 +10,6 @@ __all__ = ["DraftInput", "propose"]
 
 
 def propose(model: Decoder, layers: Layers, given: DraftInput, kernels: Kernels) -> Drafting:
-    if isinstance(model, BlockHead):
+    if model.spec.block:
         return blockwise.propose(model, layers, given, kernels)
     return stepwise.propose(model, layers, given, kernels)

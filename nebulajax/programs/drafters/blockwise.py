@@ -1,6 +1,7 @@
 """One pass over a block for all the proposals, which are then chosen from left to right."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +10,12 @@ from nebulajax.kernels.paged import block_ops_for
 from nebulajax.kernels.ragged import Ragged, spread
 from nebulajax.kernels.reference import Kernels
 from nebulajax.kv.device import Layers
-from nebulajax.models.heads import BlockHead
 from nebulajax.programs.drafters.drafting import Drafting, DraftInput
 from nebulajax.programs.passes import run_model
 
 
-def propose(model: BlockHead, layers: Layers, given: DraftInput, kernels: Kernels) -> Drafting:
+def propose(model: Any, layers: Layers, given: DraftInput, kernels: Kernels) -> Drafting:
+    """`model` is a head whose spec has a block, with `after` as in `drafters/dflash/head.py`."""
     head = model.own
     unread = given.unread
     rows = len(given.most)

@@ -7,12 +7,13 @@ from nebulajax.protocol.messages import Role
 from nebulajax.sched.fleet import Fleet
 from nebulajax.sched.interface import Counters, Settings
 from nebulajax.sched.phase import Phase
-from nebulajax.sched.requests import recurrent
+from nebulajax.sched.prefixes import digests_of, shares_prefixes
 from nebulajax.sched.requests.cohorts import Cohorts
 from nebulajax.sched.requests.shares import Shares
 from nebulajax.sched.requests.store_choice import StoreChoice, choose_stores
 from nebulajax.sched.residency import Residency
 from nebulajax.sched.state import Request
+from nebulajax.sched.states import kind_of
 
 _WORTH_WAITING_PAGES = 4  # The shortest prefix for which a request waits on another's prefill.
 _AHEAD_PAGES = 4
@@ -105,9 +106,9 @@ class Admission:
     def publish(self, request: Request, role: Role, length: int) -> None:
         """Offers other requests the first `length` tokens' KV, which the host store must hold."""
         kv = request.kv[role]
-        if not kv.store or not recurrent.shares_prefixes(request, kv.store):
+        if not kv.store or not shares_prefixes(request, kv.store):
             return
-        digests = recurrent.digests_of(request, kv.store)[: length // PAGE_TOKENS]
+        digests = digests_of(request, kv.store)[: length // PAGE_TOKENS]
         kv.store.pages.publish(kv.pages, digests)
         if role is Role.TARGET:
             self._withdraw_promises(request, digests)
@@ -191,7 +192,7 @@ class Admission:
         for choice in choices.values():
             _enter_store(request, choice)
         target = choices[Role.TARGET]
-        if recurrent.shares_prefixes(request, target.store):
+        if shares_prefixes(request, target.store):
             self.promised |= dict.fromkeys(request.digests[len(target.cached_pages) :], request)
         self._count_first_admission(now, request, len(target.cached_pages) * PAGE_TOKENS)
         self.reserve(request, {role: choice.tokens for role, choice in choices.items()})
@@ -251,8 +252,7 @@ def _enter_store(request: Request, choice: StoreChoice) -> None:
         store.pages.share(choice.cached_pages)
         kv.pages = choice.cached_pages
         kv.valid = len(choice.cached_pages) * PAGE_TOKENS
-    if store.is_recurrent:
-        recurrent.plan_marks(request, store)
+    kind_of(store).on_admission(request, store)
 
 
 def _digest_worth_awaiting(request: Request, cached_pages: int) -> bytes:

@@ -4,9 +4,9 @@ from nebulajax.kv.pages import PAGE_TOKENS
 from nebulajax.kv.snapshots import Snapshot
 from nebulajax.protocol.messages import Role
 from nebulajax.protocol.steps import Grant, Join, Restore
-from nebulajax.sched.requests import recurrent
 from nebulajax.sched.slots import Slot
 from nebulajax.sched.state import Lane, Request, Worker
+from nebulajax.sched.states import kind_of
 
 
 def join(
@@ -60,8 +60,8 @@ def restore(lane: Lane, slot: Slot[Request], *, keeps_kv: bool) -> Snapshot | No
 
     replay = None
     snapshot = None
-    if lane.store.is_recurrent and kv.valid and (copy.is_stale or start < kv.valid):
-        replay, snapshot = recurrent.plan_replay(request, lane.store)
+    if kv.valid and (copy.is_stale or start < kv.valid):
+        replay, snapshot = kind_of(lane.store).plan_replay(request, lane.store)
     copy.is_stale = False
     message = Restore(slot.number, lane.role, start, kv.valid, kv.version, replay)
     lane.worker.slots.changes.restores.append(message)

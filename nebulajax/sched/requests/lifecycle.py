@@ -11,11 +11,11 @@ from nebulajax.kv.pages import PAGE_TOKENS, pages_for
 from nebulajax.protocol.messages import NOT_FINITE, STAGES, Job, Role, Scored
 from nebulajax.sched.interface import Counters, Emit, Submit
 from nebulajax.sched.phase import Phase
-from nebulajax.sched.requests import recurrent
 from nebulajax.sched.requests.admission import Admission
 from nebulajax.sched.requests.runs import Member, Runs
 from nebulajax.sched.speculation.depth import Speculation
 from nebulajax.sched.state import SUSPECT_CRASHES, Batch, Request, enter_all
+from nebulajax.sched.states import kind_of
 
 _NOT_FINITE_ERROR = "The model's logits are not finite; check its weights, or try dtype=float32."
 
@@ -326,7 +326,9 @@ class Requests:
         """Starts a suspended request again, from its committed tokens and the KV in its stores."""
         target = request.kv[Role.TARGET]
         length = len(request.tokens)
-        can_go_on = target.store and not recurrent.is_far_behind(request)
+        stores = [kv.store for kv in request.kv.values() if kv.store]
+        is_far_behind = any(kind_of(store).is_far_behind(request, store) for store in stores)
+        can_go_on = target.store and not is_far_behind
         if not (can_go_on and self._admission.reserve(request, self.lengths(request, length))):
             self._preempt(request)
             return

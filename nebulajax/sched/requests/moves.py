@@ -11,6 +11,7 @@ from nebulajax.sched.phase import Phase
 from nebulajax.sched.requests.admission import Admission
 from nebulajax.sched.speculation.depth import Speculation
 from nebulajax.sched.state import Request, Store
+from nebulajax.sched.states import kind_of
 
 _LATENCY_NS = 5_000_000  # Of a copy: a call to each of two hosts.
 _SMOOTHING = 0.25
@@ -125,7 +126,7 @@ class Mover:
         lane = destination.lanes[0]
         nbytes = pages_for(tokens) * PAGE_TOKENS * lane.profile.kv_token_bytes
         copy_ns = _LATENCY_NS + nbytes * self._byte_ns + lane.cost.restore.time_ns(tokens)
-        if destination.is_recurrent:  # Snapshots stay on their host, and KV alone spares no work.
+        if not kind_of(destination).is_worth_copying:
             copy_ns = math.inf
         chunk = min(max(tokens, 1), lane.limits.prefill_tokens)
         return copy_ns, tokens / chunk * lane.cost.job_ns(Workload(Job.PREFILL, chunk, 1, 0))

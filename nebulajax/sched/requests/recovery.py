@@ -13,6 +13,7 @@ from nebulajax.sched.requests.admission import Admission
 from nebulajax.sched.requests.lifecycle import Requests
 from nebulajax.sched.requests.moves import Mover
 from nebulajax.sched.state import KV, SUSPECT_CRASHES, Batch, BatchState, Request, Store, Worker
+from nebulajax.sched.states import kind_of
 
 _BALANCE_EVERY_NS = 50_000_000
 _MOST_MOVES = 16  # For each model, each time.
@@ -146,8 +147,8 @@ class Recovery:
             kv.prefilling = False
             for lane in kv.copies:  # Its slots may have tokens that were dropped.
                 lane.worker.slots.release(request)
-            if any(lane.limits.state_pages for lane in kv.copies):
-                self._admission.residency.forget(kv)  # Masked rounds may have run too far ahead.
+            if kv.store and not kind_of(kv.store).survives_dropped_rounds:
+                self._admission.residency.forget(kv)
             if kv.destination is not kv.store and (move := self.mover.start(request, role)):
                 return [move]
             self._admission.publish(request, role, kv.valid)

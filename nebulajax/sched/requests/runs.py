@@ -13,10 +13,11 @@ from nebulajax.kv.snapshots import Snapshot
 from nebulajax.protocol.messages import Role
 from nebulajax.protocol.steps import LAZY_SAVE_TOKENS, Leave
 from nebulajax.sched.interface import Send
-from nebulajax.sched.requests import joining, recurrent
+from nebulajax.sched.requests import joining
 from nebulajax.sched.requests.admission import Admission
 from nebulajax.sched.slots import Slot
 from nebulajax.sched.state import SUSPECT_CRASHES, Lane, Request, Worker
+from nebulajax.sched.states import kind_of
 
 _AHEAD_TOKENS = 96
 # More pages are granted once those that are left would last only so many rounds, and tokens.
@@ -193,7 +194,8 @@ class Runs:
         for role, lane in lanes.items():
             if snapshot := joining.restore(lane, slot, keeps_kv=True):
                 member.loads.append((lane, snapshot))
-            for order, snapshot in recurrent.snapshots_for_run(request, lane.store, slot.number):
+            store = lane.store
+            for order, snapshot in kind_of(store).snapshots_for_run(request, store, slot.number):
                 worker.slots.changes.snapshots.append(order)
                 member.saves[role, order.index] = snapshot
         self.note_saved(member)

@@ -6,8 +6,9 @@ from typing import NamedTuple
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
 from nebulajax.protocol.messages import Role
 from nebulajax.sched.fleet import Fleet
-from nebulajax.sched.requests import recurrent
+from nebulajax.sched.prefixes import digests_of, shares_prefixes
 from nebulajax.sched.state import Request, Store
+from nebulajax.sched.states import kind_of
 
 _PREFIX_WORTH = 0.5  # A host that has a whole prompt's KV may be this many batches fuller.
 
@@ -47,12 +48,10 @@ def choose_stores(
 
 def _find_prefix(request: Request, store: Store, tokens: int) -> list[int]:
     """The store's pages that begin the prompt. Its last token is left, for its logits."""
-    if not recurrent.shares_prefixes(request, store):
+    if not shares_prefixes(request, store):
         return []
-    digests = recurrent.digests_of(request, store)
+    digests = digests_of(request, store)
     if store.role is Role.TARGET and request.scores_prompt:
         return []
     pages = store.pages.find(digests[: (tokens - 1) // PAGE_TOKENS])
-    if store.is_recurrent:
-        return pages[: recurrent.usable_pages(request, store, len(pages))]
-    return pages
+    return pages[: kind_of(store).usable_pages(request, store, len(pages))]

@@ -15,8 +15,9 @@ from nebulajax.hardware.cards import Card
 from nebulajax.hardware.tuning import tuning_for
 from nebulajax.programs.round_inputs import pack_drafts
 from nebulajax.programs.table_edits import TableEdits
-from nebulajax.protocol.messages import Job, Limits, Role, Workload
+from nebulajax.protocol.messages import Job, Limits, Role, Scored, Workload
 from nebulajax.protocol.start import Start
+from nebulajax.protocol.steps import Columns
 from nebulajax.sampling.masks import words_for
 from nebulajax.sched.cost.profile import Profile
 from nebulajax.sim.device import FakeSlot
@@ -87,7 +88,18 @@ class EmulatedRunner:
             return None
         end_ns, outcome = done
         _sleep_until(end_ns)
+        if isinstance(outcome, tasks.WasRead):
+            self._add_logprobs(outcome.columns)
         return outcome
+
+    def _add_logprobs(self, columns: Columns) -> None:
+        """They are made up, but the engine must carry them."""
+        for slot, tokens in zip(columns.slots, columns.tokens, strict=True):
+            options = self._timed.device.slots[slot].join.sampling.logit_options
+            if options and options.logprobs is not None and Role.TARGET in self._start.limits:
+                likeliest = list(range(CHOICE, CHOICE + options.logprobs))
+                scored = Scored(-1.0, 1, likeliest, [-1.0] * options.logprobs)
+                columns.scored[slot] = [scored] * len(tokens)
 
     def _launch(self, launch: tasks.Launch) -> None:
         self._edits.cells_for(launch.changes)

@@ -19,7 +19,7 @@ from nebulajax.tools.bench import emulated_worker
 from nebulajax.tools.bench.emulated_worker import Emulation
 
 _MODEL = "random:tiny"  # For its tokenizer.
-_USUAL_VOCAB_SIZE = 151_936  # Qwen3's. A profile does not say.
+_USUAL_VOCAB_SIZE = 151_936  # Qwen3's, for the time of options. A profile does not say.
 
 
 @dataclasses.dataclass(frozen=True)

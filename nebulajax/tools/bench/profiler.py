@@ -21,9 +21,9 @@ import numpy as np
 from nebulajax.hardware.cards import MIB
 from nebulajax.kernels.cpu import native
 from nebulajax.kernels.cpu.library import find_library
-from nebulajax.kv.device import Recurrent
 from nebulajax.kv.host import create_store
 from nebulajax.kv.pages import PAGE_TOKENS, Span, pages_for
+from nebulajax.kv.recurrent import Recurrent
 from nebulajax.models.spec import EMBEDDING
 from nebulajax.protocol.messages import STAGES, Job, Role, Sampling
 from nebulajax.protocol.start import Setup

@@ -38,7 +38,7 @@ def read_spec(given: dict[str, Any], target: ModelSpec) -> ModelSpec:
     confidence = [("weight", (1, inputs)), ("bias", (1,))] if inputs else []
     layers = tapped_layers(given, target, spread_taps(len(target.layers), len(spec.layers)))
     head = HeadSpec(
-        kind="block",
+        kind="dflash",
         taps=Taps(layers=layers, size=hidden, norms=("projected",), epsilon=spec.norm_epsilon),
         tensors=(*tensors, *((f"model.confidence_head.proj.{n}", e) for n, e in confidence)),
         draft_vocab_size=vocab,
