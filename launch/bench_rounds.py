@@ -1,68 +1,61 @@
-"""Measures what a request's round costs the front end, beside another checkout if one is named.
+"""Measures what a request's round costs the front end, on the tiny models.
 
-python -m launch.bench_rounds --against=../release
+python -m launch.bench_rounds --case=pooled
 """
 
-import contextlib
-import json
-import os
 import statistics
-import subprocess
-import sys
-from pathlib import Path
+import time
+from typing import Any
 
 from absl import flags
 
 from launch import common
-from nebulajax import ConfigError, EngineError
+from nebulajax import LLM, SamplingParams
 from nebulajax.text.progress import progress
-from nebulajax.tools.bench import engine_cost
 
-_AGAINST = flags.DEFINE_string("against", None, "a checkout, with its kernels built")
-_CASES = flags.DEFINE_multi_enum("case", list(engine_cost.CASES), engine_cost.CASES, "which to run")
+# The requests, and the engine's options.
+_ALL_CASES: dict[str, tuple[int, dict[str, Any]]] = {
+    "plain": (256, {"mode": "plain", "max_target_batch": 256}),
+    "colocated": (64, {"mode": "colocated", "depth": 4, "max_target_batch": 64}),
+    "pooled": (64, {"mode": "pooled", "depth": 4}),
+    "one request": (1, {"mode": "colocated", "depth": 4, "max_target_batch": 64}),
+}
+
+_CASES = flags.DEFINE_multi_enum("case", list(_ALL_CASES), _ALL_CASES, "which to run")
 _TOKENS = flags.DEFINE_integer("max_tokens", 128, "new tokens for each request", 2, 2000)
-_REPEATS = flags.DEFINE_integer("repeats", 7, "runs of each, which take turns", 1)
+_REPEATS = flags.DEFINE_integer("repeats", 7, "runs of each", 1)
 _JSON = flags.DEFINE_bool("json", False, "print one JSON object")
 
 
-def _start(case: str, checkout: Path) -> subprocess.Popen[str]:
-    return subprocess.Popen(
-        [sys.executable, "-P", engine_cost.__file__, case, str(_TOKENS.value)],
-        env=os.environ | {"PYTHONPATH": str(checkout)},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    )
+def _run_once(llm: LLM, requests: int, seed: int) -> dict[str, float]:
+    prompts = [[(n + seed) % 256, n // 256, *range(18)] for n in range(requests)]
+    params = SamplingParams(max_tokens=_TOKENS.value, temperature=0, ignore_eos=True)
+    before = llm.stats()
+    began_s = time.perf_counter()
+    process_began_s = time.process_time()
+    llm.generate(prompts, params, use_tqdm=False)
+    seconds = time.perf_counter() - began_s
+    process_s = time.process_time() - process_began_s
+    after = llm.stats()
+    rounds = after["rounds"] - before["rounds"]
+    return {
+        "engine_thread_us": 1e6 * (after["engine_busy_s"] - before["engine_busy_s"]) / rounds,
+        "front_end_us": 1e6 * process_s / rounds,
+        "wall_us": 1e6 * seconds / rounds,
+    }
 
 
-def _run(process: subprocess.Popen[str]) -> dict[str, float]:
-    assert process.stdin and process.stdout
-    print(file=process.stdin, flush=True)
-    if not (line := process.stdout.readline()):
-        raise EngineError("A benchmark's process ended; its own message says why.")
-    return json.loads(line)
-
-
-def _measure(case: str, checkouts: list[Path]) -> dict[str, dict[str, float]]:
-    with contextlib.ExitStack() as stack:
-        processes = [stack.enter_context(_start(case, each)) for each in checkouts]
-        _, *turns = [list(map(_run, processes)) for _ in range(1 + _REPEATS.value)]
-    figures = {}
-    for name in turns[0][0]:
-        figures[name] = {"this": statistics.median(turn[0][name] for turn in turns)}
-        if checkouts[1:]:
-            figures[name]["other"] = statistics.median(turn[1][name] for turn in turns)
-            figures[name]["times_less"] = statistics.median(b[name] / a[name] for a, b in turns)
-    return figures
+def _measure(case: str) -> dict[str, dict[str, float]]:
+    requests, options = _ALL_CASES[case]
+    kv_tokens = max(requests * (_TOKENS.value + 128), 8192)
+    with LLM(config="tiny", kv_tokens=kv_tokens, **options) as llm:
+        _run_once(llm, requests, seed=0)  # To warm up.
+        runs = [_run_once(llm, requests, 64 * turn) for turn in range(1, 1 + _REPEATS.value)]
+    return {name: {"this": statistics.median(run[name] for run in runs)} for name in runs[0]}
 
 
 def main() -> None:
-    checkouts = [Path(engine_cost.__file__).parents[3]]
-    if _AGAINST.value:
-        checkouts.append(Path(_AGAINST.value).expanduser().resolve())
-        if not (checkouts[1] / "nebulajax").is_dir():
-            raise ConfigError(f"{checkouts[1]} is no checkout of nebulajax.")
-    results = {case: _measure(case, checkouts) for case in progress("Benchmarking", _CASES.value)}
+    results = {case: _measure(case) for case in progress("Benchmarking", _CASES.value)}
     if _JSON.value:
         return common.print_json({"kind": "measured", "results": results})
     print(f"Measured, for each request's round. The median of {_REPEATS.value} runs:")

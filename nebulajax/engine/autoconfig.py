@@ -51,7 +51,7 @@ def choose_options(given: Options, machine: Machine) -> Options:
     if given.get("dtype") == "auto":
         given = {name: value for name, value in given.items() if name != "dtype"}
     if not machine.devices and not _is_speculation_open(given):
-        return given
+        return _cpu_layout(given) | given
 
     target = _open_target(given, machine)
     chosen = _first_that_fits(given, target, machine)
@@ -119,14 +119,23 @@ def _deployments(given: Options, target: Model, machine: Machine, span: int) -> 
 
     if not machine.devices:
         for draft in drafts:
-            yield {"draft_model": draft, "draft_quantization": "int8", "lookup": True}
-        yield {"lookup": True} if may_add_draft else {}
+            drafting = {"draft_model": draft, "draft_quantization": "int8", "lookup": True}
+            yield drafting | _cpu_layout(drafting | given)
+        looking_up = {"lookup": True} if may_add_draft else {}
+        yield looking_up | _cpu_layout(looking_up | given)
         return
     for draft in drafts:
         for layout in _layouts(given, span, machine, has_draft=True):
             yield {"draft_model": draft} | layout
     has_draft = "draft_model" in given
     yield from _layouts(given, span, machine, has_draft=has_draft)
+
+
+def _cpu_layout(options: Options) -> Options:
+    """One worker, since two would only take turns on the cores, unless the user has laid them out."""
+    if not (PLACEMENT_OPTIONS | _POOL_OPTIONS | {"worker_cores"}).isdisjoint(options):
+        return {}
+    return {"mode": _mode_for(options, span=1, cards=1, has_draft="draft_model" in options)}
 
 
 def _deployments_of_one_target(
@@ -188,9 +197,9 @@ def _mode_for(given: Options, span: int, cards: int, *, has_draft: bool) -> str:
     if "draft_workers" in given or has_placed_a_draft:
         return "pooled"
     wants_pools = not _POOL_OPTIONS.isdisjoint(given)
-    if not has_draft:
+    if not (has_draft or given.get("lookup")):  # `plain` would turn lookup off.
         return "pooled" if wants_pools else "plain"
-    return "pooled" if span > 1 or (wants_pools and cards > 1) else "colocated"
+    return "pooled" if span > 1 or (wants_pools and (cards > 1 or not has_draft)) else "colocated"
 
 
 def _kv_tokens(options: Options, machine: Machine) -> int:

@@ -123,7 +123,7 @@ class Results:
             if request.phase is not round_open:
                 unplanned.append(request)
                 if tokens and request.phase is Phase.PREFILLING:
-                    request.enter(Phase.BETWEEN_ROUNDS)
+                    self._requests.end_prefill(request)
 
         emits = self.commit(now, [row.request for row in rows], columns)
         if batch.job is Job.VERIFY:

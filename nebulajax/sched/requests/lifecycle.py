@@ -159,6 +159,10 @@ class Requests:
             request.kv[role].prefilling = True
             self._residency.enter([request], role, Job.PREFILL, now)
 
+    def end_prefill(self, request: Request) -> None:
+        """For a request in a pool that is about to commit its first token."""
+        request.enter(Phase.BETWEEN_ROUNDS)
+
     def _open_round(self, request: Request, now: int, depth: int, *, is_draft_behind: bool) -> None:
         """Reserves host pages for a round, and has the request wait for its first job."""
         length = len(request.tokens)  # The most that it can be when that job starts.
