@@ -132,7 +132,7 @@ def _deployments(given: Options, target: Model, machine: Machine, span: int) -> 
 
 
 def _cpu_layout(options: Options) -> Options:
-    """One worker, since two would only take turns on the cores, unless the user has laid them out."""
+    """One worker, as two would only take turns on the cores, unless the user laid them out."""
     if not (PLACEMENT_OPTIONS | _POOL_OPTIONS | {"worker_cores"}).isdisjoint(options):
         return {}
     return {"mode": _mode_for(options, span=1, cards=1, has_draft="draft_model" in options)}

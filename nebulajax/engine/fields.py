@@ -131,6 +131,7 @@ class OutputFields(msgspec.Struct, kw_only=True):
         return None if limit == -1 else limit  # llama.cpp's way to say so.
 
     def structure(self) -> StructuredOutputsParams | None:
+        """The form of output that the fields ask for, under any of their names."""
         asked = [pair for pair in self.structured_outputs.items() if pair[0] not in _ALWAYS_SO]
         for field, name in STRUCTURES.items():
             if getattr(self, field) != "" or field.startswith("guided"):  # Clients' blank boxes.
@@ -167,15 +168,15 @@ class Templated(msgspec.Struct, kw_only=True):
             raise ValueError(f"There are more than {MAX_MESSAGES} messages; drop the oldest")
 
     def prompt_for(self, llm: InternalLLM, params: SamplingParams) -> list[int]:
-        """Refuses a long one early, unless `params` will truncate it."""
+        """The prompt's token ids. A long one is refused early, unless `params` will truncate it."""
         return self._encode(llm, must_fit=True, is_truncated=bool(params.truncate_prompt_tokens))
 
     def token_ids(self, llm: InternalLLM) -> list[int]:
-        """For counting, so they may be more than the context holds."""
+        """The prompt's token ids, for counting. They may be more than the context holds."""
         return self._encode(llm)
 
     def unused_fields(self, tokenizer: Tokenizer) -> list[str]:
-        """Agents send an effort in every turn, whatever the model, so it is not refused."""
+        """The fields that this model ignores. Agents always send an effort, so it is allowed."""
         if self.reasoning_effort in (None, "none"):
             is_heeded = not (self.reasoning_effort and tokenizer.markup.ALWAYS_THINKS)
         else:
@@ -210,7 +211,7 @@ class Templated(msgspec.Struct, kw_only=True):
 
 
 def settle_fields(given: Json) -> Json:
-    """Under our own names, and without those that ask for nothing. Null means the default."""
+    """The fields under our own names, without those that are null or ask for nothing."""
     fields = {}
     for name, value in given.items():
         if value is None:
@@ -225,6 +226,7 @@ def settle_fields(given: Json) -> Json:
 
 
 def convert(fields: Json, kind: type[StructT]) -> StructT:
+    """Checks the fields' types, and names the field in any error."""
     try:
         return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:

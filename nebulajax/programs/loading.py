@@ -31,7 +31,7 @@ def load_model(
     *,
     has_float16_kv: bool = False,
 ) -> Decoder:
-    """It fails if the files are not, or do not stay, as they were when the model was opened."""
+    """Loads a model. It fails if its files are not, or do not stay, as when it was opened."""
     weights.require_unchanged()
     try:
         weights = within_float16(weights) if has_float16_kv else weights
@@ -53,7 +53,7 @@ def _load(
 
     def fused(names: list[str]) -> list[Any]:
         split = [devices.split(name, weights.read(name, shapes[name])) for name in names]
-        return [jax.tree.map(_concatenate, *own) for own in zip(*split, strict=True)]
+        return [jax.tree.map(_concatenate, *parts) for parts in zip(*split, strict=True)]
 
     def load(stack: list[list[str]]) -> Any:
         is_matrix = len(shapes[stack[0][0]]) == 2
@@ -91,9 +91,11 @@ def outline_model(weights: Weights, kernels: Kernels, dtype: str, shards: int = 
         return placed(jax.ShapeDtypeStruct(shape, _common_dtype(dtypes)))
 
     def stacked(stack: list[list[str]]) -> Any:
-        count = (len(stack),) * (".experts." in stack[0][0])
+        first = outline(stack[0])
+        if ".experts." not in stack[0][0]:
+            return first
         return jax.tree.map(
-            lambda e: jax.ShapeDtypeStruct(count + e.shape, e.dtype), outline(stack[0])
+            lambda array: jax.ShapeDtypeStruct((len(stack), *array.shape), array.dtype), first
         )
 
     tensors = {name: stacked(stack) for name, stack in _sources(weights).items()}
@@ -101,9 +103,10 @@ def outline_model(weights: Weights, kernels: Kernels, dtype: str, shards: int = 
 
 
 def _sources(weights: Weights) -> dict[str, list[list[str]]]:
-    """Matrices that take the same input are fused into one, if they are of one kind.
+    """For each tensor on the device, the names in the checkpoint that it is made from.
 
-    Each has one list of what it is fused from, or else one for each expert of its stack.
+    Matrices that take the same input are fused into one, if they are of one kind. So a tensor has
+    one list of names, or else one for each expert of its stack.
     """
     groups = {part: (fused, parts) for fused, parts in FUSED.items() for part in parts}
     shapes = weights.spec.tensor_shapes()
@@ -111,9 +114,11 @@ def _sources(weights: Weights) -> dict[str, list[list[str]]]:
     for name in shapes:
         *module, part, leaf = name.split(".")
         fused, parts = groups.get(part, (part, (part,)))
-        siblings = [own for each in parts if (own := ".".join([*module, each, leaf])) in shapes]
-        first, *others = (weights.schemes.get(e.replace(".bias", ".weight")) for e in siblings)
-        if any(each != first for each in others) or (first and first.is_reordered):
+        possible_siblings = [".".join([*module, sibling, leaf]) for sibling in parts]
+        siblings = [sibling for sibling in possible_siblings if sibling in shapes]
+        matrices = [sibling.replace(".bias", ".weight") for sibling in siblings]
+        first, *others = [weights.schemes.get(matrix) for matrix in matrices]
+        if any(scheme != first for scheme in others) or (first and first.is_reordered):
             sources[name] = [name]
         else:
             sources[".".join([*module, fused, leaf])] = siblings
@@ -139,5 +144,7 @@ def _common_dtype(dtypes: Sequence[Any]) -> np.dtype:
 
 
 def _concatenate(*parts: np.ndarray) -> np.ndarray:
+    if len(parts) == 1:
+        return parts[0]
     dtype = _common_dtype([part.dtype for part in parts])
-    return np.concatenate([e.astype(dtype, copy=False) for e in parts]) if parts[1:] else parts[0]
+    return np.concatenate([part.astype(dtype, copy=False) for part in parts])

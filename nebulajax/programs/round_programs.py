@@ -124,8 +124,8 @@ class RoundPrograms:
     def _facts(self) -> tuple[Any, ...]:
         """What every program depends on. Models of one shape share those with no weights."""
         sizes = [
-            (role, each.batch_rows, each.depth, each.prefill_tokens, each.lag)
-            for role, each in self.limits.items()
+            (role, limits.batch_rows, limits.depth, limits.prefill_tokens, limits.lag)
+            for role, limits in self.limits.items()
         ]
         return sizes, table_shapes(self.limits), self._vocab, self.main.device_facts
 

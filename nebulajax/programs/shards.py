@@ -30,7 +30,7 @@ _on_one_device = (
 
 
 class Shards:
-    """With one device, nothing changes."""
+    """The devices that one model spans. With only one, its methods change nothing."""
 
     def __init__(self, devices: Sequence[Any]) -> None:
         self.devices = devices
@@ -45,13 +45,16 @@ class Shards:
     def outline(self, tree: Any, how: PartitionSpec) -> Any:
         """Shapes on the devices. If they are `STACKED`, `tree` has one device's."""
 
-        def placed(each: Any) -> jax.ShapeDtypeStruct:
-            shape = (each.shape[0] * self.count, *each.shape[1:]) if how is STACKED else each.shape
-            return jax.ShapeDtypeStruct(shape, each.dtype, sharding=self.sharding(how))
+        def placed(array: Any) -> jax.ShapeDtypeStruct:
+            shape = array.shape
+            if how is STACKED:
+                shape = (shape[0] * self.count, *shape[1:])
+            return jax.ShapeDtypeStruct(shape, array.dtype, sharding=self.sharding(how))
 
         return jax.tree.map(placed, tree)
 
     def spread(self, program: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
+        """Makes a program run on every device. `inputs` and `outputs` say how arrays are split."""
         if self.count == 1:
             return program
         return jax.shard_map(
@@ -71,14 +74,14 @@ class Shards:
 
         def rows(array: np.ndarray, index: int) -> np.ndarray:
             size = -(-len(array) // self.count)  # Only a vocabulary may not divide.
-            own = array[index * size : (index + 1) * size]
-            return np.pad(own, [(0, size - len(own))] + [(0, 0)] * (array.ndim - 1))
+            part = array[index * size : (index + 1) * size]
+            return np.pad(part, [(0, size - len(part))] + [(0, 0)] * (array.ndim - 1))
 
-        parts = [functools.partial(rows, index=index) for index in range(self.count)]
-        return [tensor.map(own) if isinstance(tensor, Quantized) else own(tensor) for own in parts]
+        cuts = [functools.partial(rows, index=index) for index in range(self.count)]
+        return [tensor.map(cut) if isinstance(tensor, Quantized) else cut(tensor) for cut in cuts]
 
     def stack(self, place: Callable[[Any], Any], parts: Sequence[Tensor]) -> Any:
-        """`place` moves a part to the default device."""
+        """Puts each part on its device with `place`, and joins them as one `STACKED` array."""
         if self.count == 1:
             return place(parts[0])
         arrays = []

@@ -24,7 +24,9 @@ _MOST_OUTPUTS = 8192
 _EXPERTS = 8
 _FEW_TOKENS = 16
 # So much work that a GPU's cores go round their buffers, where a missing barrier would show.
-_KEYS_A_CORE, _LONG_CONTEXT, _MOST_ROWS = 2048, 4000, 256
+_KEYS_A_CORE = 2048
+_LONG_CONTEXT = 4000
+_MOST_ROWS = 256
 
 
 class Case(NamedTuple):
@@ -45,20 +47,22 @@ def cases_for(setup: Setup, *, is_small: bool) -> Iterator[Case]:
     batches = [([2, 1], 20)] if is_small else [([width] * 8, 1000), ([150, 1], 5)]
     for counts, context in batches:
         tokens = sum(counts)
-        for own in dict.fromkeys(spec.attentions):
-            if own.shares is None:
-                yield _attention(setup, own, counts, context)
-                yield _write_kv(setup, own, tokens)
-            if spec.block and not own.window:
+        for attention in dict.fromkeys(spec.attentions):
+            if attention.shares is None:
+                yield _attention(setup, attention, counts, context)
+                yield _write_kv(setup, attention, tokens)
+            if spec.block and not attention.window:
                 yield _attention(
-                    setup, folded_attention(own, spec.block), [1] * len(counts), context
+                    setup, folded_attention(attention, spec.block), [1] * len(counts), context
                 )
         yield _add_then_norm(setup, tokens)
     yield from _products(setup, [sum(counts) for counts, _ in batches])
-    for own in dict.fromkeys(spec.attentions) if setup.card.cores and not is_small else ():
-        context = min(own.window or _LONG_CONTEXT, _LONG_CONTEXT)
-        rows = min(setup.card.cores * _KEYS_A_CORE // (own.kv_heads * context) + 1, _MOST_ROWS)
-        yield _attention(setup, own, [1] * rows, context)
+    for attention in dict.fromkeys(spec.attentions) if setup.card.cores and not is_small else ():
+        context = min(attention.window or _LONG_CONTEXT, _LONG_CONTEXT)
+        rows = min(
+            setup.card.cores * _KEYS_A_CORE // (attention.kv_heads * context) + 1, _MOST_ROWS
+        )
+        yield _attention(setup, attention, [1] * rows, context)
 
 
 def _normal(*shape: int, dtype: Any = np.float32) -> np.ndarray:
@@ -77,7 +81,7 @@ def _attention(setup: Setup, spec: Attention, counts: list[int], context: int) -
     shape = (tokens, spec.kv_heads, spec.heads // spec.kv_heads, spec.head_dim)
     table = 1 + np.random.default_rng(0).permutation(rows * pages).reshape(rows, -1)
     batch = Ragged(
-        *(jnp.array(e) for e in (context - 3 * np.arange(rows) % context, counts, table))
+        *(jnp.array(column) for column in (context - 3 * np.arange(rows) % context, counts, table))
     )
     batch = within_window(batch, tokens, spec.window, 0) if spec.window else batch
     sight = Sight.of(spec)._replace(scale=3 * spec.head_dim**-0.5)  # So a few keys decide.

@@ -36,7 +36,7 @@ def _say(trial: Trial) -> None:
 
 
 def in_turn(run: Callable[..., Any], *copies: tuple[Any, ...]) -> list[Any]:
-    """Each run has its own arguments and result, or XLA would make do with one of them."""
+    """Runs once for each copy of the arguments, in a way that XLA cannot merge or overlap."""
     results = [run(*copies[0])]
     for inputs in copies[1:]:
         inputs, results[-1] = jax.lax.optimization_barrier((inputs, results[-1]))
@@ -47,13 +47,13 @@ def in_turn(run: Callable[..., Any], *copies: tuple[Any, ...]) -> list[Any]:
 def _measure(
     case: Case, kernels: Kernels, options: Mapping[str, Any], *, is_timed: bool
 ) -> tuple[list[np.ndarray], float]:
-    """Its results, and microseconds."""
+    """Runs one case, and returns its results and the microseconds that it took."""
     _say(Trial(kernel=case.kernel, state="compiling"))
     inputs = [jax.device_put(case.inputs(kernels))] * (_IN_A_ROW if is_timed else 1)
     program = jax.jit(functools.partial(in_turn, functools.partial(case.run, kernels)))
     compiled = program.lower(*inputs).compile(dict(options))
     _say(Trial(kernel=case.kernel, state="running"))
-    found = [np.asarray(each, np.float32) for each in jax.tree.leaves(compiled(*inputs)[-1])]
+    found = [np.asarray(array, np.float32) for array in jax.tree.leaves(compiled(*inputs)[-1])]
     if not is_timed:
         return found, 0.0
     seconds = timeit.repeat(
@@ -63,7 +63,10 @@ def _measure(
 
 
 def _try(setup: Setup, kernels: Kernels, cases: list[Case], options: Mapping[str, Any]) -> Trial:
-    """Each case counts alike for the time, since a short one may be what a server mostly runs."""
+    """Holds one kernel against the reference.
+
+    Each case counts alike for the time, since a short one may be what a server mostly runs.
+    """
     name = cases[0].kernel
     plain = dataclasses.replace(kernels, plain=kernels.TRIED)
     errors = []
@@ -72,19 +75,19 @@ def _try(setup: Setup, kernels: Kernels, cases: list[Case], options: Mapping[str
         measure = functools.partial(
             _measure, case, options=options, is_timed=not kernels.is_interpreted
         )
-        (theirs, plain_us) = measure(plain)
-        (ours, own_us) = measure(kernels)
+        theirs, plain_us = measure(plain)
+        ours, tuned_us = measure(kernels)
         errors += [abs(a - b).max() / abs(b).max() for a, b in zip(ours, theirs, strict=True)]
-        times.append((own_us, plain_us))
+        times.append((tuned_us, plain_us))
     error = float(np.max(errors))
-    (own_us, plain_us) = np.prod(times, axis=0) ** (1 / len(times))
+    tuned_us, plain_us = np.prod(times, axis=0) ** (1 / len(times))
     fault = ""
     dtype = (name == "write_kv" and setup.kv_dtype) or setup.dtype
     if not error <= _TOLERANCES[dtype]:
         fault = f"is wrong, by {error:.2g} of the largest value"
-    elif own_us > _NOISE * plain_us:
-        fault = f"is slower, at {own_us:.0f} µs against {plain_us:.0f}"
-    figures: Any = {"error": error, "us": float(own_us), "plain_us": float(plain_us)}
+    elif tuned_us > _NOISE * plain_us:
+        fault = f"is slower, at {tuned_us:.0f} µs against {plain_us:.0f}"
+    figures: Any = {"error": error, "us": float(tuned_us), "plain_us": float(plain_us)}
     return Trial(kernel=name, state="done", fault=fault, figures=figures)
 
 
@@ -94,9 +97,10 @@ def main(parent_pid: str, *done: str) -> None:
     kernels = select.kernels_for(setup)
     cases = list(cases_for(setup, is_small=kernels.is_interpreted)) if kernels.TRIED else []
     for name in kernels.TRIED:
-        if name not in done and (own := [case for case in cases if case.kernel == name]):
+        kernel_cases = [case for case in cases if case.kernel == name]
+        if kernel_cases and name not in done:
             try:
-                trial = functools.partial(_try, setup, kernels, own)
+                trial = functools.partial(_try, setup, kernels, kernel_cases)
                 _say(with_graphs_if_possible(kernels.platform, trial))
             except Exception as error:  # The device may now be unusable, so the rest start afresh.
                 _say(Trial(kernel=name, state="broken", fault=f"failed ({one_line(error)})"))

@@ -30,17 +30,16 @@ class Trial(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def with_tried_kernels(setup: Setup) -> Setup:
-    faulty = [each for each in trials_of(setup) if each.fault]
-    for each in faulty:
-        _log.warning(
-            "The %s's %s kernel %s, so the plain XLA version takes its place.",
-            *(setup.role, each.kernel, each.fault),
-        )
-    return msgspec.structs.replace(setup, plain_kernels=tuple(each.kernel for each in faulty))
+    """The setup, with the kernels that failed their trials left to plain XLA."""
+    faulty = [trial for trial in trials_of(setup) if trial.fault]
+    for trial in faulty:
+        message = "The %s's %s kernel %s, so the plain XLA version takes its place."
+        _log.warning(message, setup.role, trial.kernel, trial.fault)
+    return msgspec.structs.replace(setup, plain_kernels=tuple(trial.kernel for trial in faulty))
 
 
 def trials_of(setup: Setup) -> list[Trial]:
-    """They are kept for later starts, unless one broke off, perhaps by the machine's fault."""
+    """Tries each kernel. The results are kept, unless one broke off, perhaps by chance."""
     if (setup.card.platform if setup.kernels == "auto" else setup.kernels) not in ("gpu", "tpu"):
         return []  # The tests run the CPU's on the processor itself.
     weights = setup.weights
@@ -55,14 +54,16 @@ def trials_of(setup: Setup) -> list[Trial]:
     def try_all() -> tuple[bytes, bool]:
         trials: list[Trial] = []
         while True:
-            trials += (more := list(_in_one_process(setup, [e.kernel for e in trials])))
-            if not more or more[-1].state == "done":
-                return msgspec.json.encode(trials), all(each.state == "done" for each in trials)
+            more = list(_in_one_process(setup, done=[trial.kernel for trial in trials]))
+            trials += more
+            if not more or more[-1].state == "done":  # Else a kernel ended its process.
+                return msgspec.json.encode(trials), all(trial.state == "done" for trial in trials)
 
     return msgspec.json.decode(remembered((facts, options), try_all), type=list[Trial])
 
 
 def _in_one_process(setup: Setup, done: list[str]) -> Iterator[Trial]:
+    """Tries the kernels that are not `done`, until one breaks the process."""
     command = python_command("nebulajax.programs.trial_process", os.getpid(), *done)
     pipe = subprocess.PIPE
     lines = queue.SimpleQueue[bytes]()

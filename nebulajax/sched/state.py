@@ -39,14 +39,15 @@ class KV:
     assigned: Lane | None = None  # Set by a policy under which requests never move.
     last_run: Lane | None = None
     waitlist: Waitlist[Request, Batch] | None = None  # Where the request waits for this model.
-    prefilling: bool = False
+    prefilling: bool = False  # It waits for a prefill job, or is in one.
     crash_count: int = 0  # Workers that died in its jobs, since its last whole round.
-    # These three are a recurrent model's.
+    # These three are for `states/recurrent.py`.
     marks: tuple[int, ...] = ()  # The positions in its prompt that are to have a snapshot.
-    saved_at: int = 0
+    saved_at: int = 0  # The position of its last snapshot.
     passing: Snapshot | None = None  # Its latest, if it is of no use to others.
 
     def roll_back(self, length: int) -> None:
+        """Lowers the valid length to at most `length`, here and in every copy."""
         if self.valid > length:
             self.valid = length
             for copy in self.copies.values():
@@ -80,8 +81,8 @@ class Request:
     awaited_digest: bytes = b""  # It stays queued while another request is computing this page.
 
     batches: int = 0  # Frozen and not yet retired. A slot in a run counts as one.
-    is_prefilling_in_run: bool = False
-    verifying: Batch | None = None
+    is_prefilling_in_run: bool = False  # Until its first token there.
+    verifying: Batch | None = None  # The verify job that has started and not yet finished.
     depth: int = 0  # The most to draft in the open round.
     reach: int = 0  # The most positions that the open round can write.
     draft_state: DraftState = dataclasses.field(default_factory=DraftState)
@@ -128,9 +129,11 @@ _NOT_YET: Any = None
 
 
 class Row(msgspec.Struct, eq=False):
+    """One request's part of a batch."""
+
     request: Request
     kv: KV  # For its batch's model.
-    predecessor: Batch | None
+    predecessor: Batch | None  # The job that must finish before it can be fed.
     reach: int  # The length up to which its job may write KV.
     copy: Copy[Request] = _NOT_YET  # Until its batch is frozen.
     slot: Slot[Request] = _NOT_YET  # Until its batch is prepared.
@@ -146,6 +149,8 @@ class BatchState(enum.IntEnum):
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Batch:
+    """One job of a pool, from its freezing until its KV is saved."""
+
     id: int
     job: Job
     lane: Lane
@@ -194,7 +199,7 @@ class Store:
 
     @property
     def load(self) -> float:
-        """In batches for each of its workers, with one request more."""
+        """Its requests, with one more, as a share of its workers' rows."""
         return (len(self.requests) + 1) / sum([lane.limits.batch_rows for lane in self.lanes])
 
 
@@ -218,12 +223,14 @@ class Lane:
 
     @property
     def free_rows(self) -> int:
-        """F.2: the other bank's rows count against the standby bank."""
+        """How many rows its next batch may have. The other bank's count against it (F.2)."""
         held = sum([len(batch.rows) for batch in self.worker.banks if batch and batch.lane is self])
         return min(self.limits.batch_rows, self.limits.shared_rows - held)
 
 
 class Worker:
+    """One place for a worker. When it is restarted, it gets new lanes and slots."""
+
     def __init__(self, index: int) -> None:
         self.index = index
         self.lanes: dict[Role, Lane] = {}
@@ -247,11 +254,11 @@ class Worker:
 
     @property
     def can_prepare(self) -> bool:
-        """F.2: it has a free bank, and no batch that is still waiting to start."""
+        """Whether it has a free bank, and no batch that is still waiting to start (F.2)."""
         is_free = self.is_open and None in self.banks
         return is_free and (self.latest is None or self.latest.state >= BatchState.STARTED)
 
     @property
     def available_ns(self) -> int:
-        """The paper's a_w."""
+        """When its last batch is expected to finish: the paper's a_w."""
         return self.latest.end_ns if self.latest else 0

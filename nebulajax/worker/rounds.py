@@ -28,8 +28,8 @@ class RoundPlanner:
 
     def __init__(self, limits: Mapping[Role, Limits]) -> None:
         self._limits = limits
-        self._width = max(each.depth for each in limits.values()) + 1
-        self._has_rings = any(each.ring_pages for each in limits.values())
+        self._width = max(model.depth for model in limits.values()) + 1
+        self._has_rings = any(model.ring_pages for model in limits.values())
         self.guidance = Guidance()
         self.chunk_tokens: dict[Role, int] = {}  # As in `Step`.
         self.snapshots_on_device = 0

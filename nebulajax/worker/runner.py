@@ -31,7 +31,7 @@ class DeviceRunner:
         """`stores` has each model's descriptor. A pooled head has the target's after its own."""
         self._report = report
         self._programs = RoundPrograms({setup.role: Programs(setup) for setup in setups})
-        self.models = {role: DeviceModel(each) for role, each in self._programs.models.items()}
+        self.models = {role: DeviceModel(model) for role, model in self._programs.models.items()}
         self._feature_store = None
         if setups[0].source and len(stores) > len(setups):
             shape = (setups[0].source.token_bytes,)

@@ -39,7 +39,9 @@ class Saver:
     """It notes in each slot what it has planned, so a plan must be carried out."""
 
     def __init__(self, limits: Mapping[Role, Limits]) -> None:
-        self.most_tokens = {role: each.round_tokens for role, each in limits.items()}  # In a save.
+        self.most_tokens = {
+            role: model.round_tokens for role, model in limits.items()
+        }  # In a save.
         self.patience_rounds = _PATIENCE_ROUNDS
         self._due: dict[Slot, None] = {}
         self._leaving: list[_Leaving] = []
@@ -64,7 +66,8 @@ class Saver:
         if not (left or self._due):
             return None
         save = Save(dict(self.most_tokens))
-        due = [slot for slot in self._due if all(slot is not each.slot for each in left)]
+        left_slots = {leaving.slot for leaving in left}
+        due = [slot for slot in self._due if slot not in left_slots]
         self._due.clear()
         awaited = [slot for slot in due if _is_awaited(slot)]
         others = [slot for slot in due if not _is_awaited(slot)]

@@ -8,6 +8,7 @@ import pytest
 
 from nebulajax import ConfigError, RequestError, SamplingParams, TokensPrompt, vllm_names
 from nebulajax.config import Config
+from nebulajax.engine import submits
 from nebulajax.engine.autoconfig import choose_options, resolve_config
 from nebulajax.engine.settling import settle_config
 from nebulajax.hardware.cards import CARDS, GIB, Device
@@ -112,6 +113,7 @@ DRAFT = {"draft_model": "Qwen/Qwen3-0.6B"}
             {"target_workers": 1, "draft_model": "Qwen/Qwen3-0.6B"},
         ),
         ("Qwen/Qwen3-8B", "h100", 2, {"lookup": True, "draft_workers": 0}, {"target_workers": 2}),
+        ("Qwen/Qwen3-8B", "h100", 2, {"lookup": True}, {"mode": "colocated", "draft_model": None}),
         ("Qwen/Qwen3-8B", "h100", 3, {"policy": "paper"}, {"mode": "pooled", "target_workers": 2}),
         ("Qwen/Qwen3-8B", "h100", 1, DRAFT | {"max_draft_batch": 8}, {"mode": "colocated"}),
         ("Qwen/Qwen3-8B", "h100", 1, DRAFT | {"lookup": True}, {"mode": "colocated"}),
@@ -148,6 +150,28 @@ def test_the_choice_where_the_usual_one_would_not_do(cards, given, expected):
     chosen = choose_options({"model": "Qwen/Qwen3-8B", "load_format": "dummy"} | given, machine)
     assert {name: chosen.get(name) for name in expected} == expected
     assert make_plan(*settle_config(None, chosen, machine)).context > 0
+
+
+@pytest.mark.parametrize(
+    ("given", "mode", "has_lookup"),
+    [
+        ({}, "plain", True),
+        ({"depth": 0}, "plain", False),
+        ({"draft_model": "random:tiny-draft"}, "colocated", False),
+        ({"policy": "paper"}, "pooled", True),
+        ({"target_workers": 2}, "pooled", True),
+    ],
+)
+def test_a_cpu_has_one_worker_unless_pools_are_asked_for(given, mode, has_lookup):
+    config, machine = resolve_config(None, {"model": "random:tiny", "platform": "cpu"} | given)
+    limits = make_plan(config, machine).workers[-1].start.setups[-1].limits
+    assert (config.mode, limits.lookup_depth > 0) == (mode, has_lookup)
+
+
+def test_more_stop_tokens_than_a_slot_holds_are_refused(plain, monkeypatch):
+    monkeypatch.setattr(submits, "MOST_STOP_TOKENS", 3)
+    with pytest.raises(RequestError, match="there are 4 stop tokens"):
+        plain.generate([PROMPT], SamplingParams(stop_token_ids=[1, 2, 3]))
 
 
 def test_vllms_other_ways_to_call(plain):

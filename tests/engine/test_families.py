@@ -10,6 +10,7 @@ import torch
 from nebulajax import SamplingParams
 from tests.support import engines, families, hf
 from tests.support.engines import random_prompt, token_ids
+from tests.support.rig import Rig, joined
 
 # A ring holds 208 tokens, so the longer prompt goes round it.
 PROMPTS = [random_prompt(length) for length in (5, 40, 70, 250)]
@@ -79,3 +80,15 @@ def test_colocated_with_a_draft_of_the_same_kind(name, tmp_path):
         stats = llm.stats()
         assert 0.2 < stats["accepted_tokens"] / stats["proposed_tokens"] < 0.95
         assert_exact(target, PROMPTS, with_a_kill(llm, PROMPTS, "both"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OTHERS)
+def test_in_pools_with_no_processes(name, tmp_path, qwen):
+    target = save(name, tmp_path)
+    rig = Rig(target, qwen, target_workers=2, policy="paper", depth=3)
+    assert_exact(target, PROMPTS, list(map(joined, rig.generate(PROMPTS, PARAMS))))
+    longer = [PROMPTS[-1] + random_prompt(9)]
+    assert_exact(target, longer, list(map(joined, rig.generate(longer, PARAMS))))
+    counters = rig.scheduler.counters
+    assert counters.cached_tokens == 240 and counters.migrations and counters.accepted_tokens

@@ -14,11 +14,13 @@ import pytest
 from nebulajax import SamplingParams
 from tests.support import engines, heads, hf
 from tests.support.engines import greedy, random_prompt, token_ids
+from tests.support.rig import Rig
 
 PARAMS = SamplingParams(max_tokens=70, temperature=3, seed=5, ignore_eos=True)
 PROMPTS = [random_prompt(length) for length in (1, 30, 170)]
 POOLED = {"draft_workers": 2, "target_workers": 2, "policy": "paper"}
 DEPTH, EXHAUSTIVE = 4, pytest.mark.exhaustive
+CATCHING_UP = 12  # The most rounds that a run's head takes over the longest prompt, beside others.
 
 pytestmark = pytest.mark.slow
 
@@ -45,7 +47,7 @@ def accepted_by_reference(pair, tokens, later):
 
 
 def assert_as_reference(pair, prompts, found, undrafted=0):
-    """A request's last rounds have less room. After a kill, some may have no draft."""
+    """A request's last rounds have less room. While its draft catches up, some have none."""
     for prompt, rounds in zip(prompts, found, strict=True):
         output = [token for each in rounds for token in each]
         assert len(output) == PARAMS.max_tokens
@@ -57,7 +59,7 @@ def assert_as_reference(pair, prompts, found, undrafted=0):
                 differing += [len(each)] * (len(each) != 1 + accepted)
             done += len(each)
         assert set(differing) <= {1} and len(differing) <= undrafted
-        assert undrafted or len(rounds) < 0.8 * len(output)
+        assert undrafted == PARAMS.max_tokens or len(rounds) < 0.8 * len(output)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +75,8 @@ def assert_as_reference(pair, prompts, found, undrafted=0):
 def test_rounds(kind, options, tmp_path):
     pair = heads.Pair(kind, tmp_path)
     with engines.start(pair.target, pair.head, depth=DEPTH, **options) as llm:
-        assert_as_reference(pair, PROMPTS, rounds_of(llm, PROMPTS))
+        catching_up = CATCHING_UP if options.get("mode") == "colocated" else 0
+        assert_as_reference(pair, PROMPTS, rounds_of(llm, PROMPTS), catching_up)
         shared = [PROMPTS[-1][:160] + random_prompt(9)]
         assert_as_reference(pair, shared, rounds_of(llm, shared))
         assert llm.stats()["cached_tokens"] == 160
@@ -83,5 +86,13 @@ def test_rounds(kind, options, tmp_path):
                 hf.greedy(pair.target, PROMPTS[1], 20, True)
             ]
         for victim in llm.stats()["workers"][:: 1 + (options is POOLED)]:
-            undrafted = 2 if options else PARAMS.max_tokens
+            undrafted = 2 + catching_up if options else PARAMS.max_tokens
             assert_as_reference(pair, PROMPTS, rounds_of(llm, PROMPTS, victim), undrafted)
+
+
+@pytest.mark.parametrize("kind", ["dspark", "dflash", "mtp"])
+def test_rounds_in_pools_with_no_processes(kind, tmp_path):
+    pair = heads.Pair(kind, tmp_path)
+    rig = Rig(pair.target, pair.head, depth=DEPTH, **POOLED)
+    assert_as_reference(pair, PROMPTS, rig.generate(PROMPTS, PARAMS))
+    assert rig.scheduler.counters.migrations

@@ -90,3 +90,38 @@ def test_a_target_that_spans_devices_has_a_run_too(qwen, plain):
         (result,) = llm.generate([prompts[1]], params)
         assert result.num_cached_tokens == 64
         assert [result.outputs[0].token_ids] == token_ids(plain, prompts[1:], params)
+
+
+def test_mixed_options_give_a_pools_outputs_through_a_kill_and_preemptions(qwen, plain):
+    schema = {"type": "array", "items": {"type": "integer"}, "minItems": 40}
+    options = [
+        {},
+        {"temperature": 0, "repetition_penalty": 1.3, "presence_penalty": 0.5},
+        {"logprobs": 3, "prompt_logprobs": 1, "top_p": 0.9},
+        {"structured_outputs": StructuredOutputsParams(json=schema)},
+        {"bad_words": ["a", "be"], "logit_bias": {97: 4, 98: 4, 101: 4}},
+        {"min_tokens": 70, "stop_token_ids": list(range(60)), "frequency_penalty": 0.3},
+    ]
+    params = [sampled(seed, ignore_eos=True, **each) for seed, each in enumerate(options)]
+    prompts = [random_prompt(7 + 9 * seed, 3) * 2 for seed in range(len(options))]
+    expected = plain.generate(prompts, params)
+
+    async def with_a_kill(llm):
+        results = asyncio.ensure_future(llm.stream(prompts, params).collect())
+        while llm.stats()["generated_tokens"] < 60:
+            await asyncio.sleep(0.001)
+        os.kill(llm.stats()["workers"][0]["pid"], signal.SIGKILL)
+        return await results
+
+    with engines.start(
+        qwen, qwen, depth=5, mode="colocated", lookup=True, host_kv_tokens=400
+    ) as llm:
+        found = asyncio.run(with_a_kill(llm))
+        assert llm.stats()["preemptions"] and llm.stats()["restarts"]
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours.outputs[0].token_ids == theirs.outputs[0].token_ids
+    scores = [
+        (each[2].outputs[0].cumulative_logprob, len(each[2].prompt_logprobs))
+        for each in (found, expected)
+    ]
+    assert scores[0] == pytest.approx(scores[1], abs=1e-2)

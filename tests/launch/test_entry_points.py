@@ -129,3 +129,11 @@ def test_a_short_soak_checks_replies_through_refusals_and_kills():
     report = json.loads(launch("soak", *flags).stdout)
     assert report["ok"] and report["restarts"] == report["kills"] > 0, report
     assert all(report["requests"][name] for name in ("right", "disconnected", "refused"))
+
+
+@pytest.mark.slow
+def test_bench_options_keeps_every_neighbour_running_to_the_end():
+    flags = ["--config=h100", "--profile=h100", "--depth=4", "--requests=4", "--max_tokens=24"]
+    report = json.loads(launch("bench_options", *flags, "--repeats=1", "--json").stdout)
+    assert list(report["results"]) == ["alone", "logprobs and a penalty", "a schema"]
+    assert report["kind"] == "emulated" and report["results"]["alone"]["over_alone"] == 1

@@ -1,6 +1,7 @@
 """A scheduler and real workers in one thread. It starts no process, and logs all that they do."""
 
 import collections
+import hashlib
 import itertools
 
 from nebulajax.engine.settling import settle_config
@@ -13,6 +14,10 @@ from nebulajax.worker import tasks
 from nebulajax.worker.control import WorkerControl
 from nebulajax.worker.runner import DeviceRunner
 from tests.support import engines
+
+
+def joined(rounds):
+    return [token for tokens in rounds for token in tokens]
 
 
 class Rig:
@@ -33,14 +38,23 @@ class Rig:
         self.tasks = collections.deque()  # Each with its worker's index.
         self.log = []
         self.rounds = collections.defaultdict(list)  # By request, the tokens of each.
-        self.cached_tokens = {}
         self._clock = itertools.count(0, 1_000_000)
 
     def output(self, number):
-        return [token for tokens in self.rounds[number] for token in tokens]
+        return joined(self.rounds[number])
 
     def submit(self, number, prompt, max_tokens, sampling=None):
         self.schedule([Submit(number, prompt, max_tokens, sampling or Sampling(), frozenset())])
+
+    def generate(self, prompts, params):
+        """Each prompt's rounds. Of `params` it takes the length, the temperature and the seed."""
+        digest = hashlib.blake2b(f"{params.seed} 0".encode(), digest_size=8).digest()
+        sampling = Sampling(params.temperature or 1, key=int.from_bytes(digest, "little"))
+        numbers = range(len(self.rounds), len(self.rounds) + len(prompts))
+        for number, prompt in zip(numbers, prompts, strict=True):
+            self.submit(number, prompt, params.max_tokens, sampling)
+        self.run()
+        return [self.rounds[number] for number in numbers]
 
     def schedule(self, events):
         for action in self.scheduler.step(next(self._clock), events):
@@ -49,7 +63,6 @@ class Rig:
                 self.work(action.worker, action.command)
             elif isinstance(action, Emit):
                 self.rounds[action.request].append(action.tokens)
-                self.cached_tokens[action.request] = action.cached_tokens
 
     def work(self, worker, event):
         actions = self.controls[worker].step(next(self._clock), [event])

@@ -66,15 +66,16 @@ class Agent(Host):
         context: int | None,
         claims: Mapping[int, tuple[tuple[Role, ...], Claimed]],
     ) -> list[WorkerPlan]:
+        all_claimed = [claimed for _, claimed in claims.values()]
         machine = Machine(
             free_host_bytes=free_host_bytes(),
-            devices=tuple(each for _, own in claims.values() for each in own.devices),
-            device_ids=tuple(each for _, own in claims.values() for each in own.device_ids),
+            devices=tuple(device for claimed in all_claimed for device in claimed.devices),
+            device_ids=tuple(name for claimed in all_claimed for name in claimed.device_ids),
         )
         indices = itertools.count()
         placements = {
-            worker: place(planner.config, machine, roles, [next(indices) for _ in own.devices])
-            for worker, (roles, own) in claims.items()
+            worker: place(planner.config, machine, roles, [next(indices) for _ in claimed.devices])
+            for worker, (roles, claimed) in claims.items()
         }
         state = HostState(machine=machine, number=number, context=context)
         return self.plan(planner, state, placements)

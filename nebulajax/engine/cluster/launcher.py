@@ -79,6 +79,7 @@ class RayLauncher:
         self._place({worker: (role,)}, self.plan.context)
 
     def launch(self, worker: int) -> Launched:
+        """Starts a worker's process, on another host if its own is lost, and connects to it."""
         if worker not in self._placed or self._placed[worker].node.is_lost:
             self._place({worker: self._roles[worker]}, self.plan.context)
         placed = self._placed[worker]
@@ -98,6 +99,7 @@ class RayLauncher:
         return Launched(placed.plan, connection, pid, node.address)
 
     def end(self, launched: Launched) -> str | None:
+        """Ends a worker's process and says how it ended, or returns None if its host is lost."""
         node = self._numbered[launched.plan.store.host]
         try:
             return self._call(node, node.agent.end.remote(launched.pid))
@@ -112,7 +114,10 @@ class RayLauncher:
             ray.kill(placed.claim)
 
     def move(self, move: Move) -> Copied:
-        """It has no time limit, since the pages must not be reused while they may be written."""
+        """Copies pages between two hosts' stores.
+
+        It has no time limit, since the pages must not be reused while they may be written.
+        """
         source = self._numbered[move.source]
         destination = self._numbered[move.destination]
         step = max(_CHUNK_BYTES // (PAGE_TOKENS * self._token_bytes[move.role]), 1)
@@ -128,18 +133,19 @@ class RayLauncher:
             return Copied(nbytes, time.monotonic_ns() - began_ns)
 
     def close(self) -> None:
-        self._is_closed, nodes = True, list(self._nodes.values())
+        self._is_closed = True
+        nodes = list(self._nodes.values())
         if not ray.is_initialized():  # At exit, Ray may have left first, and taken the actors.
             return
         closing = [node.agent.close.remote() for node in nodes]
         ray.wait(closing, num_returns=len(closing), timeout=3)
-        for actor in [
-            *(node.agent for node in nodes),
-            *(each.claim for each in list(self._placed.values())),
-        ]:
-            ray.kill(actor)
+        for node in nodes:
+            ray.kill(node.agent)
+        for placed in list(self._placed.values()):
+            ray.kill(placed.claim)
 
     def _place(self, workers: Mapping[int, Roles], context: int | None) -> None:
+        """Claims resources for the workers, and has each one's host plan it."""
         with self._placing, contextlib.ExitStack() as unless_placed:
             self._check_open()
             claims = self._claim(workers, unless_placed)
@@ -148,12 +154,13 @@ class RayLauncher:
                 claimed = self._describe(claim, workers[worker])
                 by_node[claimed.node][worker] = workers[worker], claimed
             planning = []
-            for node_id, own in by_node.items():
-                node = self._nodes.get(node_id) or self._open(next(iter(own.values()))[1])
-                plans = node.agent.plan_claimed.remote(self._planner, node.number, context, own)
-                planning.append((node, own, plans))
-            for node, own, plans in planning:
-                for worker, plan in zip(own, self._call(node, plans, _CLAIM_S), strict=True):
+            for node_id, there in by_node.items():
+                _, claimed = next(iter(there.values()))
+                node = self._nodes.get(node_id) or self._open(claimed)
+                plans = node.agent.plan_claimed.remote(self._planner, node.number, context, there)
+                planning.append((node, there, plans))
+            for node, there, plans in planning:
+                for worker, plan in zip(there, self._call(node, plans, _CLAIM_S), strict=True):
                     self._placed[worker] = _Placed(claims[worker], node, plan)
                     self._token_bytes |= plan.token_bytes
             self._check_open()
@@ -165,6 +172,8 @@ class RayLauncher:
             raise EngineError("The engine was closed.")
 
     def _claim(self, workers: Mapping[int, Roles], stack: contextlib.ExitStack) -> dict[int, Any]:
+        """Starts an actor for each worker, to hold its resources. `stack` kills them on failure."""
+
         def ask(worker: int, strategy: Any) -> Any:
             needs = self._resources(workers[worker])
             options = {"num_cpus": needs.pop("CPU"), "num_gpus": needs.pop("GPU", 0)}
@@ -190,8 +199,8 @@ class RayLauncher:
         return {worker: claims[worker] for worker in workers}
 
     def _choose_nodes(self, workers: Mapping[int, Roles]) -> dict[int, str]:
-        """Spreads each pool, so that a lost host leaves some of it. Targets choose first."""
-        own = ray.get_runtime_context().get_node_id()
+        """A node for each worker. A pool is spread, so that a lost host leaves some of it."""
+        this_node = ray.get_runtime_context().get_node_id()
         free = {n["NodeID"]: collections.Counter(n["Resources"]) for n in ray.nodes() if n["Alive"]}
         held: dict[str, list[Roles]] = {node: [] for node in free}
         for placed in list(self._placed.values()):
@@ -201,15 +210,17 @@ class RayLauncher:
         # Ray takes a while to learn of a lost host, and until then it looks the emptiest.
         silent = {node.id for node in self._numbered if time.monotonic() < node.shunned_until_s}
         chosen = {}
-        for worker, roles in sorted(workers.items(), key=lambda each: Role.DRAFT in each[1]):
+        for worker, roles in sorted(workers.items(), key=lambda item: Role.DRAFT in item[1]):
             needs = self._resources(roles)
-            if not (fitting := [n for n in free if all(free[n][r] >= needs[r] for r in needs)]):
+            fitting = [node for node in free if all(free[node][r] >= needs[r] for r in needs)]
+            if not fitting:
                 raise ConfigError(
                     f"No host of the Ray cluster has room for another {roles[0]} worker, which "
                     f"needs {_spell(needs)}. Add a node, or use fewer workers."
                 )
             node = min(
-                fitting, key=lambda n: (n in silent, held[n].count(roles), len(held[n]), n != own)
+                fitting,
+                key=lambda n: (n in silent, held[n].count(roles), len(held[n]), n != this_node),
             )
             free[node].subtract(needs)
             held[node].append(roles)
@@ -226,6 +237,7 @@ class RayLauncher:
         return needs
 
     def _describe(self, claim: Any, roles: Roles) -> Claimed:
+        """Waits for a claim, and checks that its host can run this worker."""
         platform = self._config.platform
         needs = self._resources(roles)
         try:
@@ -250,20 +262,20 @@ class RayLauncher:
         return claimed
 
     def _open(self, claimed: Claimed) -> _Node:
+        """Starts the agent on a host that has none."""
         there = NodeAffinitySchedulingStrategy(claimed.node, soft=False)
         options = {"num_cpus": 0, "max_concurrency": _AGENT_THREADS, "scheduling_strategy": there}
         options["runtime_env"] = _USUAL_PRIORITY
         # As an argument, since Ray shows a runtime environment to all who may see the cluster.
         agent = ray.remote(Agent).options(**options).remote(huggingface_hub.get_token())
         copies = threading.Semaphore(_COPIES_AT_ONCE)
-        node = self._nodes[claimed.node] = _Node(
-            claimed.node, len(self._numbered), claimed.address, agent, copies
-        )
+        node = _Node(claimed.node, len(self._numbered), claimed.address, agent, copies)
+        self._nodes[claimed.node] = node
         self._numbered.append(node)
         return node
 
     def _call(self, node: _Node, result: Any, patience_s: float = 0) -> Any:
-        """It may take any time, for as long as the host answers."""
+        """Waits for an agent's result, for as long as its host answers."""
         timeout_s = max(self._config.worker_timeout_s / 2, patience_s)
         try:
             while not node.is_lost:
@@ -278,12 +290,12 @@ class RayLauncher:
         raise EngineError(f"The host {node.address} does not answer.")
 
     def _give_up(self, node: _Node) -> None:
-        """If it comes back, it is a new host with empty stores."""
+        """Marks a host as lost. If it comes back, it is a new host with empty stores."""
         node.is_lost = True
         node.shunned_until_s = time.monotonic() + _SHUNNED_S
         if self._nodes.get(node.id) is node:
             self._nodes.pop(node.id, None)
-        claims = [each.claim for each in list(self._placed.values()) if each.node is node]
+        claims = [placed.claim for placed in list(self._placed.values()) if placed.node is node]
         for actor in (node.agent, *claims):
             ray.kill(actor)
 

@@ -10,7 +10,8 @@ class CohortPolicy(Policy):
     def choose(self, now: int, lane: Lane, job: Job) -> Decision | None:
         if not lane.waitlists[job]:
             return None
-        if job is Job.DRAFT and any(each.phase is Phase.DRAFTED for each in lane.worker.cohort):
+        is_being_verified = (request.phase is Phase.DRAFTED for request in lane.worker.cohort)
+        if job is Job.DRAFT and any(is_being_verified):
             return None
         fit = Fit(lane)
         for waiting in lane.waitlists[job]:

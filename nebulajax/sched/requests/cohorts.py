@@ -27,12 +27,12 @@ class _Group:
         if not self.workers[Role.TARGET].is_open:
             return False
         limits = [worker.lanes[role].limits for role, worker in self.workers.items()]
-        fits = all(self._fits(pages, each) for each in limits)
+        fits = all(self._fits(pages, of_model) for of_model in limits)
         return not self.members or (fits and len(self.members) < limits[0].batch_rows)
 
     def _fits(self, pages: int, limits: Limits) -> bool:
         sizes = [*self.members.values(), pages] if limits.state_pages else []
-        state_pages = sum([min(each, limits.state_pages) for each in sizes])
+        state_pages = sum([min(size, limits.state_pages) for size in sizes])
         return (
             state_pages <= limits.state_capacity
             and self.pages + pages - state_pages <= limits.pages
@@ -58,7 +58,7 @@ class Cohorts:
                 self._assign(request, group)
 
     def join(self, request: Request) -> bool:
-        """False if no group has room."""
+        """Assigns a request to the smallest group that has room. Returns False if none has."""
         pages = pages_for(min(request.max_length, len(request.tokens) + _EXPECTED_TOKENS))
         if not (open_groups := [group for group in self._groups if group.has_room(pages)]):
             return False

@@ -39,7 +39,7 @@ class Mover:
         self._awaited: dict[Request, int] = {}
 
     def next_to_move(self, role: Role) -> tuple[Request, Store] | None:
-        """One that would gain more, over its remaining rounds, than its move would cost."""
+        """A request, and a store where it would gain more than its move would cost."""
         stores = self._fleet.open_stores[role]
         if len(stores) < 2:
             return None
@@ -50,14 +50,14 @@ class Mover:
         if source is destination or gain_ns <= _LEAST_GAIN * now_ns:
             return None
         settled = (
-            each
-            for each in reversed(source.requests)
-            if Phase.PREFILLING < each.phase < Phase.SUSPENDED
-            and each.committed_ns > each.resumed_ns
+            request
+            for request in reversed(source.requests)
+            if Phase.PREFILLING < request.phase < Phase.SUSPENDED
+            and request.committed_ns > request.resumed_ns
         )
         for request in itertools.islice(settled, _CANDIDATES):
-            left = min(request.max_length - len(request.tokens), _LIKELY_TOKENS)
-            rounds = left / (self._speculation.depth + 1)
+            tokens_left = min(request.max_length - len(request.tokens), _LIKELY_TOKENS)
+            rounds = tokens_left / (self._speculation.depth + 1)
             cost_ns = now_ns + min(self._costs_ns(request.kv[role].valid, destination))
             room = destination.pages.free - len(destination.requests)
             if gain_ns * rounds > cost_ns and room > len(request.kv[role].pages):
@@ -65,7 +65,7 @@ class Mover:
         return None
 
     def awaits_copy(self, request: Request) -> bool:
-        """A copy from a lost host, or to one that is no longer wanted, is not waited for."""
+        """Whether the request's KV is being copied. One that is no longer wanted does not count."""
         copying = self.copying.get(self._awaited.get(request, -1))
         if copying and self._is_wanted(copying):
             return True
@@ -73,7 +73,10 @@ class Mover:
         return False
 
     def start(self, request: Request, role: Role) -> Move | None:
-        """For a request that no batch refers to. With no `Move`, its KV is left to recompute."""
+        """Begins to move a request that no batch refers to.
+
+        Returns the copy to make, or None if its KV is to be recomputed.
+        """
         kv = request.kv[role]
         source = kv.store
         destination = kv.destination
@@ -90,6 +93,7 @@ class Mover:
         return None
 
     def finish(self, moved: Moved) -> None:
+        """Gives the request its new pages, or else frees them and has its KV recomputed."""
         request, source, destination, pages = copying = self.copying.pop(moved.id)
         is_wanted = self._awaited.get(request) == moved.id and self._is_wanted(copying)
         if self._awaited.get(request) == moved.id:
@@ -122,7 +126,7 @@ class Mover:
         kv.store = kv.destination
 
     def _costs_ns(self, tokens: int, destination: Store) -> tuple[float, float]:
-        """Of copying, and of recomputing."""
+        """How long it would take to copy so much KV there, and how long to recompute it."""
         lane = destination.lanes[0]
         nbytes = pages_for(tokens) * PAGE_TOKENS * lane.profile.kv_token_bytes
         copy_ns = _LATENCY_NS + nbytes * self._byte_ns + lane.cost.restore.time_ns(tokens)
@@ -132,15 +136,15 @@ class Mover:
         return copy_ns, tokens / chunk * lane.cost.job_ns(Workload(Job.PREFILL, chunk, 1, 0))
 
     def _round_ns(self, store: Store, more: int) -> float:
-        """How long its workers take to serve each of its requests once."""
+        """How long a store's workers take to serve all its requests once, with `more` of them."""
         lanes = store.lanes
         depth = self._speculation.depth
         job = STAGES[store.role]
-        each = (len(store.requests) + more) / len(lanes)
+        requests_a_lane = (len(store.requests) + more) / len(lanes)
         total_ns = 0.0
         for lane in lanes:
-            rows = max(min(round(each), lane.limits.batch_rows), 1)
+            rows = max(min(round(requests_a_lane), lane.limits.batch_rows), 1)
             shape = (rows, depth) if job is Job.DRAFT else (rows * (depth + 1), 1)
-            batches = max(each / lane.limits.batch_rows, 1)
+            batches = max(requests_a_lane / lane.limits.batch_rows, 1)
             total_ns += batches * lane.cost.job_ns(Workload(job, *shape, 0))
         return total_ns / len(lanes)

@@ -107,9 +107,9 @@ class Shares:
         client, call = self._holders(request)
         levels: list[tuple[_Share, Iterable[_Share]]]
         levels = [(client, self._clients_with_several), (call, client.calls_with_several)]
-        for own, others in levels:
-            hog = max(others, key=lambda share: len(share.active), default=own)
-            if len(hog.active) >= max(2 * (len(own.active) + 1), _LEAST_HOG_SHARE * active):
+        for holder, others in levels:
+            hog = max(others, key=lambda share: len(share.active), default=holder)
+            if len(hog.active) >= max(2 * (len(holder.active) + 1), _LEAST_HOG_SHARE * active):
                 return next(reversed(hog.active))
         return None
 
