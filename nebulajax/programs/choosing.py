@@ -35,7 +35,7 @@ class Constraints(NamedTuple):
     # stands if it is one of them, and only otherwise does `allowed` apply.
     calls: UInt32[Array, "masks words"]
     indexes: Int[Array, " samples"]  # In those two.
-    is_masked: Bool[Array, " samples"]
+    is_constrained: Bool[Array, " samples"]
     may_call: Bool[Array, " samples"]
 
 
@@ -103,8 +103,8 @@ class Chooser(NamedTuple):
             sources = picked % size
             allowed = None
             if constraints is not None:
-                is_masked = constraints.is_masked[sources] & (picked < size)
-                allowed = (constraints.allowed, constraints.indexes[sources], is_masked)
+                is_constrained = constraints.is_constrained[sources] & (picked < size)
+                allowed = (constraints.allowed, constraints.indexes[sources], is_constrained)
             part = Samples(*(column[sources] for column in samples))
             found = self._choose(logits[sources], part, allowed)
             choices = jax.tree.map(lambda old, new: old.at[picked].set(new), choices, found)
@@ -126,10 +126,10 @@ class Chooser(NamedTuple):
             logits,
         )
         if allowed is not None:
-            table, indexes, is_masked = allowed
+            table, indexes, is_constrained = allowed
             edited = once_if(
-                is_masked.any(),
-                lambda logits: masks.apply(logits, table[indexes], is_masked),
+                is_constrained.any(),
+                lambda logits: masks.apply(logits, table[indexes], is_constrained),
                 edited,
             )
         scores = score(edited, samples.positions, rows.sampling)

@@ -19,7 +19,7 @@ from nebulajax.protocol.steps import LONGEST_MATCH
 from nebulajax.sampling.choice import Argmax
 from nebulajax.sampling.logprobs import Logprobs
 
-UNMASKED = -1
+UNCONSTRAINED = -1
 
 _LEARNING_RATE = 0.1  # Of a request's own calibration.
 _CALIBRATION_LIMIT = 3.0
@@ -32,8 +32,8 @@ class MaskTable(NamedTuple):
     calls: UInt32[Array, "batch_rows*width words"]
 
 
-class MaskedRows(NamedTuple):
-    # The places that have a mask, beyond which nothing is committed, or else `UNMASKED`.
+class ConstrainedRows(NamedTuple):
+    # The places that have a mask, beyond which nothing is committed, or else `UNCONSTRAINED`.
     counts: Int[Array, " batch_rows"]
     may_call: Int[Array, " batch_rows"]
 
@@ -65,18 +65,20 @@ def commit(
     logits: Float[Array, "verify_tokens vocab"],
     argmax: Argmax,
     masks: MaskTable,
-    masked_rows: MaskedRows,
+    constrained_rows: ConstrainedRows,
 ) -> tuple[SlotTable, Committed]:
     table = chooser.table
     rows = table.rows(proposals.slots)
     lengths = proposals.lengths
     width = proposals.draft.token_ids.shape[1] + 1
-    chosen, logprobs = _choose(chooser, proposals, logits, argmax, masks, masked_rows, width)
+    chosen, logprobs = _choose(chooser, proposals, logits, argmax, masks, constrained_rows, width)
 
     # The proposals that the target chose too are accepted, and its next choice follows them.
     places = jnp.arange(width)
     proposed = table.tokens_at(rows.slots, lengths[:, None] + places)
-    judged = jnp.where(masked_rows.counts == UNMASKED, proposals.samples, masked_rows.counts)
+    judged = jnp.where(
+        constrained_rows.counts == UNCONSTRAINED, proposals.samples, constrained_rows.counts
+    )
     is_accepted = (proposed == chosen) & (places < judged[:, None] - 1)
     accepted = _first(~is_accepted)
     first_stop = _first(_is_stop(table, rows, chosen))
@@ -143,20 +145,20 @@ def _choose(
     logits: Float[Array, "verify_tokens vocab"],
     argmax: Argmax,
     masks: MaskTable,
-    masked_rows: MaskedRows,
+    constrained_rows: ConstrainedRows,
     width: int,
 ) -> tuple[Int[Array, "rows width"], Logprobs]:
     """The target's choice after each row's last committed token, and after each proposal."""
     sample = spread(proposals.samples, len(logits))
     positions = proposals.lengths[sample.row] + sample.within
     samples = Samples(proposals.slots[sample.row], positions, positions, sample.live)
-    is_masked = sample.within < masked_rows.counts[sample.row]
+    is_constrained = sample.within < constrained_rows.counts[sample.row]
     constraints = Constraints(
         allowed=masks.allowed,
         calls=masks.calls,
         indexes=sample.row * width + sample.within,
-        is_masked=is_masked,
-        may_call=is_masked & (masked_rows.may_call[sample.row] > 0),
+        is_constrained=is_constrained,
+        may_call=is_constrained & (constrained_rows.may_call[sample.row] > 0),
     )
     choices = chooser.for_target(logits, argmax, samples, constraints)
 

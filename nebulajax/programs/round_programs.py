@@ -210,8 +210,8 @@ class RoundPrograms:
             return commit.commit(Chooser(table, self.main.kernels, slice_size), *inputs)
 
         argmax = jax.eval_shape(choice.argmax, self.logits)
-        masked_rows = commit.MaskedRows(*[padded([], limits.batch_rows)] * 2)
-        inputs = (self._proposals, self.logits, argmax, self.mask_table, masked_rows)
+        constrained_rows = commit.ConstrainedRows(*[padded([], limits.batch_rows)] * 2)
+        inputs = (self._proposals, self.logits, argmax, self.mask_table, constrained_rows)
         return self._trace_whole(program, self.table, *inputs)
 
     def _trace_write_masks(self) -> jax.stages.Traced:

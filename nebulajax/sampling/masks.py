@@ -13,12 +13,12 @@ def words_for(vocab: int) -> int:
 def apply(
     logits: Float[Array, "rows vocab"],
     masks: UInt32[Array, "rows words"],
-    is_masked: Bool[Array, " rows"],
+    is_constrained: Bool[Array, " rows"],
 ) -> Float[Array, "rows vocab"]:
     rows, vocab = logits.shape
     bits = (masks[:, :, None] >> jnp.arange(_WORD_BITS, dtype=jnp.uint32)) & 1
     is_allowed = bits.reshape(rows, -1)[:, :vocab] > 0
-    return jnp.where(is_allowed | ~is_masked[:, None], logits, -jnp.inf)
+    return jnp.where(is_allowed | ~is_constrained[:, None], logits, -jnp.inf)
 
 
 def allows(

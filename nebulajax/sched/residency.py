@@ -76,7 +76,7 @@ class Residency:
             assert kv.waitlist is not None
             kv.waitlist.remove(row.request, row.predecessor)
             kv.waitlist = None
-            row.request.batches += 1
+            row.request.holds += 1
             copy = kv.copies[lane] if kv.current is lane else self._make_current(row.request, lane)
             row.copy = copy
             if row.reach > len(copy.pages) * PAGE_TOKENS:

@@ -47,7 +47,7 @@ class Results:
             return [self._requests.fail(request, error)]
         if not tokens:
             return []
-        return [self._requests.commit(request, tokens, columns.scored.get(slot, []), now)]
+        return [self._requests.commit_unusual(request, tokens, columns.scored.get(slot, []), now)]
 
     def of_batch(self, now: int, batch: Batch, columns: Columns) -> list[Emit]:
         """Also moves each of the batch's requests on to its next job."""

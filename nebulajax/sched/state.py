@@ -80,7 +80,7 @@ class Request:
     digests: list[bytes] = dataclasses.field(default_factory=list)  # Of its full pages.
     awaited_digest: bytes = b""  # It stays queued while another request is computing this page.
 
-    batches: int = 0  # Frozen and not yet retired. A slot in a run counts as one.
+    holds: int = 0  # The frozen batches that have it, or its slot in a run. They keep its pages.
     is_prefilling_in_run: bool = False  # Until its first token there.
     verifying: Batch | None = None  # The verify job that has started and not yet finished.
     depth: int = 0  # The most to draft in the open round.
@@ -92,6 +92,25 @@ class Request:
 
     def enter(self, phase: Phase) -> None:
         enter_all([self], phase)
+
+    def heir(self) -> Request:
+        """Its next incarnation, after a preemption. A field not named here starts afresh."""
+        heir = Request(
+            id=self.id,
+            arrival=self.arrival,
+            tokens=list(self.tokens),
+            max_length=self.max_length,
+            sampling=self.sampling,
+            stop_token_ids=self.stop_token_ids,
+            origin=self.origin,
+            queued_ns=self.queued_ns,
+            cached_tokens=self.cached_tokens,
+            was_preempted=True,
+            committed_ns=self.committed_ns,
+        )
+        for role, kv in self.kv.items():
+            heir.kv[role].crash_count = kv.crash_count
+        return heir
 
     def direct(self, role: Role, store: Store | None) -> None:
         """Says where one model's KV belongs. It counts there from now on."""

@@ -323,7 +323,7 @@ class WorkerControl:
                 kv = slot.kv[role]
                 kv.valid = min(chunk.start + chunk.size, slot.length - 1)
                 if kv.last_chunk_round == planned.number:
-                    kv.read = kv.valid
+                    kv.planned_to = kv.valid
                 advanced.append(slot)
         for taken in planned.snapshots:
             slots[taken.order.slot].snapshots_to_save.append(taken.order)
@@ -332,12 +332,12 @@ class WorkerControl:
         if Role.TARGET in self._limits:
             for slot, tokens in zip(rows, columns.tokens, strict=True):
                 slot.length += len(tokens)
-                slot.target.read = slot.target.valid = slot.length - 1
+                slot.target.planned_to = slot.target.valid = slot.length - 1
         if Role.DRAFT in self._limits:
             for slot, valid in zip(rows, columns.draft_valid, strict=True):
                 slot.draft.valid = valid
                 if slot.draft.last_chunk_round <= planned.number:
-                    slot.draft.read = valid
+                    slot.draft.planned_to = valid
         return advanced + rows
 
     def _note_progress(self, advanced: list[Slot], columns: Columns) -> None:

@@ -16,7 +16,7 @@ from nebulajax.kv.device import zeros_like
 from nebulajax.kv.host import HostStore, host_slots_of
 from nebulajax.kv.pages import Span
 from nebulajax.programs.buckets import DraftBucket, TargetBucket
-from nebulajax.programs.commit import UNMASKED, MaskedRows
+from nebulajax.programs.commit import UNCONSTRAINED, ConstrainedRows
 from nebulajax.programs.forward import PromptSlice
 from nebulajax.programs.round_inputs import (
     Drafts,
@@ -31,7 +31,7 @@ from nebulajax.programs.select import Proposals, Room
 from nebulajax.programs.shards import WHOLE
 from nebulajax.programs.table_edits import EDIT_SIZES, TableEdits, no_cells
 from nebulajax.protocol.messages import LogitOptions, Role
-from nebulajax.protocol.steps import Feed, Guidance, Step
+from nebulajax.protocol.steps import Columns, Feed, Guidance, Step
 from nebulajax.worker.masks import Masks
 from nebulajax.worker.model import DeviceModel
 from nebulajax.worker.results import PendingRound, PendingScores
@@ -70,7 +70,7 @@ class Dispatcher:
             )
             self._no_drafts = self._on_device(pack_drafts([], [], self._limits))
             self._no_chunks = self._on_device(pack_chunks([], self._limits))
-            self._no_masks = self._on_device(self._unmasked_rows())
+            self._no_masks = self._on_device(self._unconstrained_rows())
 
     def launch(self, launch: Launch) -> PendingRound:
         self._apply(launch.changes)
@@ -99,6 +99,15 @@ class Dispatcher:
             self._models[taken.order.role].take_snapshot(taken.order.index, taken.first_page)
         pending.begin_copying()
         return pending
+
+    def read(self, pending: PendingRound) -> Columns:
+        """Waits for a launched round."""
+        columns = pending.read()
+        if lengths := pending.constrained_lengths:
+            for slot, tokens in zip(columns.slots, columns.tokens, strict=True):
+                if slot in lengths:
+                    self._masks.extend(slot, lengths[slot] + len(tokens), tokens)
+        return columns
 
     def warm_up(self) -> None:
         """Runs every program, with no rows."""
@@ -196,8 +205,8 @@ class Dispatcher:
         room: Any = np.int32(spare_tokens), np.int32(chunk_tokens)
         inputs = slots, drafts or self._no_drafts, self._guidance, Room(*room)
         self._table, proposals = self._run(Key("select"), self._table, *inputs)
-        masked_rows = self._masks.masked_rows(pending.slots)
-        if masked_rows:
+        constrained_rows = self._masks.constrained_rows(pending.slots)
+        if constrained_rows:
             for array in _needed_for_masks(proposals):
                 array.copy_to_host_async()
 
@@ -210,7 +219,11 @@ class Dispatcher:
         if self._wants_scores:
             self._ask_for_scores(chunks, forwarded.chunk_hidden, pending)
 
-        masks = self._make_masks(masked_rows, proposals, pending) if masked_rows else self._no_masks
+        masks = (
+            self._make_masks(constrained_rows, proposals, pending)
+            if constrained_rows
+            else self._no_masks
+        )
         judged = proposals, forwarded.logits, forwarded.argmax, self._mask_table, masks
         self._table, pending.committed = self._run(Key("commit"), self._table, *judged)
         return forwarded.chunk_hidden
@@ -246,18 +259,20 @@ class Dispatcher:
             slices.append(self._run(Key("score prompt"), *inputs))
         return slices
 
-    def _unmasked_rows(self) -> Any:
+    def _unconstrained_rows(self) -> Any:
         rows = self._limits.batch_rows
-        return MaskedRows(counts=padded([], rows, fill=UNMASKED), may_call=padded([], rows))
+        return ConstrainedRows(
+            counts=padded([], rows, fill=UNCONSTRAINED), may_call=padded([], rows)
+        )
 
     def _make_masks(
         self, rows: list[int], proposals: Proposals, pending: PendingRound
-    ) -> MaskedRows:
+    ) -> ConstrainedRows:
         """Waits for the round's proposals, and writes the masks of `rows` to the device."""
         is_live, lengths, counts, nearby_tokens = map(np.asarray, _needed_for_masks(proposals))
         width = self._limits.depth + 1
         first_call_mask = len(self._mask_table.allowed)
-        masked = self._unmasked_rows()
+        constrained = self._unconstrained_rows()
         by_index: dict[int, bytes] = {}
         self._masks.begin_round()
         for row in rows:
@@ -265,18 +280,20 @@ class Dispatcher:
                 continue
             nearby = nearby_tokens[row].tolist()
             proposed = nearby[width : width + counts[row]]
-            masks = self._masks.for_row(
-                pending.slots[row], int(lengths[row]), nearby[:width], proposed
-            )
-            masked.counts[row] = len(masks.allowed)
-            masked.may_call[row] = any(map(any, masks.calls))
+            slot = pending.slots[row]
+            pending.constrained_lengths[slot] = int(lengths[row])
+            # The last round may not have been read yet.
+            self._masks.extend(slot, int(lengths[row]), nearby[:width])
+            masks = self._masks.for_row(slot, proposed)
+            constrained.counts[row] = len(masks.allowed)
+            constrained.may_call[row] = any(map(any, masks.calls))
             by_index.update(enumerate(masks.allowed, row * width))
-            if masked.may_call[row]:
+            if constrained.may_call[row]:
                 by_index.update(enumerate(masks.calls, first_call_mask + row * width))
             if masks.error:
                 pending.errors[row] = proposed[: len(masks.allowed)], masks.error
         self._write_masks(by_index)
-        return masked
+        return constrained
 
     def _write_masks(self, by_index: Mapping[int, bytes]) -> None:
         size, words = self._mask_table.allowed.shape

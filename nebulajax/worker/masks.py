@@ -40,13 +40,10 @@ class RowMasks(NamedTuple):
 
 @dataclasses.dataclass(slots=True)
 class _Text:
+    """The host's copy of a slot's tokens. It hears of joins, feeds, and each round's commits."""
+
     options: LogitOptions
     tokens: list[int]
-
-    def extend_to(self, length: int, last_tokens: list[int]) -> None:
-        """`last_tokens` end at `length`, and go back to what is known at least."""
-        if length > len(self.tokens):
-            self.tokens += last_tokens[len(self.tokens) - length :]
 
 
 class Masks:
@@ -55,9 +52,9 @@ class Masks:
         self._everything = b"\xff" * mask_bytes
         self._texts: dict[int, _Text] = {}  # By slot, for the requests that have masks.
         self._deadline_s = 0.0
-        # Each with how many output tokens it has taken, the oldest first. A matcher is only a cache
+        # Each with the output tokens that it has taken, the oldest first. A matcher is only a cache
         # of the output so far, so any worker can take any request.
-        self._matchers = collections.OrderedDict[_Key, tuple[llguidance.LLMatcher, int]]()
+        self._matchers = collections.OrderedDict[_Key, tuple[llguidance.LLMatcher, list[int]]]()
         self._most_matchers = most_matchers
         threading.stack_size(8 * TRIAL_STACK_BYTES)  # What passed its trial cannot overflow it.
         self._threads = concurrent.futures.ThreadPoolExecutor(_COMPILES_AT_ONCE)
@@ -78,7 +75,15 @@ class Masks:
             for leave in change.leaves:
                 self._texts.pop(leave.slot, None)
 
-    def masked_rows(self, slots: Sequence[int]) -> list[int]:
+    def extend(self, slot: int, length: int, last_tokens: list[int]) -> None:
+        """Notes a slot's newest tokens, which end at `length`. They may overlap those known."""
+        text = self._texts.get(slot)
+        missing = length - len(text.tokens) if text else 0
+        if text and missing > 0:
+            assert missing <= len(last_tokens), "the masks have missed some of a request's tokens"
+            text.tokens += last_tokens[-missing:]
+
+    def constrained_rows(self, slots: Sequence[int]) -> list[int]:
         """The places, among a round's slots, of those that need masks."""
         if not self._texts:
             return []
@@ -87,12 +92,9 @@ class Masks:
     def begin_round(self) -> None:
         self._deadline_s = time.monotonic() + _PATIENCE_S
 
-    def for_row(
-        self, slot: int, length: int, last_tokens: list[int], proposals: list[int]
-    ) -> RowMasks:
-        """A mask for the token at `length`, and one after each proposal."""
+    def for_row(self, slot: int, proposals: list[int]) -> RowMasks:
+        """A mask for the slot's next token, and one after each proposal."""
         text = self._texts[slot]
-        text.extend_to(length, last_tokens)
         options = text.options
         output = text.tokens[options.prompt_length :]
         if options.grammar:
@@ -112,8 +114,8 @@ class Masks:
         return RowMasks(allowed, masks.error, list(map(_without_tokens, masks.calls, banned)))
 
     def _note_feed(self, feed: Feed) -> None:
-        for row in self.masked_rows(feed.slots):
-            self._texts[feed.slots[row]].extend_to(feed.lengths[row], feed.tokens[row])
+        for row in self.constrained_rows(feed.slots):
+            self.extend(feed.slots[row], feed.lengths[row], feed.tokens[row])
 
     def _for_grammar(
         self, options: LogitOptions, output: list[int], proposals: list[int]
@@ -131,11 +133,11 @@ class Masks:
 
     def _follow(self, key: _Key, output: list[int], proposals: list[int]) -> RowMasks:
         assert self._tokenizer is not None
-        matcher, taken = self._take_matcher(key)
+        matcher, taken = self._take_matcher(key, output)
         if matcher is None:
             return RowMasks([])
         matcher.consume_tokens(output[taken:])
-        self._matchers[key] = matcher, len(output)
+        self._matchers[key] = matcher, output
         if len(self._matchers) > self._most_matchers:
             self._matchers.popitem(last=False)
 
@@ -154,10 +156,15 @@ class Masks:
             matcher.consume_token(proposal)
         return RowMasks(masks)
 
-    def _take_matcher(self, key: _Key) -> tuple[llguidance.LLMatcher | None, int]:
-        """A matcher and the tokens that it has taken, or None while its grammar compiles."""
+    def _take_matcher(
+        self, key: _Key, output: list[int]
+    ) -> tuple[llguidance.LLMatcher | None, int]:
+        """A matcher and how much of `output` it has taken, or None while its grammar compiles."""
         if key in self._matchers:
-            return self._matchers.pop(key)
+            matcher, taken = self._matchers.pop(key)
+            # It may have taken tokens that were dropped, when its request was interrupted.
+            if output[: len(taken)] == taken:
+                return matcher, len(taken)
         _, grammar = key
         wait_s = min(self._deadline_s - time.monotonic(), _COMPILE_WAIT_S)
         try:

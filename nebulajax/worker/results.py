@@ -41,6 +41,8 @@ class PendingRound:
     committed: Committed | None = None
     tops: dict[int, int] = dataclasses.field(default_factory=dict)  # By row, if it wants logprobs.
     prompt_scores: list[PendingScores] = dataclasses.field(default_factory=list)
+    # By slot, the length at which each request with masks began the round.
+    constrained_lengths: dict[int, int] = dataclasses.field(default_factory=dict)
     # By row: the proposals up to where its grammar proved too hard to follow, and why.
     errors: dict[int, tuple[list[int], str]] = dataclasses.field(default_factory=dict)
 

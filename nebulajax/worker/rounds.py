@@ -46,11 +46,11 @@ class RoundPlanner:
             is_row = end == slot.length
             if is_row:
                 planned.rows.append(slot)
-            if end - slot.kv[role].read > (unread if is_row else 0):
+            if end - slot.kv[role].planned_to > (unread if is_row else 0):
                 goals.append((slot, min(end, slot.length - 1)))
 
         self._add_chunks(planned, role, goals, limits.prefill_tokens)
-        if any(slot.kv[role].read < goal for slot, goal in goals):
+        if any(slot.kv[role].planned_to < goal for slot, goal in goals):
             planned.is_last = False
             planned.rows = []
         else:
@@ -72,7 +72,7 @@ class RoundPlanner:
         decoding = []
         prefilling = []
         for slot in slots:
-            if slot.target.read < slot.length - 1:
+            if slot.target.planned_to < slot.length - 1:
                 prefilling.append(slot)
             elif slot.length <= slot.target.capacity and not slot.has_ended:
                 decoding.append(slot)
@@ -94,7 +94,7 @@ class RoundPlanner:
         if Role.DRAFT in self._limits:
             self._add_drafts(planned, unknown_tokens)
         for slot in prefilling:
-            is_ready = slot.target.read == slot.length - 1 and self._fits_rings(slot, 0)
+            is_ready = slot.target.planned_to == slot.length - 1 and self._fits_rings(slot, 0)
             if is_ready and len(planned.rows) < limits.batch_rows:
                 planned.rows.append(slot)
         return planned
@@ -127,7 +127,7 @@ class RoundPlanner:
         ]
         # The last token has no feature yet, and a draft job reads one position at least.
         for_rows = [
-            slot.target.span(min(slot.draft.read, slot.length - 2), slot.length - 1)
+            slot.target.span(min(slot.draft.planned_to, slot.length - 2), slot.length - 1)
             for slot in planned.rows
         ]
         return for_chunks, for_rows
@@ -151,7 +151,7 @@ class RoundPlanner:
         wanting = [slot for slot in planned.rows if slot.depth]
         goals = []
         for slot in wanting:
-            if slot.length - slot.draft.read > catch_up:
+            if slot.length - slot.draft.planned_to > catch_up:
                 capacity = min(slot.draft.capacity, limits.context)
                 if slot.length <= capacity:
                     goals.append((slot, min(slot.length - 1 + unknown_tokens, capacity)))
@@ -164,7 +164,7 @@ class RoundPlanner:
         drafting = [
             slot
             for slot in wanting
-            if slot.length - slot.draft.read <= catch_up
+            if slot.length - slot.draft.planned_to <= catch_up
             and not (self._has_rings and slot.length + reach > slot.draft.writable)
         ]
         planned.depths = [slot.depth for slot in drafting]
@@ -181,16 +181,16 @@ class RoundPlanner:
             if not room or len(chunks) == most_chunks:
                 break
             kv = slot.kv[role]
-            end = min(goal, kv.read + room, kv.writable)
+            end = min(goal, kv.planned_to + room, kv.writable)
             if kv.snapshots_to_take:
                 if self.snapshots_on_device >= BANKS * MOST_SNAPSHOTS:
                     continue
                 end = min(end, kv.snapshots_to_take[0].position)
-            if end <= kv.read:
+            if end <= kv.planned_to:
                 continue
-            chunks.append(Chunk(slot.number, kv.read, end - kv.read))
-            room -= end - kv.read
-            kv.read = end
+            chunks.append(Chunk(slot.number, kv.planned_to, end - kv.planned_to))
+            room -= end - kv.planned_to
+            kv.planned_to = end
             kv.last_chunk_round = planned.number
             self._take_snapshot(planned, slot, role, end)
         if chunks:

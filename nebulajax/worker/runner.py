@@ -88,7 +88,7 @@ class DeviceRunner:
 
     def _read(self) -> tasks.WasRead:
         pending, launched_ns = self._rounds.popleft()
-        columns = pending.read()
+        columns = self._dispatcher.read(pending)
         began_ns = max(launched_ns, self._device_free_ns)
         self._device_free_ns = time.monotonic_ns()
         return tasks.WasRead(columns, self._device_free_ns - began_ns, self._compiles.count)

@@ -21,8 +21,8 @@ class SlotKV:
     host_pages: list[int] = dataclasses.field(default_factory=list)
     device_pages: list[int] = dataclasses.field(default_factory=list)
     capacity: int = 0  # The tokens that its pages hold.
-    read: int = 0  # Where its next chunk would start, counting the rounds in flight.
-    valid: int = 0  # As far as the rounds that have been read show.
+    planned_to: int = 0  # How far the rounds in flight take it. Its next chunk starts there.
+    valid: int = 0  # How far the rounds whose results have come took it.
     saved: int = 0  # Counting the saves under way.
     last_chunk_round: int = 0
     snapshots_to_take: list[TakeSnapshot] = dataclasses.field(default_factory=list)
@@ -64,7 +64,7 @@ class Slot:
 
     def restore(self, restore: Restore) -> None:
         kv = self.kv[restore.role]
-        kv.read = restore.next_to_read
+        kv.planned_to = restore.next_to_read
         kv.valid = restore.next_to_read
         kv.saved = restore.end
 
@@ -76,9 +76,9 @@ def apply_feed(feed: Feed, slots: Mapping[int, Slot], role: Role) -> list[Slot]:
         slot.length = length
         kv = slot.kv[role]
         kv.saved = valid
-        if kv.read > valid:  # If it is less, the rest is being replayed.
-            kv.read = valid
-        kv.valid = kv.read
+        if kv.planned_to > valid:  # If it is less, the rest is being replayed.
+            kv.planned_to = valid
+        kv.valid = kv.planned_to
     for order in feed.snapshots:
         slots[order.slot].kv[role].snapshots_to_take.append(order)
     return rows

@@ -135,7 +135,7 @@ class Admission:
 
     def release_if_retired(self, request: Request) -> None:
         """Frees all of a closed request's pages, once its last batch has retired."""
-        if request.phase is not Phase.CLOSED or request.batches:
+        if request.phase is not Phase.CLOSED or request.holds:
             return
         self.draining.remove(request)
         # After a preemption, its next incarnation has the same id.

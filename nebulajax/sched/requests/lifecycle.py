@@ -81,13 +81,13 @@ class Requests:
         """Admits and unblocks requests. Returns whether any was interrupted since the last call."""
         if not (self._starved or self._admission.queued):
             self._speculation.adapt(self.active)
-        elif self._feed_the_starved(now):
+        elif self._find_host_pages(now):
             self._admit(now)
         has_interrupted = self._has_interrupted
         self._has_interrupted = False
         return has_interrupted
 
-    def _feed_the_starved(self, now: int) -> bool:
+    def _find_host_pages(self, now: int) -> bool:
         """Finds host pages for those that lack them, oldest first. Returns whether all have some.
 
         As a last resort the youngest request gives up its pages.
@@ -249,7 +249,7 @@ class Requests:
             if kv.unsaved is batch:
                 kv.unsaved = None
             request = row.request
-            request.batches -= 1
+            request.holds -= 1
             if request.is_masked:
                 admission.release_if_retired(request)
 
@@ -277,8 +277,10 @@ class Requests:
 
     # Ends and interruptions.
 
-    def commit(self, request: Request, tokens: list[int], scored: list[Scored], now: int) -> Emit:
-        """Adds a round's tokens, the last of which may end the request."""
+    def commit_unusual(
+        self, request: Request, tokens: list[int], scored: list[Scored], now: int
+    ) -> Emit:
+        """Adds tokens that have scores or end the request. `Results.commit` adds all others."""
         reason = None
         error = None
         if tokens[-1] == NOT_FINITE:
@@ -350,22 +352,7 @@ class Requests:
         self._close(request)
         self._counters.preemptions += 1
         self._has_interrupted = True
-        heir = Request(
-            id=request.id,
-            arrival=request.arrival,
-            tokens=list(request.tokens),
-            max_length=request.max_length,
-            sampling=request.sampling,
-            stop_token_ids=request.stop_token_ids,
-            origin=request.origin,
-            committed_ns=request.committed_ns,
-            queued_ns=request.queued_ns,
-            cached_tokens=request.cached_tokens,
-            was_preempted=True,
-        )
-        for role, kv in request.kv.items():
-            heir.kv[role].crash_count = kv.crash_count
-        self._admission.enqueue(heir)
+        self._admission.enqueue(request.heir())
 
     def _close(self, request: Request) -> None:
         self._mask(request, Phase.CLOSED)

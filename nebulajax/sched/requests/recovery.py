@@ -111,7 +111,7 @@ class Recovery:
         for request in list(self.suspended):
             if request.phase is Phase.CLOSED:
                 del self.suspended[request]
-            elif not request.batches and not self.mover.awaits_copy(request):
+            elif not request.holds and not self.mover.awaits_copy(request):
                 moves += self._resume(request, now)
         has_masked = self._has_masked
         self._has_masked = False

@@ -1,8 +1,8 @@
 """Which requests are in each worker's run, and the pages that are granted ahead of them.
 
 Where a round needs no other worker, a request joins its worker's run, and stays until it ends or
-runs out of pages. Its slot counts as one more batch that refers to it, until the worker says that
-it has left. Meanwhile `KV.valid` is only what has been saved, which is all that a crash leaves.
+runs out of pages. Its slot holds it, as a batch would, until the worker says that it has
+left. Meanwhile `KV.valid` is only what has been saved, which is all that a crash leaves.
 """
 
 import dataclasses
@@ -69,7 +69,8 @@ class Runs:
     def __init__(self, admission: Admission, step_numbers: Iterator[int]) -> None:
         self.by_id: dict[int, Run] = {}
         self.members: dict[Request, Member] = {}
-        self.waiting: dict[Request, None] = {}  # For a slot, or for device pages.
+        # For a slot or for device pages. Few wait long, as admission has left room for its cohort.
+        self.waiting: dict[Request, None] = {}
         self.changed: dict[Run, None] = {}
         self._admission = admission
         self._residency = admission.residency
@@ -137,7 +138,7 @@ class Runs:
         del self.members[request]
         run.suspects.discard(member)
         run.worker.slots.release(request)
-        request.batches -= 1
+        request.holds -= 1
         request.is_prefilling_in_run = False
         for lane, snapshot in member.loads:
             lane.store.snapshots.release(snapshot)
@@ -186,7 +187,7 @@ class Runs:
         self.members[request] = member
         if any(kv.crash_count for kv in request.kv.values()):
             run.suspects.add(member)
-        request.batches += 1
+        request.holds += 1
         request.is_prefilling_in_run = True
 
         self._grant(member)

@@ -60,7 +60,7 @@ class _MaskedModels(ModelsByChance):
         options = slot.join.sampling.logit_options
         if not (options and options.has_masks):
             return super().verify(slot, proposals)
-        masks = self._masks.for_row(slot.join.slot, len(slot.tokens), slot.tokens, proposals)
+        masks = self._masks.for_row(slot.join.slot, proposals)
         return [CHOICE if allows(mask, CHOICE) else _first_allowed(mask) for mask in masks.allowed]
 
 
@@ -110,12 +110,15 @@ class EmulatedRunner:
             self._masks.note(launch.changes)
 
         launched_ns = time.monotonic_ns()
-        has_masks = bool(self._masks.masked_rows(launch.rows))
+        has_masks = bool(self._masks.constrained_rows(launch.rows))
         if has_masks:  # They need this round's proposals, which follow the last round and a draft.
             _sleep_until(max(launched_ns, self._timed.device_free_ns) + self._draft_ns(launch))
             self._masks.begin_round()
         with self._lock:
             self._timed.perform(launched_ns, launch)
+            for row in self._masks.constrained_rows(launch.rows):
+                tokens = self._timed.device.slots[launch.rows[row]].tokens
+                self._masks.extend(launch.rows[row], len(tokens), tokens)
             late_ns = max(time.monotonic_ns() - self._timed.device_free_ns, 0) if has_masks else 0
             self._timed.delay_last_round(late_ns + self._options_ns(launch, is_target=is_target))
 
