@@ -105,8 +105,8 @@ class Guidance(Record, frozen=True):
     calibration: float = 0.0  # The part that all requests share.
     draft_floor: float = 0.0  # A draft stops once its chance of being right so far is below this.
     lookup_chances: list[float] = []  # Of a looked-up token, by the length of the match before it.
-    # A round's time, by the tokens in the target's pass. With it, only the proposals that pay for
-    # their time are verified.
+    # A round's time, by the tokens in the target's pass, and linear between them. With it, only the
+    # proposals that pay for their time are verified.
     round_ns: dict[int, float] = {}
     proposals_a_row: float | None = None  # To leave room for, when choosing a bucket.
 

@@ -56,6 +56,12 @@ class CostModel:
                 self._predictions[workload] = job_ns
         return job_ns
 
+    def bends(self) -> list[int]:
+        """Sizes of a verify job, in tokens, between which its time is linear."""
+        stretch = self._arithmetic_ratio / self._memory_ratio
+        points = [point.tokens / stretch for point in self._profile.decode]
+        return [max(size, 1) for point in points for size in (math.floor(point), math.ceil(point))]
+
     def observe(self, workload: Workload, elapsed_ns: int) -> None:
         predicted_ns = self.job_ns(workload)
         if predicted_ns <= 0 or elapsed_ns <= 0:

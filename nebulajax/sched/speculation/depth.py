@@ -219,13 +219,10 @@ class Speculation:
         if lane is None:
             return {}
         times = {}
-        tokens = 1
-        while True:
+        for tokens in sorted({1, *lane.cost.bends(), lane.limits.round_tokens}):
             workload = Workload(Job.VERIFY, tokens, 1, rows * self.context)
             times[tokens] = self._target_idle_ns + max(lane.cost.job_ns(workload), 1)
-            if tokens >= lane.limits.round_tokens:
-                return times
-            tokens = math.ceil(tokens * 4 / 3)
+        return times
 
     # Learning from verdicts.
 
