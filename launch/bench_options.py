@@ -32,7 +32,7 @@ _NEIGHBOURS: dict[str, list[dict[str, Any]]] = {
 
 def _streams_rate(llm: EmulatedLLM, scenario: Scenario, neighbours: list[Any], seed: int) -> float:
     """The streams' tokens a second. Their neighbours start with them, and run as long."""
-    all_options = [{}] * scenario.requests + neighbours
+    all_options: list[Any] = [{}] * scenario.requests + neighbours
     params = [
         SamplingParams(max_tokens=scenario.max_tokens, temperature=0, ignore_eos=True, **options)
         for options in all_options

@@ -20,22 +20,22 @@ Slots = Int[np.ndarray, " tokens"]
 DeviceSlots = Int[np.ndarray, "2 tokens"]
 
 
-class Chunk(NamedTuple):
+class RestoreChunk(NamedTuple):
     """The shape of one scatter's input."""
 
     pieces: int
     piece_tokens: int
 
 
-class Chunks(NamedTuple):
-    small: Chunk  # These two are gathered into a staging buffer.
-    large: Chunk
-    direct: Chunk | None  # Whole pages, which the device reads from the store itself.
+class RestoreChunks(NamedTuple):
+    small: RestoreChunk  # These two are gathered into a staging buffer.
+    large: RestoreChunk
+    direct: RestoreChunk | None  # Whole pages, which the device reads from the store itself.
 
     @classmethod
-    def of(cls, tokens: int, *, direct: bool) -> "Chunks":
-        pages = Chunk(max(tokens // PAGE_TOKENS, 1), PAGE_TOKENS) if direct else None
-        return cls(Chunk(1, max(tokens // 8, 1)), Chunk(1, tokens), pages)
+    def of(cls, tokens: int, *, direct: bool) -> "RestoreChunks":
+        pages = RestoreChunk(max(tokens // PAGE_TOKENS, 1), PAGE_TOKENS) if direct else None
+        return cls(RestoreChunk(1, max(tokens // 8, 1)), RestoreChunk(1, tokens), pages)
 
 
 class Restorer:
@@ -50,8 +50,8 @@ class Restorer:
         self,
         store: HostStore,
         cache: DeviceCache,
-        chunks: Chunks,
-        scatters: Mapping[Chunk, Callable[..., tuple[list[Array], Array]]],
+        chunks: RestoreChunks,
+        scatters: Mapping[RestoreChunk, Callable[..., tuple[list[Array], Array]]],
         buffers: int,
         pinned_pages: int = 0,
         sharding: jax.sharding.Sharding | None = None,
@@ -95,7 +95,7 @@ class Restorer:
             busy_ns += self.restore_chunk(chunk, sources[part], targets[:, part])
         return Copied(nbytes, busy_ns)
 
-    def restore_chunk(self, chunk: Chunk, sources: Slots, targets: DeviceSlots) -> int:
+    def restore_chunk(self, chunk: RestoreChunk, sources: Slots, targets: DeviceSlots) -> int:
         """Returns the nanoseconds that it took to reach the device."""
         turn = next(self._turns)
         # That bounds the chunks on the device. On the CPU they are the buffers themselves.

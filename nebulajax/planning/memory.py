@@ -46,7 +46,7 @@ class Allowance:
     """What one model may use of each of a worker's devices."""
 
     weight_bytes: int
-    job_bytes: int = 0  # The temporaries and results of its jobs.
+    job_bytes: int = 0  # Its slots and logits, and on an accelerator its jobs' temporaries.
     staging_buffers: int = 2
     staging_bytes: int = 0
     state_plan: StatePages
@@ -116,7 +116,7 @@ def plan_memory(
     on_cpu = {each: own for each, own in allowances.items() if not each.devices}
     held = [each for own in on_cpu.values() for each in own.values()]
     token_bytes = sum(each.token_bytes for each in held)
-    spare -= len(on_cpu) * _PROCESS_BYTES + sum(each.weight_bytes for each in held)
+    spare -= len(on_cpu) * _PROCESS_BYTES + sum(each.weight_bytes + each.job_bytes for each in held)
     on_cpu = _with_state_pages(on_cpu, min(spare // 4, _CPU_STATE_BYTES), max_active)
     spare -= sum(each.state_plan.nbytes for own in on_cpu.values() for each in own.values())
     if (shortfall := (config.kv_tokens or least) * token_bytes + least_host_bytes - spare) > 0:
@@ -242,8 +242,14 @@ def _allowance(
     shards = placement.shards if placement.devices else 1
     # A chunk that is piggybacked on a verify job is no larger than one that runs alone.
     state_plan = plan_state_pages(model, shards, context, model.depth, tuning.prefill_tokens)
+    slots = modes.slots(config.mode, rows, modes.max_active_of(config), context)
+    slot_table = slots * (_SLOT_TOKEN_BYTES * context + _SLOT_OPTION_BYTES)
     if not placement.devices:
-        return Allowance(weight_bytes=model.weight_bytes, state_plan=state_plan)
+        kept_logits = round_tokens * spec.vocab_size * 4 if role is Role.TARGET else 0
+        job_bytes = slot_table + kept_logits
+        return Allowance(
+            weight_bytes=model.weight_bytes, job_bytes=job_bytes, state_plan=state_plan
+        )
     is_packed = config.kernels != "xla" and model.dtype != "float32"
     weight_bytes = model.weights.placed_bytes(shards, tuning.packed_tile if is_packed else (1, 1))
     token_bytes = model.token_bytes // shards
@@ -260,8 +266,6 @@ def _allowance(
     activations += (BANKS * MOST_SNAPSHOTS + 1) * state_plan.state_bytes
     # Each bank has a save on its way to the host.
     new_kv = BANKS * (tuning.prefill_tokens + round_tokens) * token_bytes
-    slots = modes.slots(config.mode, rows, modes.max_active_of(config), context)
-    slot_table = slots * (_SLOT_TOKEN_BYTES * context + _SLOT_OPTION_BYTES)
     widened = _widened_bytes(model) // placement.shards
     # Enough buffers to keep the link busy for as long as a job runs.
     job_ns = weight_bytes / card.memory_bytes_per_ns * (model.depth + 1 if is_draft else 1)

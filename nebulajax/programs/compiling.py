@@ -17,7 +17,7 @@ from nebulajax.hardware.tuning import tuning_for
 from nebulajax.kernels.paged import cache_shapes, gather
 from nebulajax.kernels.select import kernels_for
 from nebulajax.kv import device, recurrent
-from nebulajax.kv.transfer import Chunk, Chunks
+from nebulajax.kv.transfer import RestoreChunk, RestoreChunks
 from nebulajax.models.decoder import Decoder
 from nebulajax.models.flax_import import nnx
 from nebulajax.programs.cache import cached
@@ -74,11 +74,11 @@ def with_graphs_if_possible(platform: str, prepare: Callable[[dict[str, Any]], R
     return prepare(plainer)
 
 
-def chunks_of(setup: Setup, *, direct: bool) -> Chunks:
+def chunks_of(setup: Setup, *, direct: bool) -> RestoreChunks:
     tokens = min(
         tuning_for(setup.card.platform).chunk_bytes // setup.token_bytes, _MOST_CHUNK_TOKENS
     )
-    return Chunks.of(min(max(tokens, 1), setup.limits.context), direct=direct)
+    return RestoreChunks.of(min(max(tokens, 1), setup.limits.context), direct=direct)
 
 
 def gather_sizes(setup: Setup) -> list[int]:
@@ -127,7 +127,7 @@ class Programs:
                 compiled[key] = next(programs)
         return compiled
 
-    def compile_scatter(self, chunk: Chunk) -> jax.stages.Compiled:
+    def compile_scatter(self, chunk: RestoreChunk) -> jax.stages.Compiled:
         trace = functools.partial(self.trace_scatter, chunk)
         return self._compile(Recipe((chunk, self.facts), trace), {})
 
@@ -147,7 +147,7 @@ class Programs:
         spread = self.shards.spread(program, (STACKED, WHOLE), BY_HEAD)
         return jax.jit(spread).trace(self.cache, slots)
 
-    def trace_scatter(self, chunk: Chunk) -> jax.stages.Traced:
+    def trace_scatter(self, chunk: RestoreChunk) -> jax.stages.Traced:
         """The program takes the cache, where some tokens belong in it, and their KV."""
         shape = (chunk.piece_tokens, *self.setup.weights.spec.kv_shape)
         pieces = [jax.ShapeDtypeStruct(shape, self.stored_dtype)] * chunk.pieces

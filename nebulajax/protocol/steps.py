@@ -155,7 +155,7 @@ class Verdicts(Record, frozen=True):
     lookup_hits: list[int] = []
 
 
-class PromptScores(Record, frozen=True):
+class ChunkScores(Record, frozen=True):
     slot: int
     start: int
     scored: list[Scored]  # For the token after each position from `start` on.
@@ -178,7 +178,7 @@ class Columns(Record, frozen=True):
     # These have only the slots that they concern.
     ended: list[int] = []  # They met a stop token, or their last.
     scored: dict[int, list[Scored]] = {}  # For each committed token.
-    prompt_scores: list[PromptScores] = []
+    prompt_scores: list[ChunkScores] = []
     failures: dict[int, str] = {}
 
 

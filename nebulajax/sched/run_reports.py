@@ -5,7 +5,7 @@ from nebulajax.protocol.steps import Columns, Ran, Saved, Started
 from nebulajax.sched.interface import Action, Counters, JobRecord, Send
 from nebulajax.sched.mixing import chunk_tokens_beside
 from nebulajax.sched.requests.lifecycle import Requests
-from nebulajax.sched.requests.runs import Member, Run
+from nebulajax.sched.requests.runs import Member, WorkerRun
 from nebulajax.sched.results import Results, learn_costs, predicted_ns
 from nebulajax.sched.speculation.depth import Speculation
 from nebulajax.sched.state import SUSPECT_CRASHES
@@ -51,13 +51,13 @@ class RunReports:
                 self._set_depths(run)
         return self._runs.sends()
 
-    def _on_started(self, run: Run, report: Started) -> None:
+    def _on_started(self, run: WorkerRun, report: Started) -> None:
         self._counters.h2d_bytes += report.restored.nbytes
         run.restored_bytes += report.restored.nbytes
         if report.alone is not None and not run.members[report.alone].is_leaving:
             run.alone = run.members[report.alone]
 
-    def _on_ran(self, now: int, run: Run, report: Ran) -> list[Action]:
+    def _on_ran(self, now: int, run: WorkerRun, report: Ran) -> list[Action]:
         columns = report.columns
         for scores in columns.prompt_scores:
             run.members[scores.slot].request.note_prompt_scores(scores.start, scores.scored)
@@ -83,7 +83,7 @@ class RunReports:
             self._review(now, run, report)
         return [*emits]
 
-    def _review(self, now: int, run: Run, report: Ran) -> None:
+    def _review(self, now: int, run: WorkerRun, report: Ran) -> None:
         """Chooses the depths, the guidance and the chunks' sizes again."""
         speculation = self._speculation
         worker = run.worker
@@ -107,7 +107,7 @@ class RunReports:
             worker.slots.changes.chunk_tokens = sizes
             self._runs.changed[run] = None
 
-    def _set_depths(self, run: Run) -> None:
+    def _set_depths(self, run: WorkerRun) -> None:
         run.depth_cap = self._speculation.depth_cap
         if Role.DRAFT in run.worker.lanes:
             for member in run.members.values():
@@ -125,7 +125,7 @@ class RunReports:
             member.run.worker.slots.changes.depths[member.slot.number] = depth
             self._runs.changed[member.run] = None
 
-    def _on_saved(self, now: int, run: Run, report: Saved) -> None:
+    def _on_saved(self, now: int, run: WorkerRun, report: Saved) -> None:
         self._counters.d2h_bytes += report.written.nbytes
         run.written_bytes += report.written.nbytes
         for order in report.snapshots:
@@ -148,7 +148,7 @@ class RunReports:
                 self._runs.free(member)
                 self._requests.left_run(request, now)
 
-    def _records(self, run: Run, report: Ran) -> list[Action]:
+    def _records(self, run: WorkerRun, report: Ran) -> list[Action]:
         """A record for each of a round's jobs, which share its time as they were predicted to."""
         predictions = predicted_ns(run.worker, report)
         total_ns = sum(predictions)
@@ -173,7 +173,7 @@ class RunReports:
         return records
 
 
-def _clear_suspicion(run: Run, members: list[Member], columns: Columns) -> None:
+def _clear_suspicion(run: WorkerRun, members: list[Member], columns: Columns) -> None:
     """A request that gets through one model's job has not been what killed that model's workers."""
     for member, tokens, drafted in zip(members, columns.tokens, columns.drafted, strict=True):
         if member not in run.suspects or not tokens:

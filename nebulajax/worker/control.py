@@ -18,12 +18,12 @@ import msgspec
 
 from nebulajax.kv.banks import BANKS, BankState
 from nebulajax.protocol.messages import Copied, Limits, Role, Stamps
-from nebulajax.protocol.steps import Columns, Feed, JobDone, PromptScores, Ran, Saved, Started, Step
+from nebulajax.protocol.steps import ChunkScores, Columns, Feed, JobDone, Ran, Saved, Started, Step
 from nebulajax.protocol.traffic import Command, Report
 from nebulajax.worker import tasks
 from nebulajax.worker.rounds import Round, RoundPlanner, jobs_of
 from nebulajax.worker.saving import Save, Saver, is_draft_due, schedule_next_save
-from nebulajax.worker.slots import Slot, apply_feed
+from nebulajax.worker.slots import SlotState, apply_feed
 from nebulajax.worker.tasks import Outcome, Task
 
 _ROUNDS_IN_FLIGHT = 2  # In a run.
@@ -38,14 +38,14 @@ class _Bank:
     step: int
     state: BankState = BankState.FILLING
     feed: Feed | None = None
-    slots: list[Slot] = dataclasses.field(default_factory=list)
+    slots: list[SlotState] = dataclasses.field(default_factory=list)
     is_all_gathered: bool = False
     times: dict[str, int] = dataclasses.field(default_factory=dict)  # The fields of `Stamps`.
     # These gather what is reported once, however many rounds and saves the batch takes.
     restored: Copied = dataclasses.field(default_factory=Copied)
     written: Copied = dataclasses.field(default_factory=Copied)
     jobs: list[JobDone] = dataclasses.field(default_factory=list)
-    prompt_scores: list[PromptScores] = dataclasses.field(default_factory=list)
+    prompt_scores: list[ChunkScores] = dataclasses.field(default_factory=list)
     device_ns: int = 0
 
 
@@ -62,17 +62,17 @@ class WorkerControl:
         self.saver = Saver(limits)
         self._limits = limits
         self._planner = RoundPlanner(limits)
-        self._slots: dict[int, Slot] = {}
+        self._slots: dict[int, SlotState] = {}
         self._newest_step = 0
         self._unsent: list[Step | Feed] = []  # The changes that the device has yet to be given.
         self._report_numbers = itertools.count(1)
 
         self._banks: list[_Bank] = []  # The oldest first.
         self._run = 0  # Its id, if the worker has one.
-        self._running: dict[Slot, None] = {}  # The run's slots, in the order of their turns.
-        self._suspects: list[Slot] = []
+        self._running: dict[SlotState, None] = {}  # The run's slots, in the order of their turns.
+        self._suspects: list[SlotState] = []
 
-        self._restoring = collections.deque[tuple[_Bank | None, list[Slot]]]()
+        self._restoring = collections.deque[tuple[_Bank | None, list[SlotState]]]()
         self._in_flight = collections.deque[_InFlight]()
         self._saving = collections.deque[tuple[_Bank | None, Save]]()
         self._is_reading = False
@@ -143,7 +143,7 @@ class WorkerControl:
     def _change_slots(self, step: Step) -> None:
         slots = self._slots
         for join in step.joins:
-            slots[join.slot] = Slot(join, self._limits)
+            slots[join.slot] = SlotState(join, self._limits)
         for grant in step.grants:
             slots[grant.slot].grant(grant)
         for restore in step.restores:
@@ -174,7 +174,7 @@ class WorkerControl:
         return copy_in
 
     def _on_restored(
-        self, now: int, bank: _Bank | None, joined: list[Slot], copied: Copied
+        self, now: int, bank: _Bank | None, joined: list[SlotState], copied: Copied
     ) -> list[Action]:
         if bank:
             bank.state = bank.state.advance_to(BankState.READY)
@@ -190,7 +190,7 @@ class WorkerControl:
                 self._stop_running(slot)
         return [Started(self._run, next(self._report_numbers), copied)] if copied.nbytes else []
 
-    def _stop_running(self, slot: Slot) -> None:
+    def _stop_running(self, slot: SlotState) -> None:
         del self._running[slot]
         if slot in self._suspects:
             self._suspects.remove(slot)
@@ -238,7 +238,7 @@ class WorkerControl:
             self._take_turns(planned)
         return actions
 
-    def _launch_suspect(self, now: int, slot: Slot) -> list[Action]:
+    def _launch_suspect(self, now: int, slot: SlotState) -> list[Action]:
         """Runs one request with nothing else on the device, and says so first."""
         planned = None if self._in_flight else self._planner.plan_for_run([slot], 0)
         if planned is None:
@@ -313,7 +313,7 @@ class WorkerControl:
         )
         return [ran]
 
-    def _advance_slots(self, planned: Round, columns: Columns) -> list[Slot]:
+    def _advance_slots(self, planned: Round, columns: Columns) -> list[SlotState]:
         """Notes what a round has done, and returns the slots that it concerned."""
         slots = self._slots
         advanced = []
@@ -340,7 +340,7 @@ class WorkerControl:
                     slot.draft.planned_to = valid
         return advanced + rows
 
-    def _note_progress(self, advanced: list[Slot], columns: Columns) -> None:
+    def _note_progress(self, advanced: list[SlotState], columns: Columns) -> None:
         """For a run: which slots are due to be saved, have ended, or are no longer suspects."""
         has_draft = Role.DRAFT in self._limits
         for slot in advanced:

@@ -10,7 +10,7 @@ import numpy as np
 from nebulajax.programs.commit import Committed, Counts
 from nebulajax.programs.round_inputs import Drafts
 from nebulajax.protocol.messages import Scored
-from nebulajax.protocol.steps import Columns, PromptScores, Verdicts
+from nebulajax.protocol.steps import ChunkScores, Columns, Verdicts
 from nebulajax.sampling.logprobs import Logprobs
 
 
@@ -24,11 +24,11 @@ class PendingScores:
     top: int  # How many of the likeliest tokens to report.
     slices: list[Logprobs]
 
-    def read(self) -> PromptScores:
+    def read(self) -> ChunkScores:
         scored = []
         for part in jax.device_get(self.slices):
             scored += _as_scored(part, self.top)
-        return PromptScores(self.slot, self.start, scored[: self.size])
+        return ChunkScores(self.slot, self.start, scored[: self.size])
 
 
 @dataclasses.dataclass(slots=True)

@@ -8,7 +8,7 @@ from nebulajax.kv.banks import BANKS
 from nebulajax.kv.pages import Span
 from nebulajax.protocol.messages import Job, Limits, Role, Workload
 from nebulajax.protocol.steps import MOST_CHUNKS, MOST_SNAPSHOTS, Columns, Feed, Guidance, JobDone
-from nebulajax.worker.slots import Slot
+from nebulajax.worker.slots import SlotState
 from nebulajax.worker.tasks import Chunk, Launch, SnapshotTake
 
 
@@ -16,7 +16,7 @@ from nebulajax.worker.tasks import Chunk, Launch, SnapshotTake
 class Round:
     number: int
     chunks: dict[Role, list[Chunk]] = dataclasses.field(default_factory=dict)
-    rows: list[Slot] = dataclasses.field(default_factory=list)
+    rows: list[SlotState] = dataclasses.field(default_factory=list)
     depths: list[int] = dataclasses.field(default_factory=list)  # For the first rows.
     feed: Feed | None = None
     snapshots: list[SnapshotTake] = dataclasses.field(default_factory=list)
@@ -35,7 +35,7 @@ class RoundPlanner:
         self.snapshots_on_device = 0
         self._rounds = 0
 
-    def plan_for_batch(self, slots: list[Slot], feed: Feed) -> Round:
+    def plan_for_batch(self, slots: list[SlotState], feed: Feed) -> Round:
         """A pool's round. Its rows go in the round that reads the last of its chunks."""
         ((role, limits),) = self._limits.items()
         planned = self._new_round()
@@ -61,7 +61,7 @@ class RoundPlanner:
                 self._take_snapshot(planned, slot, role, slot.length - 1)
         return planned
 
-    def plan_for_run(self, slots: Iterable[Slot], in_flight: int) -> Round | None:
+    def plan_for_run(self, slots: Iterable[SlotState], in_flight: int) -> Round | None:
         """A run's round, or None unless it is sure to have work, but for a stop token.
 
         Chunks of prefill are piggybacked, and a request first decodes with its last chunk.
@@ -116,7 +116,7 @@ class RoundPlanner:
         return min(most, max(usual, limits.depth))
 
     def feature_spans(
-        self, planned: Round, slots: Mapping[int, Slot]
+        self, planned: Round, slots: Mapping[int, SlotState]
     ) -> tuple[list[Span], list[Span]]:
         """What a head in a pool must be given from the target's store: for chunks, and for rows."""
         if Role.TARGET in self._limits or not self._limits[Role.DRAFT].lag:
@@ -140,7 +140,7 @@ class RoundPlanner:
         largest = self._limits[role].prefill_tokens
         return self.chunk_tokens.get(role, largest) if is_beside_streams else largest
 
-    def _fits_rings(self, slot: Slot, unknown_tokens: int) -> bool:
+    def _fits_rings(self, slot: SlotState, unknown_tokens: int) -> bool:
         """Whether another round would overwrite no KV that has yet to be saved."""
         return slot.length + unknown_tokens + self._width <= slot.target.writable
 
@@ -172,7 +172,7 @@ class RoundPlanner:
             planned.rows = list(dict.fromkeys(drafting + planned.rows))
 
     def _add_chunks(
-        self, planned: Round, role: Role, goals: list[tuple[Slot, int]], room: int
+        self, planned: Round, role: Role, goals: list[tuple[SlotState, int]], room: int
     ) -> None:
         """Gives each slot in turn a chunk towards its goal, until `room` tokens are taken."""
         most_chunks = min(MOST_CHUNKS, self._limits[role].batch_rows)
@@ -196,7 +196,7 @@ class RoundPlanner:
         if chunks:
             planned.chunks[role] = chunks
 
-    def _take_snapshot(self, planned: Round, slot: Slot, role: Role, position: int) -> None:
+    def _take_snapshot(self, planned: Round, slot: SlotState, role: Role, position: int) -> None:
         """After the round, if one is wanted at `position`. A state can go back by one round."""
         kv = slot.kv[role]
         if kv.snapshots_to_take and kv.snapshots_to_take[0].position <= position:

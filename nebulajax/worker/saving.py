@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from nebulajax.kv.pages import PAGE_TOKENS, Span
 from nebulajax.protocol.messages import Limits, Role
 from nebulajax.protocol.steps import LAZY_SAVE_TOKENS, SavedSlot, TakeSnapshot
-from nebulajax.worker.slots import Slot
+from nebulajax.worker.slots import SlotState
 
 # A card can make KV faster than its host takes it in. After so many rounds, a finished request's KV
 # is no longer worth its slot.
@@ -30,7 +30,7 @@ class Save:
 
 @dataclasses.dataclass(slots=True)
 class _Leaving:
-    slot: Slot
+    slot: SlotState
     goes_on: bool
     last_round: int  # The last that may have it, counted in rounds read.
 
@@ -43,10 +43,10 @@ class Saver:
             role: model.round_tokens for role, model in limits.items()
         }  # In a save.
         self.patience_rounds = _PATIENCE_ROUNDS
-        self._due: dict[Slot, None] = {}
+        self._due: dict[SlotState, None] = {}
         self._leaving: list[_Leaving] = []
 
-    def plan_for_batch(self, slots: list[Slot]) -> Save:
+    def plan_for_batch(self, slots: list[SlotState]) -> Save:
         """As much of a finished batch's new KV as one save holds."""
         save = Save(dict(self.most_tokens))
         for slot in slots:
@@ -54,10 +54,10 @@ class Saver:
                 save.is_last = False
         return save
 
-    def note_due(self, slot: Slot) -> None:
+    def note_due(self, slot: SlotState) -> None:
         self._due[slot] = None
 
-    def note_leaving(self, slot: Slot, *, goes_on: bool, last_round: int) -> None:
+    def note_leaving(self, slot: SlotState, *, goes_on: bool, last_round: int) -> None:
         self._leaving.append(_Leaving(slot, goes_on, last_round))
 
     def plan_for_run(self, rounds_read: int) -> Save | None:
@@ -90,7 +90,7 @@ class Saver:
         if has_left:
             self._leaving.remove(leaving)
 
-    def _add_due(self, save: Save, slots: list[Slot]) -> None:
+    def _add_due(self, save: Save, slots: list[SlotState]) -> None:
         for slot in slots:
             if not all(save.room.values()):
                 self._due[slot] = None
@@ -100,7 +100,7 @@ class Saver:
             schedule_next_save(slot)
             save.slots.append(self._report(slot, has_left=False))
 
-    def _add(self, save: Save, slot: Slot, *, whole_pages: bool) -> bool:
+    def _add(self, save: Save, slot: SlotState, *, whole_pages: bool) -> bool:
         """Adds as much of a slot's unsaved KV as there is room for. Returns whether that is all."""
         is_all = True
         for role, room in save.room.items():
@@ -118,12 +118,12 @@ class Saver:
             slot.snapshots_to_save = []
         return is_all
 
-    def _report(self, slot: Slot, *, has_left: bool) -> SavedSlot:
+    def _report(self, slot: SlotState, *, has_left: bool) -> SavedSlot:
         valid = {role: slot.kv[role].saved for role in self.most_tokens}
         return SavedSlot(slot.number, valid, has_left)
 
 
-def schedule_next_save(slot: Slot) -> None:
+def schedule_next_save(slot: SlotState) -> None:
     """Sets how much KV the target must have before the slot is due again."""
     saved = slot.target.saved
     slot.next_save_length = _round_down(saved) + LAZY_SAVE_TOKENS
@@ -131,13 +131,13 @@ def schedule_next_save(slot: Slot) -> None:
         slot.next_save_length = min(slot.next_save_length, slot.awaited_tokens)
 
 
-def is_draft_due(slot: Slot) -> bool:
+def is_draft_due(slot: SlotState) -> bool:
     """Whether a draft that is catching up has made much KV, or any that others wait for."""
     kv = slot.draft
     return kv.valid - kv.saved > 2 * LAZY_SAVE_TOKENS or kv.saved < slot.awaited_tokens <= kv.valid
 
 
-def _is_awaited(slot: Slot) -> bool:
+def _is_awaited(slot: SlotState) -> bool:
     """Whether other requests wait for its KV, or its own rounds soon will, in a ring."""
     has_rings = bool(slot.target.ring_tokens or slot.draft.ring_tokens)
     return has_rings or slot.target.saved < slot.awaited_tokens

@@ -36,7 +36,7 @@ class SlotKV:
         return Span(self.host_pages, self.device_pages, start, end, version)
 
 
-class Slot:
+class SlotState:
     def __init__(self, join: Join, limits: Mapping[Role, Limits]) -> None:
         self.number = join.slot
         self.length = len(join.tokens)
@@ -69,7 +69,7 @@ class Slot:
         kv.saved = restore.end
 
 
-def apply_feed(feed: Feed, slots: Mapping[int, Slot], role: Role) -> list[Slot]:
+def apply_feed(feed: Feed, slots: Mapping[int, SlotState], role: Role) -> list[SlotState]:
     """Brings a batch's slots up to date with what other workers did, and returns them."""
     rows = [slots[number] for number in feed.slots]
     for slot, length, valid in zip(rows, feed.lengths, feed.valid, strict=True):

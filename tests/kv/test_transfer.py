@@ -7,7 +7,7 @@ import pytest
 from nebulajax.kv import device
 from nebulajax.kv.host import HostStore, StaleKVError, create_store, host_slots_of
 from nebulajax.kv.pages import PageAllocator, Span
-from nebulajax.kv.transfer import Chunk, Chunks, Restorer, write_back
+from nebulajax.kv.transfer import RestoreChunk, RestoreChunks, Restorer, write_back
 
 TOKEN, DTYPE, TOKEN_BYTES = (3, 4, 8), np.dtype(np.float32), 3 * 4 * 8 * 4
 HOST_PAGES, DEVICE_PAGES = [5, 2, 7, 1], [3, 6, 1, 4]
@@ -34,7 +34,9 @@ def restorer(store, cache, seen, pinned_pages=0):
         seen.append([len(piece) for piece in pieces])
         return jax.jit(device.scatter, donate_argnums=0)(layers, slots, pieces)
 
-    chunks = Chunks(Chunk(1, 2), Chunk(1, 8), Chunk(2, 16) if pinned_pages else None)
+    chunks = RestoreChunks(
+        RestoreChunk(1, 2), RestoreChunk(1, 8), RestoreChunk(2, 16) if pinned_pages else None
+    )
     return Restorer(store, cache, chunks, dict.fromkeys(chunks, scatter), 2, pinned_pages)
 
 

@@ -285,10 +285,10 @@ def test_only_the_draft_is_quantized_and_plain_mode_drops_lookup():
     machine = Machine(free_host_bytes=16 * GIB)
     made = planned(machine, "cpu")
     assert [{e.bits for e in own.weights.schemes.values()} for own in setups(made)] == [{8}, set()]
-    assert made.settings.auto_depth and made.settings.lookup
-    assert planned(machine, "cpu", draft_workers=0).settings.lookup
-    assert not planned(machine, "cpu", mode="plain").settings.lookup
-    assert not planned(machine, "cpu", depth="0").settings.lookup
+    assert made.settings.auto_depth
+    for options in [{}, {"draft_workers": 0}, {"mode": "plain"}, {"depth": "0"}]:
+        target = setups(planned(machine, "cpu", **options))[-1]
+        assert target.limits.has_lookup == (options.keys() <= {"draft_workers"})
     assert not planned(gpus(4), "rtx4090x4").settings.auto_depth
 
 

@@ -12,7 +12,7 @@ import pytest
 from nebulajax.hardware.cards import CPU
 from nebulajax.kv import device
 from nebulajax.kv.host import create_store
-from nebulajax.kv.transfer import Chunk
+from nebulajax.kv.transfer import RestoreChunk
 from nebulajax.models.loading.checkpoint import open_checkpoint
 from nebulajax.programs.compiling import Programs
 from nebulajax.programs.drafters.lookup import look_up
@@ -59,7 +59,7 @@ def test_no_program_copies_the_pool(choice, dtype):
     largest = {key.kind: recipe for key, recipe in RoundPrograms(models).recipes().items()}
     target = models[Role.TARGET]
     traced = [largest["propose"].trace(), largest["forward"].trace()]
-    for program in [*traced, target.trace_scatter(Chunk(2, 16))]:
+    for program in [*traced, target.trace_scatter(RestoreChunk(2, 16))]:
         facts = examine(program, "cpu", target.layers)
         assert facts["aliased_bytes"] >= facts["pool_bytes"] and not facts["pool_copies"]
         assert facts["temp_bytes"] < facts["pool_bytes"] / 40

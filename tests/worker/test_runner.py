@@ -7,7 +7,7 @@ import pytest
 from nebulajax.hardware.cards import CARDS
 from nebulajax.kv.host import create_store
 from nebulajax.kv.pages import Span
-from nebulajax.kv.transfer import Chunks
+from nebulajax.kv.transfer import RestoreChunks
 from nebulajax.models.loading.checkpoint import open_checkpoint
 from nebulajax.programs import compiling
 from nebulajax.protocol.messages import Limits, Role, Sampling
@@ -54,7 +54,9 @@ def test_restored_kv_gives_the_same_tokens_whether_or_not_graphs_and_pinning_wor
 ):
     if can_pin:
         monkeypatch.setattr(model, "pin", lambda memory: True)
-        monkeypatch.setattr(model, "chunks_of", lambda setup, direct: Chunks.of(32, direct=direct))
+        monkeypatch.setattr(
+            model, "chunks_of", lambda setup, direct: RestoreChunks.of(32, direct=direct)
+        )
     else:
         options = {True: {"xla_unheard_of": 1}, False: {}}
         monkeypatch.setattr(

@@ -32,7 +32,7 @@ Lengths = Callable[[Request, int], Mapping[Role, int]]
 class Member:
     """A request in a run."""
 
-    run: "Run"
+    run: "WorkerRun"
     request: Request
     slot: Slot[Request]
     lanes: dict[Role, Lane]  # Without the draft's, if the request has no use for it.
@@ -45,7 +45,7 @@ class Member:
     saves: dict[tuple[Role, int], Snapshot] = dataclasses.field(default_factory=dict)  # By index.
 
 
-class Run:
+class WorkerRun:
     """One worker's rounds, from its start to its end."""
 
     def __init__(self, run_id: int, worker: Worker) -> None:
@@ -67,15 +67,15 @@ class Run:
 
 class Runs:
     def __init__(self, admission: Admission, step_numbers: Iterator[int]) -> None:
-        self.by_id: dict[int, Run] = {}
+        self.by_id: dict[int, WorkerRun] = {}
         self.members: dict[Request, Member] = {}
         # For a slot or for device pages. Few wait long, as admission has left room for its cohort.
         self.waiting: dict[Request, None] = {}
-        self.changed: dict[Run, None] = {}
+        self.changed: dict[WorkerRun, None] = {}
         self._admission = admission
         self._residency = admission.residency
         self._step_numbers = step_numbers
-        self._by_worker: dict[Worker, Run] = {}
+        self._by_worker: dict[Worker, WorkerRun] = {}
 
     def join_waiting(self, lengths: Lengths) -> list[Member]:
         """Lets those that wait join their workers' runs in turn, as far as there is room."""
@@ -149,7 +149,7 @@ class Runs:
             copy.is_stale = True  # A recurrent state may be anywhere, if it was being replayed.
             lane.page_pool.unpin([copy])
 
-    def end_run(self, worker: Worker) -> Run | None:
+    def end_run(self, worker: Worker) -> WorkerRun | None:
         """For a worker that is lost. Its members have yet to be freed."""
         run = self._by_worker.pop(worker, None)
         if run:
@@ -202,9 +202,9 @@ class Runs:
         self.note_saved(member)
         return member
 
-    def _run_of(self, worker: Worker) -> Run:
+    def _run_of(self, worker: Worker) -> WorkerRun:
         if worker not in self._by_worker:
-            run = Run(next(self._step_numbers), worker)
+            run = WorkerRun(next(self._step_numbers), worker)
             self._by_worker[worker] = run
             self.by_id[run.id] = run
         return self._by_worker[worker]

@@ -17,7 +17,7 @@ _LOOSE_END = 8  # A chat's next turn may differ in its prompt's last tokens.
 _LONGEST_REPLAY = 4 * _EVERY_TOKENS
 
 
-class Recurrent(Paged):
+class RecurrentKind(Paged):
     survives_dropped_rounds = False  # A state can go back by one round only.
     is_worth_copying = False  # Snapshots stay on their host, and KV alone spares no work.
 
@@ -92,4 +92,4 @@ def _reserve(request: Request, store: Store, position: int) -> Snapshot | None:
     return store.snapshots.reserve(digests_of(request, store), request.tokens, position)
 
 
-KIND = Recurrent()
+KIND = RecurrentKind()

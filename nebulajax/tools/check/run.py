@@ -114,7 +114,8 @@ def _describe(
         role = setup.role
         rooflines[f"{role} {Job.PREFILL}"] = roofline_ms(setup, Job.PREFILL, context)
         rooflines[str(STAGES[role])] = roofline_ms(setup, STAGES[role], context)
-        allowed = budget.models[role].job_bytes
+        # A CPU's temporaries are part of its process's allowance.
+        allowed = budget.models[role].job_bytes if worker.devices else 0
         planned = budget.models[role].weight_bytes
         for facts in compiled[_task_of(worker, setup)]:
             name = f"{role}: {facts['name']}"
