@@ -32,7 +32,7 @@ def test_the_command_the_module_and_the_library_choose_alike(tmp_path):
         [sys.executable, "-c", script],
     ):
         done = subprocess.run(line, capture_output=True, text=True, check=True)
-        assert done.stderr.count("For the CPU, chose --lookup=True\n") == 1
+        assert done.stderr.count("For the CPU, chose --lookup=True --mode=colocated\n") == 1
 
 
 @contextlib.contextmanager
