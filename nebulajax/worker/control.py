@@ -219,7 +219,9 @@ class WorkerControl:
             bank.times["started_ns"] = now
             (role,) = self._limits
             bank.slots = apply_feed(bank.feed, self._slots, role)
-            self._unsent.append(bank.feed)
+            # The device has less than the scheduler says while a recurrent state is replayed.
+            valid = [slot.kv[role].valid for slot in bank.slots]
+            self._unsent.append(msgspec.structs.replace(bank.feed, valid=valid))
             reports.append(Started(bank.step, next(self._report_numbers), bank.restored))
         if bank.state is not BankState.COMPUTING:
             return []

@@ -37,6 +37,11 @@ def test_a_head_stays_on_its_targets_host(seed):
     assert not run_schedule(seed).seen["lost hosts"]
 
 
+@pytest.mark.parametrize("seed", [858, 898, 2978])
+def test_a_recurrent_draft_replays_even_a_token_or_two(seed):
+    assert run_schedule(seed).seen["rounds"]
+
+
 def test_a_seed_replays_its_schedule():
     assert run_schedule(5).sent == run_schedule(5).sent != run_schedule(6).sent
 
