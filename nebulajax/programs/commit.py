@@ -74,12 +74,12 @@ def commit(
     chosen, logprobs = _choose(chooser, proposals, logits, argmax, masks, constrained_rows, width)
 
     # The proposals that the target chose too are accepted, and its next choice follows them.
-    places = jnp.arange(width)
-    proposed = table.tokens_at(rows.slots, lengths[:, None] + places)
+    places = jnp.arange(width - 1)
+    proposed = proposals.nearby_tokens[:, width:]
     judged = jnp.where(
         constrained_rows.counts == UNCONSTRAINED, proposals.samples, constrained_rows.counts
     )
-    is_accepted = (proposed == chosen) & (places < judged[:, None] - 1)
+    is_accepted = (proposed == chosen[:, :-1]) & (places < judged[:, None] - 1)
     accepted = _first(~is_accepted)
     first_stop = _first(_is_stop(table, rows, chosen))
     committed = jnp.minimum(jnp.minimum(accepted, first_stop) + 1, judged)
