@@ -7,7 +7,10 @@ from nebulajax.sim.faults.schedules import VARIANTS, settings, submit
 
 
 def state_of(scheduler):
-    """All that the scheduler knows, but for the policy's own notes."""
+    """All that the scheduler knows, but for the policy's own notes and remembered predictions."""
+    for worker in scheduler.workers:
+        for lane in worker.lanes.values():
+            lane.cost._predictions.clear()  # noqa: SLF001
     return pickle.dumps([scheduler.fleet, scheduler.speculation, scheduler.admission.active])
 
 
