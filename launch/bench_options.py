@@ -25,6 +25,7 @@ _JSON = flags.DEFINE_bool("json", False, "print one JSON object")
 # The options of each request that is added to the streams.
 _NEIGHBOURS: dict[str, list[dict[str, Any]]] = {
     "alone": [],
+    "two plain requests": [{}, {}],
     "logprobs and a penalty": [{"logprobs": 5}, {"repetition_penalty": 1.1}],
     "a schema": [{"structured_outputs": StructuredOutputsParams(json={"type": "string"})}],
 }

@@ -17,6 +17,10 @@ from nebulajax.sampling import masks, penalties
 from nebulajax.sampling.choice import Argmax, score
 from nebulajax.sampling.logprobs import Logprobs, logprobs_of, no_logprobs
 
+# If fewer of a draft's greedy rows have penalties or biases, it drafts without them. Applying them
+# in each of its passes would cost the other rows more than those few gain in acceptance.
+LEAST_EDITED_SHARE = 1 / 8
+
 
 class Samples(NamedTuple):
     """What each row of logits is for. Padding comes last."""
@@ -53,8 +57,10 @@ class Chooser(NamedTuple):
         """A draft runs unmasked, which can only lower its acceptance."""
         rows = self.table.rows(samples.slots)
         plain = Choices(self.kernels.argmax(logits, samples.is_live.sum()), None)
-        changes_logits = (rows.floats(Field.TEMPERATURE) > 0) | _has_edits(rows, samples.positions)
-        is_wanted = samples.is_live & changes_logits
+        has_edits = samples.is_live & _has_edits(rows, samples.positions)
+        are_edits_common = has_edits.sum() >= LEAST_EDITED_SHARE * samples.is_live.sum()
+        is_sampled = samples.is_live & (rows.floats(Field.TEMPERATURE) > 0)
+        is_wanted = is_sampled | (has_edits & are_edits_common)
         return self._in_slices(logits, samples, None, is_wanted, plain).chosen
 
     def for_target(

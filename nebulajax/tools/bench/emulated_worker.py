@@ -13,6 +13,7 @@ import numpy as np
 
 from nebulajax.hardware.cards import Card
 from nebulajax.hardware.tuning import tuning_for
+from nebulajax.programs.choosing import LEAST_EDITED_SHARE
 from nebulajax.programs.round_inputs import pack_drafts
 from nebulajax.programs.table_edits import TableEdits
 from nebulajax.protocol.messages import Job, Limits, Role, Scored, Workload
@@ -138,7 +139,7 @@ class EmulatedRunner:
         size = tuning_for(card.platform).slice_size
         total_ns = 0.0
         penalized = [each for each in options if each.has_penalty]
-        if launch.depths and penalized:  # In each of the draft's passes.
+        if launch.depths and len(penalized) >= LEAST_EDITED_SHARE * len(launch.depths):
             slices = max(launch.depths) * math.ceil(len(penalized) / size)
             total_ns += slices * self._slice_ns(min(size, len(launch.depths)), ["any", "penalty"])
         if is_target:
