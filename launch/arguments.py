@@ -1,4 +1,4 @@
-"""Reads a command line as vLLM's users write it too, and gives it to absl in its own form."""
+"""Reads a command line as the users of vLLM and llama.cpp write it too, for absl."""
 
 import contextlib
 import functools
@@ -15,6 +15,7 @@ from nebulajax import ConfigError, vllm_names
 _KEY_FLAG = re.compile(r"--?(api|admin)[-_]key(?:=(.*))?", re.DOTALL)
 _MODEL_NAME = re.compile(r"[\w.~-]*/[\w./@:-]+|random:.*|.*\.gguf")
 _SHORTEST_DASHED_KEY = 8
+_GGUF_REPO_FLAGS = ("hf", "hfr", "hf_repo")  # As in llama.cpp.
 
 
 def normalize(arguments: Sequence[str]) -> list[str]:
@@ -33,6 +34,10 @@ def normalize(arguments: Sequence[str]) -> list[str]:
         name, _, key = found[1].replace("-", "_").partition(".")
         name = name if name in known else vllm_names.SHORT_FLAGS.get(name, name)
         value = found[3]
+        if name in _GGUF_REPO_FLAGS and (value or rest):
+            name = "model"
+            value = value or rest.pop(0)
+            value = value if ":" in value else f"{value}:latest"
         if (negated := re.sub("^no_?", "", name)) != name and _is_switch(negated):
             name = negated
             value = "false"
@@ -69,7 +74,7 @@ def _take_keys(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     others = list[str]()
     keys = dict[str, list[str]]()
     starts_with_flag = any(word.startswith("-") for word in arguments[:1])
-    lacks_model = starts_with_flag and not _names(arguments, "model")
+    lacks_model = starts_with_flag and not _names(arguments, "(model|hf|hfr|hf[-_]repo)")
     while rest:
         if not (found := _KEY_FLAG.fullmatch(word := rest.pop(0))):
             others.append(word)
@@ -88,6 +93,7 @@ def _is_a_flag(word: str, *, is_first: bool) -> bool:
     """A random key may begin with a dash too."""
     name = re.split("[=.]", word.lstrip("-"))[0].replace("-", "_")
     is_known = name in flags.FLAGS or name in vllm_names.NAMES or name in vllm_names.SHORT_FLAGS
+    is_known |= name in _GGUF_REPO_FLAGS
     looks_like_one = word.startswith("--") or len(name) < _SHORTEST_DASHED_KEY
     return word.startswith("-") and (is_known or (looks_like_one and not is_first))
 

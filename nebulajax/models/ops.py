@@ -2,12 +2,16 @@
 
 from typing import Any, NamedTuple, Protocol
 
+import jax
 from jaxtyping import Array, Float, Int
 
 from nebulajax.models.operands import Normed, Operand
 from nebulajax.models.parts import Attention, DeltaNet
+from nebulajax.models.quantization.codebooks import Codebook
 from nebulajax.models.quantization.quantized import Quantized
 from nebulajax.models.rotary import Heads, Projected
+
+jax.tree_util.register_static(Codebook)  # A matrix's codebook is part of its type.
 
 Matrix = Array | Quantized
 LayerState = Any  # Whatever the operations keep for one layer.

@@ -14,7 +14,7 @@ from nebulajax.models.loading.built_in import TINY_CONFIGS
 from nebulajax.models.loading.checkpoint import Checkpoint, open_checkpoint
 from nebulajax.models.loading.head_checkpoint import Paired, open_head
 from nebulajax.models.loading.weights import Weights
-from nebulajax.models.quantization.quantized import FLOAT8, GROUP
+from nebulajax.models.quantization.quantized import FLOAT8
 from nebulajax.models.spec import split_axis
 from nebulajax.planning.modes import roles_of
 from nebulajax.planning.target import open_target
@@ -171,10 +171,8 @@ def _check_shards(weights: Weights, count: int) -> None:
     shapes = weights.spec.shard(count).tensor_shapes()  # It refuses a count that does not divide.
     for name, scheme in weights.schemes.items():
         is_cut = count > 1 and split_axis(name) == 1
-        if is_cut and (scheme.is_reordered or shapes[name][1] % GROUP):
+        if is_cut and (scheme.is_reordered or shapes[name][1] % scheme.inseparable_inputs):
             raise ConfigError(
                 f"target_devices={count} would cut through the quantized groups of {name}; use "
-                "fewer devices"
-                + ", or weights that are not reordered (desc_act)" * scheme.is_reordered
-                + "."
+                "fewer devices" + ", or weights that are not reordered" * scheme.is_reordered + "."
             )

@@ -91,18 +91,22 @@ void CheckMatmul(Format format) {
   CheckProduct(format, true, {nullptr, weights, nullptr, 0, kInner, columns, scales}, exact);
 }
 
-void CheckCodes(Format format, int bits, bool has_offsets) {
+void CheckCodes(Format format, int bits, bool has_offsets, const int8_t* levels = nullptr) {
   const int columns = 3 * set.panel, groups = kInner / kGroup;
   std::vector<uint8_t> bytes(columns * groups * 4 * bits);
   std::vector<float> scales(columns * groups), offsets(scales.size());
   for (uint8_t& byte : bytes) byte = generator();
-  for (float& scale : scales) scale = Normal() / (1 << bits);
+  for (float& scale : scales) scale = Normal() / (levels ? 256 : 1 << bits);
   Fill(offsets);
   std::vector<double> exact;
   for (int at = 0; at < columns * kInner; ++at) {
     const uint8_t* own = &bytes[at / kGroup * 4 * bits];
     const int i = at % kGroup;
-    int code = bits == 8 ? own[i] : own[i % 16] >> i / 16 * 4 & 15;
+    int code = bits == 8  ? own[i]
+               : bits < 4 ? own[i / 16 * 4 + i % 4] >> i % 16 / 4 * 2 & 3
+                          : own[i % 16] >> i / 16 * 4 & 15;
+    if (bits == 3) code |= (own[8 + i % 4] >> i / 4 & 1) << 2;
+    if (levels) code = levels[code] + 8;
     if (bits == 5) code |= (own[16 + i % 4] >> i / 4 & 1) << 4;
     if (bits == 6) code |= (own[16 + i / 16 * 4 + i % 4] >> i % 16 / 4 * 2 & 3) << 4;
     const double scale = scales[at / kGroup];
@@ -114,8 +118,39 @@ void CheckCodes(Format format, int bits, bool has_offsets) {
   offsets = Packed<float>(offsets.data(), columns, groups, set.panel, 1);
   Matmul problem{nullptr, codes.data(), nullptr, 0, kInner, columns};
   problem.scales = {Format::kFloat32, scales.data(), kGroup};
+  problem.levels = levels;
   if (has_offsets) problem.offsets = {Format::kFloat32, offsets.data(), kGroup};
   for (bool is_exact : {true, false}) CheckProduct(format, is_exact, problem, exact);
+}
+
+// A block of 64 inputs has a byte for each octet's index, and then one for its signs. Each half of a
+// group takes its scale from the low bits of its first index.
+void CheckGrid() {
+  const int columns = 3 * set.panel, blocks = kInner / 64;
+  std::vector<uint8_t> bytes(columns * blocks * 16);
+  std::vector<int8_t> table(2 * 256 * 4);
+  std::vector<Float16> scales(columns * blocks);
+  for (uint8_t& byte : bytes) byte = generator();
+  for (int8_t& point : table) point = 1 + generator() % 60;
+  const std::vector<double> exact_scales = Fill(scales);
+  Octet fields[8] = {};
+  for (uint32_t at = 0; at < 8; ++at) {
+    fields[at] = {{{{8 * at, 8}}, {{8 * at, 8}}}, {64 + 8 * at, 8}, {at / 2 * 16, 2}};
+  }
+  std::vector<double> exact;
+  for (int at = 0; at < columns * kInner; ++at) {
+    const uint8_t* block = &bytes[at / 64 * 16];
+    const int octet = at % 64 / 8, place = at % 8;
+    const int point = table[(place / 4 * 256 + block[octet]) * 4 + place % 4];
+    const int sign = block[8 + octet] >> place & 1 ? -1 : 1;
+    exact.push_back(exact_scales[at / 64] / 512 * (2 * (block[octet / 2 * 2] & 3) + 1) * sign * point);
+  }
+  const auto codes = Packed<uint32_t>(bytes.data(), columns, blocks * 4, set.panel, 1);
+  scales = Packed<Float16>(scales.data(), columns, blocks, set.panel, 1);
+  Matmul problem{nullptr, codes.data(), nullptr, 0, kInner, columns};
+  problem.scales = {Format::kFloat16, scales.data(), 64};
+  problem.grid = {reinterpret_cast<const uint32_t*>(table.data()), fields, 256, 8, 4, 1 / 512.0f};
+  for (bool is_exact : {true, false}) CheckProduct(Format::kGrid, is_exact, problem, exact);
 }
 
 template <typename Element>
@@ -150,9 +185,16 @@ void CheckSet() {
   CheckMatmul<float>(Format::kFloat32);
   CheckMatmul<Float8>(Format::kFloat8);
   for (bool has_offsets : {false, true}) {
+    CheckCodes(Format::kCodes2, 2, has_offsets);
     CheckCodes(Format::kCodes4, 4, has_offsets);
     CheckCodes(Format::kCodes5, 5, has_offsets);
   }
+  const int8_t levels[] = {-127, 127, 0, 1, -1, 90, -64, 33, 7, -8, 15, -16, 100, -100, 50, 2};
+  const int8_t small_levels[] = {-16, 15, 0, 1, -1, 9, -6, 3, 7, -8, 12, -12, 10, -10, 5, 2};
+  CheckCodes(Format::kLevels, 4, false, levels);
+  CheckCodes(Format::kSmallLevels, 4, false, small_levels);
+  CheckGrid();
+  CheckCodes(Format::kCodes3, 3, false);
   CheckCodes(Format::kCodes6, 6, false);
   CheckCodes(Format::kCodes8, 8, false);
   for (int head_dim : {16, 64, 176}) {

@@ -21,7 +21,7 @@ from nebulajax.models.rotary import Projected, rotation_of
 from nebulajax.programs.trial_cases import cases_for
 from nebulajax.tools.check.run import plan_absent
 from tests.kernels.test_attention import attend, oracle, random_case
-from tests.kernels.test_matmul import SCHEMES, random_matrix
+from tests.kernels.test_matmul import SCHEMES, matrix_named, random_matrix
 
 interpreted = pytest.mark.skipif(not mosaic.HAS_INTERPRETER, reason="this JAX has no interpreter")
 BF16, FP8 = jnp.bfloat16, jnp.float8_e4m3fn
@@ -132,6 +132,18 @@ def test_matmul(unit, scheme):
     out = jax.jit(kernels.matmul)(x, placed, np.int32(5))[:, :75]
     expected = np.float64(x) @ np.float64(weights.astype(BF16)).T
     np.testing.assert_allclose(out, expected, atol=1e-4 * abs(expected).max())
+
+
+@interpreted
+def test_a_grid_stays_packed_and_is_left_to_xla():
+    rng, kernels = np.random.default_rng(0), kernels_with("wgmma")
+    matrix, weights = matrix_named("IQ3_S", rng)
+    x, chosen = rng.normal(size=(5, 768)).astype(BF16), np.zeros((5, 1), np.int32)
+    expected = np.float64(x) @ np.float64(weights.astype(BF16)).T
+    alone = jax.jit(kernels.matmul)(x, kernels.place_matrix(matrix), np.int32(5))
+    routed = jax.jit(kernels.routed)(x, kernels.place_stack([matrix]), chosen, np.int32(5))
+    for out in (alone, routed):
+        np.testing.assert_allclose(out, expected, atol=1e-4 * abs(expected).max())
 
 
 @interpreted

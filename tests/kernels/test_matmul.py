@@ -1,14 +1,23 @@
+import gguf
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from nebulajax.models.loading.formats.gguf.blocks import type_of
+from nebulajax.models.quantization.codebooks import LEVELS, Codebook
 from nebulajax.models.quantization.quantized import FLOAT8, Scheme, pack_codes
+from tests.support import gguf_files
 from tests.support.kernels import NATIVE_NAMES, NATIVE_WIDTHS, kernels_named
 
 ROWS = 35  # Three of the largest tiles.
 SCHEMES = {
+    "2": Scheme(bits=2, span=64),
+    "2, fine": Scheme(bits=2, span=256, offset_dtype="float16", is_fine=True),
+    "3, fine": Scheme(bits=3, span=256, is_fine=True),
     "4": Scheme(bits=4),
+    "levels": Scheme(bits=4, span=256, is_fine=True, codebook=Codebook.IQ4),
+    "small levels": Scheme(bits=4, scale_dtype="bfloat16", codebook=Codebook.FP4),
     "4, offsets": Scheme(bits=4, span=128, scale_dtype="bfloat16", offset_dtype="float32"),
     "4, fine": Scheme(bits=4, span=256, offset_dtype="float16", is_fine=True),
     "5": Scheme(bits=5),
@@ -18,15 +27,19 @@ SCHEMES = {
     "8, by row": Scheme(bits=8, span=0, scale_dtype="float32"),
     "fp8": Scheme(bits=8, is_float=True, span=128, scale_dtype="float32"),
 }
+GRID_TYPES = ["IQ3_XXS", "IQ2_S", "IQ1_S"]  # Between them they have every kind of field.
 
 
 def random_matrix(scheme, rng, shape=(75, 768)):
     """The matrix, and the weights that it stands for. Two rows have only the extreme codes."""
 
     def draw(size, dtype):
-        return (rng.integers(-64, 64, size) / (1 if dtype == "int8" else 512)).astype(dtype)
+        values = rng.integers(-64, 64, size)
+        return (values if "int8" in dtype else values / 512).astype(dtype)
 
     def factor(coarse, fine):
+        if fine is not None and fine.dtype == np.uint8:
+            fine = np.stack([fine % 16, fine // 16], axis=2).reshape(len(fine), -1)
         own = [
             e.astype(float).repeat(shape[1] // e.shape[1], 1)
             for e in (coarse, fine)
@@ -40,11 +53,24 @@ def random_matrix(scheme, rng, shape=(75, 768)):
     )
     codes[0], codes[1] = 0, 2**scheme.bits - 1
     values = codes - (0.0 if scheme.offset_dtype else 2.0 ** (scheme.bits - 1))
+    if scheme.codebook:
+        values = np.array(LEVELS[scheme.codebook], float)[codes]
     if scheme.is_float:
         codes = np.where(codes & 127 == 127, codes - 1, codes).view(FLOAT8)
         values = codes.astype(float)
     weights = values * factor(*matrix[1:3]) - factor(*matrix[3:5])
     return matrix._replace(codes=pack_codes(codes, scheme.bits)), weights
+
+
+def matrix_named(name, rng, shape=(75, 768)):
+    """Of one of `SCHEMES`, or of a GGUF type, whose weights the `gguf` package gives."""
+    if name in SCHEMES:
+        return random_matrix(SCHEMES[name], rng, shape)
+    kind = gguf_files.Type[name]
+    blocks, stored_type = gguf_files.stored(rng.normal(size=shape), kind), type_of(kind)
+    matrix = stored_type.kind.outline(shape, np.empty)
+    matrix.set_rows(0, stored_type.read(blocks.reshape(-1, stored_type.block_bytes)))
+    return matrix, gguf.quants.dequantize(blocks, kind).astype(float)
 
 
 def assert_product(kernels, matrix, weights, x, seen):
@@ -91,15 +117,15 @@ def test_bfloat16_dots_round_the_inputs_and_nothing_else(name):
 
 
 @pytest.mark.parametrize("name", ["xla", *NATIVE_WIDTHS])
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", [*SCHEMES, *GRID_TYPES])
 def test_quantized_matrices_match_float64(name, scheme):
     rng = np.random.default_rng(1)
     x = rng.normal(size=(ROWS, 768)).astype(np.float32)
-    assert_product(kernels_named(name), *random_matrix(SCHEMES[scheme], rng), x, x.astype(float))
+    assert_product(kernels_named(name), *matrix_named(scheme, rng), x, x.astype(float))
 
 
 @pytest.mark.parametrize("name", NATIVE_NAMES)
-@pytest.mark.parametrize("scheme", [name for name in SCHEMES if name != "fp8"])
+@pytest.mark.parametrize("scheme", [name for name in SCHEMES if name != "fp8"] + ["IQ2_XS"])
 def test_byte_dots_round_each_group_of_inputs_and_nothing_else(name, scheme):
     rng = np.random.default_rng(2)
     codes = rng.integers(-126, 127, (ROWS, 24, 32)).astype(float)
@@ -108,15 +134,15 @@ def test_byte_dots_round_each_group_of_inputs_and_nothing_else(name, scheme):
         each[:, :, 7], each[2], each[3], each[4] = -127, 127, -127, 0
     scales = 10.0 ** rng.uniform(-3, 0, (ROWS, 24, 1))
     x, seen = ((each * scales).reshape(ROWS, -1) for each in (x, codes))
-    matrix, weights = random_matrix(SCHEMES[scheme], rng)
+    matrix, weights = matrix_named(scheme, rng)
     assert_product(kernels_named(name, False), matrix, weights, x.astype(np.float32), seen)
 
 
 @pytest.mark.parametrize("name", ["xla", *NATIVE_WIDTHS[:1]])
-@pytest.mark.parametrize("scheme", ["4, fine", "6, fine", "4, offsets", "fp8"])
+@pytest.mark.parametrize("scheme", ["2, fine", "6, fine", "4, offsets", "fp8", "levels", "IQ3_S"])
 def test_a_token_meets_the_matrices_that_it_chose_and_no_other_is_read(name, scheme):
     rng, kernels = np.random.default_rng(0), kernels_named(name)
-    matrices, weights = zip(*(random_matrix(SCHEMES[scheme], rng) for _ in range(4)), strict=True)
+    matrices, weights = zip(*(matrix_named(scheme, rng) for _ in range(4)), strict=True)
     matrices[2].scales[:] = np.nan
     chosen, x = rng.choice(np.int32([0, 1, 3]), (100, 2)), rng.normal(size=(100, 768)).astype("f")
     chosen[-1] = 2  # It is padding.

@@ -24,6 +24,8 @@ def known_flags(monkeypatch):
         ("--config tiny --api-key a ab/cd+x=", "a ab/cd+x=", None),
         ("m --api-key -a -a_long_random_key -O3", "-a -a_long_random_key", "m"),
         ("m --api-key --port 1", "", "m"),
+        ("--api-key a b -hf some/repo:Q8_0", "a b", "some/repo:Q8_0"),
+        ("--hf-repo=some/repo --api-key a", "a", "some/repo:latest"),
     ],
 )
 def test_keys_and_the_model_are_told_apart(line, keys, model):

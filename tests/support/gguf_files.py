@@ -9,20 +9,35 @@ from nebulajax.models.loading.built_in import byte_tokenizer
 
 Type = gguf.GGMLQuantizationType
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "head_dim": 128}
-# Where a block's float16s lie, and how large they may be for weights of about a sixteenth.
-_HALVES = {Type.Q4_K: ([0, 2], [3e-4, 2e-3]), Type.Q5_K: ([0, 2], [2e-4, 3e-3])}
-_HALVES[Type.Q6_K] = ([208], [5e-5])
+# The package cannot round to these types, so they get random blocks. Each has the places of its
+# float16s, and how large they may be for weights of about a sixteenth.
+_HALVES = {
+    Type.Q2_K: {80: 6e-3, 82: 9e-3},
+    Type.Q3_K: {108: 2e-3},
+    Type.Q4_K: {0: 3e-4, 2: 2e-3},
+    Type.Q5_K: {0: 2e-4, 2: 3e-3},
+    Type.Q6_K: {208: 5e-5},
+    Type.IQ4_NL: {0: 1e-3},
+    Type.IQ4_XS: {0: 6e-5},
+    Type.IQ3_S: {0: 5e-4},
+    Type.IQ3_XXS: {0: 5e-4},
+    **{kind: {0: 1e-3} for kind in (Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S)},
+    Type.IQ1_S: {0: 1e-2},
+    Type.IQ1_M: {54: 2e-5},
+}
 
 
 def stored(weights, kind):
-    """The package cannot round to the K types, so those get random blocks."""
     if kind not in _HALVES:
         return gguf.quants.quantize(weights, kind)
-    rng, size = np.random.default_rng(abs(int(weights[0, 0] * 1e9))), gguf.GGML_QUANT_SIZES[kind][1]
-    blocks = rng.integers(256, size=(weights.size // 256, size), dtype=np.uint8)
-    for at, most in zip(*_HALVES[kind], strict=True):
+    rng = np.random.default_rng(abs(int(weights[0, 0] * 1e9)))
+    inputs, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = rng.integers(256, size=(weights.size // inputs, size), dtype=np.uint8)
+    for at, most in _HALVES[kind].items():
         halves = rng.uniform(most / 2, most, (len(blocks), 1)).astype(np.float16)
         blocks[:, at : at + 2] = halves.view(np.uint8)
+    if kind is Type.IQ1_M:  # The top four bits of its float16.
+        blocks[:, 55] |= 0x20
     return blocks.reshape(len(weights), -1)
 
 
@@ -76,8 +91,9 @@ def write(model, path, kind_of=lambda name: Type.F32, metadata=None, tensors=Non
 
 
 def mixed(name):
-    """Every quantized type, with q, k and v of two kinds as in a Q4_K_M file."""
-    kinds = {"token_embd": Type.Q6_K, "attn_v": Type.Q6_K, "attn_output": Type.Q5_0}
-    kinds |= {"blk.0.ffn_down": Type.Q5_K, "blk.1.ffn_down": Type.Q5_1, "blk.0.ffn": Type.Q4_0}
-    kinds |= {"blk.1.ffn_up": Type.Q4_1, "blk.1.ffn_gate": Type.Q8_0}
+    """Every form of quantized matrix, with q, k and v of two kinds as in a Q4_K_M file."""
+    kinds = {"token_embd": Type.Q6_K, "attn_v": Type.Q6_K, "blk.0.attn_output": Type.Q5_0}
+    kinds |= {"blk.0.ffn_down": Type.Q5_K, "blk.1.ffn_down": Type.IQ3_S, "blk.0.ffn": Type.IQ4_XS}
+    kinds |= {"blk.1.ffn_up": Type.Q4_1, "blk.1.ffn_gate": Type.Q8_0, "attn_output": Type.Q3_K}
+    kinds |= {"blk.1.attn_q": Type.Q2_K, "blk.1.attn_k": Type.IQ2_XS}
     return next((kind for part, kind in kinds.items() if part in name), Type.Q4_K)

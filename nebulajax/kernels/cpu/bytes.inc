@@ -3,16 +3,17 @@
 
 struct RoundedGroup {
   int8_t codes[kGroup];
-  float scale, total;  // `total` is the sum of the rounded inputs, which an offset multiplies.
-  int32_t starts[2];   // What the codes' zero takes from each part's dot product.
+  float scale;
+  float totals[2];    // The sum of each part's rounded inputs, which an offset multiplies.
+  int32_t starts[2];  // What the codes' zero takes from each part's dot product.
 };
 
 // A group's largest magnitude becomes 127.
-template <int Bits, bool IsSigned>
+template <int Parts, int Zero>
 TARGET void RoundInputs(const Matmul& problem, int64_t tile) {
   constexpr int kVectors = kGroup / kLanes;
   const int64_t rows = problem.RowsOf(tile), groups = problem.inner / kGroup;
-  const int zero = problem.offsets.coarse || IsSigned ? 0 : 1 << (Bits - 1);
+  const int zero = problem.offsets.coarse ? 0 : Zero;
   constexpr Larger larger;
   constexpr Plus add;
   for (int64_t row = 0; row < rows; ++row) {
@@ -38,32 +39,33 @@ TARGET void RoundInputs(const Matmul& problem, int64_t tile) {
         }
       }
       const Floats low = FoldEach(halves[0], add), high = FoldEach(halves[1], add);
-      const Floats totals = (low + high) * scales;
-      const Ints starts =
-          __builtin_convertvector(kParts<Bits> == 2 ? low : low + high, Ints) * -zero;
-      const Ints later_starts = __builtin_convertvector(high, Ints) * -zero;
-      for (int g = 0; g < count; ++g) {
-        RoundedGroup& group = to[(first + g) * rows];
-        group.scale = scales[g], group.total = totals[g];
-        group.starts[0] = starts[g], group.starts[1] = later_starts[g];
+      UNROLL for (int part = 0; part < Parts; ++part) {
+        const Floats sums = Parts == 1 ? low + high : part ? high : low;
+        const Floats totals = sums * scales;
+        const Ints starts = __builtin_convertvector(sums, Ints) * -zero;
+        for (int g = 0; g < count; ++g) {
+          RoundedGroup& group = to[(first + g) * rows];
+          group.scale = scales[g];
+          group.totals[part] = totals[g];
+          group.starts[part] = starts[g];
+        }
       }
     }
   }
 }
 
-INLINE Floats AddPart(Floats sum, Ints dots, const RoundedGroup& x, Floats scales,
-                      const Floats* offsets) {
-  sum = MultiplyAdd(__builtin_convertvector(dots, Floats), scales * x.scale, sum);
-  return offsets ? MultiplyAdd(-*offsets, Splat(x.total), sum) : sum;
-}
-
-template <int Bits, bool HasByteDots>
+template <typename OwnCodes, bool HasByteDots>
 struct ByteKernel {
-  static constexpr int kBits = Bits, kStreams = Bits;
-  static constexpr bool kIsSigned = Bits == 8 && HasByteDots && kDotsSignedCodes;
-  static constexpr int kPartQuads = kQuads / kParts<Bits>;
+  using Codes = OwnCodes;
+  static constexpr int kStreams = Codes::kBits, kParts = Codes::kParts;
+  static constexpr int kValueBits = Codes::kValueBits, kPartQuads = kQuads / kParts;
+  static constexpr bool kIsSigned = kValueBits == 8 && HasByteDots && kDotsSignedCodes;
+  static constexpr int kZero = kIsSigned ? 0 : Codes::kZero;
 
-  template <int Rows = kByteRows, typename Fetcher>
+  // Each count of rows is compiled apart, and these kernels are the longest.
+  static constexpr int kMostRows = HasByteDots ? kByteRows : std::min(kByteRows, 5);
+
+  template <int Rows = kMostRows, typename Fetcher>
   static INLINE void Add(const Matmul& problem, const Chunk& chunk, Fetcher fetcher, int64_t row,
                          int64_t rows, RowSums* sums) {
     if constexpr (Rows > 1) {
@@ -81,31 +83,41 @@ struct ByteKernel {
     Fetcher fetcher = first;
     const Words* codes = reinterpret_cast<const Words*>(chunk.codes);
     const int64_t stride = chunk.stream_bytes / sizeof(Words);
+    const Words levels = Codes::kHasLevels ? chunk.levels : Words{};
     for (int64_t group = 0; group < chunk.groups; ++group, x += Rows, codes += kPanelVectors) {
       fetcher.FetchGroup();
-      UNROLL for (int part = 0; part < kParts<Bits>; ++part) {
+      UNROLL for (int part = 0; part < kParts; ++part) {
         Ints dots[Rows][kPanelVectors];
-        Dot(codes, stride, part, x, dots);
-        const Floats* scales = chunk.scales[group * kParts<Bits> + part];
-        if (Bits < 6 && chunk.has_offsets) {
-          Finish(dots, x, scales, chunk.offsets[group], sums);
+        Dot(codes, stride, levels, part, x, dots);
+        const Floats* scales = chunk.scales[group * kParts + part];
+        if (Codes::kMayHaveOffsets && chunk.has_offsets) {
+          Finish(dots, x, part, scales, chunk.offsets[group * kParts + part], sums);
         } else {
-          Finish(dots, x, scales, nullptr, sums);
+          Finish(dots, x, part, scales, nullptr, sums);
         }
       }
     }
   }
 
+  // Without byte dots, products gather in 16 bits for as long as they cannot overflow. Whole bytes
+  // would at once, so they are taken a nibble at a time.
+  static constexpr int kNibbles = kValueBits == 8 && !HasByteDots ? 2 : 1;
+  static constexpr int kRun = HasByteDots || kValueBits <= 4 || kValueBits == 8
+                                  ? kPartQuads
+                                  : kQuads >> std::max(kValueBits - 4, 0);
+
+  // Values as the dot product takes them.
+  static INLINE Words Operands(Words values, int nibble) {
+    if (kNibbles == 2) return values >> 4 * nibble & 0x0f0f0f0fu;
+    return values ^ (kIsSigned ? 0x80808080u : 0);
+  }
+
   template <int Rows>
-  static INLINE void Dot(const Words* group, int64_t stride, int part, const RoundedGroup* x,
-                         Ints (&dots)[Rows][kPanelVectors]) {
+  static INLINE void Dot(const Words* group, int64_t stride, Words levels, int part,
+                         const RoundedGroup* x, Ints (&dots)[Rows][kPanelVectors]) {
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int v = 0; v < kPanelVectors; ++v) dots[r][v] = (Ints)SplatWord(x[r].starts + part);
     }
-    // Without byte dots, products gather in 16 bits for as long as they cannot overflow. Whole
-    // bytes would at once, so they are taken a nibble at a time.
-    constexpr int kNibbles = Bits == 8 && !HasByteDots ? 2 : 1;
-    constexpr int kRun = HasByteDots || Bits == 8 ? kPartQuads : kQuads >> (Bits - 4);
     UNROLL for (int nibble = 0; nibble < kNibbles; ++nibble) {
       UNROLL for (int first = part * kPartQuads; first < (part + 1) * kPartQuads; first += kRun) {
         Shorts shorts[Rows][kPanelVectors] = {};
@@ -113,8 +125,9 @@ struct ByteKernel {
           Words codes[kPanelVectors];
           Forget(group), Forget(x);
           UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-            codes[v] = Unpack<Bits>(group + v, stride, quad) ^ (kIsSigned ? 0x80808080u : 0);
-            if (kNibbles == 2) codes[v] = codes[v] >> 4 * nibble & 0x0f0f0f0fu;
+            const Words stored = Unpack<Codes::kBits>(group + v, stride, quad);
+            codes[v] = Codes::kHasLevels ? LookUp(Operands(levels, nibble), stored)
+                                         : Operands(stored, nibble);
             Pin(codes[v]);
           }
           UNROLL for (int r = 0; r < Rows; ++r) {
@@ -142,13 +155,15 @@ struct ByteKernel {
 
   template <int Rows>
   static INLINE void Finish(const Ints (&dots)[Rows][kPanelVectors],
-                            const RoundedGroup* __restrict x, const Floats* __restrict scales,
-                            const Floats* __restrict offsets, RowSums* __restrict sums) {
+                            const RoundedGroup* __restrict x, int part,
+                            const Floats* __restrict scales, const Floats* __restrict offsets,
+                            RowSums* __restrict sums) {
     Forget(sums);
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        sums[r][v] =
-            AddPart(sums[r][v], dots[r][v], x[r], scales[v], offsets ? offsets + v : nullptr);
+        const Floats products = __builtin_convertvector(dots[r][v], Floats);
+        const Floats sum = MultiplyAdd(products, scales[v] * x[r].scale, sums[r][v]);
+        sums[r][v] = offsets ? MultiplyAdd(-offsets[v], Splat(x[r].totals[part]), sum) : sum;
       }
     }
   }

@@ -7,102 +7,54 @@
 #include <vector>
 
 #include "instruction_sets.h"
+#include "matmul_operands.h"
 #include "parallel.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace {
-namespace ffi = xla::ffi;
 
 constexpr int64_t kTileTokens = 64;
 
 Threads* threads = nullptr;
 const std::vector<InstructionSet> sets = SupportedInstructionSets();
 
-std::optional<Format> FormatOf(const ffi::AnyBuffer& buffer, bool is_stack = false) {
-  switch (buffer.element_type()) {
-    case ffi::F32: return Format::kFloat32;
-    case ffi::F16: return Format::kFloat16;
-    case ffi::U16: return Format::kBFloat16;
-    case ffi::U8: return Format::kFloat8;
-    case ffi::U32: break;
-    default: return std::nullopt;
-  }
-  switch (buffer.dimensions().size() == 4u + is_stack ? buffer.dimensions()[is_stack] : 0) {
-    case 4: return Format::kCodes4;
-    case 5: return Format::kCodes5;
-    case 6: return Format::kCodes6;
-    case 8: return Format::kCodes8;
-    default: return Format::kPairs;
-  }
-}
-
-// Takes the operand at `next` if `present` has bit 0, and then the fine one if it has bit 1.
-bool TakeFactor(ffi::RemainingArgs operands, size_t& next, int present, int64_t step,
-                int64_t inner, int64_t columns, Factor& factor) {
-  if (!(present & 1)) return true;
-  const auto coarse = operands.get<ffi::AnyBuffer>(next++);
-  const int64_t count = coarse.has_error() ? 0 : coarse->element_count() / columns;
-  if (count == 0 || inner % (count * step) != 0 || !FormatOf(*coarse)) return false;
-  factor = {*FormatOf(*coarse), coarse->untyped_data(), inner / count};
-  if (!(present & 2)) return true;
-  const auto fine = operands.get<ffi::Buffer<ffi::S8>>(next++);
-  if (fine.has_error() || factor.format != Format::kFloat16) return false;
-  factor.fine = fine->typed_data();
-  return static_cast<int64_t>(fine->element_count()) * step == inner * columns;
-}
-
-bool TakeNorm(ffi::RemainingArgs operands, size_t& next, Matmul& problem) {
-  const auto scale = operands.get<ffi::Buffer<ffi::F32>>(next++);
-  if (scale.has_error()) return false;
-  problem.norm_scale = scale->typed_data();
-  return static_cast<int64_t>(scale->element_count()) == problem.inner && !problem.gating;
-}
-
-// `present` has a bit for each of `optional`: each token's choices from a stack, a norm's scale, and
-// the matrix's scales, fine scales, offsets and fine offsets. `gating` is empty, or an `Activation`.
+// `matmul_operands.h` says what `optional` may have. `gating` is empty, or an `Activation`.
 ffi::Error MatmulHandler(ffi::BufferR2<ffi::F32> x, ffi::BufferR0<ffi::S32> live_rows,
                          ffi::AnyBuffer weights, ffi::RemainingArgs optional,
                          ffi::ResultBufferR2<ffi::F32> out, int64_t instruction_set,
-                         int64_t present, bool is_exact, ffi::Span<const float> gating, float epsilon) {
+                         int64_t present, bool is_exact, ffi::Span<const float> gating,
+                         float epsilon, float grid_unit) {
   const InstructionSet& set = sets.at(instruction_set);
-  const bool is_stack = present & 1, is_gated = gating.size() * sizeof(float) == sizeof(Activation);
-  const int64_t padded = out->dimensions()[0], inner = x.dimensions()[1] >> is_gated;
-  const int64_t columns = out->dimensions()[1], count = is_stack ? weights.dimensions()[0] : 1;
-  int64_t rows = *live_rows.typed_data();
-  const int32_t* chosen = nullptr;
-  if (is_stack) {
-    const auto choices = optional.get<ffi::BufferR2<ffi::S32>>(0);
-    if (choices.has_error()) return choices.error();
-    chosen = choices->typed_data(), rows *= choices->dimensions()[1];
-    if (static_cast<int64_t>(choices->element_count()) != padded || rows < 0 || rows > padded ||
-        std::any_of(chosen, chosen + rows, [&](int32_t at) { return at < 0 || at >= count; })) {
-      return ffi::Error::InvalidArgument("matmul: a choice lies outside the stack");
-    }
-  }
-  present >>= 1;
-  const std::optional<Format> format = FormatOf(weights, is_stack);
-  if (!format || (format == Format::kPairs && !(set.dots & kPairDots))) {
-    return ffi::Error::InvalidArgument("matmul: unsupported weight type");
-  }
-  const int bits = kFormatBits[static_cast<int>(*format)], step = bits == 6 ? kGroup / 2 : kGroup;
+  const MatmulOperands operands(optional, present);
+  const bool is_gated = gating.size() * sizeof(float) == sizeof(Activation);
+  const int64_t padded = out->dimensions()[0];
+  const int64_t inner = x.dimensions()[1] >> is_gated;
+  const int64_t columns = out->dimensions()[1];
+  const int64_t matrices = operands.choices ? weights.dimensions()[0] : 1;
+  const int64_t rows = *live_rows.typed_data() * (operands.choices ? operands.choices->dimensions()[1] : 1);
+
   Matmul problem{x.typed_data(), weights.untyped_data(), out->typed_data(), rows, inner, columns};
   problem.gating = is_gated ? reinterpret_cast<const Activation*>(gating.begin()) : nullptr;
   problem.epsilon = epsilon;
-  size_t next = is_stack;
-  if (rows < 0 || rows > padded || columns % set.panel != 0 || inner % kGroup != 0 ||
-      static_cast<int64_t>(weights.size_bytes()) * 8 != count * inner * columns * bits ||
-      (bits <= 8) != (present >> 1 & 1) || (bits >= 6 && present >> 3) ||
-      (present & 1 && !TakeNorm(optional, next, problem)) ||
-      !TakeFactor(optional, next, present >> 1, step, inner, count * columns, problem.scales) ||
-      !TakeFactor(optional, next, present >> 3, kGroup, inner, count * columns, problem.offsets)) {
-    return ffi::Error::InvalidArgument("matmul: the operands' sizes disagree");
+  problem.grid.unit = grid_unit;
+  const std::optional<Format> format = operands.Describe(weights, matrices, problem);
+  if (!format || rows < 0 || rows > padded || columns % set.panel != 0 ||
+      (format == Format::kPairs && !(set.dots & kPairDots))) {
+    return ffi::Error::InvalidArgument("matmul: the operands' sizes or types disagree");
   }
   std::fill(problem.out + rows * columns, problem.out + padded * columns, 0.0f);
-  if (rows > 0 && is_stack) {
-    RunRouted(*threads, set, *format, is_exact, problem, chosen, padded / x.dimensions()[0]);
-  } else if (rows > 0) {
+  if (rows == 0) return ffi::Error::Success();
+  if (!operands.choices) {
     RunMatmuls(*threads, set, *format, is_exact, {problem});
+    return ffi::Error::Success();
   }
+
+  const int32_t* chosen = static_cast<const int32_t*>(operands.choices->untyped_data());
+  if (!Holds(*operands.choices, ffi::S32, padded) ||
+      std::any_of(chosen, chosen + rows, [&](int32_t at) { return at < 0 || at >= matrices; })) {
+    return ffi::Error::InvalidArgument("matmul: a choice lies outside the stack");
+  }
+  RunRouted(*threads, set, *format, is_exact, problem, chosen, padded / x.dimensions()[0]);
   return ffi::Error::Success();
 }
 
@@ -129,8 +81,8 @@ ffi::Error AttentionHandler(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer cach
   if (shape.size() != 5 || shape[2] != 2 || shape[3] != kPage || shape[4] % set.lanes != 0) {
     return ffi::Error::InvalidArgument("attention: unsupported cache shape");
   }
-  const std::optional<Format> format = FormatOf(cache);
-  if (!format || cache.element_type() == ffi::U32) {
+  const std::optional<Format> format = FloatFormatOf(cache);
+  if (!format) {
     return ffi::Error::InvalidArgument("attention: unsupported KV type");
   }
   const int64_t rows = page_table.dimensions()[0], row_pages = page_table.dimensions()[1];
@@ -279,6 +231,9 @@ ffi::Error GatherHandler(ffi::BufferR1<ffi::S32> slots, ffi::RemainingArgs cache
 
 #pragma GCC visibility push(default)
 
+// It changes with the handlers' signatures, here and in `library.py`.
+extern "C" int NebulaInterfaceVersion() { return 1; }
+
 // Called once, before any kernel. The threads live as long as the process.
 extern "C" void NebulaStartThreads(int count) { threads = new Threads(count); }
 
@@ -313,7 +268,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaMatmul, MatmulHandler,
                                   .Attr<int64_t>("present")
                                   .Attr<bool>("is_exact")
                                   .Attr<ffi::Span<const float>>("gating")
-                                  .Attr<float>("epsilon"));
+                                  .Attr<float>("epsilon")
+                                  .Attr<float>("grid_unit"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaNorm, NormHandler,
                               ffi::Ffi::Bind()

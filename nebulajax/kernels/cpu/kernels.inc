@@ -4,6 +4,8 @@
 #include "dots.inc"
 #include "operands.inc"
 #include "matmul.inc"
+#include "codes.inc"
+#include "grids.inc"
 #include "quantized.inc"
 #include "bytes.inc"
 #include "pairs.inc"
@@ -17,14 +19,15 @@
 #include "tiles.inc"
 #endif
 
-template <int Bits, bool HasByteDots, typename Kernel = ByteKernel<Bits, HasByteDots>>
-constexpr Multiplier kByBytes = {kByteRows, RoundInputs<Bits, Kernel::kIsSigned>,
-                                 MultiplyChunks<Kernel>};
+template <typename Kernel, typename... Reader>
+constexpr Multiplier kByBytes = {Kernel::kMostRows, RoundInputs<Kernel::kParts, Kernel::kZero>,
+                                 MultiplyChunks<Kernel, Reader...>};
 
-template <int Bits>
+template <typename Codes, typename... Reader>
 Multiplier ForCodes(int dots, bool is_exact) {
-  if (is_exact) return {kExactRows, TransposeInputs, MultiplyChunks<ExactKernel<Bits>>};
-  return dots & kByteDots ? kByBytes<Bits, kMayHaveDots> : kByBytes<Bits, false>;
+  if (is_exact) return {kExactRows, TransposeInputs, MultiplyChunks<ExactKernel<Codes>, Reader...>};
+  if (dots & kByteDots) return kByBytes<ByteKernel<Codes, kMayHaveDots>, Reader...>;
+  return kByBytes<ByteKernel<Codes, false>, Reader...>;
 }
 
 inline Multiplier ChooseMultiplier(int dots, Format weights, bool is_exact) {
@@ -32,11 +35,18 @@ inline Multiplier ChooseMultiplier(int dots, Format weights, bool is_exact) {
     case Format::kFloat16: return {kTileRows, TransposeInputs, Multiply<Float16>};
     case Format::kBFloat16: return {kTileRows, TransposeInputs, Multiply<BFloat16>};
     case Format::kFloat8:
-      return {kExactRows, TransposeInputs, MultiplyChunks<ExactKernel<8, true>>};
-    case Format::kCodes4: return ForCodes<4>(dots, is_exact);
-    case Format::kCodes5: return ForCodes<5>(dots, is_exact);
-    case Format::kCodes6: return ForCodes<6>(dots, is_exact);
-    case Format::kCodes8: return ForCodes<8>(dots, is_exact);
+      return {kExactRows, TransposeInputs, MultiplyChunks<ExactKernel<Coding<8>, true>>};
+    case Format::kCodes2: return ForCodes<Coding<2, 2>>(dots, is_exact);
+    case Format::kCodes3: return ForCodes<Coding<3, 2>>(dots, is_exact);
+    case Format::kCodes4: return ForCodes<Coding<4>>(dots, is_exact);
+    case Format::kCodes5: return ForCodes<Coding<5>>(dots, is_exact);
+    case Format::kCodes6: return ForCodes<Coding<6, 2>>(dots, is_exact);
+    case Format::kCodes8: return ForCodes<Coding<8>>(dots, is_exact);
+    case Format::kSmallLevels:  // They gain by being small only where sums are of 16 bits.
+      if (!is_exact && !(dots & kByteDots)) return kByBytes<ByteKernel<Coding<4, 1, 5>, false>>;
+      [[fallthrough]];
+    case Format::kLevels: return ForCodes<Coding<4, 1, 8>>(dots, is_exact);
+    case Format::kGrid: return ForCodes<ExpandedCodes, GridReader>(dots, is_exact);
     case Format::kPairs:
 #ifdef HAS_TILES
       if (dots & kTileDots) return {kMostTileRows, RoundToPairs, MultiplyPairTiles};

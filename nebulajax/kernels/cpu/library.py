@@ -10,6 +10,8 @@ from pathlib import Path
 
 from nebulajax.errors import ConfigError
 
+_INTERFACE_VERSION = 1  # As in `handlers.cc`.
+
 
 class Dots(enum.IntFlag):
     """As in `problems.h`."""
@@ -28,7 +30,9 @@ def instruction_sets() -> list[InstructionSet]:
     """Those that this processor runs, fastest first."""
     if not (path := find_library()):
         return []
-    if not hasattr(library := ctypes.CDLL(str(path)), "NebulaWriteKv"):  # The newest.
+    library = ctypes.CDLL(str(path))
+    version = getattr(library, "NebulaInterfaceVersion", None)
+    if version is None or version() != _INTERFACE_VERSION:
         raise ConfigError(f"{path} was built from older source; install nebulajax again.")
     nth = library.NebulaInstructionSet
     nth.restype = ctypes.POINTER(InstructionSet)

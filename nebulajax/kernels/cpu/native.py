@@ -26,6 +26,7 @@ from nebulajax.models.loading.weights import Tensor
 from nebulajax.models.operands import Gated, Normed, Operand, computed
 from nebulajax.models.ops import DeltaWeights, Matrix, Sight
 from nebulajax.models.parts import Attention, DeltaNet
+from nebulajax.models.quantization.codebooks import GRIDS, LEVELS, Codebook
 from nebulajax.models.quantization.quantized import FLOAT8, GROUP, Quantized
 from nebulajax.models.rotary import Heads, Projected
 from nebulajax.sampling.choice import Argmax
@@ -90,7 +91,9 @@ class CpuKernels(Kernels):
         outputs, groups, width = matrix.codes.shape
         panels = -(-outputs // own.panel)
         codes = shape((width // 4, panels, groups, own.panel), np.uint32)
-        if matrix.codes.dtype != np.uint8:
+        if matrix.codebook in GRIDS:
+            codes = shape((1, panels, groups * width // 4, own.panel), np.uint32)
+        elif matrix.codes.dtype != np.uint8:
             codes = shape((4, panels, groups * GROUP // 4, own.panel), np.uint8)
         factors = matrix.map(
             lambda e: shape((panels, e.shape[1], own.panel), self.stored_dtype(e.dtype))
@@ -119,13 +122,16 @@ class CpuKernels(Kernels):
         if not isinstance(table, Quantized):
             own = rows(table).reshape(len(token_ids), -1)
             return own.view(jnp.bfloat16) if own.dtype == jnp.uint32 else widen(own, jnp.float32)
-        codes = rows(table.codes)
-        if codes.dtype == jnp.uint32:
-            codes = codes.view(jnp.uint8)
+        chosen = table.map(rows)
+        if chosen.codes.dtype != jnp.uint32:
+            codes = chosen.codes.view(FLOAT8).reshape(len(token_ids), -1, GROUP)
+        elif table.codebook in GRIDS:
+            codes = chosen.codes.view(jnp.uint8).reshape(*chosen.scales.shape, -1)
         else:
-            codes = codes.view(FLOAT8).reshape(len(codes), -1, GROUP)
-        factors = table._replace(codes=None).map(lambda each: widen(rows(each), jnp.float32))
-        return dequantize(factors._replace(codes=codes))
+            codes = chosen.codes.view(jnp.uint8)
+        scales = widen(chosen.scales, jnp.float32)
+        offsets = None if chosen.offsets is None else widen(chosen.offsets, jnp.float32)
+        return dequantize(chosen._replace(codes=codes, scales=scales, offsets=offsets))
 
     def matmul(
         self, x: Operand, matrix: Matrix, live_tokens: Int[Array, ""]
@@ -150,10 +156,12 @@ class CpuKernels(Kernels):
             gating = dataclasses.astuple(x.activation)
             x = x.x
         x = computed(x).astype(jnp.float32)
-        weights, *factors = stack[:-1] if isinstance(stack, Quantized) else [stack]
+        matrix = stack if isinstance(stack, Quantized) else Quantized(stack, None)
+        weights = matrix.codes
+        factors = [matrix.scales, matrix.fine_scales, matrix.offsets, matrix.fine_offsets]
         rows = len(x) if chosen is None else chosen.size
         out = jax.ShapeDtypeStruct((rows, weights.shape[-3] * weights.shape[-1]), jnp.float32)
-        optional = [chosen, scale, *factors]
+        optional = [chosen, scale, *factors, *_codebook_operands(matrix.codebook)]
         return jax.ffi.ffi_call("NebulaMatmul", out)(
             jnp.pad(x, ((0, 0), (0, -x.shape[1] % GROUP))),
             live_tokens,
@@ -163,6 +171,7 @@ class CpuKernels(Kernels):
             present=sum(1 << bit for bit, each in enumerate(optional) if each is not None),
             is_exact=self.is_exact,
             gating=np.array(gating, np.float32),
+            grid_unit=np.float32(GRIDS[matrix.codebook].unit if matrix.codebook in GRIDS else 1),
             epsilon=np.float32(epsilon),
         )
 
@@ -267,6 +276,13 @@ class CpuKernels(Kernels):
         shape = (len(slots), len(layers), 2 * kv_heads, head_dim)
         call = jax.ffi.ffi_call("NebulaGather", jax.ShapeDtypeStruct(shape, layers[0].dtype))
         return call(slots, *layers)
+
+
+def _codebook_operands(codebook: Codebook | None) -> list[np.ndarray | None]:
+    """The levels, a grid's table, and its fields."""
+    if codebook in GRIDS:
+        return [None, GRIDS[codebook].table, GRIDS[codebook].fields]
+    return [np.array(LEVELS[codebook], np.int8) if codebook else None, None, None]
 
 
 def _is_fusable(inputs: int, dtype: Any) -> bool:

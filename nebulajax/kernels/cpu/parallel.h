@@ -89,7 +89,7 @@ inline void RunRouted(Threads& threads, const InstructionSet& set, Format format
   for (int64_t row = 0; row < whole.rows; ++row) {
     std::copy_n(whole.x + order[row] / repeats * width, width, x + row * width);
     if (row == 0 || chosen[order[row]] != chosen[order[row - 1]]) {
-      Matmul& own = problems.emplace_back(whole.InStack(chosen[order[row]], format));
+      Matmul& own = problems.emplace_back(whole.InStack(chosen[order[row]]));
       own.x = x + row * width, own.out = out + row * columns, own.rows = 0;
     }
     ++problems.back().rows;

@@ -22,18 +22,29 @@ enum class Format {
   kFloat32, kFloat16, kBFloat16,  // [kStreams, panels, inner / kStreams, panel]
   kPairs,                         // [strips, inner / 2, lanes] words of two bfloat16s
   kFloat8,                        // [4, panels, inner / 4, panel]
-  kCodes4, kCodes5, kCodes6, kCodes8,  // [bits, panels, groups, panel] words, as `Quantized` has them
+  // [bits, panels, groups, panel] words, as `Quantized` has them
+  kCodes2, kCodes3, kCodes4, kCodes5, kCodes6, kCodes8,
+  kLevels, kSmallLevels,  // As kCodes4. Small ones lie between -16 and 15.
+  kGrid,                  // [1, panels, blocks * words, panel]
 };
-
-constexpr int kFormatBits[] = {32, 16, 16, 16, 8, 4, 5, 6, 8};
 
 // A quantized matrix's scales, or its offsets.
 struct Factor {
   Format format;
   const void* coarse = nullptr;  // [panels, inner / span, panel]
   int64_t span;
-  // Multiplies a float16. There is one for each group, or two with 6-bit codes.
-  const int8_t* fine = nullptr;
+  const int8_t* fine = nullptr;  // As `Quantized` has them. They multiply a float16.
+  int64_t coarse_bytes = 0, fine_bytes = 0;  // Of one matrix in a stack.
+};
+
+// These three are as in `models/quantization/codebooks.py`.
+struct BitField { uint32_t start, width; };
+struct Octet { BitField indexes[2][3], signs, scale; };
+struct Grid {
+  const uint32_t* table;  // [2, points]
+  const Octet* fields;    // [octets]
+  int64_t points, octets, words;
+  float unit;
 };
 
 struct Activation { float linear, cubic, shift, limit; };  // As in `models.parts`.
@@ -48,21 +59,20 @@ struct Matmul {
   const float* norm_scale = nullptr;  // With it, `x` is first normalized.
   float epsilon = 0;
   const Activation* gating = nullptr;  // With it, `x` is [rows, 2 * inner], and is first gated.
+  const int8_t* levels = nullptr;
+  Grid grid = {};
+  int64_t weight_bytes = 0;  // Of one matrix in a stack.
 
   int64_t tiles = 0;
   void* prepared = nullptr;  // Tile after tile of `x`, in the form that the multiplier reads.
 
   // With the matrix that lies `index` further on in a stack.
-  Matmul InStack(int64_t index, Format format) const {
-    const auto skip = [&](const void* first, int64_t span, Format own) {
-      const int64_t bits = index * columns * (inner / span) * kFormatBits[static_cast<int>(own)];
-      return static_cast<const char*>(first) + bits / 8;
-    };
+  Matmul InStack(int64_t index) const {
     Matmul moved = *this;
-    moved.weights = skip(weights, 1, format);
-    for (Factor* each : {&moved.scales, &moved.offsets}) {
-      if (each->coarse) each->coarse = skip(each->coarse, each->span, each->format);
-      if (each->fine) each->fine += index * columns * inner / kGroup << (format == Format::kCodes6);
+    moved.weights = static_cast<const char*>(weights) + index * weight_bytes;
+    for (Factor* factor : {&moved.scales, &moved.offsets}) {
+      factor->coarse = static_cast<const char*>(factor->coarse) + index * factor->coarse_bytes;
+      factor->fine += index * factor->fine_bytes;
     }
     return moved;
   }

@@ -81,16 +81,45 @@ INLINE Floats Load(const BFloat16* from) {
 #endif
 }
 
-INLINE Floats Load(const int8_t* from) {
+INLINE Ints Extend(const int8_t* from) {
 #if defined(HAS_X86_CONVERSIONS) && LANES == 16
-  return (Floats)_mm512_maskz_cvtepi32_ps(-1, _mm512_maskz_cvtepi8_epi32(-1, Read<__m128i>(from)));
+  return (Ints)_mm512_maskz_cvtepi8_epi32(-1, Read<__m128i>(from));
 #elif defined(HAS_X86_CONVERSIONS)
-  return (Floats)_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)));
+  return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from));
 #elif defined(__aarch64__)
   const int8x8_t bytes = vreinterpret_s8_s32(vdup_n_s32(Read<int32_t>(from)));
-  return (Floats)vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(bytes))));
+  return (Ints)vmovl_s16(vget_low_s16(vmovl_s8(bytes)));
 #else
-  return __builtin_convertvector(__builtin_convertvector(Read<Bytes>(from), Ints), Floats);
+  return __builtin_convertvector(Read<Bytes>(from), Ints);
+#endif
+}
+
+INLINE Floats Load(const int8_t* from) { return __builtin_convertvector(Extend(from), Floats); }
+
+// Each byte of `indexes` is below 16, and `table` repeats its first 16 bytes.
+INLINE Words LookUp(Words table, Words indexes) {
+#if defined(HAS_X86_CONVERSIONS) && LANES == 16
+  return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)indexes);
+#elif defined(HAS_X86_CONVERSIONS)
+  return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)indexes);
+#elif defined(__aarch64__)
+  return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indexes);
+#else
+  uint8_t from[sizeof(Words)], bytes[sizeof(Words)];
+  Write(from, table), Write(bytes, indexes);
+  _Pragma("GCC unroll 1") for (uint8_t& byte : bytes) byte = from[byte];
+  return Read<Words>(bytes);
+#endif
+}
+
+INLINE Words Gather(const uint32_t* table, Words indexes) {
+#if defined(HAS_X86_CONVERSIONS) && LANES == 16
+  return (Words)_mm512_mask_i32gather_epi32(__m512i{}, -1, (__m512i)indexes, table, 4);
+#elif defined(HAS_X86_CONVERSIONS)
+  return (Words)_mm256_i32gather_epi32((const int*)table, (__m256i)indexes, 4);
+#else
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) indexes[lane] = table[indexes[lane]];
+  return indexes;
 #endif
 }
 

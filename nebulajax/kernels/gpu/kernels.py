@@ -16,6 +16,7 @@ from nebulajax.models.loading.weights import Tensor
 from nebulajax.models.operands import Normed, Operand, computed
 from nebulajax.models.ops import Matrix, Sight
 from nebulajax.models.parts import Attention
+from nebulajax.models.quantization.codebooks import GRIDS
 from nebulajax.models.quantization.quantized import Quantized
 from nebulajax.models.rotary import Heads, Projected
 
@@ -70,7 +71,9 @@ class GpuKernels(Kernels):
         return fused.write_kv(self.gpu, spec, given, cache, slots)
 
     def _packs(self, matrix: Any, *, in_stack: bool) -> bool:
-        """A matrix of 16 bits that is no expert's is left to cuBLAS."""
+        """A matrix of 16 bits that is no expert's is left to cuBLAS, and a grid to XLA."""
+        if isinstance(matrix, Quantized) and matrix.codebook in GRIDS:
+            return False
         if in_stack:
             return "routed" not in self.plain
         return isinstance(matrix, Quantized) and "matmul" not in self.plain
@@ -102,6 +105,6 @@ class GpuKernels(Kernels):
     def routed(
         self, x: Operand, stack: Matrix, chosen: Int[Array, "tokens k"], live_tokens: Int[Array, ""]
     ) -> Float[Array, "tokens*k out"]:
-        if "routed" in self.plain:
+        if not self._packs(stack, in_stack=True):
             return super().routed(x, stack, chosen, live_tokens)
         return matmul.routed(self.gpu, computed(x), stack, chosen, live_tokens)

@@ -170,15 +170,18 @@ def _multiply_tile(
 
         def factor(ref: Ref) -> Array:
             span = blocks * BLOCK // ref.shape[2]
+            has_nibbles = ref.dtype == jnp.uint8
 
-            def at(start: Any) -> Array:
-                own = mosaic.load(ref.at[expert, outputs, lax.div(start, span)], layout.reduce(1))
+            def at(half: int) -> Array:
+                number = lax.div(first + half * GROUP // 2, span)
+                own = mosaic.load(ref.at[expert, outputs, number], layout.reduce(1))
+                own = own.astype(jnp.int32) >> 4 * half & 15 if has_nibbles else own
                 return mosaic.widen_rows(own.astype(jnp.float32), GROUP, layout)
 
-            if span >= GROUP:
-                return at(first)
+            if span >= GROUP and not has_nibbles:
+                return at(0)
             column = plgpu.broadcasted_iota(jnp.int32, (ROWS, GROUP), 1, layout=layout)
-            return jnp.where(column < span, at(first), at(first + span))
+            return jnp.where(column < GROUP // 2, at(0), at(1))
 
         return weights_of(stack, words, group, factor).astype(dtype)
 

@@ -10,3 +10,4 @@ _MODULES: list[Any] = [
 FAMILIES = {
     kind: module for module in _MODULES for kind in module.ARCHITECTURES
 }  # By `model_type`.
+GGUF_FAMILIES = {name: family for module in _MODULES for name, family in module.GGUF.items()}

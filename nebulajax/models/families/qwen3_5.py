@@ -3,9 +3,11 @@
 import dataclasses
 from typing import Any
 
+from nebulajax.models.conversions import Conversion
+from nebulajax.models.gguf_family import Config, GgufFamily, GgufSettings, plain_config
 from nebulajax.models.parts import DeltaNet, Experts
 from nebulajax.models.plain_layers import activation_of, layer_types, plain_spec
-from nebulajax.models.spec import ModelSpec
+from nebulajax.models.spec import LayerSpec, ModelSpec
 
 ARCHITECTURES = {
     "qwen3_5": "Qwen3_5ForConditionalGeneration",
@@ -48,3 +50,90 @@ def read_spec(config: Any) -> ModelSpec:
         for own, kind in zip(spec.layers, layer_types(config, "linear_attention"), strict=True)
     ]
     return spec.replace(layers=tuple(layers), norm_offset=1.0)
+
+
+def _from_gguf(settings: GgufSettings) -> Config:
+    """The file counts its MTP head among its layers."""
+    config = plain_config(settings, "qwen3_5_text")
+    head_layers = settings.get("nextn_predict_layers", 0)
+    layers = settings["block_count"] - head_layers
+    period = settings.get("full_attention_interval", 4)
+    usual = [(layer + 1) % period != 0 for layer in range(layers)]
+    is_recurrent = settings.get("attention.recurrent_layers", usual)[:layers]
+    settings.ignore("rope.dimension_sections")
+    rotated_share = settings["rope.dimension_count"] / config["head_dim"]
+    value_heads = settings["ssm.time_step_rank"]
+    return config | {
+        "num_hidden_layers": layers,
+        "mtp_num_hidden_layers": head_layers,
+        "layer_types": ["linear_attention" if so else "full_attention" for so in is_recurrent],
+        "rope_parameters": config["rope_parameters"] | {"partial_rotary_factor": rotated_share},
+        "linear_num_key_heads": settings["ssm.group_count"],
+        "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": settings["ssm.state_size"],
+        "linear_value_head_dim": settings["ssm.inner_size"] // value_heads,
+        "linear_conv_kernel_dim": settings["ssm.conv_kernel"],
+    }
+
+
+def _with_experts_from_gguf(settings: GgufSettings) -> Config:
+    return _from_gguf(settings) | {
+        "model_type": "qwen3_5_moe_text",
+        "num_experts": settings["expert_count"],
+        "num_experts_per_tok": settings["expert_used_count"],
+        "moe_intermediate_size": settings["expert_feed_forward_length"],
+        "shared_expert_intermediate_size": settings["expert_shared_feed_forward_length"],
+    }
+
+
+def _gguf_conversion(layer: LayerSpec, name: str) -> Conversion | None:
+    """The value heads of one key head lie together here. In the file the key heads take turns."""
+    net = layer.delta_net
+    if not net or not name.startswith("linear_attn."):
+        return None
+    rows_a_head = dict.fromkeys(["in_proj_v", "in_proj_z", "conv_v", "out_proj"], net.value_dim)
+    rows_a_head |= dict.fromkeys(["in_proj_a", "in_proj_b", "A_log", "dt_bias"], 1)
+    part = name.split(".")[1]
+    turns = net.value_heads // net.key_heads
+    is_reordered = part in rows_a_head and turns > 1
+    return Conversion(
+        swapped=(1, turns, net.key_heads, rows_a_head[part]) if is_reordered else None,
+        swaps_columns=is_reordered and part == "out_proj",
+        is_negated_exponential=part == "A_log",
+    )
+
+
+def _in_delta_net(prefix: str, parts: str) -> list[str]:
+    return [f"linear_attn.{prefix}_{part}" for part in parts]
+
+
+_FROM_GGUF = GgufFamily(
+    read_config=_from_gguf,
+    names=(
+        ("attn_qkv", *_in_delta_net("in_proj", "qkv")),
+        ("attn_gate", "linear_attn.in_proj_z"),
+        ("attn_qkv_gate", *_in_delta_net("in_proj", "qkvz")),
+        ("ssm_beta", "linear_attn.in_proj_b"),
+        ("ssm_alpha", "linear_attn.in_proj_a"),
+        ("ssm_beta_alpha", *_in_delta_net("in_proj", "ba")),
+        ("ssm_conv1d", *_in_delta_net("conv", "qkv")),
+        ("ssm_a", "linear_attn.A_log"),
+        ("ssm_dt.bias", "linear_attn.dt_bias"),
+        ("ssm_norm", "linear_attn.norm"),
+        ("ssm_out", "linear_attn.out_proj"),
+        ("ffn_gate_inp_shexp", "mlp.router.mlp_gate"),
+    ),
+    head_names=(
+        ("nextn.eh_proj", "model.fc"),
+        ("nextn.enorm", "model.pre_fc_norm_embedding"),
+        ("nextn.hnorm", "model.pre_fc_norm_hidden"),
+        ("nextn.shared_head_norm", "model.norm"),
+        ("nextn.embed_tokens", "model.embed_tokens"),
+        ("nextn.shared_head_head", "lm_head"),
+    ),
+    conversion=_gguf_conversion,
+)
+GGUF = {
+    "qwen35": _FROM_GGUF,
+    "qwen35moe": dataclasses.replace(_FROM_GGUF, read_config=_with_experts_from_gguf),
+}

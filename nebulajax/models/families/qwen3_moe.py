@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from nebulajax.models.gguf_family import Config, GgufFamily, GgufSettings, plain_config
 from nebulajax.models.parts import Experts
 from nebulajax.models.plain_layers import activation_of, plain_spec
 from nebulajax.models.spec import ModelSpec
@@ -28,3 +29,15 @@ def read_spec(config: Any) -> ModelSpec:
         for at, own in enumerate(spec.layers)
     ]
     return spec.replace(layers=tuple(layers), renames=(("mlp.router", "mlp.gate"),))
+
+
+def _from_gguf(settings: GgufSettings) -> Config:
+    return plain_config(settings, "qwen3_moe") | {
+        "num_experts": settings["expert_count"],
+        "num_experts_per_tok": settings["expert_used_count"],
+        "moe_intermediate_size": settings["expert_feed_forward_length"],
+        "norm_topk_prob": True,
+    }
+
+
+GGUF = {"qwen3moe": GgufFamily(read_config=_from_gguf)}

@@ -20,12 +20,17 @@ from nebulajax.models.loading.declared_quantization import quantization_beside, 
 from nebulajax.models.loading.fingerprints import digest_of
 from nebulajax.models.loading.folder import Folder
 from nebulajax.models.loading.formats.gguf import config as gguf_config
-from nebulajax.models.loading.formats.gguf import tensors as gguf_tensors
 from nebulajax.models.loading.formats.gguf import tokenizer as gguf_tokenizer
-from nebulajax.models.loading.gguf_files import HubFiles, LocalFiles, find_gguf
+from nebulajax.models.loading.gguf_files import GgufFiles
+from nebulajax.models.loading.gguf_model import (
+    GgufModel,
+    in_files,
+    naming_damage,
+    with_rope_divisors,
+)
+from nebulajax.models.loading.gguf_names import find_gguf
 from nebulajax.models.loading.inventory import (
     declared_schemes,
-    describe_weights,
     find_weights,
     has_quantized_tensors,
 )
@@ -115,9 +120,7 @@ def open_checkpoint(
         )
         return _dummy(given, weights, tokenizer)
     except ConfigError as error:
-        is_untagged = name.upper().endswith("-GGUF") and ":Q4_K_M" not in str(error)
-        hint = " For one of its GGUF files, add the type, as in :Q4_K_M." * is_untagged
-        raise ConfigError(f"Cannot load model {name!r}: {error}.{hint}") from None
+        raise ConfigError(f"Cannot load model {name!r}: {error}.") from None
 
 
 def _dummy(given: dict[str, Any], weights: Weights, tokenizer: str | None) -> Checkpoint:
@@ -175,40 +178,20 @@ def _endings(spec: ModelSpec, *settings: Mapping[str, Any]) -> frozenset[int]:
 
 
 def _read_gguf(
-    files: LocalFiles | HubFiles,
-    changes: Mapping[str, Any] | None,
-    tokenizer: str | None,
-    *,
-    dummy: bool,
+    files: GgufFiles, changes: Mapping[str, Any] | None, tokenizer: str | None, *, dummy: bool
 ) -> Checkpoint:
-    try:
-        headers = files.headers()
-        metadata = headers[0].metadata
-        gguf_config.family_of(metadata)
-        stored = {
-            name: own for each in headers for name, own in gguf_tensors.describe(each).items()
-        }
-        given = gguf_config.read_config(metadata, {name: own[0] for name, own in stored.items()})
-        spec = read_config(given := overridden(given, changes))[1]
-        if unused := stored.keys() - spec.tensor_shapes().keys() - {gguf_tensors.ROPE_DIVISORS}:
-            raise ConfigError(f"its tensor {min(unused)} is not implemented")
-        weights = describe_weights(spec, stored, None, {})
+    """All that the headers can show is checked before the files are fetched."""
+    with naming_damage():
+        model = GgufModel(files.headers())
+        given = overridden(model.config(), changes)
+        weights = model.describe(read_config(given)[1])
         if dummy:
             return _dummy(given, weights, tokenizer)
-        text, endings = (
-            _borrowed_text(tokenizer, spec)
-            if tokenizer
-            else gguf_tokenizer.read_tokenizer(metadata)
-        )
-        defaults = gguf_config.sampling_defaults(metadata)
-    except ConfigError:
-        raise
-    except Exception as error:  # Any of its values may be missing, or of the wrong kind.
-        raise ConfigError(f"its metadata is damaged ({error!r:.200}); download it again") from None
-    weights = find_weights(spec, "gguf", files.fetch(), None)
-    if gguf_tensors.ROPE_DIVISORS in stored:
-        divisors: Any = weights.read(gguf_tensors.ROPE_DIVISORS, ())
-        rope: Any = spec.attentions[0].rope
-        rope = dataclasses.replace(rope, divisors=tuple(divisors.tolist()))
-        weights = dataclasses.replace(weights, spec=weights.spec.with_attention(rope=rope))
-    return Checkpoint(given, weights, text, _endings(spec, changes or {}).union(endings), defaults)
+        if tokenizer:
+            text, endings = _borrowed_text(tokenizer, weights.spec)
+        else:
+            text, endings = gguf_tokenizer.read_tokenizer(model.metadata)
+        defaults = gguf_config.sampling_defaults(model.metadata) | files.sampling_defaults
+    weights = with_rope_divisors(in_files(weights, files.fetch()))
+    endings |= _endings(weights.spec, changes or {})
+    return Checkpoint(given, weights, text, endings, defaults)

@@ -13,7 +13,7 @@ import huggingface_hub
 
 from nebulajax.errors import ConfigError
 from nebulajax.models.loading.formats import BESIDE_CONFIG
-from nebulajax.models.loading.hub import AbsentError, ask_hub, files_at
+from nebulajax.models.loading.hub import AbsentError, ask_hub, files_at, without_host
 
 _log = logging.getLogger(__name__)
 
@@ -28,6 +28,7 @@ class Folder:
         self.name = name
         path = Path(name).expanduser()
         self._is_local = path.is_dir()
+        name = name if self._is_local else without_host(name)
         self.id = name if self._is_local else name.partition("@")[0]
         # A worker may restart after the working folder has changed.
         self.path = path.absolute() if self._is_local else _snapshot_of(name, first_file)
@@ -98,9 +99,7 @@ def _snapshot_of(name: str, first_file: str) -> Path:
         try:
             _snapshots[name] = Path(ask_hub(lambda: download(repo, first_file))).parent
         except AbsentError:
-            raise ConfigError(
-                f"it has no {first_file}; if it holds GGUF files, add one's type, as in :Q4_K_M"
-            ) from None
+            raise AbsentError(f"it has no {first_file}") from None
     return _snapshots[name]
 
 

@@ -9,7 +9,9 @@ from nebulajax.models.drafters import all_kinds
 from nebulajax.models.loading.built_in import KNOWN_CONFIGS, TINY_CONFIGS
 from nebulajax.models.loading.checkpoint import Checkpoint
 from nebulajax.models.loading.folder import Folder
-from nebulajax.models.loading.gguf_files import find_gguf
+from nebulajax.models.loading.gguf_files import GgufFiles
+from nebulajax.models.loading.gguf_model import GgufModel, in_files, naming_damage
+from nebulajax.models.loading.gguf_names import find_gguf
 from nebulajax.models.loading.inventory import find_weights
 from nebulajax.models.loading.weights import Weights
 from nebulajax.models.spec import EMBEDDING, HEAD, TARGET_OFFSETS, ModelSpec
@@ -26,8 +28,8 @@ class Paired(NamedTuple):
 def open_head(name: str, target: Checkpoint, *, is_target: bool, dummy: bool) -> Paired | None:
     """None if `name` is an ordinary model."""
     try:
-        if name not in KNOWN_CONFIGS and find_gguf(name):
-            return None
+        if name not in KNOWN_CONFIGS and (gguf := find_gguf(name)):
+            return _open_in_gguf(gguf, target, dummy=dummy) if is_target else None
         is_random = dummy or name in TINY_CONFIGS
         given = (is_random and KNOWN_CONFIGS.get(name)) or Folder(name).read_json("config.json")
         if not (spec := read_head(given, target.weights.spec, is_target=is_target)):
@@ -47,6 +49,17 @@ def open_head(name: str, target: Checkpoint, *, is_target: bool, dummy: bool) ->
         return pair(own, target.weights)
     except ConfigError as error:
         raise ConfigError(f"Cannot load model {name!r}: {error}.") from None
+
+
+def _open_in_gguf(files: GgufFiles, target: Checkpoint, *, dummy: bool) -> Paired | None:
+    """The head that the target has in its own file, if any."""
+    spec = read_head(target.config, target.weights.spec, is_target=True)
+    if not (spec and spec.head):
+        return None
+    with naming_damage():
+        model = GgufModel(files.headers())
+        head = model.describe_head(spec.replace(taps=spec.head.taps), target.weights.spec)
+    return pair(head if dummy else in_files(head, files.fetch()), target.weights)
 
 
 def read_head(given: dict[str, Any], target: ModelSpec, *, is_target: bool) -> ModelSpec | None:

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import json
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -32,10 +33,24 @@ _BY_STATUS = {
     404: "check the name",
     429: "wait, or set HF_TOKEN for a higher rate limit",
 }
+_URL = re.compile(
+    r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/(?P<name>[^/]+/[^/?#]+)"
+    r"(?:/(?:tree|blob|resolve)/(?P<revision>[^/?#@]+)(?:/(?P<file>[^?#@]+\.gguf))?)?"
+    r"/?(?:[?#][^@]*)?(?P<pin>@.*)?"
+)
 
 
 class AbsentError(ConfigError):
     """The hub has the model, and answered 404 for the file."""
+
+
+def without_host(name: str) -> str:
+    """A model's page, a GGUF file's link or `hf.co/repo:tag`, as `repo:tag@revision`."""
+    if not (found := _URL.fullmatch(name)):
+        return name
+    tag = f":{found['file']}" if found["file"] else ""
+    revision = f"@{found['revision']}" if found["revision"] not in (None, "main") else ""
+    return found["name"] + tag + (found["pin"] or revision)
 
 
 def ask_hub(request: Callable[[], ResultT], *, retries: bool = True) -> ResultT:

@@ -66,15 +66,20 @@ def _read_header(form: str, path: Path) -> Headers:
         raise ConfigError(f"cannot read {path.name} ({error}); download it again") from None
 
 
+def digests_of(paths: Sequence[Path]) -> dict[str, str]:
+    """Take them before reading anything from the files, so that a worker notices any change."""
+    try:
+        return digest_files(map(str, paths))
+    except OSError as error:
+        name = Path(error.filename or "its weights").name
+        raise ConfigError(f"cannot read {name} ({error.strerror}); download it again") from None
+
+
 def find_weights(spec: ModelSpec, form: str, paths: Sequence[Path], settings: Settings) -> Weights:
     reader = FORMATS[form]
     headers = dict[str, tuple[tuple[int, ...], str | Scheme]]()
     files: dict[str, tuple[str, str]] = {}
-    try:  # Before anything is read from them, so that a worker notices any later change.
-        digests = digest_files(map(str, paths))
-    except OSError as error:
-        name = Path(error.filename or "its weights").name
-        raise ConfigError(f"cannot read {name} ({error.strerror}); download it again") from None
+    digests = digests_of(paths)
     for path in paths:
         headers |= (header := _read_header(form, path))
         files |= {name: (str(path), name) for name in header}
@@ -96,7 +101,7 @@ def find_weights(spec: ModelSpec, form: str, paths: Sequence[Path], settings: Se
     weights = describe_weights(spec, headers, settings, views)
     prefix = embedding.removesuffix("embed_tokens.weight")
     kv_scale_names = _kv_scale_names(files, prefix)
-    if not spec.head and form != "gguf":  # These two refuse a spare tensor by their own rules.
+    if not spec.head:  # It refuses a spare tensor by its own rules.
         used = {*_stored_names(weights), *kv_scale_names.values(), head}
         unused = {stored for _, stored in files.values()} - {
             files[n][1] for n in used & files.keys()

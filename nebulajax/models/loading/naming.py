@@ -4,6 +4,7 @@ import dataclasses
 import re
 from collections.abc import Collection, Iterator
 
+from nebulajax.models.conversions import Conversion
 from nebulajax.models.parts import Shapes
 from nebulajax.models.spec import HEAD, ModelSpec
 
@@ -29,10 +30,15 @@ class View:
     index: int | None = None  # In a stack of `count`.
     count: int = 0
     is_transposed: bool = False  # Unless it is quantized.
+    conversion: Conversion | None = None  # Of those rows.
 
     @property
     def module(self) -> str:
         return self.name.removesuffix(".weight")
+
+    @property
+    def row_slice(self) -> slice:
+        return slice(*self.rows) if self.rows else slice(None)
 
     def part(self, name: str) -> str:
         """One of the tensors that hold it, if it is quantized."""

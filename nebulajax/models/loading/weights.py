@@ -135,7 +135,6 @@ class Weights:
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         scheme = self.schemes.get(name)
         view = self.views.get(name) or View(name, shape)
-        rows = slice(*view.rows or [None])
         if self.lender and name in self.borrowed:
             if isinstance(tensor := self.lender.read(self.borrowed[name], shape), Quantized):
                 return tensor
@@ -144,13 +143,11 @@ class Weights:
                 return random_quantized(name, shape, scheme)
             tensor = random_tensor(name, shape, np.dtype(self.other_dtypes.get(name, self.dtype)))
         elif scheme and self.settings and not self.is_rounded:
-            return self._assembled(view, scheme).map(lambda array: array[rows])
-        elif isinstance(tensor := self._stored(view.name, view.index), Quantized):
+            return self._assembled(view, scheme).map(lambda array: array[view.row_slice])
+        elif isinstance(tensor := self._viewed(view), Quantized):
             return tensor
-        else:
-            tensor = (tensor.T if view.is_transposed else tensor)[rows]
-            if self.spec.norm_offset and "norm" in name and "linear_attn" not in name:
-                tensor = tensor.astype(np.float32) + np.float32(self.spec.norm_offset)
+        elif self.spec.norm_offset and "norm" in name and "linear_attn" not in name:
+            tensor = tensor.astype(np.float32) + np.float32(self.spec.norm_offset)
         if name in self.factors:
             widened = tensor.astype(np.float32) * np.float32(self.factors[name])
             tensor = widened if tensor.ndim == 1 else widened.astype(tensor.dtype)
@@ -171,6 +168,13 @@ class Weights:
         """Yields one at a time, so that the model need never be held twice."""
         return ((name, self.read(name, own)) for name, own in self.spec.tensor_shapes().items())
 
-    def _stored(self, name: str, index: int | None) -> Any:
+    def _viewed(self, view: View) -> Any:
+        if view.is_transposed:
+            return self._stored(view.name, view.index).T[view.row_slice]
+        tensor = self._stored(view.name, view.index, view.row_slice)
+        return view.conversion.undo(tensor) if view.conversion else tensor
+
+    def _stored(self, name: str, index: int | None, *rows: slice) -> Any:
         assert self.files is not None
-        return FORMATS[self.format].read_tensor(*self.files[name], *[index] * (index is not None))
+        path, stored_name = self.files[name]
+        return FORMATS[self.format].read_tensor(path, stored_name, index, *rows)

@@ -27,9 +27,7 @@ def round_matrix(matrix: Float[np.ndarray, "out in"], scheme: Scheme) -> Quantiz
     round_rows = _in_groups if scheme.span else _by_row
     for first in range(0, len(matrix), rows):
         rounded = round_rows(matrix[first : first + rows].astype(np.float32), scheme)
-        for array, part in zip(whole, rounded, strict=True):
-            if array is not None:
-                array[first : first + rows] = part
+        whole.set_rows(first, rounded)
     return whole
 
 

@@ -12,6 +12,7 @@ from nebulajax.protocol.messages import Job
 from nebulajax.tools.check.compiler import outside_graphs
 from nebulajax.tools.check.job_times import roofline_ms
 from nebulajax.tools.check.run import faults_of, plan_absent
+from tests.support import gguf_files, hf
 from tests.support.launching import launch
 
 SMALL = ["--config=tiny", "--max_draft_batch=1", "--max_target_batch=1", "--depth=4"]
@@ -35,6 +36,20 @@ def test_the_widest_heads_stay_in_an_h100s_registers_with_every_feature(tmp_path
     Gemma2Config(**sizes, **counts, sliding_window=1024).save_pretrained(tmp_path)
     options = ["--cards=h100", "--kv_cache_dtype=fp8", "--kv_tokens=16384", "--mode=plain"]
     report = json.loads(launch("check", f"--model={tmp_path}", *options, "--json").stdout)
+    assert report["ok"], report["problems"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not entry_points(group="jax_plugins"), reason="needs the check extra")
+def test_every_form_of_a_gguf_matrix_compiles_for_an_h100(tmp_path):
+    def kind_of(name):
+        return gguf_files.Type.MXFP4 if "blk.1.ffn_up" in name else gguf_files.mixed(name)
+
+    file = gguf_files.write(
+        hf.random_model("qwen3", **gguf_files.WIDE), tmp_path / "m.gguf", kind_of
+    )
+    options = ["--cards=h100", "--kv_tokens=16384", "--mode=plain"]
+    report = json.loads(launch("check", f"--model={file}", *options, "--json").stdout)
     assert report["ok"], report["problems"]
 
 

@@ -34,13 +34,13 @@ def read_header(path: str) -> dict[str, tuple[tuple[int, ...], str]]:
         return {name: (each[3], each[0]) for name, each in _describe(file).items()}
 
 
-def read_tensor(path: str, name: str, index: int | None = None) -> np.ndarray:
+def read_tensor(path: str, name: str, index: int | None = None, rows: Any = ...) -> np.ndarray:
     with zipfile.ZipFile(path) as file:
         dtype, key, offset, shape, strides = _describe(file)[name]
         content = _open(file, f"data/{key}").read()
         size = np.dtype(dtype).itemsize
     whole = np.ndarray(shape, dtype, content, offset * size, [n * size for n in strides])
-    return (whole if index is None else whole[index]).copy()
+    return (whole if index is None else whole[index])[rows].copy()
 
 
 def _describe(file: zipfile.ZipFile) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from nebulajax.models.quantization.quantized import Quantized, Scheme
 
 # Repeating the values is many times quicker than drawing more. With a prime, no two rows are alike.
 _RANDOM_PERIOD = 262_147
+_LOOKED_UP_SIZE = 64  # About the largest that a codebook gives.
 
 
 def random_tensor(name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -30,8 +31,11 @@ def random_quantized(name: str, shape: tuple[int, ...], scheme: Scheme) -> Quant
     middle = 2 ** (scheme.bits - 1)
     codes = generator.integers(256, size=min(matrix.codes.size, _RANDOM_PERIOD), dtype=np.uint8)
     codes &= 0xF7 if scheme.is_float else 0xFF  # No NaN.
-    scale = 1 / middle / math.sqrt(shape[1])
+    scale = 1 / (_LOOKED_UP_SIZE if scheme.codebook else middle) / math.sqrt(shape[1])
     matrix.scales[:] = scale
+    for fine in (matrix.fine_scales, matrix.fine_offsets):
+        if fine is not None and fine.dtype == np.uint8:
+            fine[:] = 0x11
     if matrix.offsets is not None:
         matrix.offsets[:] = scale * middle
     return matrix._replace(

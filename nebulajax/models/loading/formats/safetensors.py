@@ -27,7 +27,7 @@ def read_header(path: str) -> dict[str, tuple[tuple[int, ...], str]]:
         }
 
 
-def read_tensor(path: str, name: str, index: int | None = None) -> np.ndarray:
+def read_tensor(path: str, name: str, index: int | None = None, rows: Any = ...) -> np.ndarray:
     """With `index`, just that one of a stack.
 
     The library knows no NumPy type for FP8, and would parse the header again for each expert.
@@ -37,7 +37,7 @@ def read_tensor(path: str, name: str, index: int | None = None) -> np.ndarray:
     dtype = np.dtype(_DTYPES.get(entry["dtype"]) or _INTEGERS[entry["dtype"]])
     shape = entry["shape"][index is not None :]
     start = first + entry["data_offsets"][0] + (index or 0) * math.prod(shape) * dtype.itemsize
-    return np.fromfile(path, dtype, math.prod(shape), offset=start).reshape(shape)
+    return np.fromfile(path, dtype, math.prod(shape), offset=start).reshape(shape)[rows]
 
 
 @functools.lru_cache(maxsize=8)

@@ -1,20 +1,19 @@
-"""MXFP4, in which gpt-oss has its experts: floats of 4 bits, with a power of two for each 32.
-
-Twice each value is a whole number up to 12, so they are held exactly as codes of 5 bits.
-"""
+"""MXFP4, in which gpt-oss has its experts: floats of 4 bits, with a power of two for each 32."""
 
 import numpy as np
+from jaxtyping import Float, UInt8
 
-from nebulajax.models.quantization.methods.common import Settings, Shapes, Tensors
+from nebulajax.models.quantization.codebooks import Codebook
+from nebulajax.models.quantization.methods.common import Settings, Shapes, Tensors, unpack
 from nebulajax.models.quantization.quantized import GROUP, Quantized, Scheme, pack_codes
 
-_DOUBLED = np.array([0, 1, 2, 3, 4, 6, 8, 12])
-_CODES = 16 + np.concatenate([_DOUBLED, -_DOUBLED])
-_PAIRS = (_CODES + (_CODES[:, None] << 8)).astype("<u2").ravel()  # By stored byte.
+SCHEME = Scheme(bits=4, scale_dtype="bfloat16", codebook=Codebook.FP4)
+
+_SCALES = np.exp2(np.arange(256) - 128.0).astype(SCHEME.scale_dtype)  # The levels are doubled.
 
 
 def scheme(settings: Settings, module: str) -> Scheme | None:
-    return Scheme(bits=5, scale_dtype="bfloat16") if ".experts." in module else None
+    return SCHEME if ".experts." in module else None
 
 
 def parts(settings: Settings, module: str, shape: tuple[int, ...]) -> Shapes:
@@ -24,5 +23,9 @@ def parts(settings: Settings, module: str, shape: tuple[int, ...]) -> Shapes:
 
 def assemble(settings: Settings, module: str, scheme: Scheme, tensors: Tensors) -> Quantized:
     blocks, exponents = tensors.values()
-    codes = _PAIRS.take(blocks).view(np.uint8).reshape(len(blocks), -1)
-    return Quantized(pack_codes(codes, 5), np.exp2(exponents - 128.0).astype(scheme.scale_dtype))
+    codes = unpack(blocks.reshape(len(blocks), -1), 4)
+    return Quantized(pack_codes(codes, 4), scales_of(exponents), codebook=scheme.codebook)
+
+
+def scales_of(exponents: UInt8[np.ndarray, "*groups"]) -> Float[np.ndarray, "*groups"]:
+    return _SCALES[exponents]

@@ -1,33 +1,21 @@
-"""A GGUF file's tensors, by the names and with the rows that transformers gives them."""
+"""Reads a GGUF file's tensors, as they are stored."""
 
 import functools
+import math
 import os
 import re
-from typing import Any
+from typing import IO
 
 import numpy as np
 
 from nebulajax.errors import ConfigError
-from nebulajax.models.loading.formats.gguf.blocks import type_of
-from nebulajax.models.loading.formats.gguf.config import family_of, head_counts
-from nebulajax.models.loading.formats.gguf.container import Header, Placed, read_container
+from nebulajax.models.loading.formats.gguf.blocks import Type, type_of
+from nebulajax.models.loading.formats.gguf.container import Header, read_container
 from nebulajax.models.quantization.quantized import Quantized, Scheme
 
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
-ROPE_DIVISORS = "rope_freqs.weight"
 
 _SLICE_BYTES = 1 << 18  # It stays in the processor's cache from one pass to the next.
-_MODULES = {
-    "token_embd": "model.embed_tokens",
-    "output_norm": "model.norm",
-    "output": "lm_head",
-    "attn_norm": "input_layernorm",
-    "ffn_norm": "post_attention_layernorm",
-    "attn_output": "self_attn.o_proj",
-    **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
-    **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
-    **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
-}
 
 
 def open_header(path: str) -> Header:
@@ -35,7 +23,7 @@ def open_header(path: str) -> Header:
     return _read_once(path, status.st_mtime_ns, status.st_size)
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=32)  # A large model has many shards.
 def _read_once(path: str, *version: int) -> Header:
     with open(path, "rb") as file:
         return read_container(file)
@@ -44,7 +32,7 @@ def _read_once(path: str, *version: int) -> Header:
 def describe(header: Header) -> dict[str, tuple[tuple[int, ...], str | Scheme]]:
     """Each tensor's shape and type."""
     _require_tiling(header)
-    return {name: (each.shape, type_of(each.type).kind) for name, each in _renamed(header).items()}
+    return {name: (each.shape, type_of(each.type).kind) for name, each in header.entries.items()}
 
 
 def _require_tiling(header: Header) -> None:
@@ -68,50 +56,30 @@ def _require_tiling(header: Header) -> None:
         )
 
 
-def read_header(path: str) -> dict[str, tuple[tuple[int, ...], str | Scheme]]:
-    return describe(open_header(path))
-
-
-def read_tensor(path: str, name: str) -> Any:
-    entry = _renamed(open_header(path))[name]
-    tensor = _read(path, entry)
-    metadata = open_header(SHARD.sub(r"-00001-of-\2.gguf", path)).metadata
-    heads = dict(zip(("q_proj", "k_proj"), head_counts(metadata), strict=True))
-    if not family_of(metadata).GGUF_INTERLEAVES or name.split(".")[-2] not in heads:
-        return tensor
-    rows = (
-        np.arange(entry.shape[0]).reshape(heads[name.split(".")[-2]], -1, 2).swapaxes(1, 2).ravel()
-    )
-    return tensor.map(lambda array: array[rows]) if isinstance(tensor, Quantized) else tensor[rows]
-
-
-def _read(path: str, entry: Placed) -> np.ndarray | Quantized:
-    own = type_of(entry.type)
+def read_tensor(
+    path: str, name: str, index: int | None = None, rows: slice = slice(None)
+) -> np.ndarray | Quantized:
+    """With `index`, just that one of a stack. `rows` must be consecutive."""
+    entry = open_header(path).entries[name]
+    stored_type = type_of(entry.type)
+    all_rows, *row_shape = entry.shape[index is not None :]
+    first, end, _ = rows.indices(all_rows)
+    row_bytes = stored_type.nbytes((1, *row_shape))
+    shape = (end - first, *row_shape)
     with open(path, "rb") as file:
-        file.seek(entry.start)
-        if isinstance(own.kind, str) or own.read is None:
-            return np.fromfile(file, str(own.kind), np.prod(entry.shape)).reshape(entry.shape)
-        whole = own.kind.outline(entry.shape, np.empty)
-        row_bytes = own.nbytes(entry.shape[1:])
-        step = -(-_SLICE_BYTES // row_bytes)
-        for first in range(0, entry.shape[0], step):
-            rows = min(step, entry.shape[0] - first)
-            blocks = np.frombuffer(file.read(rows * row_bytes), np.uint8).reshape(
-                -1, own.block_bytes
-            )
-            for array, part in zip(whole, own.read(blocks), strict=True):
-                if array is not None:
-                    array[first : first + rows].reshape(part.shape)[:] = part
-    return whole
+        file.seek(entry.start + ((index or 0) * all_rows + first) * row_bytes)
+        if isinstance(stored_type.kind, str):
+            return np.fromfile(file, stored_type.kind, math.prod(shape)).reshape(shape)
+        return _read_blocks(file, stored_type, stored_type.kind.outline(shape, np.empty), row_bytes)
 
 
-def _renamed(header: Header) -> dict[str, Placed]:
-    return {_name_of(name): entry for name, entry in header.entries.items()}
-
-
-@functools.cache
-def _name_of(stored: str) -> str:
-    found = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)", stored)
-    if not found or found[2] not in _MODULES:
-        return stored
-    return f"{f'model.layers.{found[1]}.' if found[1] else ''}{_MODULES[found[2]]}.{found[3]}"
+def _read_blocks(
+    file: IO[bytes], stored_type: Type, matrix: Quantized, row_bytes: int
+) -> Quantized:
+    rows = len(matrix.codes)
+    step = -(-_SLICE_BYTES // row_bytes)
+    for first in range(0, rows, step):
+        content = file.read(min(step, rows - first) * row_bytes)
+        blocks = np.frombuffer(content, np.uint8).reshape(-1, stored_type.block_bytes)
+        matrix.set_rows(first, stored_type.read(blocks))
+    return matrix
