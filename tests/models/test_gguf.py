@@ -51,10 +51,15 @@ def test_each_type_gives_the_packages_weights_and_stays_packed(model, tmp_path, 
     path = write(model, tmp_path / "m.gguf", lambda name: Type[kind])
     theirs = {each.name: each for each in gguf.GGUFReader(path).tensors}
     weights = open_checkpoint(str(path)).weights
-    ours = widened(weights.read("model.layers.1.mlp.down_proj.weight", ()))
-    expected = gguf.quants.dequantize(theirs["blk.1.ffn_down.weight"].data, Type[kind])
-    np.testing.assert_array_equal(ours, expected)
-    assert 1 <= weights.nbytes / sum(each.n_bytes for each in theirs.values()) < 1.06
+    for ours, stored in [("0.self_attn.q_proj", "0.attn_q"), ("1.mlp.down_proj", "1.ffn_down")]:
+        expected = gguf.quants.dequantize(theirs[f"blk.{stored}.weight"].data, Type[kind])
+        found = weights.read(f"model.layers.{ours}.weight", ())
+        np.testing.assert_array_equal(widened(found), expected)
+    growth = weights.nbytes / sum(each.n_bytes for each in theirs.values())
+    if kind == "IQ3_S":  # The first of those two was widened, and the second was not.
+        assert 1.13 < growth <= 1.15 and found.codebook == "iq3_s"
+    else:
+        assert 1 <= growth < 1.06
 
 
 @pytest.mark.parametrize(("number", "bits", "levels"), [(41, 1, [-1, 1]), (42, 2, [-1, 0, 1, 2])])

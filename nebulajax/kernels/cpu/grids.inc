@@ -5,6 +5,7 @@ using ExpandedCodes = Coding<8, 2>;
 struct GridReader {
   const Matmul& problem;
   Words expanded[kQuads][kChunkGroups][kPanelVectors];
+  Words signs[kQuads / 2][kChunkGroups][kPanelVectors];
 
   INLINE GridReader(const Matmul& own, int64_t, Chunk& chunk) : problem(own) {
     chunk.has_offsets = false;
@@ -38,7 +39,34 @@ struct GridReader {
   }
 
   TARGET void ReadChunk(int64_t panel, Chunk& chunk) {
+    ReadFields(panel, chunk);
+    const int64_t strips = chunk.groups * kPanelVectors;
+    for (int quad = 0; quad < kQuads; ++quad) {
+      // A processor's own gathers are no quicker than this, and on some are far slower.
+      const uint32_t* __restrict table = problem.grid.table + quad % 2 * problem.grid.points;
+      uint32_t* __restrict words = reinterpret_cast<uint32_t*>(expanded[quad]);
+      for (int64_t strip = 0; strip < strips; ++strip, words += kLanes) {
+        UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+          uint32_t points = table[words[lane]];
+          Forget(points);
+          words[lane] = points;
+        }
+      }
+    }
+    for (int quad = 0; quad < kQuads; ++quad) {
+      for (int64_t group = 0; group < chunk.groups; ++group) {
+        UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+          Words& codes = expanded[quad][group][v];
+          codes = Negate(codes, signs[quad / 2][group][v] >> quad % 2 * 4) ^ 0x80808080u;
+        }
+      }
+    }
+  }
+
+  // Leaves each quad's index in `expanded`.
+  INLINE void ReadFields(int64_t panel, Chunk& chunk) {
     const Grid grid = problem.grid;
+    const Float16* coarse = static_cast<const Float16*>(problem.scales.coarse);
     int64_t number = (panel * problem.inner / kGroup + chunk.first_group) * 4 / grid.octets;
     int64_t in_block = 0;
     for (int64_t at = 0; at < 4 * chunk.groups; ++at) {
@@ -47,14 +75,12 @@ struct GridReader {
                            number * grid.words * kPanelVectors;
       UNROLL for (int v = 0; v < kPanelVectors; ++v) {
         __builtin_prefetch(block + (grid.words + in_block) * kPanelVectors + v);
-        const Words signs = Signs(block + v, octet.signs);
+        signs[at % 4][at / 4][v] = Signs(block + v, octet.signs);
         UNROLL for (int half = 0; half < 2; ++half) {
-          const Words index = Index(block + v, octet.indexes[half]) & uint32_t(grid.points - 1);
-          const Words points = Gather(grid.table + half * grid.points, index);
-          expanded[at % 4 * 2 + half][at / 4][v] = Negate(points, signs >> 4 * half) ^ 0x80808080u;
+          expanded[at % 4 * 2 + half][at / 4][v] =
+              Index(block + v, octet.indexes[half]) & uint32_t(grid.points - 1);
         }
         if (at % 2 == 0) {
-          const Float16* coarse = static_cast<const Float16*>(problem.scales.coarse);
           const Ints fine = (Ints)(2 * Field(block + v, octet.scale) + 1);
           chunk.scales[at / 2][v] = Load(coarse + number * kPanel + v * kLanes) * grid.unit *
                                     __builtin_convertvector(fine, Floats);

@@ -112,17 +112,6 @@ INLINE Words LookUp(Words table, Words indexes) {
 #endif
 }
 
-INLINE Words Gather(const uint32_t* table, Words indexes) {
-#if defined(HAS_X86_CONVERSIONS) && LANES == 16
-  return (Words)_mm512_mask_i32gather_epi32(__m512i{}, -1, (__m512i)indexes, table, 4);
-#elif defined(HAS_X86_CONVERSIONS)
-  return (Words)_mm256_i32gather_epi32((const int*)table, (__m256i)indexes, 4);
-#else
-  UNROLL for (int lane = 0; lane < kLanes; ++lane) indexes[lane] = table[indexes[lane]];
-  return indexes;
-#endif
-}
-
 INLINE Floats Load(const Float16* from) {
 #if defined(HAS_X86_CONVERSIONS) && LANES == 16
   return (Floats)_mm512_maskz_cvtph_ps(-1, Read<__m256i>(from));

@@ -122,7 +122,7 @@ def _level_of(codes: Array, codebook: Codebook) -> Array:
     """Counted from `_LEVEL_ZERO`. The table is a few constants, so that no memory is read."""
     levels = np.array(LEVELS[codebook])
     is_high = codes & 8 != 0
-    if codebook is Codebook.FP4:  # The top bit is a sign, and the magnitudes fit in one word.
+    if codebook is not Codebook.IQ4:  # The top bit is a sign, and the magnitudes fit in one word.
         word = (levels[:8] << np.arange(0, 32, 4)).sum().astype(np.int32).item()
         magnitudes = word >> (codes << 2 & 28) & 15
         return jnp.where(is_high, _LEVEL_ZERO - magnitudes, _LEVEL_ZERO + magnitudes)

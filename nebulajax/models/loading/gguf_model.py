@@ -10,12 +10,14 @@ from typing import Any
 
 from nebulajax.errors import ConfigError
 from nebulajax.models.loading.formats.gguf import tensors
+from nebulajax.models.loading.formats.gguf.blocks import type_of
 from nebulajax.models.loading.formats.gguf.config import family_of, read_config
 from nebulajax.models.loading.formats.gguf.container import Header
 from nebulajax.models.loading.formats.gguf.names import find_views
 from nebulajax.models.loading.inventory import describe_weights, digests_of
 from nebulajax.models.loading.naming import View
 from nebulajax.models.loading.weights import Weights
+from nebulajax.models.quantization import widening
 from nebulajax.models.spec import ModelSpec
 
 # These tensors divide the frequencies of the layers with no window, as these fields of `Rope` do.
@@ -24,6 +26,7 @@ _ROPE_TENSORS = {
     "rope_factors_short.weight": "divisors",
     "rope_factors_long.weight": "long_divisors",
 }
+_MOST_GROWTH = 1.15  # Of the weights in memory, over those in the file.
 _STOPPING_DIVISOR = 1e20  # One above it stands for a frequency of 0.
 _IN_A_BLOCK = re.compile(r"blk\.(\d+)\.(.*)")
 _OF_OWN_KV = re.compile(r"attn_[kv](_norm)?\.weight")
@@ -48,6 +51,11 @@ class GgufModel:
             name: entry for header in headers for name, entry in tensors.describe(header).items()
         }
         self._shapes = {name: shape for name, (shape, _) in self._stored.items()}
+        self._stored_bytes = {
+            name: type_of(entry.type).nbytes(entry.shape)
+            for header in headers
+            for name, entry in header.entries.items()
+        }
 
     def config(self) -> dict[str, Any]:
         return read_config(self.metadata, self._shapes)
@@ -70,14 +78,39 @@ class GgufModel:
         weights = describe_weights(spec, self._stored, None, views)
         if not weights.schemes:
             return weights
+        widened = self._to_widen(weights)
         schemes = {
-            name: dataclasses.replace(scheme, is_reordered=_has_moved_columns(views[name]))
+            name: dataclasses.replace(
+                widening.WIDE if views[name].name in widened else scheme,
+                is_reordered=_has_moved_columns(views[name]),
+            )
             for name, scheme in weights.schemes.items()
         }
         # A quantizer leaves small matrices in float32, which says nothing of the model's own type.
         plain = [name for name in views if name not in schemes and name not in weights.borrowed]
         dtypes = {name: weights.other_dtypes.get(name, weights.dtype) for name in plain}
         return dataclasses.replace(weights, dtype="bfloat16", other_dtypes=dtypes, schemes=schemes)
+
+    def _to_widen(self, weights: Weights) -> set[str]:
+        """As many of the stored IQ3_S tensors as keep the model within `_MOST_GROWTH`."""
+        views = weights.views
+        used = dict.fromkeys(views[name].name for name in views if name not in weights.borrowed)
+        stored_bytes = sum(self._stored_bytes[name] for name in used)
+        own_bytes = weights.nbytes - sum(
+            weights.bytes_of(name, views[name].shape) for name in weights.borrowed
+        )
+        room = _MOST_GROWTH * stored_bytes - own_bytes
+        widened = set()
+        for name in used:
+            shape, kind = self._stored[name]
+            if kind != widening.NARROW:
+                continue
+            matrix_shape = (math.prod(shape[:-1]), shape[-1])
+            growth = widening.WIDE.nbytes(matrix_shape) - self._stored_bytes[name]
+            if growth <= room:
+                room -= growth
+                widened.add(name)
+        return widened
 
     def _is_spare(self, spec: ModelSpec, name: str) -> bool:
         """Whether it is the MTP head's, or makes KV that its layer takes from another instead."""

@@ -16,6 +16,7 @@ from nebulajax.models.loading.naming import View
 from nebulajax.models.quantization.methods import METHODS
 from nebulajax.models.quantization.quantized import GROUP, Quantized, Scheme
 from nebulajax.models.quantization.rounding import ROUNDINGS, round_matrix
+from nebulajax.models.quantization.widening import widen
 from nebulajax.models.spec import LAYER_EMBEDDING, ModelSpec, is_delicate
 
 Tensor = np.ndarray | Quantized
@@ -145,7 +146,7 @@ class Weights:
         elif scheme and self.settings and not self.is_rounded:
             return self._assembled(view, scheme).map(lambda array: array[view.row_slice])
         elif isinstance(tensor := self._viewed(view), Quantized):
-            return tensor
+            return widen(tensor) if scheme and scheme.codebook != tensor.codebook else tensor
         elif self.spec.norm_offset and "norm" in name and "linear_attn" not in name:
             tensor = tensor.astype(np.float32) + np.float32(self.spec.norm_offset)
         if name in self.factors:

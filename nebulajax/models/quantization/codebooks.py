@@ -16,6 +16,7 @@ INDEX_PIECES = 3
 class Codebook(enum.StrEnum):
     IQ4 = enum.auto()
     FP4 = enum.auto()
+    ODD = enum.auto()
     IQ3_S = enum.auto()
     IQ3_XXS = enum.auto()
     IQ2_S = enum.auto()
@@ -33,6 +34,7 @@ _DOUBLED_FP4 = (0, 1, 2, 3, 4, 6, 8, 12)
 LEVELS: dict[Codebook | None, tuple[int, ...]] = {
     Codebook.IQ4: (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),
     Codebook.FP4: (*_DOUBLED_FP4, *[-magnitude for magnitude in _DOUBLED_FP4]),
+    Codebook.ODD: (*range(1, 16, 2), *range(-1, -16, -2)),
 }
 
 
