@@ -95,8 +95,8 @@ def test_bench_compares_emulated_modes_with_repeats():
     for runs in report["runs"].values():
         assert [run["tokens_per_s"] * run["seconds"] for run in runs] == pytest.approx([48, 48])
     paper, colocated = report["results"].values()
-    # At this load `auto` skips the draft, so only the target restores the prompts.
-    assert paper["h2d_bytes"] > colocated["h2d_bytes"] == 6 * 19 * 144 * 1024
+    # A request keeps its slot, so each model restores its prompt once.
+    assert paper["h2d_bytes"] > colocated["h2d_bytes"] == 6 * 19 * (112 + 144) * 1024
     rates = [[run["tokens_per_s"] for run in runs] for runs in report["runs"].values()]
     ratios = [second / first for first, second in zip(*rates, strict=True)]
     assert colocated["rate_over_first"] == pytest.approx(sum(ratios) / 2)
