@@ -20,6 +20,9 @@ FILE_VERSION = 1
 MAX_DEPTH = 15
 OWN_HEAD = "mtp"  # As `draft_model`, the head in the target's own checkpoint.
 STEPWISE_DEPTH = 8  # The most that `auto` takes where each proposal costs a pass.
+LOOKUP_DEPTH = (
+    17  # And where it costs none. With the last token, that fills three of a CPU's tiles.
+)
 
 _Name = Annotated[str, Meta(min_length=1)]
 _Object = dict[str, Any]
@@ -94,8 +97,11 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         _help("tokens proposed in a round: auto, or 0 to 15"),
     ] = "auto"
     lookup: Annotated[
-        bool, _help("whether to draft from the request's own text too: true or false")
+        bool, _help("whether to draft from earlier text and from grammars too: true or false")
     ] = False
+    download_draft: Annotated[
+        bool, _help("whether a draft that the engine chooses may be downloaded: true or false")
+    ] = True
     quantization: Annotated[
         Literal["none", "int8", "fp8"],
         _help("how the target's weights are rounded as they load: none, int8 or fp8"),

@@ -26,6 +26,9 @@ class CompletionOutput:
     logprobs: list[Logprobs] | None = None
     error: str | None = None  # Why this one could not go on.
     stop_reason: str | int | None = None  # Which of `stop` or `stop_token_ids` ended it.
+    # The proposals that were verified for it. They vary from run to run, as the depth does.
+    num_accepted_tokens: int = dataclasses.field(default=0, compare=False)
+    num_rejected_tokens: int = dataclasses.field(default=0, compare=False)
 
     @property
     def cumulative_logprob(self) -> float | None:
@@ -58,6 +61,8 @@ class Delta:
     finish_reason: str | None
     num_cached_tokens: int = 0  # As in `RequestOutput`, for this output.
     num_reasoning_tokens: int = 0  # Of a chat's output so far, tags included.
+    num_accepted_tokens: int = 0  # These two are as in `CompletionOutput`, for this piece alone.
+    num_rejected_tokens: int = 0
     queued_s: float = 0.0  # How long it waited to be admitted.
     logprobs: list[Logprobs] | None = None
     prompt_logprobs: list[Logprobs | None] | None = None  # On an output's first.

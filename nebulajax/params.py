@@ -103,6 +103,7 @@ class SamplingParams:
       structured_outputs: A form that the output must take.
       timeout_s: The most seconds to spend, waiting included. It then ends with what it has.
       cache_salt: Only requests with the same one share the prefix cache.
+      prediction: Text that the output is expected to be much like. It changes only the speed.
       truncate_prompt_tokens: Keeps just so many of the prompt's last tokens; -1 as many as fit.
       detokenize: With False, an output has only its token ids, and no text.
     """
@@ -133,6 +134,7 @@ class SamplingParams:
     allowed_token_ids: Sequence[int] | None = None
     truncate_prompt_tokens: int | None = None
     detokenize: bool = True
+    prediction: str | None = None
 
     def __new__(cls, *values: Any, **options: Any) -> Self:
         for name in sorted(options):
@@ -211,6 +213,8 @@ class SamplingParams:
             raise RequestError(
                 f"cache_salt must be a string of 1 to {MAX_SALT_LENGTH} characters.", "cache_salt"
             )
+        if not isinstance(self.prediction, str | None):
+            raise RequestError("prediction must be a string.", "prediction")
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
             raise RequestError(
                 "structured_outputs must be a StructuredOutputsParams.", "structured_outputs"

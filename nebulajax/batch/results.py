@@ -19,7 +19,7 @@ from nebulajax.batch.prompt_file import Entry, PromptFile
 from nebulajax.batch.row_settings import SYSTEM_NAMES
 from nebulajax.batch.run_settings import RunSettings
 from nebulajax.errors import ConfigError
-from nebulajax.outputs import RequestOutput
+from nebulajax.outputs import CompletionOutput, RequestOutput
 
 _log = logging.getLogger(__name__)
 
@@ -80,13 +80,16 @@ def record_of(
     if isinstance(outcome, str):
         record["error"] = outcome
     else:
-        record["outputs"] = [
-            {name: value for name, value in vars(output).items() if value is not None}
-            for output in outcome.outputs
-        ]
+        record["outputs"] = [_lasting_fields(output) for output in outcome.outputs]
         record["prompt_tokens"] = len(outcome.prompt_token_ids)
         record |= {"prompt_logprobs": outcome.prompt_logprobs} if outcome.prompt_logprobs else {}
     return msgspec.json.encode(record | {"run": run, "key": key_of(entry, settings)}) + b"\n"
+
+
+def _lasting_fields(output: CompletionOutput) -> dict[str, Any]:
+    """Without those that are absent, or that another run would give otherwise."""
+    names = [field.name for field in dataclasses.fields(output) if field.compare]
+    return {name: value for name in names if (value := getattr(output, name)) is not None}
 
 
 def append(file: BinaryIO, record: bytes) -> None:

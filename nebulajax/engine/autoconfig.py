@@ -4,19 +4,21 @@ The library and every command that serves start here, so they all choose alike.
 """
 
 import dataclasses
+import itertools
 import logging
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from nebulajax.config import Config, check_options
+from nebulajax.engine.draft_choice import DraftChoice
 from nebulajax.engine.settling import settle_config, settle_quietly
 from nebulajax.errors import ConfigError
 from nebulajax.hardware.cards import GIB
 from nebulajax.hardware.discovery import Machine, inspect_machine
 from nebulajax.kv.pages import PAGE_TOKENS
-from nebulajax.models.drafters import mtp
-from nebulajax.planning.choice import PLACEMENT_OPTIONS, span_of, usual_draft
+from nebulajax.planning.choice import PLACEMENT_OPTIONS, span_of
+from nebulajax.planning.drafts import Candidate
 from nebulajax.planning.models import Model, open_models
 from nebulajax.planning.placement import place_workers
 from nebulajax.planning.plan import HostState, Planner
@@ -30,6 +32,11 @@ _SPECULATION_OPTIONS = {"draft_model", "draft_workers", "lookup"}
 # Whoever sets one of these wants pools, since no other mode reads it.
 _POOL_OPTIONS = {"max_draft_batch", "policy", "draft_interval_ms", "target_interval_ms", "slack_ms"}
 _USEFUL_CONTEXT = 8192  # Speculation and large batches give way to so many tokens of KV.
+
+
+class _Deployment(NamedTuple):
+    options: Options
+    draft: Candidate | None = None  # If it was chosen here.
 
 
 def resolve_config(
@@ -53,32 +60,37 @@ def choose_options(given: Options, machine: Machine) -> Options:
     if not machine.devices and not _is_speculation_open(given):
         return _cpu_layout(given) | given
 
-    target = _open_target(given, machine)
-    chosen = _first_that_fits(given, target, machine)
+    config = _target_alone(given, machine)
+    target = open_models(config)[Role.TARGET]
+    drafts = DraftChoice(config, target, machine) if _is_speculation_open(given) else None
+    chosen, draft = _first_that_fits(given, target, machine, drafts)
+    if drafts:
+        drafts.announce(draft, has_lookup="lookup" in chosen)
     flags = [f"--{name}={value}" for name, value in chosen.items() if name not in given]
     if flags:
         _log.warning("For %s, chose %s", _describe(machine), " ".join(flags))
     return chosen | given
 
 
-def _first_that_fits(given: Options, target: Model, machine: Machine) -> Options:
+def _first_that_fits(
+    given: Options, target: Model, machine: Machine, drafts: DraftChoice | None
+) -> _Deployment:
     """The first deployment that leaves KV for a useful context, or else the one with the most."""
     span = _devices_per_target(given, target, machine)
-    preferred = list(_deployments(given, target, machine, span))
-    deployments = [*preferred, *_deployments_of_one_target(given, target, machine)]
-    if len(deployments) == 1:  # The engine's start plans it anyway.
-        return deployments[0]
+    *_, chosen = _deployments(given, machine, span, drafts=None)
+    if not machine.devices and not (drafts and drafts.candidates):
+        return chosen  # There is no other, and the engine's start plans it anyway.
 
     context = given.get("max_model_len") or target.weights.spec.max_positions
     is_context_open = bool(machine.devices) and "kv_tokens" not in given
     useful_tokens = min(_USEFUL_CONTEXT, context) if is_context_open else 0
-
-    chosen = preferred[-1]
     most_tokens = 0
-    why_no_draft = ""
-    for deployment in deployments:
+    for deployment in itertools.chain(
+        _deployments(given, machine, span, drafts),
+        _deployments_of_one_target(given, machine, drafts),
+    ):
         try:
-            kv_tokens = _kv_tokens(deployment | given, machine)
+            kv_tokens = _kv_tokens(deployment.options | given, machine)
         except ConfigError as error:
             problem = str(error)
         else:
@@ -88,10 +100,8 @@ def _first_that_fits(given: Options, target: Model, machine: Machine) -> Options
             if kv_tokens >= useful_tokens:
                 break
             problem = f"It would leave KV for only {kv_tokens} tokens."
-        if "draft_model" in deployment:
-            why_no_draft = f"Passed over the draft {deployment['draft_model']}. {problem}"
-    if why_no_draft and "draft_model" not in chosen:
-        _log.warning("%s", why_no_draft)
+        if drafts and deployment.draft:
+            drafts.pass_over(deployment.draft, problem)
     return chosen
 
 
@@ -101,34 +111,39 @@ def _is_speculation_open(given: Options) -> bool:
     return not is_off and _SPECULATION_OPTIONS.isdisjoint(given)
 
 
-def _open_target(given: Options, machine: Machine) -> Model:
-    """Reads the target's config and the sizes of its weights, without any draft."""
+def _target_alone(given: Options, machine: Machine) -> Config:
+    """The config of one target with no draft, which is enough to read its sizes."""
     left_out = _SPECULATION_OPTIONS | PLACEMENT_OPTIONS
     options = {name: value for name, value in given.items() if name not in left_out}
     options["mode"] = "plain"
     options["target_devices"] = given.get("target_devices", 1)
-    return open_models(settle_quietly(None, options, machine))[Role.TARGET]
+    return settle_quietly(None, options, machine)
 
 
-def _deployments(given: Options, target: Model, machine: Machine, span: int) -> Iterator[Options]:
-    """The options of each deployment on all the devices, the fastest first."""
-    # A draft cannot share the cards of a target that spans several, and is not worth a copy of it.
+def _deployments(
+    given: Options, machine: Machine, span: int, drafts: DraftChoice | None
+) -> Iterator[_Deployment]:
+    """Each deployment on all the devices, the fastest first."""
+
+    def laid_out(speculation: Options) -> Iterator[Options]:
+        options = speculation | given
+        if not machine.devices:
+            yield speculation | _cpu_layout(options)
+            return
+        for layout in _layouts(options, span, machine, has_draft="draft_model" in options):
+            yield speculation | layout
+
+    # A target that spans cards could look up only as a pool, whose rounds cost more than a run's.
+    looking_up = {"lookup": True} if _is_speculation_open(given) and span == 1 else {}
+    # A draft cannot share the cards of such a target, and is not worth a copy of it.
     has_spare_card = "target_devices" not in given and len(machine.devices) % span > 0
-    may_add_draft = _is_speculation_open(given) and (span == 1 or has_spare_card)
-    drafts = list(_known_drafts(given["model"], target)) if may_add_draft else []
-
-    if not machine.devices:
-        for draft in drafts:
-            drafting = {"draft_model": draft, "draft_quantization": "int8", "lookup": True}
-            yield drafting | _cpu_layout(drafting | given)
-        looking_up = {"lookup": True} if may_add_draft else {}
-        yield looking_up | _cpu_layout(looking_up | given)
-        return
-    for draft in drafts:
-        for layout in _layouts(given, span, machine, has_draft=True):
-            yield {"draft_model": draft} | layout
-    has_draft = "draft_model" in given
-    yield from _layouts(given, span, machine, has_draft=has_draft)
+    if drafts and (span == 1 or has_spare_card):
+        for draft in drafts.available():
+            drafting: Options = {"draft_model": draft.name, "lookup": True}
+            if draft.quantization != "none":
+                drafting["draft_quantization"] = draft.quantization
+            yield from (_Deployment(options, draft) for options in laid_out(drafting))
+    yield from map(_Deployment, laid_out(looking_up))
 
 
 def _cpu_layout(options: Options) -> Options:
@@ -139,24 +154,16 @@ def _cpu_layout(options: Options) -> Options:
 
 
 def _deployments_of_one_target(
-    given: Options, target: Model, machine: Machine
-) -> Iterator[Options]:
+    given: Options, machine: Machine, drafts: DraftChoice | None
+) -> Iterator[_Deployment]:
     """For when some cards are busy or small, or a target with a named draft nearly fills one."""
     if len(machine.devices) < 2 or not PLACEMENT_OPTIONS.isdisjoint(given):
         return
     emptiest = max(machine.devices, key=lambda device: device.free_bytes)
     one_card = dataclasses.replace(machine, devices=(emptiest,))
-    yield from _deployments(given, target, one_card, span=1)
+    yield from _deployments(given, one_card, 1, drafts)
     if "draft_model" in given:
-        yield {"mode": "pooled"}  # With the draft on a card of its own.
-
-
-def _known_drafts(model: str, target: Model) -> Iterator[str]:
-    """The model's own MTP head, which goes by the model's name, and then a small sibling."""
-    if mtp.recognizes(target.checkpoint.config):
-        yield model
-    if sibling := usual_draft(model):
-        yield sibling
+        yield _Deployment({"mode": "pooled"})  # With the draft on a card of its own.
 
 
 def _devices_per_target(given: Options, target: Model, machine: Machine) -> int:

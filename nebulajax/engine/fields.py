@@ -113,7 +113,11 @@ class OutputFields(msgspec.Struct, kw_only=True):
     ebnf: str | None = None
 
     def sampling_params(self, **changes: Any) -> SamplingParams:
-        names = SamplingParams.__dataclass_fields__.keys() - {"logprobs", "detokenize"}
+        names = SamplingParams.__dataclass_fields__.keys() - {
+            "logprobs",
+            "detokenize",
+            "prediction",
+        }
         given = {name: getattr(self, name) for name in names}
         if len(self.logit_bias) > MAX_BIASES or not all(
             re.fullmatch("[0-9]{1,9}", token) for token in self.logit_bias

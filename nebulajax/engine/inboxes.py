@@ -136,5 +136,7 @@ def _merge(emits: list[Emit]) -> Emit:
         emits[0],
         tokens=[token for emit in emits for token in emit.tokens],
         scored=[scored for emit in emits for scored in emit.scored],
+        proposed=sum([emit.proposed for emit in emits]),
+        accepted=sum([emit.accepted for emit in emits]),
         finish_reason=emits[-1].finish_reason,
     )

@@ -30,6 +30,7 @@ class CheckedPrompt(NamedTuple):
     is_chat: bool
     bad_words: Sequence[list[int]] = ()  # These two are as in `LogitOptions`.
     allowed: bytes = b""
+    prediction: Sequence[int] = ()
     seed: int = 0  # Its own, or one that was drawn for it.
 
 
@@ -89,7 +90,23 @@ class PromptChecker:
             self._model.token_bytes(0)  # The first takes a second, and must not stall the engine.
         bad_words = [ids for word in params.bad_words or () for ids in self._spellings(word)]
         allowed = self._bitmask(params.allowed_token_ids) if params.allowed_token_ids else b""
-        return CheckedPrompt([], params, Grammar(), self._is_chat, bad_words, allowed)
+        prediction = self._tokenize_prediction(params.prediction) if params.prediction else []
+        return CheckedPrompt([], params, Grammar(), self._is_chat, bad_words, allowed, prediction)
+
+    def _tokenize_prediction(self, text: str) -> list[int]:
+        unusable = RequestError(
+            f"prediction must be valid Unicode, of {self._context} tokens at most.", "prediction"
+        )
+        try:
+            token_ids = self._tokenizer.encode(
+                text, self._context, add_special_tokens=False, must_fit=True
+            )
+        except RequestError:
+            raise unusable from None
+        if len(token_ids) > self._context:
+            raise unusable
+        check_ids(token_ids, self._model, "prediction")
+        return token_ids
 
     def _bitmask(self, token_ids: Iterable[int]) -> bytes:
         """A bit for each token of the vocabulary, in whole words."""

@@ -89,6 +89,7 @@ class Sample:
         if logit_options and logit_options.logprobs is not None:
             pairs = zip(tokens, emit.scored, strict=False)
             logprobs = [_logprobs(token, scored, self.model) for token, scored in pairs]
+        accepted = min(emit.accepted, len(tokens))
         return Delta(
             prompt_index=self.prompt_index,
             index=self.index,
@@ -97,6 +98,8 @@ class Sample:
             finish_reason=finish_reason,
             num_cached_tokens=emit.cached_tokens,
             num_reasoning_tokens=self.detokenizer.reasoning_tokens if self.detokenizer else 0,
+            num_accepted_tokens=accepted,
+            num_rejected_tokens=emit.proposed - accepted,
             queued_s=emit.queued_ns / 1e9,
             logprobs=logprobs,
             error=emit.error,

@@ -126,6 +126,8 @@ def _add_delta(results: list[RequestOutput], delta: Delta) -> None:
     output = result.outputs[delta.index]
     output.text += delta.text
     output.token_ids += delta.token_ids
+    output.num_accepted_tokens += delta.num_accepted_tokens
+    output.num_rejected_tokens += delta.num_rejected_tokens
     output.finish_reason = delta.finish_reason or ""
     output.stop_reason = delta.stop_reason
     output.error = delta.error

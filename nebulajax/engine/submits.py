@@ -71,7 +71,15 @@ def _submits(
     for index, request in enumerate(requests):
         logit_options = _logit_options(prompt, model, request, stop_token_ids, is_first=index == 0)
         sampling = _sampling(prompt, model, index, logit_options)
-        yield Submit(request, prompt.token_ids, max_tokens, sampling, stop_token_ids, origin=origin)
+        yield Submit(
+            request,
+            prompt.token_ids,
+            max_tokens,
+            sampling,
+            stop_token_ids,
+            origin=origin,
+            prediction=prompt.prediction,
+        )
 
 
 def _max_tokens(prompt: CheckedPrompt, plan: Plan) -> int:

@@ -11,6 +11,7 @@ from nebulajax.models.decoder import Decoder, Hidden
 from nebulajax.models.layers.linear import RMSNorm, Tensors, optional
 from nebulajax.models.ops import LayerState, Ops
 from nebulajax.models.spec import TARGET_OFFSETS, ModelSpec
+from nebulajax.models.translated import Translated
 
 Ids = Int[Array, " tokens"]
 Caches = Sequence[LayerState]
@@ -46,6 +47,8 @@ class Head(Decoder):
 
 
 def build_model(spec: ModelSpec, tensors: Tensors, dtype: DTypeLike) -> Decoder:
+    if spec.target_vocab_size:
+        return Translated(spec, tensors, dtype)
     if spec.head is None:
         return Decoder(spec, tensors, dtype)
     module = importlib.import_module(f"nebulajax.models.drafters.{spec.head.kind}.head")

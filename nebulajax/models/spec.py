@@ -15,6 +15,10 @@ EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 LAYER_EMBEDDING = "model.embed_tokens_per_layer.weight"
 TARGET_OFFSETS = "model.d2t"  # From a head's token ids to the target's.
+# These three are for `translated.py`.
+PIECES = "model.pieces"
+TARGET_IDS = "model.target_ids"
+MOST_PIECES = 4
 
 _WHOLE = re.compile(r"norm|\.router\.|per_layer|layer_scalar")
 _DELICATE = re.compile(r"\.router\.|in_proj_[ab]\.|confidence_head")
@@ -83,6 +87,7 @@ class ModelSpec:
     shards: int = 1  # If it is one device's part. The layers are then that part's.
     head: HeadSpec | None = None  # If it is one.
     taps: Taps | None = None  # If a head reads it.
+    target_vocab_size: int | None = None  # If it drafts for a model with another tokenizer.
 
     def __post_init__(self) -> None:
         sizes = [("layers", len(self.layers))]
@@ -224,4 +229,6 @@ def _tensor_shapes(spec: ModelSpec) -> Shapes:
             shapes |= {HEAD: (size, hidden), TARGET_OFFSETS: (size,)}
     if taps := spec.taps:
         shapes |= taps.shapes(hidden)
+    if size := spec.target_vocab_size:
+        shapes |= {PIECES: (size * MOST_PIECES,), TARGET_IDS: (spec.vocab_size,)}
     return shapes

@@ -1,7 +1,6 @@
 """What a config leaves open: which one suits a machine, and what its mode has no use for."""
 
 import logging
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,19 +15,7 @@ _log = logging.getLogger(__name__)
 # Those that say where the models go.
 PLACEMENT_OPTIONS = {"mode", "draft_workers", "target_workers", "target_devices", "worker_devices"}
 
-# Small models with the same tokenizer, for targets that are several times their size.
-_DRAFTS = {
-    r"smollm2-1\.7b": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    r"qwen3-(4|8|14|32)b": "Qwen/Qwen3-0.6B",
-    r"qwen2\.5-(7|14|32|72)b": "Qwen/Qwen2.5-0.5B-Instruct",
-    r"llama-3\.[13]-(8|70)b": "meta-llama/Llama-3.2-1B-Instruct",
-    r"gemma-3-(12|27)b": "google/gemma-3-1b-it",
-}
 _WEIGHTS_SHARE = 0.8  # Of a card, beyond which a model is spread over more.
-
-
-def usual_draft(model: str) -> str | None:
-    return next((own for name, own in _DRAFTS.items() if re.search(name, model.lower())), None)
 
 
 def span_of(weight_bytes: int, card_bytes: int) -> int:
@@ -50,7 +37,9 @@ def apply_mode(config: Config, given: Mapping[str, Any]) -> Config:
         unused += ["lookup"]
         config = msgspec.structs.replace(config, lookup=False, draft_model=None)
     if not config.draft_model or (mode == "pooled" and not config.draft_workers):
-        unused += [name for name in given if "draft" in name] + ["depth"] * (not config.lookup)
+        unused += [name for name in given if "draft" in name and name != "download_draft"] + [
+            "depth"
+        ] * (not config.lookup)
         mode = "pooled" if mode == "pooled" else "plain"
         depth = config.lookup and config.depth
         config = msgspec.structs.replace(

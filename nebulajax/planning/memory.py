@@ -30,7 +30,7 @@ _CUDA_PROCESS_BYTES = 768 * MIB  # On the card, outside JAX's share: context, co
 _LOGIT_COPIES = 5  # Alive at once while sampling.
 _SPAN_BYTES = 192 * MIB  # Attention's partial results, and the libraries' workspaces.
 _SLOT_TOKEN_BYTES = 5  # A token in the slot table, with its share of the page table.
-_SLOT_OPTION_BYTES = 9 * 1024
+_SLOT_OPTION_BYTES = 10 * 1024  # With its reference.
 _STAGING_SHARE = 0.02  # Of a device, at most. Less where weights nearly fill it.
 _MOST_PINNED_BYTES = 16 * GIB  # For each store. Pinning commits it, and takes seconds.
 _CPU_KV_TOKENS = 8192  # A CPU worker's cache is resident from the start, so it is kept modest.
@@ -97,7 +97,7 @@ def plan_memory(
     longest = _longest_context(config, models[Role.TARGET], placements)
     least = _round_up(config.max_model_len or min(longest, _LEAST_TOKENS))
     useful = max_active * _round_up(longest)
-    host_token_bytes = sum(model.token_bytes for model in models.values())
+    host_token_bytes = sum(model.token_bytes for model in models.values() if model.has_kv)
     least_host_bytes = 0 if host_pages else (config.host_kv_tokens or least) * host_token_bytes
 
     budgets: dict[Placement, Budget] = {}
@@ -241,7 +241,8 @@ def _allowance(
     round_tokens = rows * (model.depth + 1)
     shards = placement.shards if placement.devices else 1
     # A chunk that is piggybacked on a verify job is no larger than one that runs alone.
-    state_plan = plan_state_pages(model, shards, context, model.depth, tuning.prefill_tokens)
+    most_proposals = max(model.depth, model.lookup_depth)
+    state_plan = plan_state_pages(model, shards, context, most_proposals, tuning.prefill_tokens)
     slots = modes.slots(config.mode, rows, modes.max_active_of(config), context)
     slot_table = slots * (_SLOT_TOKEN_BYTES * context + _SLOT_OPTION_BYTES)
     if not placement.devices:

@@ -8,11 +8,13 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from nebulajax.config import MAX_DEPTH, OWN_HEAD, Config
+from nebulajax.config import LOOKUP_DEPTH, MAX_DEPTH, OWN_HEAD, Config
 from nebulajax.errors import ConfigError
 from nebulajax.models.loading.built_in import TINY_CONFIGS
 from nebulajax.models.loading.checkpoint import Checkpoint, open_checkpoint
 from nebulajax.models.loading.head_checkpoint import Paired, open_head
+from nebulajax.models.loading.own_copy import rounded_copy
+from nebulajax.models.loading.translated_checkpoint import translated
 from nebulajax.models.loading.weights import Weights
 from nebulajax.models.quantization.quantized import FLOAT8
 from nebulajax.models.spec import split_axis
@@ -30,6 +32,9 @@ class Model:
     kv_dtype: str
     is_exact: bool
     depth: int  # The most proposals in a round.
+    # These two are as in `Limits`.
+    lookup_depth: int = 0
+    has_kv: bool = True
 
     @functools.cached_property
     def weight_bytes(self) -> int:
@@ -62,17 +67,42 @@ def open_models(config: Config) -> dict[Role, Model]:
         models[Role.DRAFT] = _model(config, Role.DRAFT, draft, depth := _head_depth(config, draft))
     elif _is_own_head(config):
         raise ConfigError(f"{config.model} has no MTP head that can be used; name another draft.")
+    elif name is not None and _is_in_target(config):
+        models[Role.DRAFT] = _own_copy(config, target, depth)
     elif name is not None:
-        draft = target if _is_in_target(config) else open_checkpoint(name, dummy=dummy)
-        if difference := target.tokenizer.first_difference(draft.tokenizer):
-            raise ConfigError(
-                f"{config.model} and {config.draft_model} have different tokenizers "
-                f"({difference}); choose a draft_model from the target's family."
-            )
+        draft = open_checkpoint(name, dummy=dummy)
+        if target.tokenizer.first_difference(draft.tokenizer):
+            draft = translated(draft, target)
         models[Role.DRAFT] = _model(config, Role.DRAFT, draft, depth)
-    models[Role.TARGET] = _model(config, Role.TARGET, target, depth)
+    model = _model(config, Role.TARGET, target, depth)
+    models[Role.TARGET] = dataclasses.replace(model, lookup_depth=_lookup_depth(config, model))
     _check_shards(models[Role.TARGET].weights, config.target_devices)
     return models
+
+
+def _own_copy(config: Config, target: Checkpoint, depth: int) -> Model:
+    """Beside its target, a rounded copy uses the target's KV, and so never reads a prompt."""
+    if config.draft_quantization == "none":
+        return _model(config, Role.DRAFT, target, depth)
+    is_beside = config.mode == "colocated"
+    is_exact = _model(
+        config, Role.TARGET, target, depth
+    ).is_exact  # Its tables are packed otherwise.
+    weights = rounded_copy(
+        target.weights, config.draft_quantization, shares_embedding=is_beside and not is_exact
+    )
+    model = _model(config, Role.DRAFT, dataclasses.replace(target, weights=weights), depth)
+    # A recurrent state could not be taken back to where the target left it.
+    return dataclasses.replace(model, has_kv=not is_beside or weights.spec.is_recurrent)
+
+
+def _lookup_depth(config: Config, target: Model) -> int:
+    """Long chains would cost a recurrent model a longer history, and a head a wider first pass."""
+    if not config.lookup:
+        return 0
+    spec = target.weights.spec
+    has_long_chains = config.depth == "auto" and not (spec.is_recurrent or spec.taps)
+    return LOOKUP_DEPTH if has_long_chains else target.depth
 
 
 def _check_spreading(config: Config) -> None:

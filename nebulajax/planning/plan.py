@@ -113,7 +113,11 @@ class Planner:
         workers = []
         for placement in placements:
             setups = [_setup(config, role, models, placement, sizes) for role in placement.rows]
-            snapshot_bytes = {each.role: store.snapshots * each.state_bytes for each in setups}
+            snapshot_bytes = {
+                setup.role: store.snapshots * setup.state_bytes
+                for setup in setups
+                if setup.limits.has_kv
+            }
             if setups[0].source:
                 target = models[Role.TARGET]
                 state_bytes = target.weights.spec.state_bytes(target.depth + 1)
@@ -248,7 +252,8 @@ def _setup(
         block=model.weights.spec.block,
         pages=budget.pages,
         slots=modes.slots(config.mode, rows, modes.max_active_of(config), sizes.context),
-        has_lookup=config.lookup and role is Role.TARGET,
+        lookup_depth=model.lookup_depth,
+        has_kv=model.has_kv,
         context=min(sizes.context, model.weights.spec.max_positions, *peers),
     )
     return Setup(

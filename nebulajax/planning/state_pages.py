@@ -37,6 +37,8 @@ class StatePages:
 def plan_state_pages(
     model: Model, shards: int, context: int, depth: int, chunk_tokens: int
 ) -> StatePages:
+    if not model.has_kv:
+        return StatePages(token_bytes=0)
     spec = model.weights.spec.shard(shards)
     token_bytes = model.token_bytes // shards
     if state_bytes := spec.state_bytes(depth + 1):

@@ -30,7 +30,7 @@ class DraftBucket:
 
 def target_buckets(tuning: Tuning, limits: Limits) -> list[TargetBucket]:
     """Only those whose padding costs next to nothing take no chunks of prefill."""
-    width = limits.depth + 1
+    width = limits.most_proposals + 1
     verify_tokens = limits.verify_tokens
     smallest = min(max(tuning.smallest_tokens, width), verify_tokens)
     smallest_mixed = tuning.smallest_mixed_tokens
@@ -66,6 +66,8 @@ def draft_buckets(tuning: Tuning, limits: Limits) -> list[DraftBucket]:
 
 def catch_up_sizes(tuning: Tuning, limits: Limits) -> list[int]:
     """The tokens of a draft's prefill."""
+    if not limits.has_kv:
+        return []
     return _ladder(tuning, tuning.smallest_mixed_tokens, limits.prefill_tokens)
 
 

@@ -14,7 +14,7 @@ from nebulajax.kernels.reference import Kernels
 from nebulajax.programs.loops import once_if
 from nebulajax.programs.slot_table import Field, Rows, SlotTable
 from nebulajax.sampling import masks, penalties
-from nebulajax.sampling.choice import Argmax, score
+from nebulajax.sampling.choice import Argmax, TargetIds, score
 from nebulajax.sampling.logprobs import Logprobs, logprobs_of, no_logprobs
 
 # If fewer of a draft's greedy rows have penalties or biases, it drafts without them. Applying them
@@ -52,16 +52,24 @@ class Chooser(NamedTuple):
     table: SlotTable
     kernels: Kernels
     slice_size: int
+    # For a draft with another tokenizer. Penalties and biases name the target's tokens, so it
+    # drafts without them.
+    target_ids: TargetIds | None = None
 
     def for_draft(self, logits: Float[Array, "samples vocab"], samples: Samples) -> Argmax:
         """A draft runs unmasked, which can only lower its acceptance."""
         rows = self.table.rows(samples.slots)
         plain = Choices(self.kernels.argmax(logits, samples.is_live.sum()), None)
-        has_edits = samples.is_live & _has_edits(rows, samples.positions)
-        are_edits_common = has_edits.sum() >= LEAST_EDITED_SHARE * samples.is_live.sum()
-        is_sampled = samples.is_live & (rows.floats(Field.TEMPERATURE) > 0)
-        is_wanted = is_sampled | (has_edits & are_edits_common)
-        return self._in_slices(logits, samples, None, is_wanted, plain).chosen
+        is_wanted = samples.is_live & (rows.floats(Field.TEMPERATURE) > 0)
+        if self.target_ids is None:
+            has_edits = samples.is_live & _has_edits(rows, samples.positions)
+            are_edits_common = has_edits.sum() >= LEAST_EDITED_SHARE * samples.is_live.sum()
+            is_wanted |= has_edits & are_edits_common
+        chosen = self._in_slices(logits, samples, None, is_wanted, plain).chosen
+        if self.target_ids is None:
+            return chosen
+        translated = self.target_ids.token_ids.at[chosen.token_ids].get(mode="clip")
+        return chosen._replace(token_ids=jnp.minimum(translated, self.target_ids.vocab_size - 1))
 
     def for_target(
         self,
@@ -126,11 +134,13 @@ class Chooser(NamedTuple):
         allowed: tuple[Array, Array, Array] | None,
     ) -> Choices:
         rows = self.table.rows(samples.slots)
-        edited = once_if(
-            _has_edits(rows, samples.positions).any(),
-            lambda logits: _edit(logits, self.table, rows, samples),
-            logits,
-        )
+        edited = logits
+        if self.target_ids is None:
+            edited = once_if(
+                _has_edits(rows, samples.positions).any(),
+                lambda logits: _edit(logits, self.table, rows, samples),
+                logits,
+            )
         if allowed is not None:
             table, indexes, is_constrained = allowed
             edited = once_if(
@@ -138,7 +148,7 @@ class Chooser(NamedTuple):
                 lambda logits: masks.apply(logits, table[indexes], is_constrained),
                 edited,
             )
-        scores = score(edited, samples.positions, rows.sampling)
+        scores = score(edited, samples.positions, rows.sampling, self.target_ids)
         chosen = self.kernels.argmax(scores, jnp.int32(len(scores)))
         if allowed is None:
             return Choices(chosen, None)

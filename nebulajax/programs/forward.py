@@ -53,7 +53,8 @@ def forward(
     batch = Ragged(
         jnp.where(counts > 0, rows.lengths - 1, 0), counts, table.pages[Role.TARGET][slots]
     )
-    positions, ops = ops_for(model.spec, layers, bucket.samples, batch, kernels, limits.depth + 1)
+    width = limits.most_proposals + 1
+    positions, ops = ops_for(model.spec, layers, bucket.samples, batch, kernels, width)
 
     chunk_hidden = None
     if bucket.takes_chunks:

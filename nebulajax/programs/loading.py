@@ -4,7 +4,7 @@ import collections
 import concurrent.futures
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -30,12 +30,16 @@ def load_model(
     shards: Shards | None = None,
     *,
     has_float16_kv: bool = False,
+    placed: Mapping[str, Any] | None = None,
 ) -> Decoder:
-    """Loads a model. It fails if its files are not, or do not stay, as when it was opened."""
+    """Loads a model, but for any tensors that are `placed` on the device already.
+
+    It fails if its files are not, or do not stay, as when it was opened.
+    """
     weights.require_unchanged()
     try:
         weights = within_float16(weights) if has_float16_kv else weights
-        return _load(weights, kernels, dtype, on_progress, shards)
+        return _load(weights, kernels, dtype, on_progress, shards, placed or {})
     finally:
         weights.require_unchanged()
 
@@ -46,10 +50,11 @@ def _load(
     dtype: str,
     on_progress: Callable[[float], None],
     shards: Shards | None,
+    placed: Mapping[str, Any],
 ) -> Decoder:
     devices = shards or Shards(jax.devices()[:1])
     shapes = weights.spec.tensor_shapes()
-    sources = _sources(weights)
+    sources = {name: stack for name, stack in _sources(weights).items() if name not in placed}
 
     def fused(names: list[str]) -> list[Any]:
         split = [devices.split(name, weights.read(name, shapes[name])) for name in names]
@@ -72,7 +77,7 @@ def _load(
         for count, (name, tensor) in enumerate(loaded, 1):
             tensors[name] = tensor
             on_progress(count / len(sources))
-    return build_model(weights.spec.shard(devices.count), tensors, dtype)
+    return build_model(weights.spec.shard(devices.count), {**tensors, **placed}, dtype)
 
 
 def outline_model(weights: Weights, kernels: Kernels, dtype: str, shards: int = 1) -> Decoder:

@@ -3,21 +3,24 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from nebulajax.kernels.ragged import Ragged, locate
 from nebulajax.kernels.reference import Kernels
 from nebulajax.kv.device import LayerCache, Layers
 from nebulajax.kv.features import read_features
 from nebulajax.models.decoder import Decoder
+from nebulajax.models.translated import Translated
 from nebulajax.programs import drafters
 from nebulajax.programs.buckets import PREFILL_TILE_TOKENS, DraftBucket
 from nebulajax.programs.choosing import Chooser, Samples
+from nebulajax.programs.drafters.lookup import look_up
 from nebulajax.programs.passes import run_model
 from nebulajax.programs.round_inputs import Chunks, Drafts, GuidanceArrays
 from nebulajax.programs.slot_table import Field, Rows, SlotTable
 from nebulajax.protocol.messages import Limits, Role
-from nebulajax.sampling.choice import Argmax
+from nebulajax.protocol.steps import SURE_CHANCE
+from nebulajax.sampling.choice import Argmax, TargetIds
 
 
 class Features(NamedTuple):
@@ -33,6 +36,7 @@ class Draft(NamedTuple):
     kernels: Kernels
     limits: Limits
     features: Features
+    looks_up: bool  # Whether its target is beside it, and has lookup.
 
     def features_for(
         self, table: SlotTable, slots: Int[Array, " rows"], batch: Ragged, size: int
@@ -75,17 +79,21 @@ def propose(
     """Drafts up to `depths` tokens for each row. Also returns how far each one's KV reaches."""
     limits = draft.limits
     rows = table.rows(slots[: bucket.rows])
-    valid = rows.ints(Field.DRAFT_VALID)
-    most = jnp.minimum(depths[: bucket.rows], _room(rows, limits))
+    kv = _own_kv(table, rows) if limits.has_kv else _targets_kv(table, rows)
+    valid = kv.valid
+    capacities = jnp.minimum(kv.capacities, limits.context)
+    most = jnp.minimum(depths[: bucket.rows], _room(rows, valid, capacities, limits))
+    if draft.looks_up:
+        most = jnp.where(_is_lookup_sure(draft, table, rows, guidance), 0, most)
     is_drafting = most > 0
 
     # A head's KV at a position needs the next token, so it ends one earlier.
     ends = rows.lengths - limits.lag
     counts = jnp.where(is_drafting, jnp.maximum(ends - valid, 1), 0)
     starts = jnp.where(is_drafting, ends - counts, 0)
-    unread = Ragged(starts, counts, table.pages[Role.DRAFT][rows.slots])
+    unread = Ragged(starts, counts, kv.page_table)
     size = bucket.rows * limits.catch_up
-    chooser = Chooser(table, draft.kernels, bucket.slice_size)
+    chooser = Chooser(table, draft.kernels, bucket.slice_size, _target_ids(draft.model))
 
     def choose(logits: Array, picked: Array, places: Array, is_live: Array) -> Argmax:
         # A draft only has to guess well, so its penalties leave out its own proposals.
@@ -100,7 +108,7 @@ def propose(
         features=draft.features_for(table, rows.slots, unread, size),
         most=most,
         floors=guidance.draft_floor ** (1 / exponents),
-        capacities=jnp.minimum(rows.ints(Field.DRAFT_CAPACITY), limits.context),
+        capacities=capacities,
         choose=choose,
         depth=limits.depth,
         has_own_first_pass=bucket.has_own_first_pass,
@@ -110,7 +118,8 @@ def propose(
     # A model has read all its proposals but the last. A head's KV for them is of no further use.
     reach = ends if limits.lag else ends + done.counts - 1
     reach = jnp.where(is_drafting, reach, valid)
-    table = table.with_fields(rows.slots, is_drafting, {Field.DRAFT_VALID: reach})
+    if limits.has_kv:
+        table = table.with_fields(rows.slots, is_drafting, {Field.DRAFT_VALID: reach})
     padding = (0, len(slots) - bucket.rows)
     drafts = Drafts(
         token_ids=jnp.pad(done.token_ids, (padding, (0, 0))),
@@ -120,10 +129,43 @@ def propose(
     return done.layers, table, drafts, reach
 
 
-def _room(rows: Rows, limits: Limits) -> Int[Array, " rows"]:
+class _DraftKV(NamedTuple):
+    page_table: Int[Array, "rows pages"]
+    valid: Int[Array, " rows"]
+    capacities: Int[Array, " rows"]
+
+
+def _own_kv(table: SlotTable, rows: Rows) -> _DraftKV:
+    page_table = table.pages[Role.DRAFT][rows.slots]
+    return _DraftKV(page_table, rows.ints(Field.DRAFT_VALID), rows.ints(Field.DRAFT_CAPACITY))
+
+
+def _targets_kv(table: SlotTable, rows: Rows) -> _DraftKV:
+    """The draft writes only where the target's next pass will write again, or beyond."""
+    page_table = table.pages[Role.TARGET][rows.slots]
+    return _DraftKV(page_table, rows.lengths - 1, rows.ints(Field.TARGET_CAPACITY))
+
+
+def _room(
+    rows: Rows, valid: Int[Array, " rows"], capacities: Int[Array, " rows"], limits: Limits
+) -> Int[Array, " rows"]:
     """How many tokens each row can draft: none if it has ended, or its draft is too far behind."""
     lengths = rows.lengths
-    capacities = jnp.minimum(rows.ints(Field.DRAFT_CAPACITY), limits.context)
     longest = jnp.minimum(rows.ints(Field.MAX_LENGTH) - 1, capacities + 1)
-    has_kept_up = lengths - rows.ints(Field.DRAFT_VALID) <= limits.catch_up
+    has_kept_up = lengths - valid <= limits.catch_up
     return jnp.where(has_kept_up & (lengths > limits.lag), jnp.maximum(longest - lengths, 0), 0)
+
+
+def _is_lookup_sure(
+    draft: Draft, table: SlotTable, rows: Rows, guidance: GuidanceArrays
+) -> Bool[Array, " rows"]:
+    """Lookup costs next to nothing, so where it is confident, it proposes alone."""
+    matches = look_up(table, rows.slots, rows.lengths, 1, draft.kernels.platform)
+    is_sure = guidance.lookup_chances[matches.lengths] >= SURE_CHANCE
+    return guidance.trims & (matches.lengths > 0) & is_sure
+
+
+def _target_ids(model: Decoder) -> TargetIds | None:
+    if isinstance(model, Translated) and model.spec.target_vocab_size:
+        return TargetIds(model.target_ids, model.spec.target_vocab_size)
+    return None

@@ -69,7 +69,8 @@ class RoundPrograms:
 
     @property
     def mask_table(self) -> commit.MaskTable:
-        shape = (self.limits[Role.TARGET].verify_tokens, words_for(self._vocab))
+        limits = self.limits[Role.TARGET]
+        shape = (limits.batch_rows * (limits.most_proposals + 1), words_for(self._vocab))
         array = self._outline(jax.ShapeDtypeStruct(shape, np.uint32))
         return commit.MaskTable(array, array)
 
@@ -93,7 +94,7 @@ class RoundPrograms:
                 "forward", bucket.tokens, functools.partial(self._trace_forward, bucket), main.facts
             )
         if self.target_buckets:
-            add("select", 0, self._trace_select, main.setup.limits.has_lookup)
+            add("select", 0, self._trace_select)
             add("commit", 0, self._trace_commit)
             add("write masks", 0, self._trace_write_masks)
             add("score prompt", 0, self._trace_score_prompt, main.facts)
@@ -117,14 +118,22 @@ class RoundPrograms:
     @property
     def _draft_facts(self) -> list[Any]:
         draft = self.models[Role.DRAFT]
-        is_head = draft.setup.source is not None  # Beside its target, it reads that one's cache.
-        return [model.facts for model in (self.models.values() if is_head else [draft])]
+        reads_targets_cache = draft.setup.source is not None or not draft.setup.limits.has_kv
+        return [model.facts for model in (self.models.values() if reads_targets_cache else [draft])]
 
     @property
     def _facts(self) -> tuple[Any, ...]:
         """What every program depends on. Models of one shape share those with no weights."""
         sizes = [
-            (role, limits.batch_rows, limits.depth, limits.prefill_tokens, limits.lag)
+            (
+                role,
+                limits.batch_rows,
+                limits.depth,
+                limits.lookup_depth,
+                limits.prefill_tokens,
+                limits.lag,
+                limits.has_kv,
+            )
             for role, limits in self.limits.items()
         ]
         return sizes, table_shapes(self.limits), self._vocab, self.main.device_facts
@@ -147,15 +156,18 @@ class RoundPrograms:
         self, program: Callable[..., Any], tokens: int, *inputs: Any
     ) -> jax.stages.Traced:
         model = self.models[Role.DRAFT]
+        limits = model.setup.limits
+        looks_up = self.main.setup.limits.lookup_depth > 0
 
         def run(weights: list[Array], layers: Layers, features: Any, *rest: Any) -> Any:
-            limits = model.setup.limits
-            draft = propose.Draft(model.model(weights), layers, model.kernels, limits, features)
+            decoder = model.model(weights)
+            draft = propose.Draft(decoder, layers, model.kernels, limits, features, looks_up)
             return program(draft, *rest)
 
         target = self.models.get(Role.TARGET)
         features = self._outline(self.features(tokens, target.cache if target else None))
-        arguments = (model.weights, model.cache, features, self.table, *self._outline(inputs))
+        cache = model.cache if limits.has_kv else self.main.cache
+        arguments = (model.weights, cache, features, self.table, *self._outline(inputs))
         return jax.jit(run, donate_argnums=(1, 3)).trace(*arguments)
 
     def _trace_catch_up(self, size: int) -> jax.stages.Traced:
@@ -175,9 +187,10 @@ class RoundPrograms:
         limits = self.limits[Role.TARGET]
         zero: Any = np.int32(0)
         return self._trace_whole(
-            functools.partial(select.select, limits=limits),
+            functools.partial(select.select, limits=limits, platform=self.main.kernels.platform),
             self.table,
             pack_slots([], limits),
+            pack_drafts([], [], limits),
             pack_drafts([], [], limits),
             pack_guidance(Guidance(), limits),
             select.Room(zero, zero),

@@ -1,4 +1,4 @@
-"""Chooses which proposals a round verifies, from the draft's and those that lookup finds.
+"""Chooses which proposals a round verifies, from the draft's, lookup's and the grammars'.
 
 It writes them into the slot table, just beyond each request's committed tokens.
 """
@@ -61,34 +61,46 @@ def select(
     table: SlotTable,
     slots: Int[Array, " rows"],
     drafts: Drafts,
+    forced: Drafts,
     guidance: GuidanceArrays,
     room: Room,
     limits: Limits,
+    platform: str,
 ) -> tuple[SlotTable, Proposals]:
+    """`forced` has the tokens that each row's grammar leaves no choice about."""
     rows = table.rows(slots)
     lengths = rows.lengths
     longest = jnp.minimum(rows.ints(Field.MAX_LENGTH) - 1, rows.ints(Field.TARGET_CAPACITY))
     is_live = lengths <= longest
-    most = (longest - lengths).clip(0, limits.depth)
+    depth = limits.most_proposals
+    most = (longest - lengths).clip(0, depth)
 
-    draft = _draft_guess(rows, drafts, guidance, most)
+    draft = _draft_guess(rows, _widened(drafts, depth), guidance, most)
     table = table.with_tokens(slots, lengths, draft.token_ids)
     chosen = draft
     lookup = draft._replace(counts=jnp.zeros_like(most))
     match_lengths = jnp.zeros_like(most)
-    if limits.has_lookup:
-        lookup, match_lengths, chosen = _with_lookup(table, rows, draft, guidance, most)
+    if limits.lookup_depth:
+        lookup, match_lengths, chosen = _with_lookup(table, rows, draft, guidance, most, platform)
+        chosen = _with_forced(chosen, _widened(forced, depth), most)
         table = table.with_tokens(slots, lengths, chosen.token_ids)
 
     counts = chosen.counts
-    if limits.depth:
+    if depth:
         counts = once_if(
             guidance.trims, lambda _: _likeliest(chosen, is_live.sum(), guidance, room), counts
         )
-    nearby = lengths[:, None] + jnp.arange(-limits.depth - 1, limits.depth)
+    nearby = lengths[:, None] + jnp.arange(-depth - 1, depth)
     nearby_tokens = table.tokens_at(slots, nearby)
     return table, Proposals(
         slots, is_live, lengths, counts, nearby_tokens, draft, lookup, match_lengths
+    )
+
+
+def _widened(drafts: Drafts, depth: int) -> Drafts:
+    padding = ((0, 0), (0, depth - drafts.token_ids.shape[1]))
+    return Drafts(
+        jnp.pad(drafts.token_ids, padding), jnp.pad(drafts.confidences, padding), drafts.counts
     )
 
 
@@ -102,7 +114,12 @@ def _draft_guess(
 
 
 def _with_lookup(
-    table: SlotTable, rows: Rows, draft: Guess, guidance: GuidanceArrays, most: Int[Array, " rows"]
+    table: SlotTable,
+    rows: Rows,
+    draft: Guess,
+    guidance: GuidanceArrays,
+    most: Int[Array, " rows"],
+    platform: str,
 ) -> tuple[Guess, Int[Array, " rows"], Guess]:
     """Lookup's own guess, the lengths of its matches, and the guess to propose.
 
@@ -111,10 +128,11 @@ def _with_lookup(
     size, depth = draft.token_ids.shape
     lengths = jnp.where(most > 0, rows.lengths, 0)
     with_draft = jnp.where(draft.counts > 0, lengths + draft.counts, 0)
-    both = look_up(table, jnp.tile(rows.slots, 2), jnp.concatenate([lengths, with_draft]), depth)
-    alone = _lookup_guess(Matches(both.token_ids[:size], both.lengths[:size]), guidance, most)
+    both_lengths = jnp.concatenate([lengths, with_draft])
+    both = look_up(table, jnp.tile(rows.slots, 2), both_lengths, depth, platform)
+    alone = _lookup_guess(Matches(*(array[:size] for array in both)), guidance, most)
     extension = _lookup_guess(
-        Matches(both.token_ids[size:], both.lengths[size:]), guidance, most - draft.counts
+        Matches(*(array[size:] for array in both)), guidance, most - draft.counts
     )
 
     places = jnp.arange(depth) - draft.counts[:, None]
@@ -142,7 +160,19 @@ def _lookup_guess(matches: Matches, guidance: GuidanceArrays, most: Int[Array, "
     depth = matches.token_ids.shape[1]
     lengths = jnp.minimum(matches.lengths[:, None] + jnp.arange(depth), LONGEST_MATCH)
     chances = jnp.minimum(guidance.lookup_chances[lengths], HIGHEST_CHANCE)
-    return Guess(matches.token_ids, chances, jnp.where(matches.lengths > 0, most, 0))
+    return Guess(matches.token_ids, chances, jnp.minimum(matches.counts, most))
+
+
+def _with_forced(guess: Guess, forced: Drafts, most: Int[Array, " rows"]) -> Guess:
+    """Forced tokens come first. The guess goes on after them only if it began with them too."""
+    counts = jnp.minimum(forced.counts, most)
+    is_forced = jnp.arange(guess.token_ids.shape[1]) < counts[:, None]
+    agrees = (~is_forced | (guess.token_ids == forced.token_ids)).all(axis=1)
+    return Guess(
+        jnp.where(is_forced, forced.token_ids, guess.token_ids),
+        jnp.where(is_forced, forced.confidences, guess.chances),
+        jnp.where(agrees, jnp.maximum(guess.counts, counts), counts),
+    )
 
 
 def _likeliest(

@@ -17,7 +17,7 @@ from nebulajax.kernels.ragged import Ragged, spread
 from nebulajax.kv.pages import pages_for
 from nebulajax.params import MAX_BIASES
 from nebulajax.protocol.messages import Limits, Role
-from nebulajax.protocol.steps import MOST_STOP_TOKENS
+from nebulajax.protocol.steps import MOST_STOP_TOKENS, REFERENCE_TOKENS
 from nebulajax.sampling.filters import SamplingRows
 
 
@@ -32,6 +32,7 @@ class Field(enum.IntEnum):
     # Grants change these: the tokens that each model has pages for.
     TARGET_CAPACITY = enum.auto()
     DRAFT_CAPACITY = enum.auto()
+    REFERENCE_LENGTH = enum.auto()  # Each new reference changes it.
     # The rest is set when a request joins.
     PROMPT_LENGTH = enum.auto()
     TEMPERATURE = enum.auto()
@@ -54,6 +55,7 @@ class Field(enum.IntEnum):
 class SlotTable(NamedTuple):
     fields: Int[Array, "slots fields"]
     tokens: Int[Array, "slots context"]  # A round's proposals lie just beyond the length.
+    reference: Int[Array, "slots reference"]  # As in `Reference`.
     stop_tokens: Int[Array, "slots stops"]
     bias_tokens: Int[Array, "slots biases"]
     bias_values: Int[Array, "slots biases"]
@@ -122,7 +124,7 @@ class Rows(NamedTuple):
 def table_shapes(limits: Mapping[Role, Limits]) -> SlotTable:
     """For a worker with these models."""
     slots = min(model.slots for model in limits.values()) + 1
-    positions = max(model.context + model.depth + 1 for model in limits.values())
+    positions = max(model.context + model.most_proposals + 1 for model in limits.values())
 
     def array(columns: int) -> Any:
         return jax.ShapeDtypeStruct((slots, columns), np.int32)
@@ -130,6 +132,7 @@ def table_shapes(limits: Mapping[Role, Limits]) -> SlotTable:
     return SlotTable(
         fields=array(len(Field)),
         tokens=array(positions),
+        reference=array(REFERENCE_TOKENS),
         stop_tokens=array(MOST_STOP_TOKENS),
         bias_tokens=array(MAX_BIASES),
         bias_values=array(MAX_BIASES),

@@ -49,6 +49,7 @@ class TableEdits:
         self._fields: dict[int, int] = {}  # By place.
         # By slot, stretches of cells: the first one's place, and the values.
         self._stretches = collections.defaultdict[int, list[tuple[int, Sequence[int]]]](list)
+        self._references: dict[int, list[int]] = {}  # By slot.
 
     def cells_for(self, changes: Iterable[Step | Feed]) -> list[Cells]:
         """The input of each edit that is needed, if any is."""
@@ -60,7 +61,10 @@ class TableEdits:
         if not self._fields:
             return []
         stretches = [stretch for of_slot in self._stretches.values() for stretch in of_slot]
+        for slot, tokens in self._references.items():
+            stretches.append((self._table.reference.place(slot), tokens))
         cells = _as_cells(self._fields, stretches)
+        self._references.clear()
         self._fields.clear()
         self._stretches.clear()
         return _in_programs(cells)
@@ -79,6 +83,9 @@ class TableEdits:
         for restore in step.restores:
             if restore.role is Role.DRAFT:
                 self._set(restore.slot, Field.DRAFT_VALID, restore.next_to_read)
+        for reference in step.references:
+            self._references[reference.slot] = reference.tokens
+            self._set(reference.slot, Field.REFERENCE_LENGTH, len(reference.tokens))
 
     def _add_join(self, join: Join) -> None:
         table = self._table

@@ -43,7 +43,7 @@ def cases_for(setup: Setup, *, is_small: bool) -> Iterator[Case]:
     A GPU's attention is also tried under a full load.
     """
     spec = setup.weights.spec.shard(setup.shards)
-    width = setup.limits.depth + 1
+    width = setup.limits.most_proposals + 1
     batches = [([2, 1], 20)] if is_small else [([width] * 8, 1000), ([150, 1], 5)]
     for counts, context in batches:
         tokens = sum(counts)

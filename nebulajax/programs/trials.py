@@ -49,7 +49,8 @@ def trials_of(setup: Setup) -> list[Trial]:
         sorted(map(repr, {*weights.schemes.values()})),
         setup.card,
     )
-    options = (setup.kernels, setup.dtype, setup.kv_dtype, setup.shards, setup.limits.depth)
+    depth = setup.limits.most_proposals
+    options = (setup.kernels, setup.dtype, setup.kv_dtype, setup.shards, depth)
 
     def try_all() -> tuple[bytes, bool]:
         trials: list[Trial] = []

@@ -119,7 +119,10 @@ class Limits(Record, frozen=True, kw_only=True):
     pages: int
     context: int
     slots: int  # The requests that it can hold. A round takes up to `batch_rows` of them.
-    has_lookup: bool = False  # A target's.
+    lookup_depth: int = 0  # For a target: the most that lookup proposes. It may be above `depth`.
+    has_kv: bool = (
+        True  # A target's own copy has none: it reads the target's, and writes beyond it.
+    )
     # A request's first pages come from a supply of their own, besides `pages`. They also own a
     # place in the rings of windowed layers, or else a recurrent state.
     state_pages: int = 0
@@ -146,13 +149,17 @@ class Limits(Record, frozen=True, kw_only=True):
         return 0 if self.is_recurrent else self.state_pages
 
     @property
-    def lookup_depth(self) -> int:
-        return self.depth if self.has_lookup else 0
+    def most_proposals(self) -> int:
+        """For one row."""
+        return max(self.depth, self.lookup_depth)
 
     @property
     def verify_tokens(self) -> int:
-        """The most tokens that a round's rows can have in the target's pass."""
-        return self.batch_rows * (self.depth + 1)
+        """The most tokens that a round's rows can have in the target's pass.
+
+        So only a few rows at a time can have lookup's longest chains.
+        """
+        return self.batch_rows + max(self.batch_rows * self.depth, self.lookup_depth)
 
     @property
     def round_tokens(self) -> int:

@@ -31,7 +31,9 @@ MOST_CHUNKS = 32  # Of prefill, in one round and for each model.
 MOST_SNAPSHOTS = 2  # For each bank. Each is a copy on the device until it is written back.
 LAZY_SAVE_TOKENS = 64  # About the most that a crash makes a request in a run compute again.
 LONGEST_MATCH = 12  # For lookup. A longer one is no better evidence.
+REFERENCE_TOKENS = 240  # The most in a `Reference`.
 HIGHEST_CHANCE = 0.99  # That any proposal is given.
+SURE_CHANCE = 0.85  # Where lookup gives its first token this much, a draft beside it need not run.
 
 
 class Join(Record, frozen=True):
@@ -92,6 +94,13 @@ class TakeSnapshot(Record, frozen=True):
     index: int  # In the host store.
 
 
+class Reference(Record, frozen=True):
+    """A text from elsewhere, which lookup searches besides the request's own. It replaces any."""
+
+    slot: int
+    tokens: list[int]
+
+
 class Leave(Record, frozen=True):
     """Takes a request out of a run. Its slot is in use until `Saved` says that it has left."""
 
@@ -120,6 +129,7 @@ class Step(Message, frozen=True):
     grants: list[Grant] = []
     restores: list[Restore] = []
     guidance: Guidance | None = None
+    references: list[Reference] = []
     # The rest is for a run.
     snapshots: list[TakeSnapshot] = []
     depths: dict[int, int] = {}  # By slot: the most to draft in each round.

@@ -10,14 +10,29 @@ from nebulajax.sampling.filters import SamplingRows, transform
 from nebulajax.sampling.noise import gumbel_noise
 
 
+class TargetIds(NamedTuple):
+    """What the tokens of a draft with another tokenizer stand for."""
+
+    token_ids: Int[Array, " vocab"]
+    vocab_size: int  # The target's.
+
+
 def score(
-    logits: Float[Array, "rows vocab"], positions: Int[Array, " rows"], rows: SamplingRows
+    logits: Float[Array, "rows vocab"],
+    positions: Int[Array, " rows"],
+    rows: SamplingRows,
+    target_ids: TargetIds | None = None,
 ) -> Float[Array, "rows vocab"]:
-    """Scores whose argmax is the token for each of `positions`."""
+    """Scores whose argmax is the token for each of `positions`. Noise goes by the target's ids."""
+
+    def noise() -> Float[Array, "rows vocab"]:
+        if target_ids is None:
+            return gumbel_noise(rows.key, positions, logits.shape[1])
+        in_target_order = gumbel_noise(rows.key, positions, target_ids.vocab_size)
+        return in_target_order.at[:, target_ids.token_ids].get(mode="clip")
 
     def perturbed() -> Float[Array, "rows vocab"]:
-        noisy = transform(logits, rows) + gumbel_noise(rows.key, positions, logits.shape[1])
-        return jnp.where(rows.temperature[:, None] > 0, noisy, logits)
+        return jnp.where(rows.temperature[:, None] > 0, transform(logits, rows) + noise(), logits)
 
     return jax.lax.cond(jnp.any(rows.temperature > 0), perturbed, lambda: logits)
 

@@ -136,6 +136,7 @@ class Batches:
         slots = worker.slots.taken
         keeps_kv = self._residency.keeps_kv
         is_head = lane.limits.lag > 0
+        looks_up = lane.limits.lookup_depth > 0
         for row in batch.rows:
             request = row.request
             if request.is_masked:
@@ -154,6 +155,8 @@ class Batches:
                     batch.loads.append(snapshot)
             if is_head:
                 joining.grant_features(worker, slot)
+            if looks_up:
+                joining.refer(worker, slot)
         self._speculation.guide(worker, now, len(batch.decoding))
         batch.state = BatchState.PREPARED
         return Send(worker.index, worker.slots.next_step(batch.id))

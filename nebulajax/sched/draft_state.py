@@ -11,3 +11,14 @@ class DraftState:
 
     calibration: float = 0.0  # This request's own part, as `DraftAcceptance` explains.
     probe_rounds: int = 0  # Rounds left in which it drafts though the usual depth is 0.
+
+    # These are for `speculation/suffixes.py`.
+    reference: list[int] = dataclasses.field(default_factory=list)
+    owner: int = 0
+    prompt_length: int = 0
+
+    def inherited(self) -> "DraftState":
+        """What outlives a preemption."""
+        return DraftState(
+            reference=self.reference, owner=self.owner, prompt_length=self.prompt_length
+        )

@@ -17,7 +17,8 @@ class Fleet:
         # These two have only what takes batches.
         self.lanes: dict[Role, list[Lane]] = {role: [] for role in Role}
         self.open_stores: dict[Role, list[Store]] = {role: [] for role in Role}
-        # These three are the draft's, as in `Limits`.
+        # These four are the draft's, as in `Limits`.
+        self.draft_has_kv = True
         self.catch_up = DRAFT_CATCH_UP
         self.lag = 0
         self.block = 0
@@ -44,6 +45,7 @@ class Fleet:
                 store = self.stores[spec.store.host, role] = Store(role, spec.store)
             lane = worker.lanes[role] = Lane(worker, store, spec)
             if role is Role.DRAFT:
+                self.draft_has_kv = spec.limits.has_kv
                 self.catch_up = spec.limits.catch_up
                 self.lag = spec.limits.lag
                 self.block = spec.limits.block

@@ -4,12 +4,12 @@ All times are integer nanoseconds.
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
 
-from nebulajax.config import MAX_DEPTH
+from nebulajax.config import LOOKUP_DEPTH
 from nebulajax.protocol import messages, traffic
 from nebulajax.protocol.messages import Role, Workload
 from nebulajax.sched.cost.profile import ModelProfile
@@ -45,6 +45,7 @@ class Settings:
     has_runs: bool = False  # A round needs one worker alone, so there are no batches.
     shared_cores: bool = False  # The workers' jobs slow each other down, as on one device.
     copies_take_cores: bool = False  # The targets are CPU workers.
+    index_tokens: int = 2**20  # Of earlier outputs, for lookup, over all tenants.
     network_bytes_per_ns: float = 1.25  # Between hosts, until a copy has been observed.
 
     @property
@@ -72,6 +73,7 @@ class Submit(NamedTuple):
     stop_token_ids: frozenset[int]
     prefilled: bool = False  # For timed devices only: the host is taken to hold the prompt's KV.
     origin: Origin = Origin()
+    prediction: Sequence[int] = ()  # What its output is expected to be like.
 
 
 class Cancel(NamedTuple):
@@ -136,6 +138,8 @@ class Emit(msgspec.Struct, frozen=True, gc=False):
     finish_reason: str | None
     cached_tokens: int = 0  # Of the prompt, which the target did not have to compute.
     queued_ns: int = 0
+    proposed: int = 0  # In the rounds that made these tokens.
+    accepted: int = 0
     scored: list[messages.Scored] = []  # The tokens', if they were asked for.
     prompt_scored: list[messages.Scored] = []  # With the first token.
     error: str | None = None
@@ -161,8 +165,8 @@ class Counters:
     proposed_tokens: int = 0
     accepted_tokens: int = 0
     # By place in a round: how often a proposal was verified there, and how often accepted.
-    proposed_by_position: list[int] = dataclasses.field(default_factory=lambda: [0] * MAX_DEPTH)
-    accepted_by_position: list[int] = dataclasses.field(default_factory=lambda: [0] * MAX_DEPTH)
+    proposed_by_position: list[int] = dataclasses.field(default_factory=lambda: [0] * LOOKUP_DEPTH)
+    accepted_by_position: list[int] = dataclasses.field(default_factory=lambda: [0] * LOOKUP_DEPTH)
     prompt_tokens: int = 0
     generated_tokens: int = 0
     cached_tokens: int = 0

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import msgspec
+
 from nebulajax.protocol.messages import Job, Role
 from nebulajax.protocol.steps import Columns, Ran
 from nebulajax.sched.interface import Counters, Emit
@@ -25,19 +27,30 @@ class Results:
         unusual = {*columns.ended, *columns.scored, *columns.failures}
         emits = []
         generated = 0
-        for request, slot, tokens in zip(requests, columns.slots, columns.tokens, strict=True):
+        rows = zip(
+            requests, columns.slots, columns.tokens, columns.proposed, columns.accepted, strict=True
+        )
+        for request, slot, tokens, proposed, accepted in rows:
             if request.is_masked:
                 continue
             if slot in unusual or request.prompt_scored:
-                emits += self._commit_unusual(now, request, slot, tokens, columns)
+                for emit in self._commit_unusual(now, request, slot, tokens, columns):
+                    kept = min(accepted, len(emit.tokens))  # A stop token may be among them.
+                    emits.append(msgspec.structs.replace(emit, proposed=proposed, accepted=kept))
             elif tokens:
                 request.tokens += tokens
                 request.committed_ns = now
                 generated += len(tokens)
+                cached_tokens = request.cached_tokens
+                queued_ns = request.queued_ns
                 emits.append(
-                    Emit(request.id, tokens, None, request.cached_tokens, request.queued_ns)
+                    Emit(request.id, tokens, None, cached_tokens, queued_ns, proposed, accepted)
                 )
         self._counters.generated_tokens += generated
+        if references := self._speculation.references:
+            for request in requests:
+                if not request.is_masked:
+                    references.follow(request)
         return emits
 
     def _commit_unusual(

@@ -4,6 +4,7 @@ from nebulajax.protocol.messages import Role, Stamps
 from nebulajax.protocol.steps import Columns, Ran, Saved, Started
 from nebulajax.sched.interface import Action, Counters, JobRecord, Send
 from nebulajax.sched.mixing import chunk_tokens_beside
+from nebulajax.sched.requests import joining
 from nebulajax.sched.requests.lifecycle import Requests
 from nebulajax.sched.requests.runs import Member, WorkerRun
 from nebulajax.sched.results import Results, learn_costs, predicted_ns
@@ -69,6 +70,10 @@ class RunReports:
             if len(member.request.tokens) >= member.next_page_check_length and tokens:
                 member.request.is_prefilling_in_run = False
                 self._runs.extend_pages(member, self._requests.lengths)
+        if self._speculation.references:
+            for member in members:
+                if not member.is_leaving and joining.refer(run.worker, member.slot):
+                    self._runs.changed[run] = None
 
         elapsed_ns = report.finished_ns - report.started_ns
         run.worker.busy_ns += elapsed_ns
@@ -114,7 +119,8 @@ class RunReports:
                 self._set_depth(member)
 
     def _set_depth(self, member: Member) -> None:
-        if member.is_leaving or Role.DRAFT not in member.lanes:
+        can_draft = Role.DRAFT in member.lanes or not self._speculation.fleet.draft_has_kv
+        if member.is_leaving or not can_draft:
             return
         depth = self._speculation.depth_cap
         # One that drafts goes on. Any other may have too little left to repay its catching up.

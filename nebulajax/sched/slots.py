@@ -4,7 +4,16 @@ import dataclasses
 from typing import Generic, TypeVar
 
 from nebulajax.protocol.messages import Role
-from nebulajax.protocol.steps import Grant, Guidance, Join, Leave, Restore, Step, TakeSnapshot
+from nebulajax.protocol.steps import (
+    Grant,
+    Guidance,
+    Join,
+    Leave,
+    Reference,
+    Restore,
+    Step,
+    TakeSnapshot,
+)
 
 RequestT = TypeVar("RequestT")
 
@@ -16,6 +25,7 @@ class Slot(Generic[RequestT]):
     length: int  # In a pool, how many of the request's tokens it has.
     capacity: int = 0  # The tokens that the pages of its last grant hold.
     granted_pages: dict[Role, int] = dataclasses.field(default_factory=dict)
+    reference: list[int] | None = None  # The last that it was sent.
 
 
 @dataclasses.dataclass(slots=True)
@@ -26,6 +36,7 @@ class Changes:
     grants: list[Grant] = dataclasses.field(default_factory=list)
     restores: list[Restore] = dataclasses.field(default_factory=list)
     guidance: Guidance | None = None
+    references: list[Reference] = dataclasses.field(default_factory=list)
     snapshots: list[TakeSnapshot] = dataclasses.field(default_factory=list)
     depths: dict[int, int] = dataclasses.field(default_factory=dict)
     chunk_tokens: dict[Role, int] = dataclasses.field(default_factory=dict)
@@ -64,6 +75,7 @@ class SlotPool(Generic[RequestT]):
             changes.grants,
             changes.restores,
             changes.guidance,
+            changes.references,
             changes.snapshots,
             changes.depths,
             changes.chunk_tokens,

@@ -106,6 +106,7 @@ class Request:
             queued_ns=self.queued_ns,
             cached_tokens=self.cached_tokens,
             was_preempted=True,
+            draft_state=self.draft_state.inherited(),
             committed_ns=self.committed_ns,
         )
         for role, kv in self.kv.items():

@@ -45,6 +45,8 @@ class Reply:
         }
         self._prompt_tokens = sum(map(len, prompts))
         self._completion_tokens = 0
+        self._accepted_tokens = 0
+        self._rejected_tokens = 0
         self._cached_tokens: dict[int, int] = {}
         self._reasoning_tokens: dict[int, int] = {}
         self._prompt_scores: dict[int, list[msgspec.Raw]] = {}  # Encoded once for all samples.
@@ -62,6 +64,8 @@ class Reply:
             delta = dataclasses.replace(delta, finish_reason="length", **nothing)
         index = delta.prompt_index * self._body.n + delta.index
         self._completion_tokens += len(delta.token_ids)
+        self._accepted_tokens += delta.num_accepted_tokens
+        self._rejected_tokens += delta.num_rejected_tokens
         if delta.index == 0:
             self._cached_tokens[delta.prompt_index] = delta.num_cached_tokens
         if delta.num_reasoning_tokens:
@@ -135,7 +139,11 @@ class Reply:
                 "completion_tokens": self._completion_tokens,
                 "total_tokens": self._prompt_tokens + self._completion_tokens,
                 "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens.values())},
-                "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
+                "completion_tokens_details": {
+                    "reasoning_tokens": reasoning_tokens,
+                    "accepted_prediction_tokens": self._accepted_tokens,
+                    "rejected_prediction_tokens": self._rejected_tokens,
+                },
             }
         }
 

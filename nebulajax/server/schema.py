@@ -9,6 +9,7 @@ import numpy as np
 
 from nebulajax.engine.fields import Json, OutputFields, settle_fields
 from nebulajax.errors import RequestError
+from nebulajax.params import SamplingParams
 
 MAX_CHOICES = 1024
 MAX_NESTING = 64
@@ -26,7 +27,23 @@ class StreamOptions(msgspec.Struct):
     continuous_usage_stats: bool | None = None
 
 
+class TextPart(msgspec.Struct):
+    text: str
+
+
+class Prediction(msgspec.Struct):
+    type: Literal["content"]
+    content: str | list[TextPart]
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.content, str):
+            return self.content
+        return "".join(part.text for part in self.content)
+
+
 class GenerationBody(OutputFields, kw_only=True):
+    prediction: Prediction | None = None
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     echo: bool = False
@@ -37,6 +54,10 @@ class GenerationBody(OutputFields, kw_only=True):
     def __post_init__(self) -> None:
         if self.prompt_logprobs is not None and self.stream:
             raise ValueError("The field `prompt_logprobs` cannot be streamed; use echo")
+
+    def sampling_params(self, **changes: Any) -> SamplingParams:
+        prediction = self.prediction.text if self.prediction else None
+        return super().sampling_params(prediction=prediction, **changes)
 
 
 class CompletionBody(GenerationBody, kw_only=True):

@@ -17,6 +17,7 @@ from nebulajax.protocol.messages import NOT_FINITE, Limits, Role
 from nebulajax.protocol.steps import (
     HIGHEST_CHANCE,
     LONGEST_MATCH,
+    SURE_CHANCE,
     Columns,
     Feed,
     Guidance,
@@ -41,6 +42,7 @@ class FakeSlot:
         self.max_length = join.max_length  # 0 once it has ended.
         self.calibration = join.calibration
         self.draft_valid = 0
+        self.reference: list[int] = []
         self.pages: dict[Role, list[int]] = {role: [] for role in Role}
         self.capacity = dict.fromkeys(Role, 0)
 
@@ -114,6 +116,8 @@ class FakeDevice:
         for restore in step.restores:
             if restore.role is Role.DRAFT:
                 self.slots[restore.slot].draft_valid = restore.next_to_read
+        for reference in step.references:
+            self.slots[reference.slot].reference = reference.tokens
         if step.guidance:
             self._guidance = step.guidance
             self._round_ns = []
@@ -135,18 +139,30 @@ class FakeDevice:
     def _propose(self, slot: FakeSlot, depth: int) -> list[int]:
         limits = self._limits[Role.DRAFT]
         length = len(slot.tokens)
-        longest = min(slot.max_length - 1, slot.capacity[Role.DRAFT] + 1, limits.context + 1)
+        capacity = slot.capacity[Role.DRAFT if limits.has_kv else Role.TARGET]
+        valid = slot.draft_valid if limits.has_kv else length - 1
+        longest = min(slot.max_length - 1, capacity + 1, limits.context + 1)
         count = min(depth, longest - length)
-        if count <= 0 or length - slot.draft_valid > limits.catch_up or length <= limits.lag:
+        if count <= 0 or length - valid > limits.catch_up or length <= limits.lag:
+            return []
+        if self._is_lookup_sure(slot):
             return []
         if floor := self._guidance.draft_floor:
             chance = CONFIDENCE ** math.exp(self._guidance.calibration + slot.calibration)
             while chance ** (count - 1) < floor:
                 count -= 1
         end = length - limits.lag
-        draft = self._models.draft(slot, min(slot.draft_valid, end - 1), count)
-        slot.draft_valid = end if limits.lag else end + count - 1
+        draft = self._models.draft(slot, min(valid, end - 1), count)
+        if limits.has_kv:
+            slot.draft_valid = end if limits.lag else end + count - 1
         return draft
+
+    def _is_lookup_sure(self, slot: FakeSlot) -> bool:
+        target = self._limits.get(Role.TARGET)
+        if not (target and target.lookup_depth and self._round_ns):
+            return False
+        _, length = look_up(slot.tokens, slot.reference, 1)
+        return length > 0 and self._guidance.lookup_chances[length] >= SURE_CHANCE
 
     def _select(self, slots: list[FakeSlot], drafts: list[list[int]], launch: Launch) -> list[_Row]:
         limits = self._limits[Role.TARGET]
@@ -158,10 +174,10 @@ class FakeDevice:
                 continue
             draft = draft[:room] if draft else []
             row = _Row(slot, draft, draft, math.exp(self._guidance.calibration + slot.calibration))
-            if self._round_ns or limits.has_lookup:
+            if self._round_ns or limits.lookup_depth:
                 row.survivals = _survivals([CONFIDENCE**row.exponent] * len(draft))
-            if limits.has_lookup:
-                self._add_lookup(row, min(room, limits.depth))
+            if limits.lookup_depth:
+                self._add_lookup(row, min(room, limits.most_proposals))
             rows.append(row)
         if self._round_ns:
             self._keep_likeliest(rows, launch)
@@ -176,10 +192,11 @@ class FakeDevice:
             return [min(rates[min(length, LONGEST_MATCH)], HIGHEST_CHANCE) for length in lengths]
 
         tokens = row.slot.tokens
-        row.looked_up, row.match_length = look_up(tokens, most)
+        reference = row.slot.reference
+        row.looked_up, row.match_length = look_up(tokens, reference, most)
         alone = _survivals(chances(row.match_length, len(row.looked_up)))
         if row.draft:
-            extension, length = look_up(tokens + row.draft, most - len(row.draft))
+            extension, length = look_up(tokens + row.draft, reference, most - len(row.draft))
             drafted = [CONFIDENCE**row.exponent] * len(row.draft)
             row.survivals = _survivals(drafted + chances(length, len(extension)))
             row.proposals = row.draft + extension
@@ -255,20 +272,30 @@ class FakeDevice:
         )
 
 
-def look_up(tokens: list[int], count: int) -> tuple[list[int], int]:
-    """`count` tokens from after the longest and latest match of the ending, and its length."""
+def look_up(tokens: list[int], reference: list[int], count: int) -> tuple[list[int], int]:
+    """Up to `count` tokens that follow the ending's longest and latest match, and its length."""
+    ending = "".join(map(chr, tokens[-LONGEST_MATCH:]))
+    length, follows = _search(tokens, ending)
+    other_length, other_follows = _search(reference, ending)
+    if other_length > length:
+        return reference[other_follows : other_follows + count], other_length
+    if not length:
+        return [], 0
+    return list(itertools.islice(itertools.cycle(tokens[follows:]), count)), length
+
+
+def _search(tokens: list[int], ending: str) -> tuple[int, int]:
+    """The length of the best match that some token follows, and where it ends."""
     text = "".join(map(chr, tokens))
     length = 0
     follows = len(text) - 1
-    for trial in range(_SHORTEST_MATCH, min(LONGEST_MATCH, len(text) - 1) + 1):
-        start = text.rfind(text[-trial:], 0, follows)
+    for trial in range(_SHORTEST_MATCH, len(ending) + 1):
+        start = text.rfind(ending[-trial:], 0, follows)
         if start < 0:
             break
         length = trial
         follows = start + trial
-    if not length:
-        return [], 0
-    return list(itertools.islice(itertools.cycle(tokens[follows:]), count)), length
+    return length, follows
 
 
 def _judge_lookup(row: _Row, committed: list[int], tries: list[int], hits: list[int]) -> None:

@@ -13,7 +13,8 @@ from nebulajax.errors import ConfigError
 from nebulajax.hardware.cards import CARDS, CPU, GIB, Card
 from nebulajax.hardware.discovery import Machine, usable_cores
 from nebulajax.kv.pages import PAGE_TOKENS
-from nebulajax.planning.choice import span_of, usual_draft
+from nebulajax.planning.choice import span_of
+from nebulajax.planning.drafts import sibling_of
 from nebulajax.planning.models import open_models
 from nebulajax.planning.profiles import FILE_VERSION, profile_of
 from nebulajax.protocol.messages import Role
@@ -131,7 +132,7 @@ def profile_on_cards(
     target = open_models(replace(Config(**given), draft_model=None))[Role.TARGET]
     if (span := span_of(target.weight_bytes, card.memory_bytes)) > devices:
         raise ConfigError(f"{given['model']} needs {span} such cards; raise --devices.")
-    added: dict[str, Any] = {"draft_model": given.get("draft_model") or usual_draft(given["model"])}
+    added: dict[str, Any] = {"draft_model": given.get("draft_model") or sibling_of(target)}
     if span > 1:  # The simulator's devices are all alike.
         _log.warning("The model spans %d cards, so only plain decoding is planned.", span)
         added = {"draft_model": None, "target_devices": span}

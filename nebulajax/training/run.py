@@ -120,7 +120,12 @@ def _settle(config: Config, prompts: PromptFile, options: Options) -> tuple[file
         )
     if name := next((each for each in OVERRIDES if getattr(config, each)), None):
         raise ConfigError(f"Distilling reads the model's own files; put {name} in a copy of them.")
-    models = open_models(config)  # It refuses a draft with another tokenizer.
+    models = open_models(config)
+    if any(model.weights.translation for model in models.values()):
+        raise ConfigError(
+            f"{config.model} and {config.draft_model} have different tokenizers, so one cannot "
+            "learn the other's logits; train a draft of the target's family, or a head."
+        )
     role = _check_head(config, options) if options.head else _check_start(config, models, options)
     if options.export:
         files.require_empty(options.export)

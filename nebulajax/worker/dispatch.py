@@ -38,6 +38,10 @@ from nebulajax.worker.results import PendingRound, PendingScores
 from nebulajax.worker.tasks import Chunk, Launch
 
 _MATCHERS_A_ROW = 8
+# Forced tokens are found before the target's pass, while it waits. In a larger round they would
+# gain less than that costs.
+_MOST_ROWS_TO_FORCE = 8
+_FORCED_CHANCE = 0.9  # The model may still spell the same text in other tokens.
 
 
 class Dispatcher:
@@ -57,6 +61,7 @@ class Dispatcher:
         self._limits = programs.main.setup.limits
         self._edits = TableEdits(programs.limits)
         self._wants_scores: dict[int, LogitOptions] = {}  # By slot.
+        self._unread: PendingRound | None = None  # The last round that was launched, until then.
 
         self._table = zeros_like(programs.table)
         self._guidance = self._on_device(pack_guidance(Guidance(), self._limits))
@@ -98,11 +103,14 @@ class Dispatcher:
         for taken in launch.snapshots:
             self._models[taken.order.role].take_snapshot(taken.order.index, taken.first_page)
         pending.begin_copying()
+        self._unread = pending
         return pending
 
     def read(self, pending: PendingRound) -> Columns:
-        """Waits for a launched round."""
+        """Waits for a launched round. It may be read more than once."""
         columns = pending.read()
+        if pending is self._unread:
+            self._unread = None
         if lengths := pending.constrained_lengths:
             for slot, tokens in zip(columns.slots, columns.tokens, strict=True):
                 if slot in lengths:
@@ -171,14 +179,17 @@ class Dispatcher:
         """`spans` are where a pooled head's features lie. Returns what follows the table."""
         draft = self._models[Role.DRAFT]
         target = self._models.get(Role.TARGET)
-        with target.cache.lent() if target else contextlib.nullcontext() as target_layers:
+        with contextlib.ExitStack() as stack:
+            target_layers = stack.enter_context(target.cache.lent()) if target else None
             features = self._programs.features(tokens, target_layers)
             if spans and self._feature_store:
                 self._read_features(self._feature_store, spans, features.given)
-            with draft.cache.lent() as layers:
-                layers[:], self._table, *results = self._compiled[key](
-                    draft.weights, layers, features, self._table, *inputs
-                )
+            layers = target_layers
+            if layers is None or draft.programs.setup.limits.has_kv:
+                layers = stack.enter_context(draft.cache.lent())
+            layers[:], self._table, *results = self._compiled[key](
+                draft.weights, layers, features, self._table, *inputs
+            )
         return results
 
     def _read_features(self, store: HostStore, spans: Sequence[Span], out: Any) -> None:
@@ -203,9 +214,10 @@ class Dispatcher:
         chunk_tokens = sum([chunk.size for chunk in chunks])
         spare_tokens = min(bucket.samples, bucket.tokens - chunk_tokens) - len(pending.slots)
         room: Any = np.int32(spare_tokens), np.int32(chunk_tokens)
-        inputs = slots, drafts or self._no_drafts, self._guidance, Room(*room)
-        self._table, proposals = self._run(Key("select"), self._table, *inputs)
         constrained_rows = self._masks.constrained_rows(pending.slots)
+        forced = self._forced_tokens(constrained_rows, pending.slots)
+        inputs = slots, drafts or self._no_drafts, forced, self._guidance, Room(*room)
+        self._table, proposals = self._run(Key("select"), self._table, *inputs)
         if constrained_rows:
             for array in _needed_for_masks(proposals):
                 array.copy_to_host_async()
@@ -227,6 +239,19 @@ class Dispatcher:
         judged = proposals, forwarded.logits, forwarded.argmax, self._mask_table, masks
         self._table, pending.committed = self._run(Key("commit"), self._table, *judged)
         return forwarded.chunk_hidden
+
+    def _forced_tokens(self, constrained_rows: list[int], slots: list[int]) -> Drafts:
+        """What the rows' grammars leave no choice about. It waits for the last round's tokens."""
+        limits = self._limits
+        if not (constrained_rows and limits.lookup_depth and len(slots) <= _MOST_ROWS_TO_FORCE):
+            return self._no_drafts
+        if self._unread:
+            self.read(self._unread)
+        self._masks.begin_round()
+        forced: list[list[int]] = [[] for _ in slots]
+        for row in constrained_rows:
+            forced[row] = self._masks.forced(slots[row], limits.depth)
+        return pack_drafts(forced, [[_FORCED_CHANCE] * len(tokens) for tokens in forced], limits)
 
     def _ask_for_scores(
         self, chunks: Sequence[Chunk], chunk_hidden: jax.Array, pending: PendingRound
@@ -270,7 +295,7 @@ class Dispatcher:
     ) -> ConstrainedRows:
         """Waits for the round's proposals, and writes the masks of `rows` to the device."""
         is_live, lengths, counts, nearby_tokens = map(np.asarray, _needed_for_masks(proposals))
-        width = self._limits.depth + 1
+        width = self._limits.most_proposals + 1
         first_call_mask = len(self._mask_table.allowed)
         constrained = self._unconstrained_rows()
         by_index: dict[int, bytes] = {}

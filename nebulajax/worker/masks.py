@@ -14,6 +14,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import llguidance
+import numpy as np
 
 from nebulajax.protocol.messages import LogitOptions
 from nebulajax.protocol.steps import Feed, Step
@@ -22,6 +23,7 @@ from nebulajax.text.grammar import TRIAL_STACK_BYTES, Vocabulary, error_of, new_
 _PATIENCE_S = 0.05  # For all of a round's masks. The other rows wait meanwhile.
 _COMPILE_WAIT_S = 0.02
 _COMPILES_AT_ONCE = 4
+_MOST_SPELLINGS = 32  # A mask that allows more tokens than this forces none.
 
 _Key = tuple[int, str]  # A request, and a grammar.
 _Compiling = concurrent.futures.Future[llguidance.LLMatcher]
@@ -113,6 +115,28 @@ class Masks:
             allowed.append(rest if any(rest) else mask)  # A grammar that allows no other wins.
         return RowMasks(allowed, masks.error, list(map(_without_tokens, masks.calls, banned)))
 
+    def forced(self, slot: int, most: int) -> list[int]:
+        """The slot's next tokens, for as long as its grammar allows only one text."""
+        text = self._texts[slot]
+        options = text.options
+        if not (options.grammar and self._tokenizer):
+            return []
+        output = text.tokens[options.prompt_length :]
+        matcher = self._matcher_after((options.request, options.grammar), output)
+        if matcher is None:
+            return []
+        matcher = matcher.deep_copy()
+        tokens: list[int] = []
+        while len(tokens) < most and time.monotonic() < self._deadline_s:
+            token = _forced_token(matcher.compute_bitmask(), self._tokenizer)
+            if token is None or matcher.is_error():
+                break
+            tokens.append(token)
+            if token in self._tokenizer.eos_tokens:
+                break
+            matcher.consume_token(token)
+        return tokens
+
     def _note_feed(self, feed: Feed) -> None:
         for row in self.constrained_rows(feed.slots):
             self.extend(feed.slots[row], feed.lengths[row], feed.tokens[row])
@@ -133,13 +157,9 @@ class Masks:
 
     def _follow(self, key: _Key, output: list[int], proposals: list[int]) -> RowMasks:
         assert self._tokenizer is not None
-        matcher, taken = self._take_matcher(key, output)
+        matcher = self._matcher_after(key, output)
         if matcher is None:
             return RowMasks([])
-        matcher.consume_tokens(output[taken:])
-        self._matchers[key] = matcher, output
-        if len(self._matchers) > self._most_matchers:
-            self._matchers.popitem(last=False)
 
         masks: list[bytes] = []
         if proposals:
@@ -155,6 +175,16 @@ class Masks:
                 break
             matcher.consume_token(proposal)
         return RowMasks(masks)
+
+    def _matcher_after(self, key: _Key, output: list[int]) -> llguidance.LLMatcher | None:
+        """One that has taken `output`, and must take no more. It is None while it compiles."""
+        matcher, taken = self._take_matcher(key, output)
+        if matcher is not None:
+            matcher.consume_tokens(output[taken:])
+            self._matchers[key] = matcher, output
+            if len(self._matchers) > self._most_matchers:
+                self._matchers.popitem(last=False)
+        return matcher
 
     def _take_matcher(
         self, key: _Key, output: list[int]
@@ -180,6 +210,20 @@ class Masks:
 def allows(mask: bytes, token: int) -> bool:
     index, bit = divmod(token, 8)
     return index < len(mask) and bool(mask[index] >> bit & 1)
+
+
+def _forced_token(mask: bytes, tokenizer: llguidance.LLTokenizer) -> int | None:
+    """The longest allowed token whose text comes next, whichever allowed token is chosen."""
+    if int.from_bytes(mask, "little").bit_count() > _MOST_SPELLINGS:
+        return None
+    bits = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
+    texts = {token: tokenizer.decode_bytes([token]) for token in np.flatnonzero(bits).tolist()}
+    certain = [
+        token
+        for token, text in texts.items()
+        if all(text.startswith(other) or other.startswith(text) for other in texts.values())
+    ]
+    return max(certain, key=lambda token: len(texts[token]), default=None)
 
 
 def _banned(options: LogitOptions, output: list[int]) -> list[int]:

@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ from nebulajax.kv.device import DeviceCache
 from nebulajax.kv.host import HostStore, device_slots_of, host_slots_of
 from nebulajax.kv.pages import Span
 from nebulajax.kv.transfer import Restorer, pin, write_back
+from nebulajax.models.spec import EMBEDDING
 from nebulajax.programs.compiling import Programs, arrays_of, chunks_of, gather_sizes
 from nebulajax.programs.loading import load_model
 from nebulajax.programs.shards import BY_HEAD, STACKED
@@ -34,12 +35,16 @@ class DeviceModel:
     def __init__(self, programs: Programs) -> None:
         self.programs = programs
         self.weights: list[jax.Array] = []
+        self.shareable: dict[str, Any] = {}  # Its arrays that its own copy may use, by name.
         self.cache = DeviceCache([])
         self._setup = programs.setup
         self._snapshots: dict[int, jax.Array] = {}  # Taken and not yet saved, by index.
 
-    def load(self, on_progress: Callable[[float], None]) -> None:
-        """Loads the weights, unless an earlier try has, and makes an empty cache."""
+    def load(self, on_progress: Callable[[float], None], offered: Mapping[str, Any]) -> None:
+        """Loads the weights, unless an earlier try has, and makes an empty cache.
+
+        `offered` has the arrays of a target on the same device.
+        """
         setup = self._setup
         programs = self.programs
         if not self.weights:
@@ -50,9 +55,11 @@ class DeviceModel:
                 on_progress,
                 programs.shards,
                 has_float16_kv=setup.kv_dtype == "float16",
+                placed={name: offered[name] for name in setup.weights.shared if name in offered},
             )
             self.weights = arrays_of(model)
-        self.cache = DeviceCache(programs.cache)
+            self.shareable = {EMBEDDING: model.embedding.matrix.get_value()}
+        self.cache = DeviceCache(programs.cache if setup.limits.has_kv else [])
 
     def open_store(self, descriptor: int) -> None:
         """Maps the host store, and compiles the programs that copy to and from it."""

@@ -28,7 +28,7 @@ class RoundPlanner:
 
     def __init__(self, limits: Mapping[Role, Limits]) -> None:
         self._limits = limits
-        self._width = max(model.depth for model in limits.values()) + 1
+        self._width = max(model.most_proposals for model in limits.values()) + 1
         self._has_rings = any(model.ring_pages for model in limits.values())
         self.guidance = Guidance()
         self.chunk_tokens: dict[Role, int] = {}  # As in `Step`.
@@ -104,16 +104,17 @@ class RoundPlanner:
         limits = self._limits.get(Role.TARGET)
         if limits is None or not planned.rows:
             return 0
-        if limits.has_lookup:
-            most = len(planned.rows) * limits.depth
+        rows = len(planned.rows)
+        if limits.lookup_depth:
+            most = min(rows * limits.most_proposals, limits.verify_tokens - rows)
         elif planned.feed:
             most = sum(map(len, planned.feed.drafts))
         else:
             most = sum(planned.depths)
         if self.guidance.proposals_a_row is None:
             return most
-        usual = math.ceil(len(planned.rows) * self.guidance.proposals_a_row)
-        return min(most, max(usual, limits.depth))
+        usual = math.ceil(rows * self.guidance.proposals_a_row)
+        return min(most, max(usual, limits.most_proposals))
 
     def feature_spans(
         self, planned: Round, slots: Mapping[int, SlotState]
@@ -146,9 +147,19 @@ class RoundPlanner:
 
     def _add_drafts(self, planned: Round, unknown_tokens: int) -> None:
         """Lets drafts that have fallen behind catch up, and puts the rows that draft first."""
+        drafting = [slot for slot in planned.rows if slot.depth]
+        if self._limits[Role.DRAFT].has_kv:
+            drafting = self._catch_up(planned, drafting, unknown_tokens)
+        planned.depths = [slot.depth for slot in drafting]
+        if len(drafting) < len(planned.rows):
+            planned.rows = list(dict.fromkeys(drafting + planned.rows))
+
+    def _catch_up(
+        self, planned: Round, wanting: list[SlotState], unknown_tokens: int
+    ) -> list[SlotState]:
+        """Adds chunks for the drafts that are behind. Returns the slots that can then draft."""
         limits = self._limits[Role.DRAFT]
         catch_up = limits.catch_up
-        wanting = [slot for slot in planned.rows if slot.depth]
         goals = []
         for slot in wanting:
             if slot.length - slot.draft.planned_to > catch_up:
@@ -161,15 +172,12 @@ class RoundPlanner:
             self._add_chunks(planned, Role.DRAFT, goals, size)
 
         reach = unknown_tokens + self._width
-        drafting = [
+        return [
             slot
             for slot in wanting
             if slot.length - slot.draft.planned_to <= catch_up
             and not (self._has_rings and slot.length + reach > slot.draft.writable)
         ]
-        planned.depths = [slot.depth for slot in drafting]
-        if len(drafting) < len(planned.rows):
-            planned.rows = list(dict.fromkeys(drafting + planned.rows))
 
     def _add_chunks(
         self, planned: Round, role: Role, goals: list[tuple[SlotState, int]], room: int

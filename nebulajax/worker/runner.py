@@ -28,7 +28,7 @@ class DeviceRunner:
     def __init__(
         self, setups: Sequence[Setup], stores: Sequence[int], report: Callable[[Progress], None]
     ) -> None:
-        """`stores` has each model's descriptor. A pooled head has the target's after its own."""
+        """`stores` has a descriptor for each model with KV. A pooled head has the target's next."""
         self._report = report
         self._programs = RoundPrograms({setup.role: Programs(setup) for setup in setups})
         self.models = {role: DeviceModel(model) for role, model in self._programs.models.items()}
@@ -39,8 +39,9 @@ class DeviceRunner:
                 stores[-1], setups[0].host_pages, shape, np.dtype(np.uint8)
             )
         with_graphs_if_possible(setups[0].card.platform, self._prepare)
-        for model, store in zip(self.models.values(), stores, strict=False):
-            model.open_store(store)
+        self._with_kv = [setup.role for setup in setups if setup.limits.has_kv]
+        for role, store in zip(self._with_kv, stores, strict=False):
+            self.models[role].open_store(store)
 
         self._compiles = CompileCounter()
         self._rounds = collections.deque[tuple[PendingRound, int]]()  # With each one's launch time.
@@ -60,8 +61,10 @@ class DeviceRunner:
                 return tasks.WrittenBack(self._write_back(task))
             case tasks.CopyIn(spans, snapshots):
                 copied = Copied()
-                for role, model in self.models.items():
-                    copied += model.restore(spans.get(role, ()), snapshots.get(role, ()))
+                for role in self._with_kv:
+                    copied += self.models[role].restore(
+                        spans.get(role, ()), snapshots.get(role, ())
+                    )
                 return tasks.CopiedIn(copied)
         return None
 
@@ -75,8 +78,10 @@ class DeviceRunner:
             options,
             lambda done: self._report(Progress("compiling", done * _COMPILING_SHARE)),
         )
+        offered: Mapping[str, Any] = {}
         for index, model in enumerate(reversed(self.models.values())):  # The target first.
-            model.load(functools.partial(self._report_loading, index))
+            model.load(functools.partial(self._report_loading, index), offered)
+            offered = model.shareable
         self._dispatcher = Dispatcher(self._programs, compiled, self.models, self._feature_store)
         # A CUDA graph is built by a program's first run, and updated by its second.
         for _ in range(2 if self._programs.main.setup.card.platform == "gpu" else 1):

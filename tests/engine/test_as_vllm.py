@@ -97,12 +97,13 @@ def test_what_would_change_the_result_is_refused(given, named):
 
 
 DRAFT = {"draft_model": "Qwen/Qwen3-0.6B"}
+DSPARK = "deepseek-ai/dspark_qwen3_8b_block7"
 
 
 @pytest.mark.parametrize(
     ("model", "card", "count", "given", "expected"),
     [
-        ("Qwen/Qwen3-8B", "h100", 2, {}, {"draft_model": "Qwen/Qwen3-0.6B", "target_workers": 2}),
+        ("Qwen/Qwen3-8B", "h100", 2, {}, {"draft_model": DSPARK, "target_workers": 2}),
         ("Qwen/Qwen3.5-27B", "h100", 1, {}, {"draft_model": "Qwen/Qwen3.5-27B"}),
         ("Qwen/Qwen3-32B", "rtx4090", 8, {}, {"target_workers": 2, "draft_model": None}),
         (

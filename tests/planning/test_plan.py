@@ -1,6 +1,5 @@
 """Choosing a config, planning memory, and refusing before any worker starts."""
 
-import json
 import re
 import shutil
 
@@ -62,16 +61,6 @@ def test_a_refusal_is_one_short_line_with_cause_and_remedy(options, message):
     with pytest.raises(ConfigError, match=message) as caught:
         LLM(**options)
     assert "\n" not in str(caught.value) and len(str(caught.value)) < 250
-
-
-def test_two_swapped_token_ids_are_refused(qwen, tmp_path):
-    draft = shutil.copytree(qwen, tmp_path / "draft")
-    tokenizer = json.loads((draft / "tokenizer.json").read_text())
-    vocab = tokenizer["model"]["vocab"]
-    vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
-    (draft / "tokenizer.json").write_text(json.dumps(tokenizer))
-    with pytest.raises(ConfigError, match=r"different tokenizers \(id 64 is 'a' and 'b'\); choose"):
-        LLM(qwen, draft_model=draft)
 
 
 def test_the_papers_config_gives_each_worker_its_own_card(monkeypatch):
@@ -288,7 +277,7 @@ def test_only_the_draft_is_quantized_and_plain_mode_drops_lookup():
     assert made.settings.auto_depth
     for options in [{}, {"draft_workers": 0}, {"mode": "plain"}, {"depth": "0"}]:
         target = setups(planned(machine, "cpu", **options))[-1]
-        assert target.limits.has_lookup == (options.keys() <= {"draft_workers"})
+        assert bool(target.limits.lookup_depth) == (options.keys() <= {"draft_workers"})
     assert not planned(gpus(4), "rtx4090x4").settings.auto_depth
 
 

@@ -23,7 +23,7 @@ from nebulajax.programs.slot_table import edit_table, table_shapes
 from nebulajax.programs.table_edits import TableEdits
 from nebulajax.protocol.messages import Limits, Role, Sampling
 from nebulajax.protocol.start import Setup
-from nebulajax.protocol.steps import LONGEST_MATCH, Feed, Grant, Guidance, Join, Step
+from nebulajax.protocol.steps import LONGEST_MATCH, Feed, Grant, Guidance, Join, Reference, Step
 from nebulajax.sim import device as fake
 from nebulajax.tools.check.compiler import examine
 from nebulajax.worker import tasks
@@ -66,7 +66,7 @@ def test_no_program_copies_the_pool(choice, dtype):
 
 
 def test_no_program_copies_the_slots_tokens():
-    limits = {"slots": 1000, "context": 8192, "has_lookup": True}
+    limits = {"slots": 1000, "context": 8192, "lookup_depth": 17}
     programs = RoundPrograms({Role.TARGET: Programs(setup_for(Role.TARGET, **limits))})
     largest = {key.kind: recipe for key, recipe in programs.recipes().items()}
     for kind in ("edit", "select", "commit"):
@@ -117,29 +117,33 @@ def test_a_draft_stops_once_its_chance_of_being_right_is_below_the_floor(draft):
     assert drafted(1.001 * products[1] ** 2, calibration=np.log(2)).drafted == [2]
 
 
-def slow_look_up(tokens, count):
-    for length in range(LONGEST_MATCH, 1, -1):
+def slow_look_up(tokens, reference, count):
+    for length in range(min(LONGEST_MATCH, len(tokens)), 1, -1):
         for end in range(len(tokens) - 1, length - 1, -1):
             if tokens[end - length : end] == tokens[-length:]:
                 grown = list(tokens)
                 for index in range(count):
                     grown.append(grown[end + index])
                 return grown[len(tokens) :], length
+        for end in range(len(reference) - 1, length - 1, -1):
+            if reference[end - length : end] == tokens[-length:]:
+                return reference[end : end + count], length
     return [], 0
 
 
 def test_lookup_continues_the_longest_and_then_the_latest_match():
     pick, limits = random.Random(0), msgspec.structs.replace(LIMITS, slots=600, context=1200)
-    alphabets = [[0], [0, 151_935], [0, 1, 0xD800], range(40)]
-    texts = [
-        pick.choices(pick.choice(alphabets), k=pick.randint(1, pick.choice([60, 60, 1200])))
-        for _ in range(limits.slots)
-    ]
-    table = table_with(limits, [joining(texts, Role.TARGET, [])])
+    alphabets = pick.choices([[0], [0, 151_935], [0, 1, 0xD800], range(40)], k=limits.slots)
+    texts = [pick.choices(a, k=pick.randint(1, pick.choice([9, 60, 1200]))) for a in alphabets]
+    others = [pick.choices(alphabet, k=pick.choice([0, 20, 240])) for alphabet in alphabets]
+    references = Step(2, references=[Reference(*pair) for pair in enumerate(others)])
+    table = table_with(limits, [joining(texts, Role.TARGET, []), references])
     lengths = jnp.array([len(text) for text in texts])
-    found = jax.jit(look_up, static_argnums=3)(table, jnp.arange(len(texts)), lengths, 8)
-    for text, tokens, length in zip(texts, *(array.tolist() for array in found), strict=True):
-        assert (tokens if length else [], length) == slow_look_up(text, 8) == fake.look_up(text, 8)
+    run = jax.jit(look_up, static_argnums=(3, 4))
+    found = [array.tolist() for array in run(table, jnp.arange(len(texts)), lengths, 8, "cpu")]
+    for text, other, tokens, count, length in zip(texts, others, *found, strict=True):
+        assert (tokens[:count], length) == slow_look_up(text, other, 8)
+        assert fake.look_up(text, other, 8) == slow_look_up(text, other, 8)
 
 
 class Recording:
@@ -152,8 +156,8 @@ class Recording:
 
 
 def test_the_device_selects_the_proposals_that_the_plain_python_does():
-    pick, limits = random.Random(1), msgspec.structs.replace(LIMITS, has_lookup=True)
-    run_select, seen = jax.jit(functools.partial(select, limits=limits)), set()
+    pick, limits = random.Random(1), msgspec.structs.replace(LIMITS, lookup_depth=6)
+    run_select, seen = jax.jit(functools.partial(select, limits=limits, platform="cpu")), set()
     for _ in range(150):
         texts = [pick.choices(range(3), k=pick.randint(1, 18)) for _ in range(pick.randint(1, 4))]
         drafts = [pick.choices(range(3), k=pick.randint(0, 4)) for _ in texts]
@@ -163,7 +167,7 @@ def test_the_device_selects_the_proposals_that_the_plain_python_does():
         guidance = Guidance(pick.uniform(-1, 1), 0, chances, times)
         step = joining(texts, Role.TARGET, [[1]] * len(texts), max_length=pick.choice([12, 99]))
         step, rows = msgspec.structs.replace(step, guidance=guidance), range(len(texts))
-        room = pick.randint(0, 16) if times else 16
+        room = pick.randint(0, 16) if times else 24
 
         oracle = fake.FakeDevice({Role.TARGET: limits}, expected := Recording())
         oracle.apply([step])
@@ -172,6 +176,7 @@ def test_the_device_selects_the_proposals_that_the_plain_python_does():
             table_with(limits, [step]),
             pack_slots(rows, limits),
             pack_drafts(drafts, confidences, limits),
+            pack_drafts([], [], limits),
             pack_guidance(guidance, limits),
             Room(room, 0),
         )

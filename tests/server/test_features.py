@@ -95,7 +95,7 @@ def test_a_chats_stops_apply_to_its_answer_and_its_reasoning_is_counted(http):
 
     message, details = ask(stop=["Question:", "\n"])
     assert (message["reasoning"], message["content"]) == ("Question: why?", "So. ")
-    assert details == {"reasoning_tokens": len(reasoning)}  # It spells the tags byte by byte.
+    assert details["reasoning_tokens"] == len(reasoning)  # It spells the tags byte by byte.
     assert ask(stop="</think>")[0]["content"] is None
     assert ask(include_reasoning=False)[0] == {"role": "assistant", "content": "So. Question: no"}
 
@@ -353,3 +353,28 @@ def test_offsets_stay_inside_a_text_that_a_stop_string_cuts(http, is_streamed):
     choices = [chunk.choices[0] for chunk in (reply if is_streamed else [reply])]
     assert "".join(choice.text for choice in choices) == "xEy"
     assert [at for choice in choices for at in choice.logprobs.text_offset] == [0, 1, 2, 3, 3, 3]
+
+
+def test_usage_counts_the_proposals_that_a_prediction_made(http):
+    body = {
+        "messages": [{"role": "user", "content": "Foretold"}],
+        "temperature": 0,
+        "max_tokens": 40,
+    }
+    body |= {"allowed_token_ids": list(range(64, 90)), "frequency_penalty": 2}
+
+    def ask(salt, **more):
+        reply = http.post("/v1/chat/completions", json=body | more | {"cache_salt": salt}).json()
+        return reply["choices"][0]["message"]["content"], reply["usage"][
+            "completion_tokens_details"
+        ]
+
+    text, unaided = ask("a")
+    parts = [{"type": "text", "text": text[:9]}, {"type": "text", "text": text[9:]}]
+    again, foretold = ask("b", prediction={"type": "content", "content": parts})
+    assert again == text
+    assert foretold["accepted_prediction_tokens"] > 20 > unaided["accepted_prediction_tokens"]
+    wrong = ask("c", prediction={"type": "content", "content": text[:14] + "?" * 30})
+    assert wrong[0] == text and wrong[1]["rejected_prediction_tokens"] > 0
+    too_long = body | {"prediction": {"type": "content", "content": "a" * 2000}}
+    assert http.post("/v1/chat/completions", json=too_long).json()["error"]["param"] == "prediction"

@@ -19,7 +19,10 @@ _LARGEST = 2.0**14  # A quarter of float16's range, which leaves room for the ro
 def within_float16(weights: Weights) -> Weights:
     if weights.spec.head:  # It reads features, for which no bound is known.
         return weights
-    unrounded = dataclasses.replace(weights, schemes={}) if weights.is_rounded else weights
+    unrounded = weights
+    if weights.is_rounded:  # A target's own copy then gets the same factors, as it shares its KV.
+        lent_schemes = weights.lender.schemes if weights.lender and not weights.files else {}
+        unrounded = dataclasses.replace(weights, schemes=lent_schemes)
     factors: dict[str, float] = {}
     for index, layer in enumerate(weights.spec.layers):
         if layer.attention and layer.attention.shares is None:

@@ -13,11 +13,12 @@ from nebulajax.models.loading.fingerprints import digest_file, digest_of
 from nebulajax.models.loading.formats import FORMATS
 from nebulajax.models.loading.formats.random import random_quantized, random_tensor
 from nebulajax.models.loading.naming import View
+from nebulajax.models.loading.translation import Translation, tables_of
 from nebulajax.models.quantization.methods import METHODS
 from nebulajax.models.quantization.quantized import GROUP, Quantized, Scheme
-from nebulajax.models.quantization.rounding import ROUNDINGS, round_matrix
+from nebulajax.models.quantization.rounding import ROUNDINGS, round_again, round_matrix
 from nebulajax.models.quantization.widening import widen
-from nebulajax.models.spec import LAYER_EMBEDDING, ModelSpec, is_delicate
+from nebulajax.models.spec import LAYER_EMBEDDING, PIECES, TARGET_IDS, ModelSpec, is_delicate
 
 Tensor = np.ndarray | Quantized
 
@@ -40,6 +41,8 @@ class Weights:
     borrowed: dict[str, str] = dataclasses.field(default_factory=dict)  # With their names there.
     digests: dict[str, str] = dataclasses.field(default_factory=dict)  # Of each file, when opened.
     factors: dict[str, float] = dataclasses.field(default_factory=dict)  # They multiply tensors.
+    translation: Translation | None = None  # For a draft whose target has another tokenizer.
+    shared: tuple[str, ...] = ()  # Matrices for which a draft uses its target's own arrays.
 
     @property
     def files_digest(self) -> str:
@@ -70,7 +73,7 @@ class Weights:
     @property
     def nbytes(self) -> int:
         shapes = self.spec.tensor_shapes()
-        return sum(self.bytes_of(name, shape) for name, shape in shapes.items())
+        return sum(self.bytes_of(name, shapes[name]) for name in shapes if name not in self.shared)
 
     def bytes_of(self, name: str, shape: tuple[int, ...]) -> int:
         if name in self.schemes:
@@ -81,7 +84,7 @@ class Weights:
         """On each device, where experts and quantized matrices are padded to whole tiles."""
         total = 0
         for name, shape in self.spec.shard(shards).tensor_shapes().items():
-            own = self.bytes_of(name, shape)
+            own = 0 if name in self.shared else self.bytes_of(name, shape)
             if len(shape) == 2 and (name in self.schemes or ".experts." in name):
                 padded = (size + -size % each for size, each in zip(shape, tile, strict=True))
                 own = own * math.prod(padded) // math.prod(shape)
@@ -93,7 +96,7 @@ class Weights:
         if ".experts." not in name or not (
             experts := self.spec.layers[int(name.split(".")[2])].experts
         ):
-            return float(name == LAYER_EMBEDDING)
+            return float(name == LAYER_EMBEDDING or name in self.shared)
         return 1 - experts.chosen / experts.count
 
     def pass_cost(self, tokens: Sequence[int]) -> tuple[list[float], float]:
@@ -136,9 +139,12 @@ class Weights:
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         scheme = self.schemes.get(name)
         view = self.views.get(name) or View(name, shape)
+        if self.translation and name in (PIECES, TARGET_IDS):
+            return tables_of(self.translation)[name][: shape[0]]
         if self.lender and name in self.borrowed:
             if isinstance(tensor := self.lender.read(self.borrowed[name], shape), Quantized):
-                return tensor
+                stored = self.lender.schemes[self.borrowed[name]]
+                return round_again(tensor, scheme) if scheme and scheme != stored else tensor
         elif self.files is None:
             if scheme and not self.is_rounded:
                 return random_quantized(name, shape, scheme)

@@ -1,5 +1,7 @@
 """Quantizes a matrix as it is loaded, each weight to its nearest code."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 from jaxtyping import Float
 
@@ -22,12 +24,37 @@ _SLICE_WEIGHTS = 1 << 18  # They stay in the processor's cache from one pass to 
 
 
 def round_matrix(matrix: Float[np.ndarray, "out in"], scheme: Scheme) -> Quantized:
-    whole = scheme.outline(matrix.shape, np.empty)
-    rows = -(-_SLICE_WEIGHTS // matrix.shape[1])
+    return _in_slices(matrix.shape, lambda rows: matrix[rows].astype(np.float32), scheme)
+
+
+def round_again(matrix: Quantized, scheme: Scheme) -> Quantized:
+    """For a matrix of 8 bits, whose inputs are in order."""
+    outputs, groups, _ = matrix.codes.shape
+
+    def widened(rows: slice) -> Float[np.ndarray, "rows in"]:
+        part = matrix.map(lambda array: array[rows])
+        codes = part.codes.astype(np.float32).reshape(len(part.codes), -1)
+        if part.codes.dtype == np.uint8 and part.offsets is None:
+            codes -= 128
+
+        def spread(factors: np.ndarray) -> np.ndarray:
+            return factors.astype(np.float32).repeat(codes.shape[1] // factors.shape[1], axis=1)
+
+        weights = codes * spread(part.scales)
+        return weights if part.offsets is None else weights - spread(part.offsets)
+
+    return _in_slices((outputs, groups * GROUP), widened, scheme)
+
+
+def _in_slices(
+    shape: Sequence[int], widened: Callable[[slice], np.ndarray], scheme: Scheme
+) -> Quantized:
+    """`widened` gives some of the rows, in float32."""
+    whole = scheme.outline(shape, np.empty)
+    rows = -(-_SLICE_WEIGHTS // shape[1])
     round_rows = _in_groups if scheme.span else _by_row
-    for first in range(0, len(matrix), rows):
-        rounded = round_rows(matrix[first : first + rows].astype(np.float32), scheme)
-        whole.set_rows(first, rounded)
+    for first in range(0, shape[0], rows):
+        whole.set_rows(first, round_rows(widened(slice(first, first + rows)), scheme))
     return whole
 
 

@@ -6,37 +6,75 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from nebulajax.programs.slot_table import SlotTable
+from nebulajax.programs.slot_table import Field, SlotTable
 from nebulajax.protocol.steps import LONGEST_MATCH
 
 _SHORTEST_MATCH = 2
-_BLOCK_TOKENS = 512  # Searched at a time, so that a short text costs little.
+# Searched at a time. A CPU pays for each token, and an accelerator for each block.
+_CPU_BLOCK_TOKENS = 256
+_ACCELERATOR_BLOCK_TOKENS = 8192
 
 
 class Matches(NamedTuple):
     token_ids: Int[Array, "rows depth"]
+    counts: Int[Array, " rows"]  # How many of those there are.
     lengths: Int[Array, " rows"]  # Of the ending that had occurred before, or 0 if none had.
 
 
 def look_up(
-    table: SlotTable, slots: Int[Array, " rows"], lengths: Int[Array, " rows"], depth: int
+    table: SlotTable,
+    slots: Int[Array, " rows"],
+    lengths: Int[Array, " rows"],
+    depth: int,
+    platform: str,
 ) -> Matches:
     """The tokens after the longest earlier occurrence of each text's ending, the latest if many.
 
-    A text is the first `lengths` tokens of its slot.
+    A text is the first `lengths` tokens of its slot. The slot's reference is searched too, and is
+    taken only if its match is longer.
     """
-    width = table.tokens.shape[1]
-    block = min(_BLOCK_TOKENS, width)
+    block = _CPU_BLOCK_TOKENS if platform == "cpu" else _ACCELERATOR_BLOCK_TOKENS
     steps_back = 1 + jnp.arange(LONGEST_MATCH)
-    endings = table.tokens_at(slots, lengths[:, None] - steps_back)  # The last token first.
+    # The last token first. No token is negative, so nothing matches what lies before the text.
+    endings = table.tokens_at(slots, lengths[:, None] - steps_back)
+    endings = jnp.where(steps_back <= lengths[:, None], endings, -1)
+    places = jnp.arange(depth)
+
+    own_lengths, own_follows = _search(table.tokens, slots, lengths, endings, block)
+    # Where the occurrence is close to the end, the text is repeating itself.
+    period = jnp.maximum(lengths - own_follows, 1)
+    own_tokens = table.tokens_at(slots, own_follows[:, None] + places % period[:, None])
+
+    sizes = jnp.where(lengths > 0, table.rows(slots).ints(Field.REFERENCE_LENGTH), 0)
+    other_lengths, follows = _search(table.reference, slots, sizes, endings, block)
+    other_tokens = table.reference.at[slots[:, None], follows[:, None] + places].get(mode="clip")
+
+    is_other = other_lengths > own_lengths
+    own_counts = jnp.where(own_lengths > 0, depth, 0)
+    return Matches(
+        token_ids=jnp.where(is_other[:, None], other_tokens, own_tokens),
+        counts=jnp.where(is_other, jnp.minimum(sizes - follows, depth), own_counts),
+        lengths=jnp.maximum(own_lengths, other_lengths),
+    )
+
+
+def _search(
+    texts: Int[Array, "slots width"],
+    slots: Int[Array, " rows"],
+    sizes: Int[Array, " rows"],
+    endings: Int[Array, "rows longest_match"],
+    block: int,
+) -> tuple[Int[Array, " rows"], Int[Array, " rows"]]:
+    """The length of each ending's best match in the first `sizes` tokens, and where it ends."""
+    width = texts.shape[1]
+    block = min(block, width)
 
     def search_block(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         first, best = carry
         ends = first + jnp.arange(block)  # Of the occurrences to try.
-        text = table.tokens_at(
-            slots, (first - LONGEST_MATCH + jnp.arange(LONGEST_MATCH + block))[None]
-        )
-        is_matching = ends < lengths[:, None]
+        columns = jnp.maximum(first - LONGEST_MATCH + jnp.arange(LONGEST_MATCH + block), 0)
+        text = texts.at[slots[:, None], columns].get(mode="clip")
+        is_matching = ends < sizes[:, None]
         matched = jnp.zeros(is_matching.shape, jnp.int32)
         for back in range(1, LONGEST_MATCH + 1):
             earlier = text[:, LONGEST_MATCH - back : LONGEST_MATCH - back + block]
@@ -46,11 +84,6 @@ def look_up(
         ranks = jnp.where(matched >= _SHORTEST_MATCH, matched * width + ends, 0)
         return first + block, jnp.maximum(best, ranks.max(axis=1))
 
-    start = (jnp.zeros((), jnp.int32), jnp.zeros_like(lengths))
-    _, best = jax.lax.while_loop(lambda carry: carry[0] < lengths.max(), search_block, start)
-    match_lengths, follows = jnp.divmod(best, width)
-
-    # Where the occurrence is close to the end, the text is repeating itself.
-    period = jnp.maximum(lengths - follows, 1)
-    positions = follows[:, None] + jnp.arange(depth) % period[:, None]
-    return Matches(table.tokens_at(slots, positions), match_lengths)
+    start = (jnp.zeros((), jnp.int32), jnp.zeros_like(sizes))
+    _, best = jax.lax.while_loop(lambda carry: carry[0] < sizes.max(), search_block, start)
+    return jnp.divmod(best, width)

@@ -3,7 +3,7 @@
 from nebulajax.kv.pages import PAGE_TOKENS
 from nebulajax.kv.snapshots import Snapshot
 from nebulajax.protocol.messages import Role
-from nebulajax.protocol.steps import Grant, Join, Restore
+from nebulajax.protocol.steps import Grant, Join, Reference, Restore
 from nebulajax.sched.slots import Slot
 from nebulajax.sched.state import Lane, Request, Worker
 from nebulajax.sched.states import kind_of
@@ -48,6 +48,16 @@ def grant_features(worker: Worker, slot: Slot[Request]) -> None:
     slot.granted_pages[Role.TARGET] = len(pages)
     if start < len(pages):
         worker.slots.changes.grants.append(Grant(slot.number, Role.TARGET, pages[start:], []))
+
+
+def refer(worker: Worker, slot: Slot[Request]) -> bool:
+    """Sends a target the request's reference, unless the slot has it. Returns whether it did."""
+    reference = slot.request.draft_state.reference
+    if not reference or reference is slot.reference:
+        return False
+    slot.reference = reference
+    worker.slots.changes.references.append(Reference(slot.number, reference))
+    return True
 
 
 def restore(lane: Lane, slot: Slot[Request], *, keeps_kv: bool) -> Snapshot | None:

@@ -43,7 +43,7 @@ class Requests:
     def lengths(self, request: Request, length: int) -> dict[Role, int]:
         """The tokens that each model needs pages for, if the request is to reach `length`."""
         lengths = {Role.TARGET: min(length, request.max_length)}
-        if self.draft_context and self._draft_room(request):
+        if self.draft_context and self._fleet.draft_has_kv and self._draft_room(request):
             lengths[Role.DRAFT] = min(length, request.max_length, self.draft_context)
         return lengths
 
@@ -71,6 +71,8 @@ class Requests:
             origin=submit.origin,
             submitted_ns=now,
         )
+        if self._speculation.references:
+            self._speculation.references.begin(request, submit.prediction)
         self._admission.enqueue(request)
         if submit.prefilled:
             request.starts_in = Phase.BETWEEN_ROUNDS
@@ -298,7 +300,7 @@ class Requests:
         prompt_scored = request.prompt_scored
         request.prompt_scored = []
         if reason:
-            self._close(request)
+            self._finish(request)
         return Emit(
             request=request.id,
             tokens=tokens,
@@ -315,7 +317,7 @@ class Requests:
         request = admission.active.get(request_id) or admission.queued.get(request_id)
         if request:
             self._has_interrupted = True
-            self._close(request)
+            self._finish(request)  # It may have met a stop string.
 
     def fail(self, request: Request, error: str) -> Emit:
         self._has_interrupted = True
@@ -353,6 +355,11 @@ class Requests:
         self._counters.preemptions += 1
         self._has_interrupted = True
         self._admission.enqueue(request.heir())
+
+    def _finish(self, request: Request) -> None:
+        if self._speculation.references:
+            self._speculation.references.finish(request)
+        self._close(request)
 
     def _close(self, request: Request) -> None:
         self._mask(request, Phase.CLOSED)

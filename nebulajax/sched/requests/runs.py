@@ -125,7 +125,8 @@ class Runs:
             self._admission.publish(request, role, request.kv[role].valid)
         target_valid = request.kv[Role.TARGET].valid
         # Its other samples would each have to catch their drafts up, so they wait a little more.
-        has_draft_kv = not member.depth or request.kv[Role.DRAFT].valid >= awaited
+        needs_draft_kv = member.depth and Role.DRAFT in member.lanes
+        has_draft_kv = not needs_draft_kv or request.kv[Role.DRAFT].valid >= awaited
         if target_valid >= awaited + (0 if has_draft_kv else LAZY_SAVE_TOKENS):
             member.awaited_tokens = 0
             self._admission.prefilling_leaders.discard(request.id)
@@ -191,6 +192,7 @@ class Runs:
         request.is_prefilling_in_run = True
 
         self._grant(member)
+        joining.refer(worker, slot)
         member.next_page_check_length = 0  # So that its first token is noticed.
         for role, lane in lanes.items():
             if snapshot := joining.restore(lane, slot, keeps_kv=True):
@@ -236,7 +238,7 @@ class Runs:
         if member.capacity >= member.request.max_length:
             member.next_page_check_length = member.request.max_length + 1
         else:
-            width = member.lanes[Role.TARGET].limits.depth + 1
+            width = member.lanes[Role.TARGET].limits.most_proposals + 1
             member.next_page_check_length = (
                 member.capacity - _MARGIN_ROUNDS * width - _MARGIN_TOKENS
             )

@@ -24,6 +24,7 @@ from nebulajax.sched.fleet import Fleet
 from nebulajax.sched.interface import Settings
 from nebulajax.sched.phase import Phase
 from nebulajax.sched.speculation.acceptance import DraftAcceptance, LookupAcceptance
+from nebulajax.sched.speculation.suffixes import References
 from nebulajax.sched.state import Batch, Request, Worker
 
 _GAIN_TO_CHANGE = 1.01
@@ -48,9 +49,14 @@ class Speculation:
     def __init__(self, settings: Settings, fleet: Fleet) -> None:
         self.settings = settings
         self.fleet = fleet
-        limits = fleet.lanes[Role.TARGET][0].limits
+        target = fleet.lanes[Role.TARGET][0]
+        limits = target.limits
         self.max_depth = limits.depth  # As compiled.
         self.lookup_depth = limits.lookup_depth
+        self.references = None
+        if self.lookup_depth:
+            keeps_outputs = target.store.shares_prefixes
+            self.references = References(settings.index_tokens, keeps_outputs=keeps_outputs)
 
         self.depth = 0  # The usual one.
         self.depth_cap = 0  # The most that a confident request may draft.
@@ -168,7 +174,7 @@ class Speculation:
     def _is_worth_catching_up(self, request: Request, room: int) -> bool:
         """Whether the request has enough tokens left to repay the draft's prefill of the rest."""
         missed_tokens = len(request.tokens) - request.kv[Role.DRAFT].valid
-        if missed_tokens <= 2 * self.max_depth:
+        if missed_tokens <= 2 * self.max_depth or not self.fleet.draft_has_kv:
             return True
         rows = min(self._load or 1, self.pools.target_rows)
         plain_token_ns = self._verify_ns(rows) / rows
@@ -180,7 +186,9 @@ class Speculation:
             return False
         if self._jobs_since_draft >= _MOST_JOBS_BETWEEN_PROBES:
             return True
-        probe_ns = _PROBE_ROUNDS * self._draft_ns(1, 1) + self._draft_prefill_ns(self.context)
+        probe_ns = _PROBE_ROUNDS * self._draft_ns(1, 1)
+        if self.fleet.draft_has_kv:
+            probe_ns += self._draft_prefill_ns(self.context)
         since_draft_ns = self._jobs_since_draft * self._verify_ns(1)
         return probe_ns <= _PROBE_TIME_SHARE * since_draft_ns
 

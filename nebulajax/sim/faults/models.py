@@ -62,21 +62,23 @@ class HashModels:
         limits = self._limits[Role.DRAFT]
         unread = slot.tokens[start + limits.lag :]
         assert len(unread) <= limits.catch_up
-        entry = self._before(Role.DRAFT, Job.DRAFT, slot, start, start + len(unread))
+        owner = Role.DRAFT if limits.has_kv else Role.TARGET
+        entry = self._before(owner, Job.DRAFT, slot, start, start + len(unread))
         entries = entries_of(unread, entry)
         proposals: list[int] = []
         for _ in range(count):
             entries += entries_of(proposals[-1:], entries[-1])
             is_wrong = world.random.random() > world.agreement
             proposals.append((choice(entries[-1], slot.join.sampling.key) + is_wrong) % VOCAB)
-        self._write(Role.DRAFT, slot, start, entries)
+        # In the target's cache, none of the draft's entries may last.
+        self._write(owner, slot, start, entries if limits.has_kv else [~entry for entry in entries])
         return proposals
 
     def verify(self, slot: FakeSlot, proposals: list[int]) -> list[int]:
         world = self._world
         key = slot.join.sampling.key
         length = len(slot.tokens)
-        assert len(proposals) <= self._limits[Role.TARGET].depth
+        assert len(proposals) <= self._limits[Role.TARGET].most_proposals
         entry = self._before(Role.TARGET, Job.VERIFY, slot, length - 1, length)
         entries = entries_of([slot.tokens[-1], *proposals], entry)
         self._write(Role.TARGET, slot, length - 1, entries)

@@ -39,9 +39,10 @@ def settings(
     cached_pages: int = 0,
     snapshots: int = 0,
     draft_context: int | None = None,
-    head: Mapping[str, int] | None = None,
+    draft_limits: Mapping[str, Any] | None = None,
     slack_ns: int = 3 * MS,
     lookup: bool = False,
+    longer_chains: int = 0,
     features: Mapping[str, Any] | None = None,
     **limits: Any,
 ) -> Settings:
@@ -53,13 +54,14 @@ def settings(
     limits.setdefault("slots", limits["shared_rows"])
     if Role.DRAFT not in roles[0] and not lookup:
         limits["depth"] = 0
+    lookup_depth = limits["depth"] + longer_chains if lookup else 0
     contexts = {Role.DRAFT: draft_context or limits["context"], Role.TARGET: limits["context"]}
 
     def spec(index: int, role: Role) -> LaneSpec:
         store = StoreSpec(
             host=index % hosts, pages=host_pages, cached_pages=cached_pages, snapshots=snapshots
         )
-        more: Any = (head or {}) if role is Role.DRAFT else {"has_lookup": lookup}
+        more: Any = (draft_limits or {}) if role is Role.DRAFT else {"lookup_depth": lookup_depth}
         model_limits = Limits(**limits | {"context": contexts[role], **more})
         return LaneSpec(limits=model_limits, profile=PROFILE, store=store)
 
@@ -72,6 +74,7 @@ def settings(
         service_interval_ns={Role.DRAFT: 16 * MS, Role.TARGET: 13 * MS},
         slack_ns=slack_ns,
         has_runs=modes.has_runs(mode),
+        index_tokens=512,
         **features,
     )
 
@@ -127,8 +130,12 @@ def _draw_cluster(pick: random.Random, seed: int, variant: str) -> Cluster:
     least = pages_for(context)
     hosts = pick.choice([1, 1, 2, 3]) if "pooled" in variant else 1
     if seed % 20 in (15, 16, 17):
-        state_limits = {"head": {"lag": 1, "block": pick.choice([0, 9, 16])}}
+        state_limits = {"draft_limits": {"lag": 1, "block": pick.choice([0, 9, 16])}}
         hosts = 1
+    auto_depth = pick.random() < 0.5
+    longer_chains = pick.choice([0, 9]) if auto_depth and not state_limits else 0
+    if variant == "colocated" and not state_limits and pick.random() < 0.3:
+        state_limits = {"draft_limits": {"has_kv": False}}  # The target's own copy.
     chosen = settings(
         pick.choice([0, 1, 1, 2, 3]),
         pick.randint(1, 3),
@@ -146,9 +153,10 @@ def _draw_cluster(pick: random.Random, seed: int, variant: str) -> Cluster:
         context=context,
         slots=pick.choice([2 * rows, 2 * rows, 30]),
         lookup=pick.random() < 0.5,
+        longer_chains=longer_chains,
         **state_limits,
         features={
-            "auto_depth": pick.random() < 0.5,
+            "auto_depth": auto_depth,
             "shared_cores": hosts == 1 and pick.random() < 0.3,
             "copies_take_cores": pick.random() < 0.3,
         },

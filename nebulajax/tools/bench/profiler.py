@@ -58,7 +58,7 @@ class Profiler:
     """A worker with one model, as in a pool."""
 
     def __init__(self, setup: Setup) -> None:
-        self.limits = msgspec.structs.replace(setup.limits, has_lookup=False)
+        self.limits = msgspec.structs.replace(setup.limits, lookup_depth=0, has_kv=True)
         self.role = setup.role
         self.stage = STAGES[setup.role]
         self.token_bytes = setup.token_bytes
