@@ -44,6 +44,7 @@ class Counts(NamedTuple):
     is_live: Int[Array, " rows"]
     committed: Int[Array, " rows"]
     drafted: Int[Array, " rows"]
+    draft_hits: Int[Array, " rows"]
     proposed: Int[Array, " rows"]
     accepted: Int[Array, " rows"]
     draft_valid: Int[Array, " rows"]
@@ -111,6 +112,7 @@ def commit(
         is_live=proposals.is_live,
         committed=committed,
         drafted=proposals.draft.counts,
+        draft_hits=draft_hits.sum(axis=1),
         proposed=proposals.counts,
         accepted=accepted,
         draft_valid=draft_valid,

@@ -191,8 +191,14 @@ def _likeliest(
     kept = is_kept_with.sum(axis=1)
     expected_tokens = live_rows + jnp.where(is_kept_with, survivals, 0).sum(axis=1)
 
+    def pass_ns(tokens: Array) -> Array:
+        return guidance.round_ns.at[tokens].get(mode="clip")
+
+    # A chunk takes its own time whatever is proposed, so that is no reason to propose more.
+    chunk_ns = pass_ns(live_rows + room.chunk_tokens) - pass_ns(live_rows)
+
     def round_ns(proposals: Array) -> Array:
-        return guidance.round_ns.at[live_rows + proposals + room.chunk_tokens].get(mode="clip")
+        return pass_ns(live_rows + proposals + room.chunk_tokens) - chunk_ns
 
     fits = (survivals > 0) & (kept <= room.proposals)
     rates = jnp.where(fits, expected_tokens / round_ns(kept), 0)

@@ -181,6 +181,7 @@ class Columns(Record, frozen=True):
     drafted: list[int] = []  # How many tokens the draft proposed.
     confidences: list[list[float]] = []  # From a draft, in each of those.
     # The rest comes from a target.
+    draft_hits: list[int] = []  # How many of the draft's proved right, whether or not verified.
     proposed: list[int] = []  # How many proposals were verified.
     accepted: list[int] = []
     calibrations: list[float] = []

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from nebulajax.sched.speculation.resting import Rest
+
 
 @dataclasses.dataclass(slots=True, eq=False)
 class DraftState:
@@ -11,6 +13,7 @@ class DraftState:
 
     calibration: float = 0.0  # This request's own part, as `DraftAcceptance` explains.
     probe_rounds: int = 0  # Rounds left in which it drafts though the usual depth is 0.
+    rest: Rest = dataclasses.field(default_factory=Rest)
 
     # These are for `speculation/suffixes.py`.
     reference: list[int] = dataclasses.field(default_factory=list)

@@ -124,7 +124,7 @@ class RunReports:
             return
         depth = self._speculation.depth_cap
         # One that drafts goes on. Any other may have too little left to repay its catching up.
-        if not (depth and member.depth):
+        if not (depth and member.depth) or member.request.draft_state.rest.rounds_left:
             depth = self._requests.depth_for(member.request)
         if depth != member.depth:
             member.depth = depth

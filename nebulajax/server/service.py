@@ -113,10 +113,16 @@ class Service:
         stream = self.llm.open_chat(chat.prompt_for(self.llm, params), params)
         prompts = stream.prompt_token_ids
         reply = make_reply(body, self.names[0], self.target, prompts, tools=chat.tools)
-        unused = chat.unused_fields(self.target.tokenizer)
+        unused = [*chat.unused_fields(self.target.tokenizer), *self.unused_fields]
         if not structure and any(tool["function"].get("strict") for tool in chat.tools):
             fields |= {"tools.strict": True}  # Only a grammar could hold a call to its schema.
         return Generation(body, stream, reply, ignored_fields(fields, body, chat, unused=unused))
+
+    @property
+    def unused_fields(self) -> list[str]:
+        """Those that have no effect with this engine's options."""
+        lanes = self.llm.engine.plan.workers[-1].lanes.values()
+        return [] if any(lane.limits.lookup_depth for lane in lanes) else ["prediction"]
 
     def deadline_for(self, body: schema.GenerationBody) -> float | None:
         """The shorter of the request's own timeout and the server's."""

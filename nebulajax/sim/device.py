@@ -211,7 +211,8 @@ class FakeDevice:
         gains = [-negated_chance for negated_chance, _ in ranked]
         expected_tokens = itertools.accumulate(gains, initial=float(len(rows)))
         first = len(rows) + launch.chunk_tokens(Role.TARGET)
-        round_ns = self._round_ns[first : first + len(ranked) + 1]
+        chunk_ns = self._round_ns[first] - self._round_ns[len(rows)]
+        round_ns = [ns - chunk_ns for ns in self._round_ns[first : first + len(ranked) + 1]]
         rates = list(map(operator.truediv, expected_tokens, round_ns))
         counts = [0] * len(rows)
         for _, index in ranked[: rates.index(max(rates))]:
@@ -222,7 +223,7 @@ class FakeDevice:
     def _commit(self, rows: list[_Row]) -> Columns:
         has_draft = Role.DRAFT in self._limits
         slots, committed, draft_valid, accepted_counts, ended = [], [], [], [], []
-        draft_hits = 0
+        draft_hits = []
         draft_misses = 0
         overconfidence = 0.0
         lookup_tries = [0] * (LONGEST_MATCH + 1)
@@ -242,12 +243,12 @@ class FakeDevice:
                 ended.append(slot.join.slot)
 
             hits = _common_length(row.draft, tokens)
+            draft_hits.append(hits)
             if tries := min(hits + 1, len(row.draft), len(tokens)):
                 error = tries * CONFIDENCE**row.exponent - hits
                 calibration = slot.calibration + _LEARNING_RATE * error
                 slot.calibration = max(-_CALIBRATION_LIMIT, min(calibration, _CALIBRATION_LIMIT))
                 overconfidence += error
-                draft_hits += hits
                 draft_misses += tries - hits
             if row.looked_up:
                 _judge_lookup(row, tokens, lookup_tries, lookup_hits)
@@ -264,10 +265,11 @@ class FakeDevice:
             tokens=committed,
             draft_valid=draft_valid,
             drafted=[len(row.draft) for row in rows],
+            draft_hits=draft_hits,
             proposed=[len(row.proposals) for row in rows],
             accepted=accepted_counts,
             calibrations=[row.slot.calibration for row in rows],
-            verdicts=Verdicts(draft_hits, draft_misses, overconfidence, *lookup),
+            verdicts=Verdicts(sum(draft_hits), draft_misses, overconfidence, *lookup),
             ended=ended,
         )
 

@@ -34,11 +34,18 @@ def measure(llm: LLM, prompts: Sequence[list[int]], params: SamplingParams, dept
 
 
 def _round_lengths(llm: LLM, prompts: Sequence[list[int]], params: Any) -> list[list[int]]:
+    """Each answer's first has all that came before its draft had read the prompt."""
+
     async def count() -> list[list[int]]:
         lengths: list[list[int]] = [[] for _ in prompts]
         with progress("Measuring", total=len(prompts)) as bar:
             async for delta in llm.stream(prompts, params):
-                lengths[delta.prompt_index].append(len(delta.token_ids))
+                rounds = lengths[delta.prompt_index]
+                was_drafted = delta.num_accepted_tokens or delta.num_rejected_tokens
+                if len(rounds) == 1 and not was_drafted:
+                    rounds[0] += len(delta.token_ids)
+                else:
+                    rounds.append(len(delta.token_ids))
                 bar.update(delta.finish_reason is not None)
         return lengths
 
@@ -52,16 +59,18 @@ def tokens_a_round(llm: LLM, fitted: Sequence[Fitted], depth: int) -> dict[str, 
     """
     lengths = [len(each.runs) + 1 + 2 * HEAD_BLOCK for each in fitted]
     params = [SamplingParams(max_tokens=each, temperature=0, ignore_eos=True) for each in lengths]
-    predicted = served = 0
-    for own, rounds in zip(
-        fitted, _round_lengths(llm, [e.prompt for e in fitted], params), strict=True
-    ):
-        served += sum(done < len(own.runs) for done in itertools.accumulate(rounds[1:], initial=0))
-        done = 0
-        while done < len(own.runs):
-            done = done + min(own.runs[done], depth) + 1
-            predicted = predicted + 1
-    tokens = sum(len(each.runs) for each in fitted)
+    tokens = 0
+    predicted = 0
+    served = 0
+    all_rounds = _round_lengths(llm, [answer.prompt for answer in fitted], params)
+    for answer, (undrafted, *rounds) in zip(fitted, all_rounds, strict=True):
+        done = undrafted - 1
+        end = len(answer.runs)
+        tokens += max(end - done, 0)
+        served += sum(start < end for start in itertools.accumulate(rounds, initial=done))
+        while done < end:
+            done += min(answer.runs[done], depth) + 1
+            predicted += 1
     return {"predicted": tokens / max(predicted, 1), "served": tokens / max(served, 1)}
 
 

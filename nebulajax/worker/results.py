@@ -87,6 +87,7 @@ class PendingRound:
             tokens=tokens,
             draft_valid=counts.draft_valid,
             drafted=counts.drafted,
+            draft_hits=counts.draft_hits,
             proposed=counts.proposed,
             accepted=counts.accepted,
             calibrations=np.asarray(committed.calibrations)[live].tolist(),

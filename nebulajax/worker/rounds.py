@@ -166,7 +166,9 @@ class RoundPlanner:
                 capacity = min(slot.draft.capacity, limits.context)
                 if slot.length <= capacity:
                     goals.append((slot, min(slot.length - 1 + unknown_tokens, capacity)))
-        if goals:
+        # A round that reads a prompt is bound by arithmetic, so a draft would gain little yet.
+        is_put_off = self.guidance.round_ns and Role.TARGET in planned.chunks
+        if goals and not is_put_off:
             is_beside_streams = len(goals) < len(planned.rows)
             size = self._chunk_size(Role.DRAFT, is_beside_streams)
             self._add_chunks(planned, Role.DRAFT, goals, size)

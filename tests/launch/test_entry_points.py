@@ -135,5 +135,10 @@ def test_a_short_soak_checks_replies_through_refusals_and_kills():
 def test_bench_options_keeps_every_neighbour_running_to_the_end():
     flags = ["--config=h100", "--profile=h100", "--depth=4", "--requests=4", "--max_tokens=24"]
     report = json.loads(launch("bench_options", *flags, "--repeats=1", "--json").stdout)
-    assert list(report["results"]) == ["alone", "logprobs and a penalty", "a schema"]
+    assert list(report["results"]) == [
+        "alone",
+        "two plain requests",
+        "logprobs and a penalty",
+        "a schema",
+    ]
     assert report["kind"] == "emulated" and report["results"]["alone"]["over_alone"] == 1

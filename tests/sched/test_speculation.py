@@ -52,6 +52,11 @@ def test_the_draft_reads_a_long_prompt_only_for_an_answer_that_repays_it(max_tok
     assert any(job.role is Role.DRAFT for job in jobs) == drafts
 
 
+def test_a_draft_that_keeps_failing_a_request_is_dropped_before_the_usual_depth_falls():
+    result = run(SMALL, "auto", 1, mode="colocated", acceptance=0, max_tokens=100)
+    assert 8 <= sum(job.workload.job is Job.DRAFT for job in result.trace.jobs) <= 22
+
+
 def test_a_perfect_draft_stays_deep():
     result = run(SMALL, "auto", 1, mode="colocated", acceptance=1, max_tokens=3000)
     depths = [job.workload.passes for job in result.trace.jobs if job.workload.job is Job.DRAFT]

@@ -220,7 +220,8 @@ class Requests:
             request.verifying = batch
             reach = len(request.tokens) + growth
             has_room = reach <= request.reserved and reach < request.max_length and reach < context
-            if is_usual and has_room and request.depth == depth:
+            drafts_alike = request.depth == depth and not request.draft_state.rest.rounds_left
+            if is_usual and has_room and drafts_alike:
                 request.reach = reach
                 steady.append(request)
             else:

@@ -5,6 +5,7 @@ import math
 from nebulajax.protocol.steps import LONGEST_MATCH, Verdicts
 
 _TYPICAL_RATE = 0.7
+_COPYING_RATE = 0.9  # After the longest match, which stands for all longer ones too.
 _PRIOR_TRIES = 8
 _DECAY = 1 - 1 / 256  # Of a try's weight, with each later try.
 _LEARNING_RATE = 0.03  # Of the shared calibration, for each row.
@@ -63,9 +64,8 @@ class LookupAcceptance:
     """Estimates the chance of a looked-up token from how many before it have matched."""
 
     def __init__(self) -> None:
-        self._rate_by_length = [
-            _SuccessRate(length / (length + 4)) for length in range(LONGEST_MATCH + 1)
-        ]
+        priors = [length / (length + 4) for length in range(LONGEST_MATCH)]
+        self._rate_by_length = [_SuccessRate(prior) for prior in (*priors, _COPYING_RATE)]
 
     @property
     def chances(self) -> list[float]:

@@ -139,6 +139,8 @@ class Speculation:
         if not self.depth_cap:
             return min(1, room) if request.draft_state.probe_rounds else 0
         request.draft_state.probe_rounds = 0
+        if request.draft_state.rest.rounds_left:
+            return 0
         if self._is_auto and not self._is_worth_catching_up(request, room):
             return 0
         return min(self.depth_cap, room)
@@ -244,6 +246,10 @@ class Speculation:
         self._lookups.observe(columns.verdicts)
         drafted_rows = rows - columns.drafted.count(0)
         self._drafts.observe(columns.verdicts, drafted_rows)
+        if self._is_auto and self.depth_cap:
+            verdicts = zip(requests, columns.drafted, columns.draft_hits, strict=True)
+            for request, drafted, hits in verdicts:
+                request.draft_state.rest.observe(drafted, hits)
         if drafted_rows and not self.depth_cap:
             for request, drafted in zip(requests, columns.drafted, strict=True):
                 if drafted and request.draft_state.probe_rounds:

@@ -38,4 +38,6 @@ def _prepare(service: Service, fields: Json) -> Generation:
         prompts = [encode(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
     stream = service.llm.stream(prompts, params)
     reply = CompletionReply(body, service.names[0], service.target, stream.prompt_token_ids)
-    return Generation(body, stream, reply, ignored_fields(fields, body))
+    return Generation(
+        body, stream, reply, ignored_fields(fields, body, unused=service.unused_fields)
+    )
