@@ -208,9 +208,10 @@ class Decoder(nnx.Module):
     def logits(self, x: Hidden, ops: Ops) -> Float[Array, "tokens vocab"]:
         spec = self.spec
         head = self.embedding if self.head is None else self.head
-        logits = head(self.norm(x), ops)
-        if spec.logit_scale != 1:
-            logits *= spec.logit_scale
+        normed_x = self.norm(x)
+        if spec.logit_scale != 1:  # Far fewer values than the logits, and none of them padding.
+            normed_x = normed_x._replace(scale=normed_x.scale * spec.logit_scale)
+        logits = head(normed_x, ops)
         if spec.logit_cap:
             logits = spec.logit_cap * jnp.tanh(logits / spec.logit_cap)
         if spec.shards == 1:

@@ -30,7 +30,7 @@ class DraftBucket:
 
 def target_buckets(tuning: Tuning, limits: Limits) -> list[TargetBucket]:
     """Only those whose padding costs next to nothing take no chunks of prefill."""
-    width = limits.most_proposals + 1
+    width = limits.depth + 1
     verify_tokens = limits.verify_tokens
     smallest = min(max(tuning.smallest_tokens, width), verify_tokens)
     smallest_mixed = tuning.smallest_mixed_tokens

@@ -5,6 +5,7 @@ It writes them into the slot table, just beyond each request's committed tokens.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
@@ -88,7 +89,9 @@ def select(
     counts = chosen.counts
     if depth:
         counts = once_if(
-            guidance.trims, lambda _: _likeliest(chosen, is_live.sum(), guidance, room), counts
+            guidance.trims & counts.any(),
+            lambda _: _likeliest(chosen, is_live.sum(), guidance, room, platform),
+            counts,
         )
     nearby = lengths[:, None] + jnp.arange(-depth - 1, depth)
     nearby_tokens = table.tokens_at(slots, nearby)
@@ -176,20 +179,16 @@ def _with_forced(guess: Guess, forced: Drafts, most: Int[Array, " rows"]) -> Gue
 
 
 def _likeliest(
-    guess: Guess, live_rows: Int[Array, ""], guidance: GuidanceArrays, room: Room
+    guess: Guess, live_rows: Int[Array, ""], guidance: GuidanceArrays, room: Room, platform: str
 ) -> Int[Array, " rows"]:
     """How many of each row's proposals to keep: the likeliest, for the most tokens a second.
 
-    A row's survivals only fall, so any number of the likeliest is a prefix of each row's. They are
-    ranked by comparing every pair, since a sort is slow to compile.
+    A row's survivals only fall, so any number of the likeliest is a prefix of each row's.
     """
     survivals = guess.survivals.ravel()
-    places = jnp.arange(len(survivals))
-    is_tie_before = (survivals == survivals[:, None]) & (places <= places[:, None])
-    is_kept_with = (survivals > survivals[:, None]) | is_tie_before
     # If each proposal were the last to be kept. A row commits one token whatever is verified.
-    kept = is_kept_with.sum(axis=1)
-    expected_tokens = live_rows + jnp.where(is_kept_with, survivals, 0).sum(axis=1)
+    kept, expected_accepted = _ranked(survivals, platform)
+    expected_tokens = live_rows + expected_accepted
 
     def pass_ns(tokens: Array) -> Array:
         return guidance.round_ns.at[tokens].get(mode="clip")
@@ -205,3 +204,20 @@ def _likeliest(
     best = rates.argmax()
     best_count = jnp.where(rates[best] > live_rows / round_ns(0 * best), kept[best], 0)
     return (kept <= best_count).reshape(guess.chances.shape).sum(axis=1)
+
+
+def _ranked(
+    survivals: Float[Array, " proposals"], platform: str
+) -> tuple[Int[Array, " proposals"], Float[Array, " proposals"]]:
+    """Each one's rank from 1, the earlier first in a tie, and the sum of all up to that rank.
+
+    An accelerator compares every pair, which takes it one kernel where a sort would take many.
+    """
+    places = jnp.arange(len(survivals))
+    if platform == "cpu":
+        in_order, order = jax.lax.top_k(survivals, len(survivals))
+        ranks = jnp.zeros_like(places).at[order].set(places, unique_indices=True)
+        return ranks + 1, jnp.cumsum(in_order)[ranks]
+    is_tie_before = (survivals == survivals[:, None]) & (places <= places[:, None])
+    is_up_to = (survivals > survivals[:, None]) | is_tie_before
+    return is_up_to.sum(axis=1), jnp.where(is_up_to, survivals, 0).sum(axis=1)

@@ -114,7 +114,7 @@ class RoundPlanner:
         if self.guidance.proposals_a_row is None:
             return most
         usual = math.ceil(rows * self.guidance.proposals_a_row)
-        return min(most, max(usual, limits.most_proposals))
+        return min(most, max(usual, limits.depth))
 
     def feature_spans(
         self, planned: Round, slots: Mapping[int, SlotState]

@@ -155,9 +155,10 @@ class Recording:
         return [0]
 
 
-def test_the_device_selects_the_proposals_that_the_plain_python_does():
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_the_device_selects_the_proposals_that_the_plain_python_does(platform):
     pick, limits = random.Random(1), msgspec.structs.replace(LIMITS, lookup_depth=6)
-    run_select, seen = jax.jit(functools.partial(select, limits=limits, platform="cpu")), set()
+    run_select, seen = jax.jit(functools.partial(select, limits=limits, platform=platform)), set()
     for _ in range(150):
         texts = [pick.choices(range(3), k=pick.randint(1, 18)) for _ in range(pick.randint(1, 4))]
         drafts = [pick.choices(range(3), k=pick.randint(0, 4)) for _ in texts]

@@ -53,7 +53,7 @@ def test_the_draft_reads_a_long_prompt_only_for_an_answer_that_repays_it(max_tok
 
 
 def test_a_draft_that_keeps_failing_a_request_is_dropped_before_the_usual_depth_falls():
-    result = run(SMALL, "auto", 1, mode="colocated", acceptance=0, max_tokens=100)
+    result = run(SMALL, "auto", 1, mode="colocated", acceptance=0, max_tokens=100, window="whole")
     assert 8 <= sum(job.workload.job is Job.DRAFT for job in result.trace.jobs) <= 22
 
 
