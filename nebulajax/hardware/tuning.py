@@ -36,7 +36,7 @@ class Tuning:
 _CPU = Tuning(
     defaults={"max_draft_batch": 32, "max_target_batch": 32},
     link_latency_ns=100_000,
-    prefill_tokens=162,
+    prefill_tokens=144,  # It leaves room for some rows in the bucket of 162.
     bucket_growth=3,
     smallest_tokens=6,
     smallest_mixed_tokens=54,

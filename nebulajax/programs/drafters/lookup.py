@@ -10,9 +10,10 @@ from nebulajax.programs.slot_table import Field, SlotTable
 from nebulajax.protocol.steps import LONGEST_MATCH
 
 _SHORTEST_MATCH = 2
-# Searched at a time. A CPU pays for each token, and an accelerator for each block.
-_CPU_BLOCK_TOKENS = 256
-_ACCELERATOR_BLOCK_TOKENS = 8192
+# The rows and the tokens that are searched at a time. A CPU pays for each token, padding included,
+# and an accelerator for each block.
+_CPU_BLOCK = (2, 256)
+_ACCELERATOR_BLOCK = (4096, 8192)
 
 
 class Matches(NamedTuple):
@@ -33,7 +34,7 @@ def look_up(
     A text is the first `lengths` tokens of its slot. The slot's reference is searched too, and is
     taken only if its match is longer.
     """
-    block = _CPU_BLOCK_TOKENS if platform == "cpu" else _ACCELERATOR_BLOCK_TOKENS
+    block = _CPU_BLOCK if platform == "cpu" else _ACCELERATOR_BLOCK
     steps_back = 1 + jnp.arange(LONGEST_MATCH)
     # The last token first. No token is negative, so nothing matches what lies before the text.
     endings = table.tokens_at(slots, lengths[:, None] - steps_back)
@@ -63,9 +64,34 @@ def _search(
     slots: Int[Array, " rows"],
     sizes: Int[Array, " rows"],
     endings: Int[Array, "rows longest_match"],
-    block: int,
+    block: tuple[int, int],
 ) -> tuple[Int[Array, " rows"], Int[Array, " rows"]]:
     """The length of each ending's best match in the first `sizes` tokens, and where it ends."""
+    block_rows, block_tokens = block
+    width = texts.shape[1]
+    if block_rows >= len(slots):
+        return jnp.divmod(_best_ranks(texts, slots, sizes, endings, block_tokens), width)
+    rows_to_search = jnp.where(sizes > 0, 1 + jnp.arange(len(sizes)), 0).max()
+
+    def search_rows(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        first, best = carry
+        rows = jnp.minimum(first + jnp.arange(block_rows), len(slots) - 1)
+        found = _best_ranks(texts, slots[rows], sizes[rows], endings[rows], block_tokens)
+        return first + block_rows, best.at[rows].set(found)
+
+    start = (jnp.zeros((), jnp.int32), jnp.zeros_like(sizes))
+    _, best = jax.lax.while_loop(lambda carry: carry[0] < rows_to_search, search_rows, start)
+    return jnp.divmod(best, width)
+
+
+def _best_ranks(
+    texts: Int[Array, "slots width"],
+    slots: Int[Array, " rows"],
+    sizes: Int[Array, " rows"],
+    endings: Int[Array, "rows longest_match"],
+    block: int,
+) -> Int[Array, " rows"]:
+    """One number orders matches by length, and then by place. It is 0 for none."""
     width = texts.shape[1]
     block = min(block, width)
 
@@ -80,10 +106,9 @@ def _search(
             earlier = text[:, LONGEST_MATCH - back : LONGEST_MATCH - back + block]
             is_matching &= (earlier == endings[:, back - 1, None]) & (ends >= back)
             matched += is_matching
-        # One number orders them by length, and then by place.
         ranks = jnp.where(matched >= _SHORTEST_MATCH, matched * width + ends, 0)
         return first + block, jnp.maximum(best, ranks.max(axis=1))
 
     start = (jnp.zeros((), jnp.int32), jnp.zeros_like(sizes))
     _, best = jax.lax.while_loop(lambda carry: carry[0] < sizes.max(), search_block, start)
-    return jnp.divmod(best, width)
+    return best
