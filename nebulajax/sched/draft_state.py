@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from nebulajax.sched.speculation.resting import Rest
+from nebulajax.sched.resting import Rest
 
 
 @dataclasses.dataclass(slots=True, eq=False)

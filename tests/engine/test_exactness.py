@@ -158,6 +158,7 @@ def test_auto_depth(qwen, assert_exact):
     assert stats["accepted_tokens"] >= 0.97 * stats["proposed_tokens"]
 
 
+@pytest.mark.slow
 def test_lookup_with_no_draft_model(qwen, assert_exact):
     with engines.start(qwen, depth=5, lookup=True) as llm:
         assert_exact(llm)
@@ -228,6 +229,7 @@ def test_a_request_that_outgrows_the_drafts_context_goes_on_without_it(near, qwe
     assert 0 < seen["proposed_tokens"] <= 4 * 8 and seen["rounds"] > 50
 
 
+@pytest.mark.slow
 def test_second_and_third_tokens_follow_the_targets_distribution(near, qwen):
     prompt, options = random_prompt(5), {"temperature": 0.8, "top_k": 5, "top_p": 0.85}
     exact = {(): 1.0}

@@ -43,6 +43,7 @@ def report_of(command):
     return surface.shape(json.loads(surface.run(command, flags, RELEASES[0])))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", surface.REPORTS)
 def test_what_a_command_prints_as_json(promised, command):
     promised["reports"]["faults"]["met"] = {}  # Its keys depend on the schedule.

@@ -355,26 +355,36 @@ def test_offsets_stay_inside_a_text_that_a_stop_string_cuts(http, is_streamed):
     assert [at for choice in choices for at in choice.logprobs.text_offset] == [0, 1, 2, 3, 3, 3]
 
 
-def test_usage_counts_the_proposals_that_a_prediction_made(http):
-    body = {
-        "messages": [{"role": "user", "content": "Foretold"}],
-        "temperature": 0,
-        "max_tokens": 40,
-    }
-    body |= {"allowed_token_ids": list(range(64, 90)), "frequency_penalty": 2}
+def test_without_lookup_a_prediction_is_named_as_ignored(http):
+    body = {"prompt": "a", "temperature": 0, "max_tokens": 13, "ignore_eos": True}
+    reply = http.post("/v1/completions", json=body | {"prediction": foretelling("b")})
+    assert reply.headers["X-Ignored-Fields"] == "prediction"
+    details = reply.json()["usage"]["completion_tokens_details"]
+    assert (details["accepted_prediction_tokens"], details["rejected_prediction_tokens"]) == (10, 0)
+    refused = http.post("/v1/completions", json=body | {"prediction": foretelling("b" * 2000)})
+    assert refused.json()["error"]["param"] == "prediction"
 
-    def ask(salt, **more):
-        reply = http.post("/v1/chat/completions", json=body | more | {"cache_salt": salt}).json()
-        return reply["choices"][0]["message"]["content"], reply["usage"][
-            "completion_tokens_details"
-        ]
 
-    text, unaided = ask("a")
-    parts = [{"type": "text", "text": text[:9]}, {"type": "text", "text": text[9:]}]
-    again, foretold = ask("b", prediction={"type": "content", "content": parts})
-    assert again == text
-    assert foretold["accepted_prediction_tokens"] > 20 > unaided["accepted_prediction_tokens"]
-    wrong = ask("c", prediction={"type": "content", "content": text[:14] + "?" * 30})
-    assert wrong[0] == text and wrong[1]["rejected_prediction_tokens"] > 0
-    too_long = body | {"prediction": {"type": "content", "content": "a" * 2000}}
-    assert http.post("/v1/chat/completions", json=too_long).json()["error"]["param"] == "prediction"
+def foretelling(content):
+    return {"type": "content", "content": content}
+
+
+@pytest.mark.slow
+def test_usage_counts_the_proposals_that_a_prediction_made(qwen):
+    body = {"messages": HELLO, "temperature": 5, "seed": 1, "max_tokens": 40}
+    body |= {"allowed_token_ids": list(range(64, 90))}
+    with serving(qwen, draft_workers=0, lookup=True) as (http, _):
+
+        def ask(salt, **more):
+            reply = http.post("/v1/chat/completions", json=body | more | {"cache_salt": salt})
+            assert "X-Ignored-Fields" not in reply.headers
+            details = reply.json()["usage"]["completion_tokens_details"]
+            return reply.json()["choices"][0]["message"]["content"], details
+
+        text, unaided = ask("a")
+        parts = [{"type": "text", "text": text[:9]}, {"type": "text", "text": text[9:]}]
+        again, foretold = ask("b", prediction=foretelling(parts))
+        misled, wrong = ask("c", prediction=foretelling(text[:14] + "?" * 30))
+    assert again == misled == text
+    assert foretold["accepted_prediction_tokens"] > 25 > unaided["accepted_prediction_tokens"]
+    assert wrong["rejected_prediction_tokens"] > foretold["rejected_prediction_tokens"]
