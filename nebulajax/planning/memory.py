@@ -273,10 +273,11 @@ def _allowance(
     most = _STAGING_SHARE * min(card.memory_bytes, 3 * (card.memory_bytes - weight_bytes))
     wanted = min(job_ns * card.link_bytes_per_ns, most)
     buffers = max(math.ceil(wanted / tuning.chunk_bytes), 2)
-    # A pass makes its logits beside those that the last one left.
+    # A pass makes its logits beside those that the last one left. Where XLA widens its matrices,
+    # the compiler reports more than either alone.
     return Allowance(
         weight_bytes=weight_bytes,
-        job_bytes=max(_LOGIT_COPIES * logits, 2 * logits + widened)
+        job_bytes=max(_LOGIT_COPIES * logits + widened // 2, 2 * logits + widened)
         + activations
         + new_kv
         + slot_table

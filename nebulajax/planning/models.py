@@ -85,9 +85,8 @@ def _own_copy(config: Config, target: Checkpoint, depth: int) -> Model:
     if config.draft_quantization == "none":
         return _model(config, Role.DRAFT, target, depth)
     is_beside = config.mode == "colocated"
-    is_exact = _model(
-        config, Role.TARGET, target, depth
-    ).is_exact  # Its tables are packed otherwise.
+    # An exact target's matrices are packed otherwise than a draft's.
+    is_exact = _model(config, Role.TARGET, target, depth).is_exact
     weights = rounded_copy(
         target.weights, config.draft_quantization, shares_embedding=is_beside and not is_exact
     )

@@ -21,7 +21,10 @@ def assert_parity(name, token_ids=None, atol=2e-4, **options):
     np.testing.assert_allclose(our_logits(name, token_ids, **options), expected, atol=atol)
 
 
-@pytest.mark.parametrize("name", [hf.SMOL_135M, pytest.param(hf.SMOL_360M, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name",
+    [hf.SMOL_135M, pytest.param(hf.SMOL_360M, marks=[pytest.mark.slow, pytest.mark.exhaustive])],
+)
 def test_smollm2(name):
     text = "Gravity bends light, and so a galaxy can act as a lens for whatever lies behind it. "
     assert_parity(name, open_checkpoint(name).tokenizer.encode(text * 3, 99)[: 2 * CHUNK], 1e-3)
