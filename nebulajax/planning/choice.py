@@ -37,9 +37,9 @@ def apply_mode(config: Config, given: Mapping[str, Any]) -> Config:
         unused += ["lookup"]
         config = msgspec.structs.replace(config, lookup=False, draft_model=None)
     if not config.draft_model or (mode == "pooled" and not config.draft_workers):
-        unused += [name for name in given if "draft" in name and name != "download_draft"] + [
-            "depth"
-        ] * (not config.lookup)
+        unused += [name for name in given if "draft" in name and name != "download_draft"]
+        if not config.lookup:
+            unused.append("depth")
         mode = "pooled" if mode == "pooled" else "plain"
         depth = config.lookup and config.depth
         config = msgspec.structs.replace(
