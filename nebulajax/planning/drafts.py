@@ -17,7 +17,7 @@ from nebulajax.planning.profiles import profile_of
 from nebulajax.protocol.messages import Job, Role, Workload
 from nebulajax.sched.cost.pace import tokens_per_round
 
-LEAST_GAIN = 1.15  # Less would not repay a draft's memory and its start.
+_LEAST_GAIN = 1.15  # Less would not repay a draft's memory and its start.
 
 _LAYER_NS = 30_000  # What a layer costs besides its matmuls, on a CPU or on a card.
 _CARD_INT4_SLOWDOWN = 1.5  # Its matmuls there are bound by unpacking.
@@ -76,7 +76,7 @@ def sibling_of(target: Model) -> str | None:
 
 
 def candidates(config: Config, target: Model, card: Card) -> list[Candidate]:
-    """Those that are expected to pay, the best first. `config` is the target's, with no draft."""
+    """The drafts that are expected to pay, the best first. `config` has the target alone."""
     profile = profile_of(config, Role.TARGET, target, card)
     spec = target.weights.spec
 
@@ -93,10 +93,10 @@ def candidates(config: Config, target: Model, card: Card) -> list[Candidate]:
         return max(rates) * verify_ns(1)
 
     is_cpu = card.platform == "cpu"
-    weight_bytes = 1 if is_cpu else 2
+    bytes_per_parameter = 1 if is_cpu else 2  # A CPU rounds its draft to int8.
     found = []
     for kind, draft in _published_drafts(config, target):
-        nbytes = draft.parameters * weight_bytes
+        nbytes = draft.parameters * bytes_per_parameter
         candidate = Candidate(
             name=draft.name,
             description=kind.description,
@@ -107,7 +107,7 @@ def candidates(config: Config, target: Model, card: Card) -> list[Candidate]:
         )
         found.append(candidate)
 
-    # A model with an MTP head means that by its own name.
+    # Naming a model as its own draft gives its MTP head if it has one, and never a copy.
     if not mtp.recognizes(target.checkpoint.config):
         copy = rounded_copy(target.checkpoint.weights, "int4", shares_embedding=True)
         (read_bytes,), _ = copy.pass_cost([1])
@@ -121,7 +121,7 @@ def candidates(config: Config, target: Model, card: Card) -> list[Candidate]:
             gain=gain(_COPY, read_bytes * slowdown, len(spec.layers)),
         )
         found.append(candidate)
-    worthwhile = [candidate for candidate in found if candidate.gain >= LEAST_GAIN]
+    worthwhile = [candidate for candidate in found if candidate.gain >= _LEAST_GAIN]
     return sorted(worthwhile, key=lambda candidate: -candidate.gain)
 
 
@@ -155,7 +155,7 @@ def _model_type(target: Model) -> str:
 
 
 def _mtp_parameters(spec: ModelSpec) -> float:
-    """One layer, and the output's matrix."""
+    """The parameters that an MTP head reads in a pass: one layer, and the output's matrix."""
     table = spec.vocab_size * spec.hidden_size
     tables = table * len({EMBEDDING, HEAD} & spec.tensor_shapes().keys())
     return (spec.parameters - tables) / len(spec.layers) + table

@@ -141,7 +141,7 @@ def _own_kv(table: SlotTable, rows: Rows) -> _DraftKV:
 
 
 def _targets_kv(table: SlotTable, rows: Rows) -> _DraftKV:
-    """The draft writes only where the target's next pass will write again, or beyond."""
+    """The target's KV, for its own copy. That writes only positions that are not yet valid."""
     page_table = table.pages[Role.TARGET][rows.slots]
     return _DraftKV(page_table, rows.lengths - 1, rows.ints(Field.TARGET_CAPACITY))
 
@@ -159,7 +159,7 @@ def _room(
 def _is_lookup_sure(
     draft: Draft, table: SlotTable, rows: Rows, guidance: GuidanceArrays
 ) -> Bool[Array, " rows"]:
-    """Lookup costs next to nothing, so where it is confident, it proposes alone."""
+    """Whether lookup is confident of each row's next token, so that no draft is needed."""
     matches = look_up(table, rows.slots, rows.lengths, 1, draft.kernels.platform)
     is_sure = guidance.lookup_chances[matches.lengths] >= SURE_CHANCE
     return guidance.trims & (matches.lengths > 0) & is_sure

@@ -32,7 +32,7 @@ class SuffixIndex:
         self._cursor = 0
 
     def add(self, owner: int, text: Sequence[int]) -> None:
-        """It takes the place of the oldest texts. Only its start is kept, if it is very long."""
+        """Stores a text in place of the oldest. Only its start is kept, if it is very long."""
         tokens = [*text[: len(self._tokens) // 2], _END]
         if self._cursor + len(tokens) > len(self._tokens):
             self._cursor = 0
@@ -67,11 +67,13 @@ class References:
         self._keeps_outputs = keeps_outputs
 
     def begin(self, request: Request, prediction: Sequence[int]) -> None:
-        """For a new request. Its prediction is taken to follow its prompt."""
+        """Sets a new request's owner, and indexes its prediction as following its prompt."""
         state = request.draft_state
         state.prompt_length = len(request.tokens)
         salt = request.origin.salt
-        state.owner = _owner_of(salt if self._keeps_outputs else b"%d" % request.id + salt)
+        if not self._keeps_outputs:  # Then even its prediction is for itself alone.
+            salt = b"%d" % request.id + salt
+        state.owner = _owner_of(salt)
         if prediction:
             text = [*request.tokens[-LONGEST_MATCH:], *prediction]
             self._index.add(state.owner, text)
