@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from nebulajax.kernels.reference import Kernels, Sinks
 from nebulajax.kv import device
 from nebulajax.kv.device import Layers, Ring, Slots, Tokens, pages_of
 from nebulajax.kv.features import write_features
+from nebulajax.kv.pages import PAGE_TOKENS
 from nebulajax.kv.recurrent import Recurrent
 from nebulajax.models.operands import Normed, Operand
 from nebulajax.models.ops import DeltaWeights, Matrix, Sight
@@ -179,7 +181,9 @@ def ops_for(
     arranged = {}
     for layer, cache in zip(spec.layers, layers, strict=False):  # Features may follow.
         if (own := layer.attention) and _kind(own) not in arranged:
-            seen = within_window(batch, size, own.window, ring_pages) if own.window else batch
+            seen = batch
+            if own.window:
+                seen = within_window(batch, size, own.window, ring_pages, kernels.ALIGNED_PAGES)
             queries = (size, own.kv_heads, own.heads // own.kv_heads, own.head_dim)
             arranged[_kind(own)] = kernels.arrange(queries, pages_of(cache), seen, tile_tokens)
     positions, slots = locate(batch, size, ring_pages)
@@ -203,6 +207,30 @@ def gather(spec: ModelSpec, kernels: Kernels, layers: Layers, slots: Slots) -> T
         kv = kernels.gather([*map(pages_of, alike)], slots[int(is_ring)])
         parts.append(device.as_host_rows(kv, *spec.kv_shape[1:]))
     return jnp.concatenate(parts, axis=1)
+
+
+def scatter(
+    kernels: Kernels, layers: Layers, slots: Slots, pieces: list[Tokens]
+) -> tuple[Layers, Array]:
+    """Undoes `gather`. Also returns a small array to wait on, as the layers are soon donated."""
+    kv = jnp.concatenate(pieces)
+    tokens, _, planes, unit = kv.shape
+    layers = list(layers)
+    first = 0
+    for index, layer in enumerate(layers):
+        if not device.has_kv(layer):
+            continue
+        pages = pages_of(layer)
+        rows = math.prod(pages.shape[1:]) // (PAGE_TOKENS * planes * unit)
+        by_row = kv[:, first : first + rows].reshape(tokens, rows, -1, 2 * unit)
+        entries = by_row.swapaxes(1, 2).reshape(tokens, -1, pages.shape[-1])
+        if isinstance(layer, Ring):
+            layers[index] = Ring(kernels.write(pages, slots[1], entries), layer.span)
+        else:
+            layers[index] = kernels.write(pages, slots[0], entries)
+        first += rows
+    written = map(pages_of, filter(device.has_kv, layers))
+    return layers, jnp.stack([pages[(0,) * pages.ndim] for pages in written])
 
 
 def cache_shapes(

@@ -52,10 +52,16 @@ def locate(
     return positions, pages * PAGE_TOKENS + positions % PAGE_TOKENS
 
 
-def within_window(batch: Ragged, size: int, window: int, ring_pages: int) -> Ragged:
-    """As if each row began at the first page that it sees. So no kernel knows of the rest."""
+def within_window(
+    batch: Ragged, size: int, window: int, ring_pages: int, aligned_pages: int = 1
+) -> Ragged:
+    """As if each row began at the first page that it sees, or the aligned one before that.
+
+    So no kernel walks over the rest.
+    """
     passed = jnp.maximum(batch.starts + 1 - window, 0) // PAGE_TOKENS
-    width = min(pages_for(window + size) + 1, batch.page_table.shape[1])
+    passed -= passed % aligned_pages
+    width = min(pages_for(window + size) + aligned_pages, batch.page_table.shape[1])
     columns = passed[:, None] + jnp.arange(width)
     columns = columns % ring_pages if ring_pages else columns
     pages = jnp.take_along_axis(batch.page_table, columns, axis=1, mode="clip")

@@ -14,6 +14,7 @@ from nebulajax.kernels.ragged import Ragged, spread, tile
 from nebulajax.kernels.recurrence import Recalled, recur
 from nebulajax.kv.device import (
     ByToken,
+    Entries,
     LayerCache,
     Layers,
     Layout,
@@ -54,6 +55,9 @@ class Kernels:
     plain: tuple[str, ...] = ()  # Those of `TRIED` that are left to the reference.
 
     TRIED: ClassVar[tuple[str, ...]] = ()  # Its own kernels that `kernels.trials` must pass first.
+    ALIGNED_PAGES: ClassVar[int] = (
+        1  # Attention sums alike only for rows that are moved by so many.
+    )
 
     @property
     def is_interpreted(self) -> bool:
@@ -158,7 +162,13 @@ class Kernels:
         if both is None:
             return queries, cache
         kv = jnp.stack(both, axis=2).reshape(len(queries), -1, spec.head_dim)
-        return queries, write(cache, slots, narrow(kv, cache.dtype))
+        return queries, self.write(cache, slots, narrow(kv, cache.dtype))
+
+    def write(
+        self, cache: LayerCache, slots: Int[Array, " tokens"], entries: Entries
+    ) -> LayerCache:
+        """Puts tokens' KV into their slots. What the spare page then holds is open."""
+        return write(cache, slots, entries)
 
     def argmax(self, scores: Float[Array, "rows vocab"], live_rows: Int[Array, ""]) -> Argmax:
         return argmax(scores)

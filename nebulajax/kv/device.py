@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import enum
-import math
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -20,6 +19,8 @@ ResultT = TypeVar("ResultT")
 
 Tokens = Shaped[Array, "tokens layers kv_heads*2 head_dim"]
 ByToken = Shaped[Array, "pages page_tokens kv_heads*2 head_dim"]
+Entries = Shaped[Array, "tokens kv_heads*2 head_dim"]
+# A page's keys lie transposed, as [head_dim, page_tokens], so that a vector holds one of each.
 ByHead = Shaped[Array, "pages kv_heads 2 page_tokens head_dim"]
 Flat = Shaped[Array, "pages page_tokens kv_heads*2*head_dim"]
 LayerCache = ByToken | ByHead | Flat
@@ -72,20 +73,13 @@ def widen(stored: Shaped[Array, "*shape"], dtype: DTypeLike) -> Float[Array, "*s
 def read(cache: LayerCache, slots: Int[Array, " tokens"]) -> Shaped[Array, "tokens *entry"]:
     if cache.ndim < 5:
         return cache.at[jnp.divmod(slots, PAGE_TOKENS)].get(mode="clip")
-    return cache.reshape(-1, cache.shape[-1]).at[_rows(cache, slots)].get(mode="clip")
+    return _as_planes(cache).at[_places(cache, slots)].get(mode="clip")
 
 
-def write(
-    cache: LayerCache,
-    slots: Int[Array, " tokens"],
-    entries: Shaped[Array, "tokens kv_heads*2 head_dim"],
-) -> LayerCache:
+def write(cache: LayerCache, slots: Int[Array, " tokens"], entries: Entries) -> LayerCache:
     if cache.ndim < 5:
         return cache.at[jnp.divmod(slots, PAGE_TOKENS)].set(entries.reshape(-1, *cache.shape[2:]))
-    # As flat rows, since XLA would transpose the whole cache to scatter along an inner axis.
-    return (
-        cache.reshape(-1, cache.shape[-1]).at[_rows(cache, slots)].set(entries).reshape(cache.shape)
-    )
+    return _as_planes(cache).at[_places(cache, slots)].set(entries).reshape(cache.shape)
 
 
 def pages_of(layer: LayerCache | Ring) -> LayerCache:
@@ -96,18 +90,19 @@ def has_kv(layer: Any) -> bool:
     return not (layer is None or isinstance(layer, Recurrent))
 
 
-def write_layer(layer: Any, slots: Slots, entries: Shaped[Array, "tokens *entry"]) -> Any:
-    pages = pages_of(layer)
-    entries = entries.reshape(len(entries), -1, pages.shape[-1])
-    if isinstance(layer, Ring):
-        return Ring(write(pages, slots[1], entries), layer.span)
-    return write(pages, slots[0], entries)
+def _as_planes(cache: ByHead) -> Shaped[Array, "pages*kv_heads*2 page_tokens*head_dim"]:
+    return cache.reshape(-1, PAGE_TOKENS * cache.shape[-1])
 
 
-def _rows(cache: ByHead, slots: Int[Array, " tokens"]) -> Int[Array, "tokens kv_heads*2"]:
-    pages, within = jnp.divmod(slots[:, None], PAGE_TOKENS)
-    planes = 2 * cache.shape[1]
-    return (pages * planes + jnp.arange(planes)) * PAGE_TOKENS + within
+def _places(cache: ByHead, slots: Int[Array, " tokens"]) -> tuple[Array, Array]:
+    """Each value's own, since XLA would transpose the whole cache to scatter along an inner axis."""
+    pages, within = jnp.divmod(slots[:, None, None], PAGE_TOKENS)
+    planes = jnp.arange(2 * cache.shape[1])[:, None]
+    head_dim = cache.shape[-1]
+    dimensions = jnp.arange(head_dim)
+    as_key = dimensions * PAGE_TOKENS + within
+    as_value = within * head_dim + dimensions
+    return pages * len(planes) + planes, jnp.where(planes % 2 == 0, as_key, as_value)
 
 
 class DeviceCache:
@@ -132,22 +127,7 @@ def zeros_like(shapes: Any) -> Any:
     return jax.tree.map(lambda e: jnp.zeros(e.shape, e.dtype, device=e.sharding), shapes)
 
 
-def scatter(layers: Layers, slots: Slots, pieces: list[Tokens]) -> tuple[Layers, Array]:
-    """Also returns a small array to wait on, since the layers are soon donated again."""
-    kv = jnp.concatenate(pieces)
-    layers = list(layers)
-    first = 0
-    tokens, _, planes, unit = kv.shape
-    for index, layer in enumerate(layers):
-        if has_kv(layer):
-            rows = math.prod(pages_of(layer).shape[1:]) // (PAGE_TOKENS * planes * unit)
-            own = kv[:, first : (first := first + rows)].reshape(tokens, rows, -1, 2 * unit)
-            layers[index] = write_layer(layer, slots, own.swapaxes(1, 2))
-    written = map(pages_of, filter(has_kv, layers))
-    return layers, jnp.stack([each[(0,) * each.ndim] for each in written])
-
-
 def as_host_rows(kv: Shaped[Array, "tokens layers *entry"], planes: int, unit: int) -> Tokens:
-    """As `ModelSpec.kv_shape` has it, with each device's heads together. `scatter` undoes it."""
+    """As `ModelSpec.kv_shape` has it, with each device's heads together."""
     by_head = kv.reshape(*kv.shape[:2], planes // 2, -1, 2 * unit)
     return by_head.swapaxes(2, 3).reshape(len(kv), -1, planes, unit)

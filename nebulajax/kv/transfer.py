@@ -41,7 +41,7 @@ class RestoreChunks(NamedTuple):
 class Restorer:
     """One model's staging buffers. Restores go through them in bounded chunks (appendix E.5).
 
-    `scatters` has a compiled `kv.device.scatter` for each of `chunks`. A scatter queues behind the
+    `scatters` has a compiled `kernels.paged.scatter` for each of `chunks`. A scatter queues behind the
     running job, so `buffers` chunks can cross the link while that job computes. Whole pages below
     `pinned_pages` skip the buffers.
     """

@@ -14,9 +14,9 @@ from jaxtyping import Array
 from nebulajax.hardware.allowance import usable_threads
 from nebulajax.hardware.processes import trim_heap
 from nebulajax.hardware.tuning import tuning_for
-from nebulajax.kernels.paged import cache_shapes, gather
+from nebulajax.kernels.paged import cache_shapes, gather, scatter
 from nebulajax.kernels.select import kernels_for
-from nebulajax.kv import device, recurrent
+from nebulajax.kv import recurrent
 from nebulajax.kv.transfer import RestoreChunk, RestoreChunks
 from nebulajax.models.decoder import Decoder
 from nebulajax.models.flax_import import nnx
@@ -152,7 +152,8 @@ class Programs:
         shape = (chunk.piece_tokens, *self.setup.weights.spec.kv_shape)
         pieces = [jax.ShapeDtypeStruct(shape, self.stored_dtype)] * chunk.pieces
         slots = jax.ShapeDtypeStruct((2, chunk.pieces * chunk.piece_tokens), np.int32)
-        spread = self.shards.spread(device.scatter, (STACKED, WHOLE, BY_HEAD), STACKED)
+        program = functools.partial(scatter, self.kernels)
+        spread = self.shards.spread(program, (STACKED, WHOLE, BY_HEAD), STACKED)
         inputs = self.shards.outline(slots, WHOLE), self.shards.outline(pieces, BY_HEAD)
         return jax.jit(spread, donate_argnums=0).trace(self.cache, *inputs)
 

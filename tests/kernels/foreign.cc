@@ -7,9 +7,10 @@
 
 #include "instruction_sets.h"
 #include "parallel.h"
+#include "parallel_attention.h"
 
 InstructionSet set = SET::With("given", 0);
-Threads& threads = *new Threads(2);
+Threads& threads = *new Threads(5);
 std::mt19937 generator;
 double worst = 0;
 
@@ -154,28 +155,33 @@ void CheckGrid() {
 }
 
 template <typename Element>
-void CheckAttention(Format format, int head_dim, int first, int tokens) {
-  const int kv_heads = 3, group = 2, heads = kv_heads * group, pages[] = {2, 0, 3, 1};
-  std::vector<Element> pool(4 * kPage * 2 * kv_heads * head_dim);
+void CheckAttention(Format format, int head_dim, int first, int tokens, bool is_exact = true) {
+  const int kv_heads = 3, group = 2, heads = kv_heads * group;
+  std::vector<int32_t> pages((first + tokens - 1) / kPage + 1);
+  std::iota(pages.rbegin(), pages.rend(), 0);
+  std::vector<Element> pool(pages.size() * kPage * 2 * kv_heads * head_dim);
   std::vector<float> queries(tokens * heads * head_dim), out(queries.size());
   const std::vector<double> exact = Fill(pool);
   Fill(queries);
   const Attention problem{queries.data(), pool.data(), out.data(), kv_heads, group, head_dim,
                           1 / std::sqrt(static_cast<float>(head_dim))};
-  RunAttention(threads, set.attender(format), problem, {{pages, 0, first, tokens}});
+  const Attender attend = set.attender(set.dots, format, is_exact, head_dim);
+  RunAttention(threads, set, attend, problem, {{pages.data(), 0, first, tokens}});
   for (int query = 0; query < tokens * heads; ++query) {
     std::vector<double> sums(head_dim);
     double total = 0;
     for (int at = 0; at <= first + query / heads; ++at) {
       const int block = pages[at / kPage] * kv_heads + query % heads / group;
-      const double* key = &exact[(block * 2 * kPage + at % kPage) * head_dim];
+      const double* keys = &exact[block * 2 * kPage * head_dim];
+      const double* value = keys + (kPage + at % kPage) * head_dim;
       double score = 0;
-      for (int d = 0; d < head_dim; ++d) score += queries[query * head_dim + d] * key[d];
+      for (int d = 0; d < head_dim; ++d) score += queries[query * head_dim + d] * keys[d * kPage + at % kPage];
       const double weight = std::exp(score / std::sqrt(head_dim));
-      for (int d = 0; d < head_dim; ++d) sums[d] += weight * key[kPage * head_dim + d];
+      for (int d = 0; d < head_dim; ++d) sums[d] += weight * value[d];
       total += weight;
     }
-    for (int d = 0; d < head_dim; ++d) Compare(out[query * head_dim + d] - sums[d] / total);
+    const double allowed = is_exact ? 1 : 1000;  // It may round to bfloat16.
+    for (int d = 0; d < head_dim; ++d) Compare((out[query * head_dim + d] - sums[d] / total) / allowed);
   }
 }
 
@@ -203,6 +209,7 @@ void CheckSet() {
     CheckAttention<Float16>(Format::kFloat16, head_dim, 30, 3);
     CheckAttention<Float8>(Format::kFloat8, head_dim, 17, 2);
   }
+  for (int tokens : {1, 7}) CheckAttention<Float16>(Format::kFloat16, 64, 1020, tokens, false);
 }
 
 int main() {

@@ -8,9 +8,8 @@ from jax.experimental.pallas import tpu as pltpu
 
 from nebulajax.kernels.ragged import Ragged, within_window
 from nebulajax.kernels.tpu.attention import TpuKernels
-from nebulajax.kv import device
 from nebulajax.models.ops import Sight
-from tests.support.kernels import NATIVE, NATIVE_WIDTHS, kernels_named
+from tests.support.kernels import NATIVE, NATIVE_NAMES, NATIVE_WIDTHS, kernels_named
 
 PAGES, ROW_PAGES = 70, 12
 # The TPU's own interpreter, which refuses a bad page and gives NaN for a buffer read too early.
@@ -36,11 +35,12 @@ def random_case(rng, kv_heads, group, head_dim, dtype, longest):
 
 
 def attend(kernels, tile_tokens, queries, kv, batch, sight=None, sinks=None):
-    shape = kernels.cache_shape(PAGES, kv.shape[2] // 2, kv.shape[3], kv.dtype)
+    shape = kernels.cache_shape(len(kv), kv.shape[2] // 2, kv.shape[3], kv.dtype)
     sight = sight or Sight(kv.shape[3] ** -0.5)
-    batch = within_window(batch, len(queries), sight.window, 0) if sight.window else batch
+    if sight.window:
+        batch = within_window(batch, len(queries), sight.window, 0, kernels.ALIGNED_PAGES)
     entries = kv.reshape(-1, *kv.shape[2:]).view(shape.dtype)
-    cache = device.write(jnp.zeros_like(shape), jnp.arange(len(entries)), entries)
+    cache = kernels.write(jnp.zeros_like(shape), jnp.arange(len(entries)), entries)
     arranged = kernels.arrange(queries.shape, cache, batch, tile_tokens)
     return kernels.attention(queries, cache, arranged, tile_tokens, sight, sinks)
 
@@ -154,3 +154,43 @@ def test_the_native_kernel_refuses_a_page_outside_the_pool():
     batch.page_table[:, 0] = PAGES
     with pytest.raises(Exception, match="outside its pages"):
         jax.block_until_ready(attend(NATIVE, 3, queries, jnp.asarray(cache), batch))
+
+
+def long_row(rng, group, head_dim, length):
+    """One row's pages, in a pool that has NaN beyond its last token."""
+    pages = -(-length // 16)
+    table = 1 + rng.permutation(pages).astype(np.int32)
+    cache = np.full((pages + 1, 16, 4, head_dim), np.nan, np.float16)
+    at = np.arange(length)
+    cache[table[at // 16], at % 16] = rng.normal(size=(length, 4, head_dim))
+    return 2 * rng.normal(size=(length, 2, group, head_dim)).astype(np.float32), cache, table
+
+
+@pytest.mark.parametrize("name", NATIVE_NAMES)
+@pytest.mark.parametrize(
+    ("group", "head_dim", "sight"), [(1, 64, Sight(0.1)), (3, 96, Sight(0.1, 1100, 9.0))]
+)
+def test_a_query_gives_the_same_bits_in_any_batch(name, group, head_dim, sight):
+    """The batches differ in their tiles, in whether keys are widened, and in how threads share."""
+    kernels, rng = kernels_named(name, is_exact=False), np.random.default_rng(0)
+    queries, kv, table = long_row(rng, group, head_dim, 2200)
+    sinks = rng.normal(size=2 * group).astype("f")
+    attention = jax.jit(functools.partial(attend, kernels, 64, sight=sight, sinks=sinks))
+
+    def attended(start, count, rows=1):
+        counts = np.int32([count] * rows + [0] * (20 - rows))
+        batch = Ragged(np.full(20, start, np.int32), counts, np.stack([table] * 20))
+        padded = np.resize(queries[start : start + count], (200, *queries.shape[1:]))
+        return np.asarray(attention(padded, kv, batch))[:count]
+
+    whole = attended(2000, 200)
+    for start, count, rows in [
+        (2199, 1, 1),
+        (2047, 1, 20),
+        (2046, 4, 1),
+        (2120, 9, 3),
+        (2130, 70, 2),
+    ]:
+        np.testing.assert_array_equal(attended(start, count, rows), whole[start - 2000 :][:count])
+    expected = oracle(queries[2190:], kv, Ragged([2190], [10], [table]), sight, sinks)
+    np.testing.assert_allclose(whole[190:], expected, atol=5e-3 if name.endswith("bf16") else 2e-5)

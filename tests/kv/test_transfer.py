@@ -1,9 +1,12 @@
+import functools
 import os
 
 import jax
 import numpy as np
 import pytest
 
+from nebulajax.kernels import paged
+from nebulajax.kernels.reference import Kernels
 from nebulajax.kv import device
 from nebulajax.kv.host import HostStore, StaleKVError, create_store, host_slots_of
 from nebulajax.kv.pages import PageAllocator, Span
@@ -32,7 +35,8 @@ def empty_cache():
 def restorer(store, cache, seen, pinned_pages=0):
     def scatter(layers, slots, pieces):
         seen.append([len(piece) for piece in pieces])
-        return jax.jit(device.scatter, donate_argnums=0)(layers, slots, pieces)
+        program = functools.partial(paged.scatter, Kernels(platform="cpu"))
+        return jax.jit(program, donate_argnums=0)(layers, slots, pieces)
 
     chunks = RestoreChunks(
         RestoreChunk(1, 2), RestoreChunk(1, 8), RestoreChunk(2, 16) if pinned_pages else None

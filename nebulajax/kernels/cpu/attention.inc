@@ -1,163 +1,260 @@
-// Causal attention that reads KV pages in place, with a running softmax from page to page.
+// Causal attention that reads KV pages in place, a block of keys at a time.
+//
+// Blocks are merged into segments, and segments into the whole, always in order. So the result is
+// the same to the last bit whether one thread takes a context, or several share its segments.
 
-// One query's softmax so far. Its weighted values accumulate in the output itself.
+// The softmax of a tile's queries over some keys. A query has its weighted values, and its peak and
+// total lie apart, so that they can be merged a vector at a time.
 struct Softmax {
-  float peak = -INFINITY, totals[kLanes] = {};
-};
+  float *peaks, *totals, *values;
+  int64_t queries, head_dim;
 
-// Fetches half of each of the next two blocks while this one is used. Bursts stall the core, so
-// `Lines` at a time are spread evenly over all the queries' steps.
-template <int Lines>
-struct Lookahead {
-  const char *next, *after_next;
-  int64_t stride;
+  Softmax(float* memory, int64_t own_queries, int64_t own_head_dim)
+      : peaks(memory),
+        totals(peaks + RoundUp(own_queries, kMostLanes)),
+        values(totals + RoundUp(own_queries, kMostLanes)),
+        queries(own_queries),
+        head_dim(own_head_dim) {}
 
-  INLINE void Fetch() {
-    UNROLL for (int line = 0; line < Lines; ++line, next += stride, after_next += stride) {
-      __builtin_prefetch(next);
-      __builtin_prefetch(after_next);
-    }
+  void Clear() const {
+    std::fill(peaks, totals, kNoPeak);
+    std::fill(totals, values + queries * head_dim, 0.0f);
   }
 };
 
-// out = out * decay + weights @ values, in blocks of `Vectors` and then in smaller ones.
-template <int Vectors, typename Element, int Lines>
-INLINE void AddValues(const float* weights, const Element* __restrict values, int visible,
-                      int64_t head_dim, int64_t d, float decay, Lookahead<Lines>& lookahead,
-                      float* __restrict out) {
-  for (; d + Vectors * kLanes <= head_dim; d += Vectors * kLanes) {
-    Floats sums[Vectors];
-    UNROLL for (int v = 0; v < Vectors; ++v) sums[v] = Load(out + d + v * kLanes) * decay;
-    for (int token = 0; token < visible; ++token) {
-      lookahead.Fetch();
-      const Element* value = values + token * head_dim + d;
-      UNROLL for (int v = 0; v < Vectors; ++v) sums[v] += weights[token] * Load(value + v * kLanes);
+TARGET __attribute__((noinline)) void Merge(const Softmax& into, const Softmax& other) {
+  const int64_t head_dim = into.head_dim;
+  for (int64_t first = 0; first < into.queries; first += kLanes) {
+    const Floats own_peaks = Load(into.peaks + first), other_peaks = Load(other.peaks + first);
+    const Floats peaks = own_peaks > other_peaks ? own_peaks : other_peaks;
+    const Floats kept = Exp(own_peaks - peaks), added = Exp(other_peaks - peaks);
+    Store(into.peaks + first, peaks);
+    Store(into.totals + first,
+          MultiplyAdd(Load(other.totals + first), added, Load(into.totals + first) * kept));
+    for (int64_t lane = 0; lane < std::min<int64_t>(kLanes, into.queries - first); ++lane) {
+      float* const own = into.values + (first + lane) * head_dim;
+      const float* const others = other.values + (first + lane) * head_dim;
+      const Floats own_share = Splat(kept[lane]), other_share = Splat(added[lane]);
+      for (int64_t d = 0; d < head_dim; d += kLanes) {
+        Store(own + d, MultiplyAdd(Load(others + d), other_share, Load(own + d) * own_share));
+      }
     }
-    UNROLL for (int v = 0; v < Vectors; ++v) Store(out + d + v * kLanes, sums[v]);
-  }
-  if constexpr (Vectors > 1) {
-    AddValues<Vectors / 2>(weights, values, visible, head_dim, d, decay, lookahead, out);
   }
 }
 
-// Adds tokens `hidden` to `visible` of one head's `block`, which is [2, kPage, head_dim], to a query.
-template <typename Element, int Lines>
-INLINE void AttendToBlock(const float* __restrict query, const Element* __restrict block,
-                          int hidden, int visible, int64_t head_dim, const Attention& problem,
-                          Softmax& softmax, Lookahead<Lines>& lookahead, float* __restrict out) {
-  float scores[kPage];
-  for (int first = 0; first < kPage; first += kLanes) {
-    Floats products[kLanes] = {};
-    for (int64_t d = 0; d < head_dim; d += kLanes) {
-      lookahead.Fetch();
-      UNROLL for (int t = 0; t < kLanes; ++t) {
-        products[t] += Load(query + d) * Load(block + (first + t) * head_dim + d);
-      }
-    }
-    Store(scores + first, FoldEach(products, Plus{}) * problem.scale);
-  }
-  for (int token = 0; problem.cap && token < visible; ++token) {
-    scores[token] = problem.cap * std::tanh(scores[token] / problem.cap);
-  }
-  for (int token = 0; token < hidden; ++token) scores[token] = -INFINITY;
-  for (int token = visible; token < kPage; ++token) scores[token] = -INFINITY;
-
-  Floats peaks = Splat(softmax.peak);
-  for (int first = 0; first < kPage; first += kLanes) {
-    peaks = Load(scores + first) > peaks ? Load(scores + first) : peaks;
-  }
-  const float peak = Largest(peaks);
-  const float decay = peak > softmax.peak ? Exp(Splat(softmax.peak - peak))[0] : 1;
-  Floats totals = Load(softmax.totals) * decay;
-  for (int first = 0; first < kPage; first += kLanes) {
-    const Floats weights = Exp(Load(scores + first) - peak);
-    Store(scores + first, weights);
-    totals += weights;
-  }
-  softmax.peak = peak;
-  Store(softmax.totals, totals);
-  AddValues<8>(scores, block + kPage * head_dim, visible, head_dim, 0, decay, lookahead, out);
+// Where a tile's query lies among all, for one KV head. They go token by token.
+inline int64_t PlaceOfQuery(const Attention& problem, const QueryTile& tile, int64_t kv_head,
+                            int64_t query) {
+  const int64_t token = tile.first_token + query / problem.group;
+  return (token * problem.kv_heads + kv_head) * problem.group + query % problem.group;
 }
 
-// One tile's queries for the KV heads in [first_head, end_head). The output starts at zero.
-// If `Used` is not `Element`, each block is widened once for all the queries.
-template <typename Element, typename Used, int HeadDim, int Lines>
-TARGET void AttendTile(const Attention& problem, const QueryTile& tile, int64_t first_head,
-                       int64_t end_head) {
-  const int64_t head_dim = HeadDim ? HeadDim : problem.head_dim, group = problem.group;
-  const int64_t own = end_head - first_head, heads = problem.kv_heads * group;
-  const int64_t context = tile.first_position + tile.tokens, block_size = 2 * kPage * head_dim;
-  const int64_t steps =
-      kPage * head_dim / (kLanes * kLanes) + kPage * (1 + (head_dim - 1) / (8 * kLanes));
-  const int64_t half_bytes = block_size * sizeof(Element) / 2;
-  const int64_t stride = half_bytes / (group * tile.tokens * steps * Lines);
-  std::vector<Softmax> softmaxes(own * group * tile.tokens);
-  for (size_t at = 0; problem.sinks && at < softmaxes.size(); ++at) {
-    softmaxes[at] = {problem.sinks[first_head * group + at / tile.tokens], {1}};
+// A sink is a key with a score of its own, and no value.
+inline void StartSoftmax(const Attention& problem, int64_t kv_head, const Softmax& softmax) {
+  softmax.Clear();
+  for (int64_t query = 0; problem.sinks && query < softmax.queries; ++query) {
+    softmax.peaks[query] = problem.sinks[kv_head * problem.group + query % problem.group];
+    softmax.totals[query] = 1;
   }
-  struct alignas(kLineBytes) Line { float values[kLineBytes / sizeof(float)]; };
-  std::vector<Line> room(std::is_same_v<Used, Element> ? 0
-                                                       : block_size * sizeof(float) / kLineBytes);
-  [[maybe_unused]] float* const widened = reinterpret_cast<float*>(room.data());
-  // The two halves of the heads take turns, which makes two streams of memory.
-  const auto head_at = [&](int64_t turn) { return turn / 2 + turn % 2 * ((own + 1) / 2); };
-  const auto block_at = [&](int64_t position, int64_t turn) {
-    for (; turn >= own; turn -= own) position += kPage;
-    const int64_t page = tile.pages[std::min(position, context - 1) / kPage];
-    return static_cast<const Element*>(problem.cache) +
-           (page * problem.kv_heads + first_head + head_at(turn)) * block_size;
-  };
+}
 
-  const int64_t passed = std::max<int64_t>(tile.first_position + 1 - problem.window, 0);
-  for (int64_t start = passed / kPage * kPage; start < context; start += kPage) {
-    for (int64_t turn = 0; turn < own; ++turn) {
-      const int64_t kv_head = head_at(turn);
-      const Element* stored = block_at(start, turn);
-      const Used* block = reinterpret_cast<const Used*>(stored);
-      if constexpr (!std::is_same_v<Used, Element>) {
-        for (int64_t at = 0; at < block_size; at += kLanes) Store(widened + at, Load(stored + at));
-        block = widened;
-      }
-      Lookahead<Lines> lookahead{
-          reinterpret_cast<const char*>(block_at(start, turn + 1)) + half_bytes,
-          reinterpret_cast<const char*>(block_at(start, turn + 2)), stride};
-      for (int64_t token = 0; token < tile.tokens; ++token) {
-        const int64_t visible = tile.first_position + token + 1 - start;
-        if (visible <= 0 || visible - kPage >= problem.window) continue;
-        const int hidden = visible > problem.window ? visible - problem.window : 0;
-        for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-          const int64_t at = (tile.first_token + token) * heads + first_head * group + head;
-          AttendToBlock(problem.queries + at * head_dim, block, hidden,
-                        visible < kPage ? visible : kPage, head_dim, problem,
-                        softmaxes[head * tile.tokens + token], lookahead,
-                        problem.out + at * head_dim);
+TARGET void WriteAttended(const Attention& problem, const QueryTile& tile, int64_t kv_head,
+                          const Softmax& softmax) {
+  for (int64_t query = 0; query < softmax.queries; ++query) {
+    float* out = problem.out + PlaceOfQuery(problem, tile, kv_head, query) * problem.head_dim;
+    const float* values = softmax.values + query * problem.head_dim;
+    const float inverse = 1 / softmax.totals[query];
+    for (int64_t d = 0; d < problem.head_dim; d += kLanes) Store(out + d, Load(values + d) * inverse);
+  }
+}
+
+// One tile's attention, a KV head at a time.
+template <typename Arithmetic, typename Element>
+class TileAttention {
+ public:
+  TileAttention(const Attention& problem, const QueryTile& tile) : problem_(problem), tile_(tile) {
+    static thread_local Scratch scratch;
+    const int64_t rows = queries_ + kQueryRows;  // As `QueryRows` needs.
+    const int64_t score_floats = rows * kBlockKeys, query_floats = rows * depth_;
+    const int64_t softmax_floats = 3 * problem.SoftmaxFloats(tile) + kQueryRows * problem.head_dim;
+    // One word more keeps the strips from meeting in the same sets of the cache.
+    keys_.stride = depth_ + 1;
+    values_.stride = kBlockKeys / kValues + 1;
+    const int64_t widened_floats = std::max(keys_.stride * kBlockKeys, values_.stride * problem.head_dim);
+    memory_ = scratch.Take<float>(softmax_floats + score_floats + query_floats + widened_floats);
+    scores_ = memory_ + softmax_floats;
+    query_words_ = scores_ + score_floats;
+    keys_.words = values_.words = reinterpret_cast<Words*>(query_words_ + query_floats);
+  }
+
+  TARGET void Run(const AttentionTask& task) {
+    const int64_t floats = problem_.SoftmaxFloats(tile_);
+    const int64_t first_key = std::max(task.first_segment * kSegmentKeys, problem_.FirstKey(tile_));
+    const int64_t end_key = std::min(task.end_segment * kSegmentKeys, tile_.EndKey());
+    const int64_t first_block = first_key / kBlockKeys, end_block = (end_key - 1) / kBlockKeys + 1;
+    const Softmax whole = SoftmaxAt(memory_), of_block = SoftmaxAt(memory_ + 2 * floats);
+    of_block.Clear();
+    const std::vector<const char*> pages = PagesOf(task, first_key, end_key);
+    const char* const* const end_of_pages = &pages.back() + 1 - Lookahead::kPages;
+    const char* const* used = lookahead_.next = pages.data();
+    for (int64_t head = task.first_head; head < task.end_head; ++head) {
+      PrepareQueries(head);
+      if (!tile_.segments) StartSoftmax(problem_, head, whole);
+      int64_t number = first_block;
+      for (int64_t segment = task.first_segment; segment < task.end_segment; ++segment) {
+        const Softmax of_segment = SoftmaxAt(
+            tile_.segments ? problem_.SegmentOf(tile_, head, segment) : memory_ + floats);
+        of_segment.Clear();
+        for (; number < std::min(end_block, (segment + 1) * kSegmentKeys / kBlockKeys); ++number) {
+          const Block block = BlockAt(head, number);
+          lookahead_.limit = used += (block.end - 1) / kPage + 1 - block.first / kPage;
+          while (lookahead_.next < used) lookahead_.Fetch();
+          lookahead_.limit += std::min<int64_t>(kBlockPages, end_of_pages - used);
+          AttendToBlock(block, of_block);
+          Merge(of_segment, of_block);
         }
+        if (!tile_.segments) Merge(whole, of_segment);
+      }
+      if (!tile_.segments) WriteAttended(problem_, tile_, head, whole);
+    }
+  }
+
+ private:
+  static constexpr int kValues = Arithmetic::kValues, kStep = kValues * kLanes;
+
+  Softmax SoftmaxAt(float* memory) const { return {memory, queries_, problem_.head_dim}; }
+
+  const char* PageAt(int64_t head, int64_t number) const {
+    const int64_t place = tile_.pages[number] * problem_.kv_heads + head;
+    return static_cast<const char*>(problem_.cache) + place * lookahead_.page_bytes;
+  }
+
+  // In the order of their use, as `Lookahead` needs them.
+  std::vector<const char*> PagesOf(const AttentionTask& task, int64_t first_key, int64_t end_key) const {
+    const int64_t first = first_key / kPage, end = (end_key - 1) / kPage + 1;
+    std::vector<const char*> pages;
+    pages.reserve((task.end_head - task.first_head) * (end - first) + Lookahead::kPages);
+    for (int64_t head = task.first_head; head < task.end_head; ++head) {
+      for (int64_t number = first; number < end; ++number) pages.push_back(PageAt(head, number));
+    }
+    pages.insert(pages.end(), Lookahead::kPages, pages.back());
+    return pages;
+  }
+
+  Block BlockAt(int64_t head, int64_t number) const {
+    Block block;
+    block.position = number * kBlockKeys;
+    block.first = std::max<int64_t>(problem_.FirstKey(tile_) - block.position, 0);
+    block.end = std::min<int64_t>(tile_.EndKey() - block.position, kBlockKeys);
+    for (int page = 0; page < kBlockPages; ++page) {
+      const int64_t key = block.position + std::clamp(page * kPage, block.first, block.end - 1);
+      block.pages[page] = PageAt(head, key / kPage);
+    }
+    return block;
+  }
+
+  TARGET void PrepareQueries(int64_t head) {
+    const int64_t head_dim = problem_.head_dim;
+    float* to = query_words_;
+    for (int64_t query = 0; query < queries_; ++query) {
+      const float* from = problem_.queries + PlaceOfQuery(problem_, tile_, head, query) * head_dim;
+      for (int64_t d = 0; d < head_dim; d += kStep, to += kLanes) {
+        Floats values[kValues];
+        UNROLL for (int at = 0; at < kValues; ++at) values[at] = Load(from + d + at * kLanes) * problem_.scale;
+        Write(to, Arithmetic::Word(values));
       }
     }
   }
-  for (int64_t token = 0; token < tile.tokens; ++token) {
-    for (int64_t head = 0; head < own * group; ++head) {
-      const int64_t at = (tile.first_token + token) * heads + first_head * group + head;
-      float* out = problem.out + at * head_dim;
-      const float total = Sum(Load(softmaxes[head * tile.tokens + token].totals));
-      for (int64_t d = 0; d < head_dim; d += kLanes) Store(out + d, Load(out + d) / total);
+
+  // The keys of a block that a token of the tile sees. There may be none.
+  Keys SeenBy(int token, const Block& block) const {
+    const int64_t end = tile_.first_position + token + 1 - block.position;
+    return {int(std::clamp<int64_t>(end - problem_.window, 0, kBlockKeys)),
+            int(std::clamp<int64_t>(end, 0, kBlockKeys))};
+  }
+
+  // The keys that some consecutive queries need, in whole vectors of words.
+  Keys ComputedFor(int first_query, int rows, const Block& block) const {
+    const int group = problem_.group;
+    const int first = SeenBy(first_query / group, block).first;
+    const int end = SeenBy((first_query + rows - 1) / group, block).end;
+    return first < end ? Keys{first / kStep * kStep, int(RoundUp(end, kStep))} : Keys{0, 0};
+  }
+
+  Extent OfKeys(Keys keys) const { return {keys.first / kLanes, keys.end / kLanes, 0, depth_}; }
+
+  Extent OfValues(Keys keys) const {
+    return {0, problem_.head_dim / kLanes, keys.first / kValues, keys.end / kValues};
+  }
+
+  // Few queries read the pages as they lie. Each matmul takes all the queries in turn, so that what
+  // was widened stays in the nearest cache.
+  TARGET void AttendToBlock(const Block& block, const Softmax& out) {
+    const StoredKeys<Arithmetic, Element> keys(block);
+    const StoredValues<Arithmetic, Element> values(block, problem_.head_dim);
+    if (queries_ <= 4) {
+      Score<1, 2, 4>(block, keys, out);
+      AddValues<1, 2, 4>(block, values, out);
+    } else {
+      const Keys all = ComputedFor(0, queries_, block);
+      Widen(keys, OfKeys(all), keys_, lookahead_);
+      Score<2, 4, kQueryRows>(block, keys_, out);
+      Widen(values, OfValues(all), values_, lookahead_);
+      AddValues<2, 4, kQueryRows>(block, values_, out);
     }
   }
+
+  // Leaves each query's weights in `scores_`, and its peak and total in `out`.
+  template <int... Sizes, typename Right>
+  INLINE void Score(const Block& block, const Right& keys, const Softmax& out) {
+    for (int first = 0; first < queries_; first += kQueryRows) {
+      const int count = std::min(kQueryRows, queries_ - first);
+      const Keys computed = ComputedFor(first, count, block);
+      const QueryRows rows{query_words_ + first * depth_, depth_, scores_ + first * kBlockKeys,
+                           kBlockKeys, count};
+      MultiplyRows<Arithmetic, Sizes...>(rows, keys, OfKeys(computed), lookahead_);
+      for (int query = first; query < first + count; ++query) {
+        lookahead_.Fetch();
+        Weigh<Arithmetic>(scores_ + query * kBlockKeys, computed, SeenBy(query / problem_.group, block),
+                          problem_.cap, out.peaks[query], out.totals[query]);
+      }
+    }
+  }
+
+  template <int... Sizes, typename Right>
+  INLINE void AddValues(const Block& block, const Right& values, const Softmax& out) {
+    const int64_t head_dim = problem_.head_dim;
+    for (int first = 0; first < queries_; first += kQueryRows) {
+      const int count = std::min(kQueryRows, queries_ - first);
+      const QueryRows rows{scores_ + first * kBlockKeys, kBlockKeys, out.values + first * head_dim,
+                           head_dim, count};
+      const Extent extent = OfValues(ComputedFor(first, count, block));
+      MultiplyRows<Arithmetic, Sizes...>(rows, values, extent, lookahead_);
+    }
+  }
+
+  const Attention& problem_;
+  const QueryTile& tile_;
+  const int queries_ = tile_.tokens * problem_.group;
+  const int64_t depth_ = problem_.head_dim / kValues;  // A query's words.
+  Lookahead lookahead_{nullptr, nullptr, 0, 2 * kPage * problem_.head_dim * int64_t(sizeof(Element))};
+  Widened keys_, values_;
+  float *memory_, *scores_, *query_words_;
+};
+
+template <typename Arithmetic, typename Element>
+TARGET void Attend(const Attention& problem, const AttentionTask& task) {
+  TileAttention<Arithmetic, Element>(problem, *task.tile).Run(task);
 }
 
-// The usual sizes of a head are compiled in, which frees registers.
-template <typename Element, typename Used, int Lines>
-constexpr Attender ForHead(int64_t head_dim) {
-  return head_dim == 64    ? AttendTile<Element, Used, 64, Lines>
-         : head_dim == 128 ? AttendTile<Element, Used, 128, Lines>
-                           : AttendTile<Element, Used, 0, Lines>;
-}
-
-template <typename Element>
-void Attend(const Attention& problem, const QueryTile& tile, int64_t first_head, int64_t end_head) {
-  constexpr int kLines = std::max<int>(kLanes * sizeof(Element) / 16, 1);
-  const bool has_few_queries = tile.tokens * problem.group < 2;
-  const auto attend =
-      has_few_queries ? ForHead<Element, Element, kLines> : ForHead<Element, float, 1>;
-  attend(problem.head_dim)(problem, tile, first_head, end_head);
+// Finishes one head of a tile whose segments were computed apart.
+TARGET void JoinSegments(const Attention& problem, const QueryTile& tile, int64_t head) {
+  static thread_local Scratch scratch;
+  const int64_t queries = tile.tokens * problem.group;
+  const Softmax whole(scratch.Take<float>(problem.SoftmaxFloats(tile)), queries, problem.head_dim);
+  StartSoftmax(problem, head, whole);
+  for (int64_t segment = problem.FirstSegment(tile); segment < tile.EndSegment(); ++segment) {
+    Merge(whole, {problem.SegmentOf(tile, head, segment), queries, problem.head_dim});
+  }
+  WriteAttended(problem, tile, head, whole);
 }

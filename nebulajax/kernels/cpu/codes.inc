@@ -104,6 +104,7 @@ struct FactorReader {
 template <typename Codes, int Streams>
 struct PackedReader {
   static constexpr int kGroupBytes = Codes::kBits * sizeof(RowSums) / Streams;
+  static constexpr int kFetchedStreams = Streams;
   const Matmul& problem;
   FactorReader<Codes> scales, offsets;
 

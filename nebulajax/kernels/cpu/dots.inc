@@ -7,6 +7,12 @@ constexpr bool kMayHaveDots = true;
 constexpr bool kMayHaveDots = false;
 #endif
 
+#if (defined(HAS_X86_CONVERSIONS) && LANES == 16) || defined(__aarch64__)
+constexpr bool kMayHavePairDots = true;
+#else
+constexpr bool kMayHavePairDots = false;
+#endif
+
 #ifdef __aarch64__
 constexpr bool kDotsSignedCodes = true;
 #else

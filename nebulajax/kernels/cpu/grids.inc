@@ -3,13 +3,13 @@
 using ExpandedCodes = Coding<8, 2>;
 
 struct GridReader {
+  static constexpr int kFetchedStreams = 0;  // It asks for its next blocks itself.
   const Matmul& problem;
   Words expanded[kQuads][kChunkGroups][kPanelVectors];
   Words signs[kQuads / 2][kChunkGroups][kPanelVectors];
 
   INLINE GridReader(const Matmul& own, int64_t, Chunk& chunk) : problem(own) {
     chunk.has_offsets = false;
-    chunk.codes = reinterpret_cast<const char*>(expanded);
     chunk.stream_bytes = sizeof expanded[0];
   }
 
@@ -39,6 +39,7 @@ struct GridReader {
   }
 
   TARGET void ReadChunk(int64_t panel, Chunk& chunk) {
+    chunk.codes = reinterpret_cast<const char*>(expanded);
     ReadFields(panel, chunk);
     const int64_t strips = chunk.groups * kPanelVectors;
     for (int quad = 0; quad < kQuads; ++quad) {

@@ -8,12 +8,12 @@
 
 #include "instruction_sets.h"
 #include "matmul_operands.h"
+#include "pages.h"
 #include "parallel.h"
+#include "parallel_attention.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace {
-
-constexpr int64_t kTileTokens = 64;
 
 Threads* threads = nullptr;
 const std::vector<InstructionSet> sets = SupportedInstructionSets();
@@ -75,10 +75,11 @@ ffi::Error AttentionHandler(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer cach
                             ffi::BufferR2<ffi::S32> page_table, ffi::BufferR1<ffi::S32> starts,
                             ffi::BufferR1<ffi::S32> counts, ffi::RemainingArgs optional,
                             ffi::ResultBufferR3<ffi::F32> out, int64_t instruction_set, float scale,
-                            int64_t window, float cap) {
+                            int64_t window, float cap, bool is_exact) {
   const InstructionSet& set = sets.at(instruction_set);
   const auto shape = cache.dimensions();
-  if (shape.size() != 5 || shape[2] != 2 || shape[3] != kPage || shape[4] % set.lanes != 0) {
+  if (shape.size() != 5 || shape[2] != 2 || shape[3] != kPage || shape[4] % set.lanes != 0 ||
+      shape[4] > kMostHeadSize) {
     return ffi::Error::InvalidArgument("attention: unsupported cache shape");
   }
   const std::optional<Format> format = FloatFormatOf(cache);
@@ -86,8 +87,9 @@ ffi::Error AttentionHandler(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer cach
     return ffi::Error::InvalidArgument("attention: unsupported KV type");
   }
   const int64_t rows = page_table.dimensions()[0], row_pages = page_table.dimensions()[1];
-  std::vector<QueryTile> tiles;
-  for (int64_t row = 0, token = 0; row < rows; ++row) {
+  std::vector<QueryTile> live_rows;
+  int64_t token = 0;
+  for (int64_t row = 0; row < rows; ++row) {
     const int32_t* pages = page_table.typed_data() + row * row_pages;
     const int64_t start = starts.typed_data()[row], count = counts.typed_data()[row];
     if (count <= 0) continue;
@@ -96,9 +98,7 @@ ffi::Error AttentionHandler(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer cach
         std::any_of(pages, pages + used, [&](int32_t p) { return p < 0 || p >= shape[0]; })) {
       return ffi::Error::InvalidArgument("attention: a row lies outside its pages or tokens");
     }
-    for (int64_t done = 0; done < count; done += kTileTokens) {
-      tiles.push_back({pages, token + done, start + done, std::min(kTileTokens, count - done)});
-    }
+    live_rows.push_back({pages, token, start, count});
     token += count;
   }
   const int64_t kv_heads = shape[1];
@@ -109,8 +109,10 @@ ffi::Error AttentionHandler(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer cach
     if (sinks.has_error()) return sinks.error();
     problem.sinks = sinks->typed_data();
   }
-  std::fill_n(problem.out, out->element_count(), 0.0f);
-  RunAttention(*threads, set.attender(*format), problem, tiles);
+  std::fill(problem.out + token * queries.dimensions()[1] * shape[4],
+            problem.out + out->element_count(), 0.0f);
+  const Attender attend = set.attender(set.dots, *format, is_exact, problem.head_dim);
+  RunAttention(*threads, set, attend, problem, live_rows);
   return ffi::Error::Success();
 }
 
@@ -203,27 +205,33 @@ ffi::Error BestHandler(FloatsR2 scores, ffi::BufferR0<ffi::S32> live_rows, ffi::
   return ffi::Error::Success();
 }
 
-// As `Kernels.gather`. Padding lies in page 0, and its part of the output is never touched.
-ffi::Error GatherHandler(ffi::BufferR1<ffi::S32> slots, ffi::RemainingArgs caches,
-                         ffi::Result<ffi::AnyBuffer> out) {
+// As `Kernels.gather`.
+ffi::Error GatherHandler(IntsR1 slots, ffi::RemainingArgs caches, ffi::Result<ffi::AnyBuffer> out) {
   const auto shape = out->dimensions();
-  const int64_t layers = shape[1], planes = shape[2];
-  const int64_t row_bytes = shape[3] * ffi::ByteWidth(out->element_type());
+  const int64_t layers = shape[1], layer_size = shape[2] * shape[3];
+  const int64_t element_bytes = ffi::ByteWidth(out->element_type());
   for (int64_t layer = 0; layer < layers; ++layer) {
     const auto cache = caches.get<ffi::AnyBuffer>(layer);
     if (cache.has_error()) return cache.error();
-    for (int64_t token = 0; token < shape[0]; ++token) {
-      const int64_t slot = slots.typed_data()[token], page = slot / kPage;
-      if (page <= 0 || page >= cache->dimensions()[0]) continue;
-      const char* from = static_cast<const char*>(cache->untyped_data()) +
-                         (page * planes * kPage + slot % kPage) * row_bytes;
-      char* to = static_cast<char*>(out->untyped_data()) +
-                 (token * layers + layer) * planes * row_bytes;
-      for (int64_t plane = 0; plane < planes; ++plane) {
-        std::memcpy(to + plane * row_bytes, from + plane * kPage * row_bytes, row_bytes);
-      }
-    }
+    char* const rows = static_cast<char*>(out->untyped_data()) + layer * layer_size * element_bytes;
+    const PageCopy copy{cache->untyped_data(), rows, slots.typed_data(), shape[0],
+                        cache->dimensions()[0], shape[2] / 2, shape[3], layers * layer_size};
+    CopyPages<false>(copy, element_bytes);
   }
+  return ffi::Error::Success();
+}
+
+// As `Kernels.write`. The first operand is the cache, and the same buffer as the result.
+ffi::Error WriteHandler(ffi::AnyBuffer, IntsR1 slots, ffi::AnyBuffer entries,
+                        ffi::Result<ffi::AnyBuffer> cache) {
+  const auto shape = cache->dimensions();
+  const int64_t tokens = slots.dimensions()[0], row_size = shape[1] * 2 * shape[4];
+  if (!Holds(entries, cache->element_type(), tokens * row_size)) {
+    return ffi::Error::InvalidArgument("write: the entries do not fit the cache");
+  }
+  const PageCopy copy{cache->untyped_data(), entries.untyped_data(), slots.typed_data(), tokens,
+                      shape[0], shape[1], shape[4], row_size};
+  CopyPages<true>(copy, ffi::ByteWidth(cache->element_type()));
   return ffi::Error::Success();
 }
 
@@ -232,7 +240,7 @@ ffi::Error GatherHandler(ffi::BufferR1<ffi::S32> slots, ffi::RemainingArgs cache
 #pragma GCC visibility push(default)
 
 // It changes with the handlers' signatures, here and in `library.py`.
-extern "C" int NebulaInterfaceVersion() { return 1; }
+extern "C" int NebulaInterfaceVersion() { return 2; }
 
 // Called once, before any kernel. The threads live as long as the process.
 extern "C" void NebulaStartThreads(int count) { threads = new Threads(count); }
@@ -255,6 +263,16 @@ extern "C" void NebulaPack(const void* matrix, void* packed, int columns, int in
 // Each thread reads 4 or 8 streams.
 extern "C" uint32_t NebulaRead(const char* memory, int mebibytes, int streams) {
   return (streams == 4 ? ReadOnly<4> : ReadOnly<8>)(*threads, memory, mebibytes);
+}
+
+// Multiplies bytes on every thread for some milliseconds. Returns the multiply-adds.
+extern "C" int64_t NebulaMultiplyAtTheLimit(int instruction_set) {
+  const InstructionSet& set = sets.at(instruction_set);
+  std::atomic<int64_t> done{0};
+  threads->Share(1024 * threads->count(), [&](int64_t first, int64_t end) {
+    done += set.multiply_at_the_limit(set.dots, (end - first) * 8192);
+  });
+  return done;
 }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaMatmul, MatmulHandler,
@@ -291,7 +309,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaAttention, AttentionHandler,
                                   .Attr<int64_t>("instruction_set")
                                   .Attr<float>("scale")
                                   .Attr<int64_t>("window")
-                                  .Attr<float>("cap"));
+                                  .Attr<float>("cap")
+                                  .Attr<bool>("is_exact"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaBest, BestHandler,
                               ffi::Ffi::Bind()
@@ -325,5 +344,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaRecur, RecurHandler,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     NebulaGather, GatherHandler,
     ffi::Ffi::Bind().Arg<ffi::BufferR1<ffi::S32>>().RemainingArgs().Ret<ffi::AnyBuffer>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaWrite, WriteHandler,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::AnyBuffer>().Arg<IntsR1>().Arg<ffi::AnyBuffer>()
+                                  .Ret<ffi::AnyBuffer>());
 
 #pragma GCC visibility pop

@@ -11,6 +11,7 @@
 
 #include "problems.h"
 #include "processor.h"
+#include "scratch.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -24,8 +25,10 @@ namespace baseline {
 #define LANES 4
 #ifdef __aarch64__
 constexpr int kPanelVectors = 4, kTileRows = 5, kByteRows = 5;
+constexpr int kWidePanels = 1, kQueryRows = 6;
 #else
 constexpr int kPanelVectors = 2, kTileRows = 4, kByteRows = 4;
+constexpr int kWidePanels = 1, kQueryRows = 4;
 #endif
 #include "kernels.inc"
 }  // namespace baseline
@@ -36,6 +39,7 @@ namespace avx2 {
 #define LANES 8
 #define HAS_X86_CONVERSIONS
 constexpr int kPanelVectors = 2, kTileRows = 6, kByteRows = 5;
+constexpr int kWidePanels = 1, kQueryRows = 6;
 #include "kernels.inc"
 }  // namespace avx2
 
@@ -48,6 +52,7 @@ namespace avx512 {
 #endif
 #define LANES 16
 constexpr int kPanelVectors = 2, kTileRows = 12, kByteRows = 10;
+constexpr int kWidePanels = 2, kQueryRows = 6;
 #include "kernels.inc"
 }  // namespace avx512
 #endif

@@ -8,45 +8,54 @@
 #include "grids.inc"
 #include "quantized.inc"
 #include "bytes.inc"
+#include "expanded.inc"
 #include "pairs.inc"
 #include "rotary.inc"
+#include "attention_blocks.inc"
 #include "attention.inc"
 #include "recurrence.inc"
 #include "best.inc"
+#include "limit.inc"
 
 #if defined(HAS_X86_CONVERSIONS) && LANES == 16
 #define HAS_TILES
 #include "tiles.inc"
 #endif
 
-template <typename Kernel, typename... Reader>
-constexpr Multiplier kByBytes = {Kernel::kMostRows, RoundInputs<Kernel::kParts, Kernel::kZero>,
-                                 MultiplyChunks<Kernel, Reader...>};
+// With fewer rows, unpacking the codes for each tile costs less than waiting for their expansion.
+constexpr int64_t kLeastExpandedRows = 24;
 
-template <typename Codes, typename... Reader>
-Multiplier ForCodes(int dots, bool is_exact) {
-  if (is_exact) return {kExactRows, TransposeInputs, MultiplyChunks<ExactKernel<Codes>, Reader...>};
-  if (dots & kByteDots) return kByBytes<ByteKernel<Codes, kMayHaveDots>, Reader...>;
-  return kByBytes<ByteKernel<Codes, false>, Reader...>;
+template <typename Kernel, typename... Reader>
+Multiplier ByBytes(int64_t rows) {
+  constexpr auto kRound = RoundInputs<Kernel::kParts, Kernel::kZero>;
+  if (rows >= kLeastExpandedRows) return {kWideRows, kRound, MultiplyExpanded<Kernel, Reader...>};
+  return {Kernel::kMostRows, kRound, MultiplyChunks<Kernel, Reader...>};
 }
 
-inline Multiplier ChooseMultiplier(int dots, Format weights, bool is_exact) {
+template <typename Codes, typename... Reader>
+Multiplier ForCodes(int dots, bool is_exact, int64_t rows) {
+  if (is_exact) return {kExactRows, TransposeInputs, MultiplyChunks<ExactKernel<Codes>, Reader...>};
+  if (dots & kByteDots) return ByBytes<ByteKernel<Codes, kMayHaveDots>, Reader...>(rows);
+  return ByBytes<ByteKernel<Codes, false>, Reader...>(rows);
+}
+
+inline Multiplier ChooseMultiplier(int dots, Format weights, bool is_exact, int64_t rows) {
   switch (weights) {
     case Format::kFloat16: return {kTileRows, TransposeInputs, Multiply<Float16>};
     case Format::kBFloat16: return {kTileRows, TransposeInputs, Multiply<BFloat16>};
     case Format::kFloat8:
       return {kExactRows, TransposeInputs, MultiplyChunks<ExactKernel<Coding<8>, true>>};
-    case Format::kCodes2: return ForCodes<Coding<2, 2>>(dots, is_exact);
-    case Format::kCodes3: return ForCodes<Coding<3, 2>>(dots, is_exact);
-    case Format::kCodes4: return ForCodes<Coding<4>>(dots, is_exact);
-    case Format::kCodes5: return ForCodes<Coding<5>>(dots, is_exact);
-    case Format::kCodes6: return ForCodes<Coding<6, 2>>(dots, is_exact);
-    case Format::kCodes8: return ForCodes<Coding<8>>(dots, is_exact);
+    case Format::kCodes2: return ForCodes<Coding<2, 2>>(dots, is_exact, rows);
+    case Format::kCodes3: return ForCodes<Coding<3, 2>>(dots, is_exact, rows);
+    case Format::kCodes4: return ForCodes<Coding<4>>(dots, is_exact, rows);
+    case Format::kCodes5: return ForCodes<Coding<5>>(dots, is_exact, rows);
+    case Format::kCodes6: return ForCodes<Coding<6, 2>>(dots, is_exact, rows);
+    case Format::kCodes8: return ForCodes<Coding<8>>(dots, is_exact, rows);
     case Format::kSmallLevels:  // They gain by being small only where sums are of 16 bits.
-      if (!is_exact && !(dots & kByteDots)) return kByBytes<ByteKernel<Coding<4, 1, 5>, false>>;
+      if (!is_exact && !(dots & kByteDots)) return ByBytes<ByteKernel<Coding<4, 1, 5>, false>>(rows);
       [[fallthrough]];
-    case Format::kLevels: return ForCodes<Coding<4, 1, 8>>(dots, is_exact);
-    case Format::kGrid: return ForCodes<ExpandedCodes, GridReader>(dots, is_exact);
+    case Format::kLevels: return ForCodes<Coding<4, 1, 8>>(dots, is_exact, rows);
+    case Format::kGrid: return ForCodes<ExpandedCodes, GridReader>(dots, is_exact, rows);
     case Format::kPairs:
 #ifdef HAS_TILES
       if (dots & kTileDots) return {kMostTileRows, RoundToPairs, MultiplyPairTiles};
@@ -56,18 +65,28 @@ inline Multiplier ChooseMultiplier(int dots, Format weights, bool is_exact) {
   }
 }
 
-inline Attender ChooseAttender(Format cache) {
+template <typename Arithmetic>
+Attender ForCache(Format cache) {
   switch (cache) {
-    case Format::kFloat16: return Attend<Float16>;
-    case Format::kBFloat16: return Attend<BFloat16>;
-    case Format::kFloat8: return Attend<Float8>;
-    default: return Attend<float>;
+    case Format::kFloat16: return Attend<Arithmetic, Float16>;
+    case Format::kBFloat16: return Attend<Arithmetic, BFloat16>;
+    case Format::kFloat8: return Attend<Arithmetic, Float8>;
+    default: return Attend<Arithmetic, float>;
   }
 }
 
+// On the processors that have tiles, a vector's dot products of pairs are no quicker than its floats.
+inline Attender ChooseAttender(int dots, Format cache, bool is_exact, int64_t head_dim) {
+  if constexpr (kMayHavePairDots) {
+    const bool has_quick_pairs = dots & kPairDots && !(dots & kTileDots);
+    if (!is_exact && has_quick_pairs && head_dim % (2 * kLanes) == 0) return ForCache<InPairs>(cache);
+  }
+  return ForCache<InFloats>(cache);
+}
+
 inline InstructionSet With(const char* name, int dots) {
-  return {name, dots, kLanes, kPanel, ChooseMultiplier, ChooseAttender, Normalize, Gate, Recur,
-          FindBest, {WriteKv<float>, WriteKv<Float16>}};
+  return {name, dots, kLanes, kPanel, ChooseMultiplier, ChooseAttender, JoinSegments, Normalize,
+          Gate, Recur, FindBest, {WriteKv<float>, WriteKv<Float16>}, MultiplyAtTheLimit};
 }
 
 #undef TARGET

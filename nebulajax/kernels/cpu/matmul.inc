@@ -4,9 +4,8 @@
 constexpr int kPanel = kPanelVectors * kLanes;
 constexpr int kPrefetchBytes = 1024;
 
-TARGET void TransposeInputs(const Matmul& problem, int64_t tile) {
+TARGET void TransposeInputs(const Matmul& problem, int64_t tile, const float* __restrict x) {
   const int64_t rows = problem.RowsOf(tile), inner = problem.inner;
-  const float* __restrict x = problem.x + problem.FirstRow(tile) * inner;
   float* __restrict to = problem.Prepared<float, 1>(tile);
   if (rows == 1) return void(std::copy_n(x, inner, to));
   constexpr int64_t kBlock = 256;  // So that the scattered writes stay in the cache.
@@ -89,12 +88,11 @@ TARGET void MultiplyTile(const Matmul& problem, int64_t tile, int64_t panel) {
       }
     }
   }
-  float* out = problem.out + row * columns + panel * kPanel;
   UNROLL for (int r = 0; r < Rows; ++r) {
+    float* out = problem.Out(row + r) + panel * kPanel;
     UNROLL for (int p = 0; p < Panels; ++p) {
       UNROLL for (int v = 0; v < kPanelVectors; v += 2) {
-        StorePair<Weight>(out + r * columns + p * kPanel + v * kLanes, sums[r][p][v],
-                          sums[r][p][v + 1]);
+        StorePair<Weight>(out + p * kPanel + v * kLanes, sums[r][p][v], sums[r][p][v + 1]);
       }
     }
   }

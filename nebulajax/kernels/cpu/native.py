@@ -7,7 +7,7 @@ import functools
 import math
 import mmap
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from nebulajax.kernels.dequantize import dequantize
 from nebulajax.kernels.ragged import Ragged
 from nebulajax.kernels.recurrence import Recalled
 from nebulajax.kernels.reference import Kernels, Queries, Sinks
-from nebulajax.kv.device import LayerCache, Layers, Layout, Tokens, widen
+from nebulajax.kv.device import Entries, LayerCache, Layers, Layout, Tokens, widen
 from nebulajax.kv.recurrent import Recurrent
 from nebulajax.models.loading.weights import Tensor
 from nebulajax.models.operands import Gated, Normed, Operand, computed
@@ -39,7 +39,8 @@ def load(path: Path) -> ctypes.CDLL:
     """Loads the library, and gives it a thread for each core that this process may use."""
     library = ctypes.CDLL(str(path))
     library.NebulaStartThreads(usable_threads())
-    for kind in ("Matmul", "Norm", "WriteKv", "Attention", "Recur", "Best", "Gather"):
+    library.NebulaMultiplyAtTheLimit.restype = ctypes.c_int64
+    for kind in ("Matmul", "Norm", "WriteKv", "Attention", "Recur", "Best", "Gather", "Write"):
         name = f"Nebula{kind}"
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     return library
@@ -57,14 +58,17 @@ def allocate(nbytes: int) -> UInt8[np.ndarray, " nbytes"]:
 class CpuKernels(Kernels):
     library: ctypes.CDLL
     instruction_set: int = 0  # Among those that this processor runs, fastest first.
-    is_exact: bool = True  # Otherwise a matmul may round its inputs, to use quicker dot products.
+    is_exact: bool = True  # Otherwise kernels may round their inputs, to use quicker dot products.
+
+    ALIGNED_PAGES: ClassVar[int] = 64  # `kSegmentKeys` in `problems.h`.
 
     @property
     def instructions(self) -> InstructionSet:
         return instruction_sets()[self.instruction_set]
 
     def layout(self, head_dim: int) -> Layout:
-        return Layout.BY_TOKEN if head_dim % self.instructions.lanes else Layout.BY_HEAD
+        is_unusual = head_dim % self.instructions.lanes or head_dim > _MOST_HEAD_SIZE
+        return Layout.BY_TOKEN if is_unusual else Layout.BY_HEAD
 
     def place_matrix(self, matrix: Tensor) -> Matrix:
         """Packs outputs side by side, so that the kernel reads straight through."""
@@ -197,8 +201,8 @@ class CpuKernels(Kernels):
             all(each is None for each in rare)
             and given.dtype == jnp.float32
             and cache.dtype in (jnp.float32, jnp.float16)
-            and size <= _MOST_HEAD_SIZE
-            and math.gcd(size, cos.shape[1]) % self.instructions.lanes == 0
+            and self.layout(size) is Layout.BY_HEAD
+            and cos.shape[1] % self.instructions.lanes == 0
         ):
             return super().write_kv(spec, given, cache, slots)
         norms = given.query_norm, given.key_norm, jnp.ones(size) if "v" in spec.normed else None
@@ -245,6 +249,7 @@ class CpuKernels(Kernels):
             scale=np.float32(sight.scale),
             window=sight.window or 2**31,
             cap=np.float32(sight.cap or 0),
+            is_exact=self.is_exact,
         )
         return attended.astype(queries.dtype).reshape(queries.shape)
 
@@ -268,6 +273,14 @@ class CpuKernels(Kernels):
             *state, entries, *weights, *rows, instruction_set=self.instruction_set
         )
         return recalled, Recurrent(*changed)
+
+    def write(
+        self, cache: LayerCache, slots: Int[Array, " tokens"], entries: Entries
+    ) -> LayerCache:
+        if self.layout(cache.shape[-1]) is Layout.BY_TOKEN:
+            return super().write(cache, slots, entries)
+        call = jax.ffi.ffi_call("NebulaWrite", cache, input_output_aliases={0: 0})
+        return call(cache, slots, entries)  # type: ignore[return-value]
 
     def gather(self, layers: Layers, slots: Int[Array, " tokens"]) -> Tokens:
         if self.layout(layers[0].shape[-1]) is Layout.BY_TOKEN:

@@ -2,10 +2,10 @@
 
 struct alignas(kLineBytes) PairedGroup { uint32_t pairs[kGroup / 2]; };
 
-TARGET void RoundToPairs(const Matmul& problem, int64_t tile) {
+TARGET void RoundToPairs(const Matmul& problem, int64_t tile, const float* inputs) {
   const int64_t rows = problem.RowsOf(tile);
   for (int64_t row = 0; row < rows; ++row) {
-    const float* x = problem.x + (problem.FirstRow(tile) + row) * problem.inner;
+    const float* x = inputs + row * problem.inner;
     PairedGroup* to = problem.Prepared<PairedGroup, kGroup>(tile) + row;
     for (int64_t k = 0; k < problem.inner; k += kLanes) {
       const Words bits = Read<Words>(x + k);
@@ -39,11 +39,9 @@ TARGET void MultiplyPairTile(const Matmul& problem, int64_t tile, int64_t panel)
       }
     }
   }
-  float* out = problem.out + problem.FirstRow(tile) * problem.columns + panel * kPanel;
   UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-      Store(out + r * problem.columns + v * kLanes, sums[r][v]);
-    }
+    float* out = problem.Out(problem.FirstRow(tile) + r) + panel * kPanel;
+    UNROLL for (int v = 0; v < kPanelVectors; ++v) Store(out + v * kLanes, sums[r][v]);
   }
 }
 

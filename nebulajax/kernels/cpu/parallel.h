@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "problems.h"
+#include "scratch.h"
 #include "threads.h"
 
 // Rearranges [columns, inner] as [streams, columns / panel, inner / streams, panel].
@@ -24,52 +25,63 @@ void Pack(Threads& threads, const Bits* matrix, Bits* packed, int64_t columns, i
   });
 }
 
+// One tile's rows of inputs, end to end. If they must be gated, normalized or gathered first, they
+// last until this thread's next call.
+inline const float* InputsOfTile(const InstructionSet& set, const Matmul& problem, int64_t tile) {
+  const int64_t inner = problem.inner, width = problem.gating ? 2 * inner : inner;
+  const int64_t first = problem.FirstRow(tile), rows = problem.RowsOf(tile);
+  if (!problem.gating && !problem.norm_scale && !problem.x_rows) return problem.x + first * inner;
+  static thread_local Scratch scratch;
+  float* const inputs = scratch.Take<float>(rows * inner);
+  for (int64_t row = 0; row < rows; ++row) {
+    const float* given = problem.x + (problem.x_rows ? problem.x_rows[first + row] : first + row) * width;
+    float* const to = inputs + row * inner;
+    if (problem.gating) {
+      set.gate(given, *problem.gating, inner, to);
+    } else if (problem.norm_scale) {
+      set.normalize(given, problem.norm_scale, problem.epsilon, inner, to);
+    } else {
+      std::copy_n(given, inner, to);
+    }
+  }
+  return inputs;
+}
+
 // The problems differ only in their rows and weights, as experts' do.
 inline void RunMatmuls(Threads& threads, const InstructionSet& set, Format format, bool is_exact,
                        std::vector<Matmul> problems) {
-  const Multiplier multiplier = set.multiplier(set.dots, format, is_exact);
   const int64_t inner = problems[0].inner;
   int64_t rows = 0;
-  for (const Matmul& each : problems) rows += each.rows;
-  struct alignas(kLineBytes) Line { char bytes[kLineBytes]; };
-  static thread_local std::vector<Line> storage;
+  for (const Matmul& problem : problems) rows += problem.rows;
+  static thread_local Scratch scratch;
   // The tile registers read whole tiles, and so past the last row.
-  const size_t lines = rows * inner * sizeof(float) / kLineBytes + kMostTileRows;
-  storage.resize(std::max(storage.size(), 2 * lines));
+  float* prepared = scratch.Take<float>(rows * inner + kMostTileRows * kLineBytes);
 
-  struct Tile { Matmul* problem; int64_t index; const float* given; float* operands; };
+  struct Tile { int64_t problem, index; };
   std::vector<Tile> tiles;
-  float* prepared = reinterpret_cast<float*>(storage.data());
+  std::vector<Multiplier> multipliers;
   for (Matmul& problem : problems) {
-    float* const operands = prepared + lines * kLineBytes / sizeof(float);
-    problem.prepared = prepared, prepared += problem.rows * inner;
+    const Multiplier multiplier = set.multiplier(set.dots, format, is_exact, problem.rows);
+    problem.prepared = prepared;
+    prepared += problem.rows * inner;
     problem.tiles = (problem.rows - 1) / multiplier.tile_rows + 1;
-    for (int64_t at = 0; at < problem.tiles; ++at) tiles.push_back({&problem, at, problem.x, operands});
-    if (problem.gating || problem.norm_scale) problem.x = operands;
+    for (int64_t at = 0; at < problem.tiles; ++at) tiles.push_back({int64_t(multipliers.size()), at});
+    multipliers.push_back(multiplier);
   }
   threads.Run(tiles.size(), [&](int64_t task) {
-    const auto [problem, tile, given, operands] = tiles[task];
-    for (int64_t at = problem->FirstRow(tile) * inner; at < problem->FirstRow(tile + 1) * inner;
-         at += inner) {
-      if (problem->gating) set.gate(given + 2 * at, *problem->gating, inner, operands + at);
-      if (problem->norm_scale)
-        set.normalize(given + at, problem->norm_scale, problem->epsilon, inner, operands + at);
-    }
-    multiplier.prepare(*problem, tile);
+    const auto [number, tile] = tiles[task];
+    const Matmul& problem = problems[number];
+    multipliers[number].prepare(problem, tile, InputsOfTile(set, problem, tile));
   });
 
-  // Tasks shrink as they go: long ones keep memory streaming, and short ones even out the end.
-  const int64_t panels = problems[0].columns / set.panel, total = panels * problems.size();
-  std::vector<int64_t> firsts = {0};
-  while (firsts.back() < total) {
-    const int64_t share = (total - firsts.back()) / (2 * threads.count());
-    const int64_t left = panels - firsts.back() % panels;
-    firsts.push_back(firsts.back() + std::min(left, std::max<int64_t>(2, share / 2 * 2)));
-  }
-  threads.Run(firsts.size() - 1, [&](int64_t task) {
-    const int64_t first = firsts[task] % panels;
-    multiplier.multiply(problems[firsts[task] / panels], first,
-                        first + firsts[task + 1] - firsts[task]);
+  // The items are pairs of panels, since kernels take two at once.
+  const int64_t panels = problems[0].columns / set.panel, pairs = (panels + 1) / 2;
+  threads.Share(pairs * problems.size(), [&](int64_t first, int64_t end) {
+    for (int64_t number = first / pairs; number * pairs < end; ++number) {
+      const int64_t first_panel = 2 * std::max<int64_t>(first - number * pairs, 0);
+      const int64_t end_panel = std::min(2 * (end - number * pairs), panels);
+      multipliers[number].multiply(problems[number], first_panel, end_panel);
+    }
   });
 }
 
@@ -77,27 +89,22 @@ inline void RunMatmuls(Threads& threads, const InstructionSet& set, Format forma
 // `x` serves `repeats` of those. Only the matrices that are chosen are read.
 inline void RunRouted(Threads& threads, const InstructionSet& set, Format format, bool is_exact,
                       const Matmul& whole, const int32_t* chosen, int64_t repeats) {
-  const int64_t width = whole.inner << (whole.gating != nullptr), columns = whole.columns;
-  std::vector<int64_t> order(whole.rows);
+  std::vector<int32_t> order(whole.rows), sources(whole.rows);
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(), [&](auto a, auto b) { return chosen[a] < chosen[b]; });
-  static thread_local std::vector<float> storage;
-  storage.resize(std::max<size_t>(storage.size(), whole.rows * (width + columns)));
-  float *const x = storage.data(), *const out = x + whole.rows * width;
 
   std::vector<Matmul> problems;
   for (int64_t row = 0; row < whole.rows; ++row) {
-    std::copy_n(whole.x + order[row] / repeats * width, width, x + row * width);
+    sources[row] = order[row] / repeats;
     if (row == 0 || chosen[order[row]] != chosen[order[row - 1]]) {
-      Matmul& own = problems.emplace_back(whole.InStack(chosen[order[row]]));
-      own.x = x + row * width, own.out = out + row * columns, own.rows = 0;
+      Matmul& expert = problems.emplace_back(whole.InStack(chosen[order[row]]));
+      expert.x_rows = &sources[row];
+      expert.out_rows = &order[row];
+      expert.rows = 0;
     }
     ++problems.back().rows;
   }
   RunMatmuls(threads, set, format, is_exact, std::move(problems));
-  for (int64_t row = 0; row < whole.rows; ++row) {
-    std::copy_n(out + row * columns, columns, whole.out + order[row] * columns);
-  }
 }
 
 inline void RunRecurrence(Threads& threads, const InstructionSet& set, const Recurrence& problem,
@@ -112,17 +119,6 @@ inline void RunRecurrence(Threads& threads, const InstructionSet& set, const Rec
                   problem.log + (row.request * kept + at % kept) * size);
     }
   }
-}
-
-inline void RunAttention(Threads& threads, Attender attend, const Attention& problem,
-                         const std::vector<QueryTile>& tiles) {
-  const bool divides = problem.kv_heads % threads.count() == 0;
-  const int64_t parts = std::min<int64_t>(problem.kv_heads, threads.count() * (divides ? 1 : 2));
-  threads.Run(tiles.size() * parts, [&](int64_t task) {
-    const int64_t part = task % parts;
-    attend(problem, tiles[task / parts], part * problem.kv_heads / parts,
-           (part + 1) * problem.kv_heads / parts);
-  });
 }
 
 // Brings every cache line in and does nothing else: the floor that kernels are measured against.

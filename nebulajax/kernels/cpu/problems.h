@@ -1,6 +1,7 @@
 // What the handlers pass to the kernels, whatever their instruction set.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <initializer_list>
 
@@ -16,6 +17,12 @@ constexpr int kGroup = 32;  // Inputs whose codes are packed together.
 constexpr int kLineBytes = 64;
 constexpr int kMostTileRows = 16;
 constexpr int kMostHeadSize = 512;
+constexpr int kMostLanes = 16;
+// Attention takes keys by blocks, and threads may share a context by segments. Both count from
+// position 0, so `CpuKernels.ALIGNED_PAGES` is one segment.
+constexpr int kBlockKeys = 128, kSegmentKeys = 1024;
+
+constexpr int64_t RoundUp(int64_t size, int64_t unit) { return (size + unit - 1) / unit * unit; }
 
 // A panel is the outputs that are multiplied side by side, and a strip is one vector of them.
 enum class Format {
@@ -62,6 +69,7 @@ struct Matmul {
   const int8_t* levels = nullptr;
   Grid grid = {};
   int64_t weight_bytes = 0;  // Of one matrix in a stack.
+  const int32_t *x_rows = nullptr, *out_rows = nullptr;  // Where an expert's rows lie among all.
 
   int64_t tiles = 0;
   void* prepared = nullptr;  // Tile after tile of `x`, in the form that the multiplier reads.
@@ -77,6 +85,8 @@ struct Matmul {
     return moved;
   }
 
+  float* Out(int64_t row) const { return out + (out_rows ? out_rows[row] : row) * columns; }
+
   int64_t FirstRow(int64_t tile) const { return tile * rows / tiles; }
   int64_t RowsOf(int64_t tile) const { return FirstRow(tile + 1) - FirstRow(tile); }
 
@@ -90,7 +100,7 @@ struct Matmul {
 
 struct Multiplier {
   int tile_rows;
-  void (*prepare)(const Matmul&, int64_t tile);
+  void (*prepare)(const Matmul&, int64_t tile, const float* inputs);  // [the tile's rows, inner]
   void (*multiply)(const Matmul&, int64_t first_panel, int64_t end_panel);
 };
 
@@ -106,24 +116,51 @@ struct Projections {
   float epsilon;
 };
 
-struct Attention {
-  const float* queries;  // [tokens, kv_heads * group, head_dim]
-  const void* cache;      // [pages, kv_heads, 2, kPage, head_dim]
-  float* out;            // As queries.
-  int64_t kv_heads, group, head_dim;
-  float scale;
-  int64_t window = INT64_MAX;
-  float cap = 0;
-  const float* sinks = nullptr;  // [heads]
-};
-
 // Consecutive query tokens of one row, which share each read of a page.
 struct QueryTile {
   const int32_t* pages;
   int64_t first_token, first_position, tokens;
+  float* segments = nullptr;  // If threads share its context: [kv_heads, segments] softmaxes.
+
+  int64_t EndKey() const { return first_position + tokens; }
+  int64_t EndSegment() const { return (EndKey() - 1) / kSegmentKeys + 1; }
 };
 
-using Attender = void (*)(const Attention&, const QueryTile&, int64_t first_head, int64_t end_head);
+struct Attention {
+  const float* queries;  // [tokens, kv_heads * group, head_dim]
+  // For each page and KV head, keys as [head_dim, kPage], and then values as [kPage, head_dim].
+  const void* cache;
+  float* out;            // As queries.
+  int64_t kv_heads, group, head_dim;
+  float scale;
+  int64_t window = INT32_MAX;
+  float cap = 0;
+  const float* sinks = nullptr;  // [heads]
+
+  int64_t FirstKey(const QueryTile& tile) const {
+    return std::max<int64_t>(tile.first_position + 1 - window, 0);
+  }
+  int64_t FirstSegment(const QueryTile& tile) const { return FirstKey(tile) / kSegmentKeys; }
+  int64_t Segments(const QueryTile& tile) const { return tile.EndSegment() - FirstSegment(tile); }
+
+  // The size of one KV head's softmax for a tile.
+  int64_t SoftmaxFloats(const QueryTile& tile) const {
+    const int64_t count = tile.tokens * group;
+    return 2 * RoundUp(count, kMostLanes) + RoundUp(count * head_dim, kMostLanes);
+  }
+
+  float* SegmentOf(const QueryTile& tile, int64_t kv_head, int64_t segment) const {
+    const int64_t place = kv_head * Segments(tile) + segment - FirstSegment(tile);
+    return tile.segments + place * SoftmaxFloats(tile);
+  }
+};
+
+struct AttentionTask {
+  const QueryTile* tile;
+  int64_t first_head, end_head, first_segment, end_segment;
+};
+
+using Attender = void (*)(const Attention&, const AttentionTask&);
 
 // A gated delta net. `kv.device.Recurrent` explains its state.
 struct Recurrence {
@@ -147,11 +184,14 @@ struct InstructionSet {
   const char* name;
   int dots, lanes, panel;
   // Unless it is exact, a quantized matrix takes its inputs rounded to bytes.
-  Multiplier (*multiplier)(int dots, Format weights, bool is_exact);
-  Attender (*attender)(Format cache);
+  Multiplier (*multiplier)(int dots, Format weights, bool is_exact, int64_t rows);
+  // Unless it is exact, attention may round its operands to bfloat16.
+  Attender (*attender)(int dots, Format cache, bool is_exact, int64_t head_dim);
+  void (*join_segments)(const Attention&, const QueryTile&, int64_t kv_head);
   void (*normalize)(const float* x, const float* scale, float epsilon, int64_t size, float* out);
   void (*gate)(const float* x, const Activation&, int64_t size, float* out);
   void (*recur)(const Recurrence&, const RecurrentRow&, int64_t key_head);
   Best (*best)(const float* scores, int64_t size);
   void (*write_kv[2])(const Projections&, int64_t token);  // For a cache of float32, and of float16.
+  int64_t (*multiply_at_the_limit)(int dots, int64_t steps);
 };

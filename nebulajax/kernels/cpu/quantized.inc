@@ -29,10 +29,8 @@ template <typename Kernel, typename Reader = PackedReader<typename Kernel::Codes
 TARGET void MultiplyChunks(const Matmul& problem, int64_t panel, int64_t end) {
   constexpr int kGroupBytes = Kernel::Codes::kBits * sizeof(RowSums) / Kernel::kStreams;
   const int64_t groups = problem.inner / kGroup;
-  struct alignas(kLineBytes) Line { char bytes[kLineBytes]; };
-  static thread_local std::vector<Line> storage;
-  storage.resize(std::max(storage.size(), problem.rows * sizeof(RowSums) / kLineBytes + 1));
-  RowSums* const sums = reinterpret_cast<RowSums*>(storage.data());
+  static thread_local Scratch scratch;
+  RowSums* const sums = scratch.Take<RowSums>(problem.rows);
   Chunk chunk;
   Reader reader(problem, panel, chunk);
   for (; panel < end; ++panel) {
@@ -48,8 +46,7 @@ TARGET void MultiplyChunks(const Matmul& problem, int64_t panel, int64_t end) {
       }
     }
     for (int64_t row = 0; row < problem.rows; ++row) {
-      std::memcpy(problem.out + row * problem.columns + panel * kPanel, sums + row,
-                  sizeof(RowSums));
+      std::memcpy(problem.Out(row) + panel * kPanel, sums + row, sizeof(RowSums));
     }
   }
 }

@@ -34,13 +34,16 @@ TARGET void WriteKv(const Projections& problem, int64_t token) {
   for (int64_t head = 0; head < problem.heads; ++head, x += problem.query_stride) {
     PrepareHead(problem, token, 0, x, problem.queries + (token * problem.heads + head) * size);
   }
-  Element* to = static_cast<Element*>(problem.cache) +
-                (slot / kPage * problem.kv_heads * 2 * kPage + slot % kPage) * size;
-  for (int64_t head = 0; head < problem.kv_heads; ++head, x += size) {
-    for (int part = 1; part < 3; ++part, to += kPage * size) {
-      float own[kMostHeadSize];
-      PrepareHead(problem, token, part, x + (part - 1) * problem.values_after, own);
-      for (int64_t at = 0; at < size; at += kLanes) Store(to + at, Load(own + at));
-    }
+  Element* keys = static_cast<Element*>(problem.cache) + slot / kPage * problem.kv_heads * 2 * kPage * size;
+  for (int64_t head = 0; head < problem.kv_heads; ++head, x += size, keys += 2 * kPage * size) {
+    float prepared[kMostHeadSize];
+    Element key[kMostHeadSize];
+    PrepareHead(problem, token, 1, x, prepared);
+    for (int64_t at = 0; at < size; at += kLanes) Store(key + at, Load(prepared + at));
+    for (int64_t at = 0; at < size; ++at) keys[at * kPage + slot % kPage] = key[at];
+
+    PrepareHead(problem, token, 2, x + problem.values_after, prepared);
+    Element* const value = keys + (kPage + slot % kPage) * size;
+    for (int64_t at = 0; at < size; at += kLanes) Store(value + at, Load(prepared + at));
   }
 }

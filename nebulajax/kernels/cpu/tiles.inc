@@ -69,9 +69,9 @@ INLINE void MultiplyPairPass(const Matmul& problem, int64_t tile, int64_t panel)
   StoreTile<0>(&sums[0][0][0], kStride), StoreTile<1>(&sums[0][0][1], kStride);
   if constexpr (Count == 2)
     StoreTile<2>(&sums[1][0][0], kStride), StoreTile<3>(&sums[1][0][1], kStride);
-  float* out = problem.out + problem.FirstRow(tile) * problem.columns + panel * kPanel;
   for (int part = 0; part < Count; ++part) {
-    for (int64_t row = 0; row < rows[part]; ++row, out += problem.columns) {
+    for (int64_t row = 0; row < rows[part]; ++row) {
+      float* out = problem.Out(problem.FirstRow(tile + part) + row) + panel * kPanel;
       std::memcpy(out, sums[part][row], sizeof(RowSums));
     }
   }

@@ -201,6 +201,15 @@ INLINE float Sum(Floats v) {
 }
 
 template <int Bit = 1>
+INLINE float SumByHalves(Floats v) {
+  if constexpr (Bit == kLanes) {
+    return v[0];
+  } else {
+    return SumByHalves<2 * Bit>(v + Swap<Bit>(v, EachLane{}));
+  }
+}
+
+template <int Bit = 1>
 INLINE float Largest(Floats v) {
   if constexpr (Bit == kLanes) {
     return v[0];
@@ -212,16 +221,15 @@ INLINE float Largest(Floats v) {
 
 // e^x for x <= 0, to float32 rounding. Exactly 0 below -87.
 INLINE Floats Exp(Floats x) {
-  const auto underflows = x < -87.0f;
-  x = underflows ? Floats{} : x;
-  const Ints twos = __builtin_convertvector(x * 1.44269504f - 0.5f, Ints);
-  const Floats whole = __builtin_convertvector(twos, Floats);
-  const Floats rest = x - whole * 0.693359375f + whole * 2.12194440e-4f;  // ln 2 in two parts.
+  constexpr float kRounder = 0x1.8p23f + 127;  // Adding it leaves a biased exponent in the low bits.
+  const Floats twos = MultiplyAdd(x, Splat(1.44269504f), Splat(kRounder)), whole = twos - kRounder;
+  Floats rest = MultiplyAdd(whole, Splat(-0.693359375f), x);  // ln 2 in two parts.
+  rest = MultiplyAdd(whole, Splat(2.12194440e-4f), rest);
   Floats series = Splat(1.0f / 5040);
-  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-    series = series * rest + term;
+  UNROLL for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    series = MultiplyAdd(series, rest, Splat(term));
   }
-  return underflows ? Floats{} : series * (Floats)((twos + 127) << 23);
+  return x < -87.0f ? Floats{} : series * (Floats)((Words)twos << 23);
 }
 
 INLINE Floats Sigmoid(Floats x) {
