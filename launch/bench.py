@@ -22,6 +22,8 @@ from nebulajax.tools.bench import prompts as prompt_sources
 from nebulajax.tools.bench.emulation import EmulatedLLM
 from nebulajax.tools.bench.load import EngineSubject, Subject, UrlSubject, run_load
 
+_ALL_COMPILED: dict[str, Any] = {"compile_behind": False}  # Or compiling would be timed too.
+
 _ENGINE_OPTIONS = common.define_engine_flags()
 _WORKLOAD = scenario_flags.define_workload_flags(requests=None)
 _TRACE_FILES = scenario_flags.define_trace_flags()
@@ -63,9 +65,10 @@ def _open_subjects(workload: dict[str, Any], stack: contextlib.ExitStack) -> dic
             scenario = scenario_flags.make_scenario(chosen, transfers="profiled", **workload)
             llm = EmulatedLLM(scenario, chosen.get("ray_address"))
         elif _COMPARE.value:  # Nothing is chosen, so the variants differ only as their names say.
-            llm = InternalLLM.from_config(*settle_config(chosen.pop("config", None), chosen))
+            source = chosen.pop("config", None)
+            llm = InternalLLM.from_config(*settle_config(source, _ALL_COMPILED | chosen))
         else:
-            llm = InternalLLM(**chosen)
+            llm = InternalLLM(**_ALL_COMPILED | chosen)
         subjects[name] = EngineSubject(stack.enter_context(llm))
     return subjects
 

@@ -113,6 +113,20 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     enable_prefix_caching: Annotated[
         bool, _help("whether requests reuse the KV of a shared beginning: true or false")
     ] = True
+    kv_cache_dir: Annotated[
+        _Name | None, _help("a folder that keeps long prefixes' KV, through evictions and restarts")
+    ] = None
+    kv_cache_dir_gb: Annotated[
+        float, Meta(gt=0, le=1e9), _help("the most that kv_cache_dir may hold, in GB, above 0")
+    ] = 16
+    weight_cache_gb: Annotated[
+        float,
+        Meta(ge=0, le=1e9),
+        _help("disk for a CPU's packed weights, which hasten later starts, in GB, 0 or more"),
+    ] = 32
+    compile_behind: Annotated[
+        bool, _help("whether a CPU serves before its rarer programs are compiled: true or false")
+    ] = True
     dtype: Annotated[
         Literal["auto", "bfloat16", "float32"],
         _help("the type of activations and KV: auto, bfloat16 or float32"),

@@ -9,9 +9,12 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from nebulajax.engine.spare import SpareWorker
 from nebulajax.errors import EngineError
-from nebulajax.hardware.processes import python_command
-from nebulajax.kv.host import create_store, read_pages, write_pages
+from nebulajax.hardware.processes import python_command, start_helper
+from nebulajax.kv.host import HostStore, create_store, read_pages, write_pages
 from nebulajax.planning.placement import Placement
 from nebulajax.planning.plan import HostState, Planner, WorkerPlan
 from nebulajax.protocol.messages import Role
@@ -26,7 +29,8 @@ class _OpenStore(NamedTuple):
 class Host:
     """Its methods may block, and are safe from any thread. Workers are known by their index."""
 
-    def __init__(self) -> None:
+    def __init__(self, spare: SpareWorker | None = None) -> None:
+        self._spare = spare
         self.plans: dict[int, WorkerPlan] = {}
         self._store_spec: StoreSpec | None = None
         self._stores: dict[Role, _OpenStore] = {}
@@ -57,16 +61,10 @@ class Host:
                 raise EngineError("The engine was closed.")
             stores = [self._store_for(plan, role) for role in plan.token_bytes]
             descriptors = [connection.fileno(), *(store.descriptor for store in stores)]
-            process = subprocess.Popen(
-                python_command(plan.module, os.getpid(), plan.niceness, *descriptors),
-                env=plan.environment,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=descriptors,
-                # Ctrl-C is for the front end to act on. In a session of its own, Linux would give
-                # each worker as much of the cores as the front end, however nice it was.
-                process_group=0,
-            )
+            process = self._spare.take(plan, descriptors) if self._spare else None
+            if process is None:
+                command = python_command(plan.module, os.getpid(), plan.niceness, *descriptors)
+                process = start_helper(command, plan.environment, descriptors)
             self._processes[process.pid] = process
         if plan.cores:
             try:
@@ -88,6 +86,12 @@ class Host:
         if code < 0:
             return f"was ended by signal {-code} ({signal.strsignal(-code)})"
         return f"exited with status {code}"
+
+    def view(self, role: Role) -> HostStore:
+        """A store that a worker has been given, as bytes."""
+        assert self._store_spec
+        descriptor, token_bytes = self._stores[role]
+        return HostStore(descriptor, self._store_spec.pages, (token_bytes,), np.dtype(np.uint8))
 
     def read(self, role: Role, pages: Sequence[int]) -> bytes:
         """The KV in some pages of a store, for another host."""

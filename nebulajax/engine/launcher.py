@@ -3,11 +3,15 @@
 import dataclasses
 import socket
 import threading
+from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
+from nebulajax.engine.disk_stores import open_prefix_folder, stores_on_disk
 from nebulajax.engine.host import Host
+from nebulajax.engine.spare import SpareWorker
 from nebulajax.hardware.allowance import free_host_bytes
 from nebulajax.hardware.discovery import Machine
+from nebulajax.kv.disk import StoreOnDisk
 from nebulajax.planning.placement import place_another, place_workers
 from nebulajax.planning.plan import HostState, Plan, Planner, WorkerPlan
 from nebulajax.protocol.messages import Copied, Role
@@ -41,6 +45,9 @@ class Launcher(Protocol):
     def move(self, move: Move) -> Copied | None:
         """Copies pages of KV from one host's store to another's."""
 
+    def disks(self) -> Mapping[Role, StoreOnDisk]:
+        """Where each model's prefixes are kept, if anywhere. The workers have been launched."""
+
     def close(self) -> None:
         """Ends every worker, and frees the stores."""
 
@@ -48,9 +55,12 @@ class Launcher(Protocol):
 class LocalLauncher:
     """Runs all the workers on this machine."""
 
-    def __init__(self, planner: Planner, machine: Machine) -> None:
+    def __init__(
+        self, planner: Planner, machine: Machine, spare: SpareWorker | None = None
+    ) -> None:
         self._machine = machine
-        self._host = Host()
+        self._folder = open_prefix_folder(planner.config)
+        self._host = Host(spare)
         self._planning = threading.Lock()
         placements = dict(enumerate(place_workers(planner.config, machine)))
         worker_plans = self._host.plan(planner, HostState(machine=machine), placements)
@@ -85,6 +95,9 @@ class LocalLauncher:
 
     def move(self, move: Move) -> None:
         raise AssertionError("there is one host")
+
+    def disks(self) -> Mapping[Role, StoreOnDisk]:
+        return stores_on_disk(self._folder, self.plan, self._host) if self._folder else {}
 
     def close(self) -> None:
         self._host.close()

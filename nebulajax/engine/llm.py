@@ -1,12 +1,13 @@
 """The library's entry point."""
 
+import contextlib
 import copy
 import itertools
 import numbers
 import os
 import random
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, cast
 
 from nebulajax import vllm_names
@@ -16,9 +17,11 @@ from nebulajax.engine.cluster import connection
 from nebulajax.engine.launcher import Launcher, LocalLauncher
 from nebulajax.engine.loop import Engine
 from nebulajax.engine.prompts import CheckedPrompt, Prompt, PromptChecker, check_ids, text_of
+from nebulajax.engine.spare import SpareWorker
 from nebulajax.engine.stream import Stream
 from nebulajax.errors import ConfigError, RequestError
-from nebulajax.hardware.discovery import Machine
+from nebulajax.hardware.discovery import Machine, may_have_accelerators
+from nebulajax.models.loading.checkpoint import opening_each_once
 from nebulajax.outputs import RequestOutput
 from nebulajax.params import SamplingParams, without_arrays
 from nebulajax.planning.plan import Planner
@@ -31,7 +34,7 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """Starts the worker processes, and returns once they have loaded and compiled everything.
+    """Starts the worker processes, and returns once they can serve.
 
     `config` is a named config or a file, and the other keywords, ours or vLLM's, override it. For a
     `model` alone, a draft, devices and a batch size are chosen. With neither, a config that fits
@@ -47,10 +50,12 @@ class LLM:
         **options: Any,
     ) -> None:
         overrides = vllm_names.translate({"model": model, **options})
-        settled, machine = resolve_config(config, overrides)
-        self._start(Planner(settled), machine)
+        is_on_cpu = overrides.get("platform") == "cpu" or not may_have_accelerators()
+        with _starting(has_spare=is_on_cpu and not overrides.get("ray_address")) as spare:
+            settled, machine = resolve_config(config, overrides)
+            self._start(Planner(settled), machine, spare)
 
-    def _start(self, planner: Planner, machine: Machine) -> None:
+    def _start(self, planner: Planner, machine: Machine, spare: SpareWorker | None = None) -> None:
         launcher: Launcher
         if address := planner.config.ray_address:
             planner = planner.pinned()
@@ -59,7 +64,7 @@ class LLM:
 
             launcher = RayLauncher(planner)
         else:
-            launcher = LocalLauncher(planner, machine)
+            launcher = LocalLauncher(planner, machine, spare)
         self._engine = Engine(launcher, planner.config)
         self._request_ids = itertools.count()
         self._seeds = random.Random(planner.config.seed)  # For the requests that bring none.
@@ -243,7 +248,8 @@ class InternalLLM(LLM):
     def from_config(cls, config: Config, machine: Machine) -> Self:
         """Starts with a config that is settled already, so nothing more is chosen."""
         llm = cls.__new__(cls)
-        llm._start(Planner(config), machine)  # noqa: SLF001
+        with _starting(has_spare=config.platform == "cpu" and not config.ray_address) as spare:
+            llm._start(Planner(config), machine, spare)  # noqa: SLF001
         return llm
 
     @property
@@ -253,6 +259,14 @@ class InternalLLM(LLM):
     def open_chat(self, token_ids: list[int], params: SamplingParams) -> Stream:
         """As `stream_chat`, for a conversation that is tokenized already."""
         return self._open([token_ids], params, is_chat=True)
+
+
+@contextlib.contextmanager
+def _starting(*, has_spare: bool) -> Iterator[SpareWorker | None]:
+    """Spares a start from waiting for a worker's imports, and from opening a model twice."""
+    spare = contextlib.closing(SpareWorker()) if has_spare else contextlib.nullcontext()
+    with spare as worker, opening_each_once():
+        yield worker
 
 
 def _refuse_adapter(lora_request: object) -> None:

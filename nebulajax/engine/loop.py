@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from nebulajax.config import Config
+from nebulajax.engine.disk_prefixes import DiskPrefixes
 from nebulajax.engine.grammars import Grammars
 from nebulajax.engine.launcher import Launcher
 from nebulajax.engine.samples import Sample
@@ -25,6 +26,8 @@ from nebulajax.sched.interface import Action, Cancel, Drained, Emit, Event, JobR
 from nebulajax.sched.scheduler import Scheduler
 
 _log = logging.getLogger(__name__)
+
+_LONGEST_LAST_WRITE_S = 20
 
 
 class _Resize(NamedTuple):
@@ -47,6 +50,7 @@ class Engine:
         self._scheduler = Scheduler(self.plan.settings)
         self._supervisor = Supervisor(launcher, config)
         self._channels = self._supervisor.channels
+        self._disk = DiskPrefixes(launcher.disks(), self._scheduler.fleet, self._in_thread)
         self._pid = os.getpid()
 
         self._lock = threading.RLock()  # Reentrant, as a finalizer may cancel at any moment.
@@ -160,6 +164,7 @@ class Engine:
         try:
             while not self.stopped_because:
                 self._take_turn()
+            self._finish_writing()
         except Exception as error:
             self.stopped_because = f"The engine stopped on an internal error: {error!r}."
             _log.exception("The engine stopped on an internal error.")
@@ -181,9 +186,25 @@ class Engine:
             self._check_timeouts()
             user_events = self._user_events
             self._user_events = []
-            if user_events or worker_events or is_timer_due:
+            user_events = self._disk.exchange(user_events)
+            if user_events or worker_events or is_timer_due or self._disk.has_freed_pages:
                 self._step_scheduler([*user_events, *worker_events])
             self._busy_s = time.thread_time()
+
+    def _in_thread(self, work: Callable[[], None], then: Callable[[], None]) -> None:
+        def check_and_go_on(outcome: Future[None]) -> None:
+            outcome.result()
+            then()
+
+        self._supervisor.run_in_thread(work, check_and_go_on)
+
+    def _finish_writing(self) -> None:
+        """Lets the last requests' KV reach the disk, or a short script would keep none."""
+        deadline_s = time.monotonic() + _LONGEST_LAST_WRITE_S
+        while self._disk.is_used and time.monotonic() < deadline_s:
+            if not (self._scheduler.admission.draining or self._disk.has_unwritten):
+                return
+            self._take_turn()
 
     def _step_scheduler(self, events: list[Event]) -> None:
         """Steps it, and again for the requests that a stop string then ends."""

@@ -49,6 +49,8 @@ def settle_config(
     config = Config(**{**tuning_for(options["platform"]).defaults, **options})
     if config.target_devices > 1 and config.mode in ("auto", "colocated"):
         raise ConfigError("target_devices needs mode=pooled, paired or plain.")
+    if config.kv_cache_dir and (config.ray_address or not config.enable_prefix_caching):
+        raise ConfigError("kv_cache_dir needs one machine, and enable_prefix_caching.")
     if config.mode == "auto":
         config = _resolve_mode(config, machine, options)
         given.pop("planned_requests", None)

@@ -124,7 +124,7 @@ class Supervisor:
             self._launcher.add(worker.index, role)
             return self._launcher.launch(worker.index)
 
-        self._run_in_thread(place_and_launch, functools.partial(self._on_launched, worker))
+        self.run_in_thread(place_and_launch, functools.partial(self._on_launched, worker))
 
     def remove(self, index: int, done: Future[int]) -> None:
         """Ends a worker for good. One that is serving finishes its batches first."""
@@ -145,7 +145,7 @@ class Supervisor:
             copied = None if outcome.exception() else outcome.result()
             self._events.append(Moved(move.id, copied))
 
-        self._run_in_thread(functools.partial(self._launcher.move, move), report)
+        self.run_in_thread(functools.partial(self._launcher.move, move), report)
 
     def kill(self, worker: SupervisedWorker, cause: str | None) -> None:
         """Ends a worker's process, if it has one. With no `cause`, its exit status will tell."""
@@ -154,7 +154,7 @@ class Supervisor:
         self.channels.drop(worker.index)
         worker.state = "dead"
         end_process = functools.partial(self._launcher.end, worker.launched)
-        self._run_in_thread(end_process, functools.partial(self._on_exit, worker, cause))
+        self.run_in_thread(end_process, functools.partial(self._on_exit, worker, cause))
 
     def close(self) -> None:
         self._launcher.close()
@@ -243,7 +243,7 @@ class Supervisor:
         worker.restarts += 1
         self.restarts += 1
         launch = functools.partial(self._launcher.launch, worker.index)
-        self._run_in_thread(launch, functools.partial(self._on_launched, worker))
+        self.run_in_thread(launch, functools.partial(self._on_launched, worker))
 
     def _on_launched(self, worker: SupervisedWorker, outcome: Future[Launched]) -> None:
         if error := outcome.exception():
@@ -311,7 +311,7 @@ class Supervisor:
             _log.warning("%s was removed.", str(worker))
             worker.pending_removal.set_result(worker.index)
 
-    def _run_in_thread(self, work: Callable[[], Any], then: Callable[[Future[Any]], None]) -> None:
+    def run_in_thread(self, work: Callable[[], Any], then: Callable[[Future[Any]], None]) -> None:
         """Runs `work` in a new thread, and has the engine's thread pass its outcome to `then`."""
 
         def run() -> None:

@@ -1,5 +1,6 @@
 """Finds the machine's devices and cores, without loading JAX."""
 
+import ctypes
 import dataclasses
 import importlib.metadata
 import importlib.util
@@ -13,6 +14,7 @@ import msgspec
 from nebulajax.errors import ConfigError
 from nebulajax.hardware.allowance import free_host_bytes
 from nebulajax.hardware.cards import Device
+from nebulajax.hardware.numa import by_node
 from nebulajax.hardware.processes import child_environment, python_command
 
 _PROBE_TIMEOUT_S = 120
@@ -42,13 +44,27 @@ def visible_ids(platform: str) -> tuple[str, ...]:
 
 def inspect_machine(platform: str) -> Machine:
     """Looks for accelerators, unless `platform` is `cpu`."""
-    has_plugin = importlib.metadata.entry_points(group="jax_plugins")
-    is_possible = has_plugin or (importlib.util.find_spec("libtpu") and has_tpu_chips())
-    is_wanted = platform != "cpu" and os.environ.get("JAX_PLATFORMS") != "cpu"
-    return Machine(
-        free_host_bytes=free_host_bytes(),
-        devices=_probe() if is_possible and is_wanted else (),
-    )
+    is_probed = platform != "cpu" and may_have_accelerators()
+    return Machine(free_host_bytes=free_host_bytes(), devices=_probe() if is_probed else ())
+
+
+def may_have_accelerators() -> bool:
+    """A quick look, since asking JAX takes seconds. Its CUDA plugin is no use without a driver."""
+    if os.environ.get("JAX_PLATFORMS") == "cpu":
+        return False
+    plugins = [plugin.name for plugin in importlib.metadata.entry_points(group="jax_plugins")]
+    if any("cuda" not in name or _has_cuda_driver() for name in plugins):
+        return True
+    return importlib.util.find_spec("libtpu") is not None and has_tpu_chips()
+
+
+def _has_cuda_driver() -> bool:
+    """Loading it, as the plugin would, opens no card."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
 
 
 def has_tpu_chips(bus: Path = Path("/sys/bus/pci/devices")) -> bool:
@@ -69,7 +85,7 @@ def share_cores(workers: int, each: int | None, taken: Collection[int]) -> list[
     """The cores that each worker is confined to, if they are to have `each` to themselves."""
     if each is None:
         return [()] * workers
-    cores = [core for core in usable_cores() if core not in taken]
+    cores = by_node([core for core in usable_cores() if core not in taken])
     if workers * each > len(cores):
         raise ConfigError(
             f"{workers} workers with worker_cores={each} need {workers * each} cores, but "

@@ -3,10 +3,11 @@
 import contextlib
 import ctypes
 import os
+import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 _FIRST_TPU_PORT = 8476
 TPU_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,4,1"}
@@ -15,6 +16,21 @@ TPU_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,4,1"}
 def python_command(module: str, *arguments: object) -> list[str]:
     """`-m` rather than multiprocessing, whose spawn would run the user's script again."""
     return [sys.executable, "-P", "-m", module, *map(str, arguments)]
+
+
+def start_helper(
+    command: Sequence[str], environment: Mapping[str, str], descriptors: Sequence[int]
+) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        command,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        pass_fds=descriptors,
+        # Ctrl-C is for the front end to act on. In a session of its own, Linux would give each
+        # worker as much of the cores as the front end, however nice it was.
+        process_group=0,
+    )
 
 
 def worker_environment(

@@ -85,6 +85,10 @@ class Kernels:
         shape = self.layout(head_dim).shape(pages, 2 * kv_heads, head_dim)
         return jax.ShapeDtypeStruct(shape, self.stored_dtype(dtype))
 
+    def zeros(self, shapes: Any) -> Any:
+        """Within a program: a tree of new arrays."""
+        return jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
+
     def place_matrix(self, matrix: Tensor) -> Matrix:
         """Moves a matrix to the device, in the form that `matmul` and `embed` read."""
         return jax.device_put(matrix)

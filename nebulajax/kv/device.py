@@ -95,7 +95,7 @@ def _as_planes(cache: ByHead) -> Shaped[Array, "pages*kv_heads*2 page_tokens*hea
 
 
 def _places(cache: ByHead, slots: Int[Array, " tokens"]) -> tuple[Array, Array]:
-    """Each value's own, since XLA would transpose the whole cache to scatter along an inner axis."""
+    """Of each value, since XLA would transpose the whole cache to scatter along an inner axis."""
     pages, within = jnp.divmod(slots[:, None, None], PAGE_TOKENS)
     planes = jnp.arange(2 * cache.shape[1])[:, None]
     head_dim = cache.shape[-1]
@@ -106,9 +106,9 @@ def _places(cache: ByHead, slots: Int[Array, " tokens"]) -> tuple[Array, Array]:
 
 
 class DeviceCache:
-    def __init__(self, shapes: Layers) -> None:
+    def __init__(self, layers: Layers) -> None:
         self._lock = threading.Lock()
-        self._layers: Layers = zeros_like(shapes)
+        self._layers = layers
 
     def update(self, program: Callable[[Layers], tuple[Layers, ResultT]]) -> ResultT:
         """Dispatches `program`, which consumes the arrays. The device runs programs in order."""

@@ -4,7 +4,7 @@ import array
 import collections
 import hashlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from nebulajax.kv.pages import PAGE_TOKENS, PageAllocator
 
@@ -22,6 +22,8 @@ class SharedPages:
 
     def __init__(self, capacity: int, most_idle: int) -> None:
         self.capacity = capacity
+        # It is told the digests of each prefix that has gained pages.
+        self.on_publish: Callable[[Sequence[bytes]], None] | None = None
         self._most_idle = most_idle
         self._allocator = PageAllocator(capacity)
         self._by_digest: dict[bytes, int] = {}
@@ -55,11 +57,14 @@ class SharedPages:
 
     def publish(self, pages: Sequence[int], digests: Sequence[bytes]) -> None:
         """The pages must be full, committed and written back. They are never written again."""
+        known = len(self._by_digest)
         for page, digest in zip(pages, digests, strict=False):
             if digest not in self._by_digest:
                 self._by_digest[digest] = page
                 self._digests[page] = digest
                 self._users[page] = 1
+        if self.on_publish and len(self._by_digest) > known:
+            self.on_publish(digests[: len(pages)])
 
     def release(self, pages: list[int]) -> None:
         self._allocator.release([page for page in pages if page not in self._users])

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
 
@@ -23,6 +23,7 @@ class Snapshot:
 class Snapshots:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
+        self.on_publish: Callable[[Snapshot], None] | None = None
         self._free = list(reversed(range(capacity)))
         self._known = collections.OrderedDict[bytes, Snapshot]()  # The first goes first.
 
@@ -57,6 +58,8 @@ class Snapshots:
     def publish(self, snapshot: Snapshot) -> None:
         """Once it has been written."""
         self._known.setdefault(snapshot.digest, snapshot)
+        if self.on_publish:
+            self.on_publish(snapshot)
 
     def release(self, snapshot: Snapshot) -> None:
         snapshot.users -= 1

@@ -4,7 +4,7 @@ import itertools
 import math
 import mmap
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -41,7 +41,7 @@ class RestoreChunks(NamedTuple):
 class Restorer:
     """One model's staging buffers. Restores go through them in bounded chunks (appendix E.5).
 
-    `scatters` has a compiled `kernels.paged.scatter` for each of `chunks`. A scatter queues behind the
+    `scatters` gives each chunk's compiled `kernels.paged.scatter`. A scatter queues behind the
     running job, so `buffers` chunks can cross the link while that job computes. Whole pages below
     `pinned_pages` skip the buffers.
     """
@@ -51,7 +51,7 @@ class Restorer:
         store: HostStore,
         cache: DeviceCache,
         chunks: RestoreChunks,
-        scatters: Mapping[RestoreChunk, Callable[..., tuple[list[Array], Array]]],
+        scatters: Callable[[RestoreChunk], Callable[..., tuple[list[Array], Array]]],
         buffers: int,
         pinned_pages: int = 0,
         sharding: jax.sharding.Sharding | None = None,
@@ -111,7 +111,7 @@ class Restorer:
         # One chunk on the link at a time lets a write-back in between.
         kv = jax.block_until_ready(jax.device_put(pieces, self._sharding))
         busy_ns = time.monotonic_ns() - began
-        scatter = self._scatters[chunk]
+        scatter = self._scatters(chunk)
         self._readers[turn] = self._cache.update(lambda layers: scatter(layers, slots, kv))
         return busy_ns
 

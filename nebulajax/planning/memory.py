@@ -33,7 +33,7 @@ _SLOT_TOKEN_BYTES = 5  # A token in the slot table, with its share of the page t
 _SLOT_OPTION_BYTES = 10 * 1024  # With its reference.
 _STAGING_SHARE = 0.02  # Of a device, at most. Less where weights nearly fill it.
 _MOST_PINNED_BYTES = 16 * GIB  # For each store. Pinning commits it, and takes seconds.
-_CPU_KV_TOKENS = 8192  # A CPU worker's cache is resident from the start, so it is kept modest.
+_CPU_KV_TOKENS = 8192  # A CPU worker has KV for so many, or for one whole context if that is more.
 _LEAST_TOKENS = 256
 _CPU_STATE_BYTES = 2 * GIB
 _SNAPSHOTS_A_REQUEST = 4
@@ -128,9 +128,12 @@ def plan_memory(
             "host_kv_tokens.",
         )
     if on_cpu:
+        # As much is left for the host store. Both take their memory only as it is used.
+        room = (spare - least_host_bytes) * 3 // 7
         # A power of two, or each start would find other free memory, and compile afresh.
-        share = 2 ** int(math.log2(max((spare - least_host_bytes) // 2 // token_bytes, 1)))
-        tokens = config.kv_tokens or max(min(share, _CPU_KV_TOKENS, useful), least)
+        share = 2 ** int(math.log2(max(room // token_bytes, 1)))
+        wanted = max(_CPU_KV_TOKENS, _round_up(longest))
+        tokens = config.kv_tokens or max(min(share, wanted, useful), least)
         budgets |= {
             each: Budget(models=on_cpu[each], pages=tokens // PAGE_TOKENS) for each in on_cpu
         }

@@ -27,6 +27,9 @@ from nebulajax.sched.interface import LaneSpec, Settings, StoreSpec
 
 _log = logging.getLogger(__name__)
 
+_FEW_LAYERS = 8
+_LEAST_CACHED_PAGES = 512
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WorkerPlan:
@@ -210,7 +213,11 @@ def _cached_pages(config: Config, sizes: Sizes) -> int:
         pages + state_plan.pages * state_plan.requests for pages, state_plan in state_plans
     )
     on_devices = on_devices or sum(each.pages for each in budgets)
-    return sizes.host_pages if config.host_kv_tokens else on_devices
+    if config.host_kv_tokens:
+        return sizes.host_pages
+    if config.platform == "cpu" and not config.kv_tokens:  # Its devices' KV is the host's memory.
+        return min(on_devices, max(sizes.host_pages // 2, _LEAST_CACHED_PAGES))
+    return on_devices
 
 
 def _has_native_kernels(config: Config) -> bool:
@@ -239,6 +246,8 @@ def _setup(
         if role in peer.rows
     ]
     state_plan = budget.models[role].state_plan
+    is_on_cpu = not placement.devices and placement.shards == 1
+    is_slow_to_compile = len(models[Role.TARGET].weights.spec.layers) > _FEW_LAYERS
     rows = placement.rows[role]
     limits = Limits(
         state_pages=state_plan.pages,
@@ -271,4 +280,7 @@ def _setup(
         staging_buffers=budget.models[role].staging_buffers,
         vocabulary=model.checkpoint.vocabulary if role is Role.TARGET else None,
         source=models[Role.TARGET].source if is_head else None,
+        weight_cache_bytes=int(config.weight_cache_gb * 1e9) if is_on_cpu else 0,
+        # A card must compile while it is empty, and find out whether its graphs work.
+        compiles_behind=config.compile_behind and is_on_cpu and is_slow_to_compile,
     )

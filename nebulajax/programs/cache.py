@@ -6,85 +6,76 @@ replaces one that it cannot read. Here a file appears whole or not at all, and h
 
 import contextlib
 import functools
-import hashlib
 import importlib.metadata
 import logging
 import os
 import pickle
-import tempfile
-import time
+import threading
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
 import jax
 from jax.experimental import serialize_executable
 
-from nebulajax.hardware.folders import cache_folder
-from nebulajax.protocol.version import source_digest
+from nebulajax import caches
+from nebulajax.version import source_digest
 
 _log = logging.getLogger(__name__)
 
 _VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "PJRT_NPROC")
 _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
-_LONGEST_TURN_S = 120  # Whoever is compiling may have been stopped.
-_KEPT_UNUSED_S = 30 * 86_400
+_MOST_BYTES = 4 << 30
+
+_planned = threading.local()  # Whether this thread is compiling a program that was planned.
 
 
 def cached(
     facts: Any, devices: Sequence[Any], compile_it: Callable[[], jax.stages.Compiled]
 ) -> jax.stages.Compiled:
     """The `repr` of `facts` must differ for any two programs of this code on this machine."""
-    key = repr((facts, _surroundings(), devices[0].device_kind, devices[0].client.platform_version))
-    path = _folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.program"
-    with _taking_turns(path):
-        return _load(path, devices) or _keep(path, compile_it())
+    path = _path_for(facts, devices[0].device_kind, devices[0].client.platform_version)
+    _planned.is_compiling = True
+    try:
+        with caches.taking_turns(path):
+            return _load(path, devices) or _keep(path, compile_it())
+    finally:
+        _planned.is_compiling = False
 
 
-def remembered(facts: Any, find: Callable[[], tuple[bytes, bool]]) -> bytes:
+def cached_result(facts: Any, find: Callable[[], tuple[bytes, bool]]) -> bytes:
     """As `cached`, before the device is opened. `find` also says whether its result may be kept."""
-    key = repr((facts, _surroundings()))
-    path = _folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.program"
-    with _taking_turns(path):
-        with contextlib.suppress(OSError, zlib.error):
-            return zlib.decompress(path.read_bytes())
+    path = _path_for(facts)
+    with caches.taking_turns(path):
+        if (content := caches.read_checked(path)) is not None:
+            return bytes(content)
         found, is_lasting = find()
-        with contextlib.suppress(OSError):
-            _store(path, zlib.compress(found)) if is_lasting else None
+        if is_lasting:
+            with contextlib.suppress(OSError):
+                _store(path, found)
         return found
 
 
-def _folder() -> Path:
+def _path_for(*facts: Any) -> Path:
     chosen = os.environ.get("JAX_COMPILATION_CACHE_DIR", "")
-    if chosen and "://" not in chosen:  # JAX's may be a bucket.
-        return Path(chosen)
-    return cache_folder() / "xla"
-
-
-@contextlib.contextmanager
-def _taking_turns(path: Path) -> Iterator[None]:
-    """A pool's workers want the same programs at once. One compiles, and the others read it."""
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError, NotImplementedError):  # The lock only saves work.
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            stack.enter_context(filelock.UnixFileLock(path.with_suffix(".lock"), _LONGEST_TURN_S))
-        yield
+    is_local = chosen and "://" not in chosen  # JAX's may be a bucket.
+    folder = Path(chosen) if is_local else caches.cache_folder() / "xla"
+    return folder / f"{caches.name_for(facts, _surroundings())}.program"
 
 
 def _load(path: Path, devices: Sequence[Any]) -> jax.stages.Compiled | None:
+    if not os.path.exists(path):
+        return None
     try:
-        parts = pickle.loads(zlib.decompress(path.read_bytes()))  # It checks the sum.
-        compiled = serialize_executable.deserialize_and_load(*parts, execution_devices=devices)  # type: ignore[misc]
-        with contextlib.suppress(OSError):
-            path.touch()
-        return compiled
-    except (FileNotFoundError, NotADirectoryError):
-        pass
+        content = caches.read_checked(path)
+        if content is None:
+            raise ValueError("it is damaged")
+        parts = pickle.loads(zlib.decompress(content))
+        return serialize_executable.deserialize_and_load(*parts, execution_devices=devices)  # type: ignore[misc]
     except Exception as error:
         _log.warning("Cannot read %s (%.200s), so it is compiled again.", path, error)
-    return None
+        return None
 
 
 def _keep(path: Path, compiled: jax.stages.Compiled) -> jax.stages.Compiled:
@@ -98,18 +89,8 @@ def _keep(path: Path, compiled: jax.stages.Compiled) -> jax.stages.Compiled:
 
 
 def _store(path: Path, content: bytes) -> None:
-    descriptor, partial = tempfile.mkstemp(".partial.program", dir=path.parent)
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(content)
-        os.replace(partial, path)
-    finally:
-        Path(partial).unlink(missing_ok=True)
-    for other in path.parent.glob("*.program"):
-        with contextlib.suppress(OSError):  # Another engine may be tidying too.
-            if other.stat().st_mtime < time.time() - _KEPT_UNUSED_S:
-                other.unlink()
-                other.with_suffix(".lock").unlink(missing_ok=True)
+    caches.write_checked(path, content)
+    caches.trim(path.parent, path.suffix, _MOST_BYTES)
 
 
 @functools.cache
@@ -133,11 +114,12 @@ def _surroundings() -> str:
 
 
 class CompileCounter:
-    """Counts the programs that JAX compiles, or loads from its cache, from now on."""
+    """Counts the programs that JAX compiles from now on, and that were not planned."""
 
     def __init__(self) -> None:
         self.count = 0
         jax.monitoring.register_event_duration_secs_listener(self._record)
 
     def _record(self, event: str, duration_secs: float, **details: str | int) -> None:
-        self.count += event == _COMPILE_EVENT
+        if event == _COMPILE_EVENT and not getattr(_planned, "is_compiling", False):
+            self.count += 1

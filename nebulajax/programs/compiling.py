@@ -1,6 +1,5 @@
 """Compiles a model's programs ahead of time, which needs no weights."""
 
-import concurrent.futures
 import functools
 import logging
 import os
@@ -17,10 +16,12 @@ from nebulajax.hardware.tuning import tuning_for
 from nebulajax.kernels.paged import cache_shapes, gather, scatter
 from nebulajax.kernels.select import kernels_for
 from nebulajax.kv import recurrent
+from nebulajax.kv.device import zeros_like
 from nebulajax.kv.transfer import RestoreChunk, RestoreChunks
 from nebulajax.models.decoder import Decoder
 from nebulajax.models.flax_import import nnx
 from nebulajax.programs.cache import cached
+from nebulajax.programs.compiled import CompiledPrograms
 from nebulajax.programs.loading import outline_model
 from nebulajax.programs.shards import BY_HEAD, STACKED, WHOLE, Shards
 from nebulajax.protocol.start import Setup
@@ -29,6 +30,9 @@ _log = logging.getLogger(__name__)
 
 KeyT = TypeVar("KeyT")
 ResultT = TypeVar("ResultT")
+
+READ_STATE = "read state"
+WRITE_STATE = "write state"
 
 _GRAPH_OPTION = "xla_gpu_enable_command_buffer"
 _GRAPH_KINDS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE,COLLECTIVES"
@@ -110,34 +114,40 @@ class Programs:
         self.stored_dtype = self.kernels.stored_dtype(kv_dtype)
         self.weights, self.cache = self.shards.outline((weights, self.layers), STACKED)
 
-    def compile_all(
-        self,
-        recipes: Mapping[KeyT, Recipe],
-        options: Mapping[str, Any],
-        on_progress: Callable[[float], None],
-    ) -> dict[KeyT, jax.stages.Compiled]:
-        """Compiles for this model's devices, several programs at once."""
-        compiled: dict[KeyT, jax.stages.Compiled] = {}
+    @property
+    def compile_threads(self) -> int:
         is_cpu = self.setup.card.platform == "cpu"
-        most_threads = _MOST_CPU_COMPILE_THREADS if is_cpu else _MOST_COMPILE_THREADS
-        with concurrent.futures.ThreadPoolExecutor(min(usable_threads(), most_threads)) as threads:
-            programs = threads.map(lambda recipe: self._compile(recipe, options), recipes.values())
-            for key in recipes:
-                on_progress(len(compiled) / len(recipes))
-                compiled[key] = next(programs)
-        return compiled
+        return min(usable_threads(), _MOST_CPU_COMPILE_THREADS if is_cpu else _MOST_COMPILE_THREADS)
 
-    def compile_scatter(self, chunk: RestoreChunk) -> jax.stages.Compiled:
-        trace = functools.partial(self.trace_scatter, chunk)
-        return self._compile(Recipe((chunk, self.facts), trace), {})
+    def to_compile(
+        self, recipes: Mapping[KeyT, Recipe], options: Mapping[str, Any]
+    ) -> CompiledPrograms[KeyT]:
+        """For this model's devices. Nothing is compiled yet."""
+        return CompiledPrograms(
+            {key: functools.partial(self._compile, recipes[key], options) for key in recipes}
+        )
 
-    def compile_gather(self, size: int) -> jax.stages.Compiled:
-        trace = functools.partial(self.trace_gather, size)
-        return self._compile(Recipe(("gather", size, self.facts), trace), {})
+    def copy_recipes(self, chunks: RestoreChunks) -> dict[Any, Recipe]:
+        """By a gather's size, a scatter's chunk, or `READ_STATE` and `WRITE_STATE`."""
+        traces: dict[Any, Callable[[], jax.stages.Traced]] = {}
+        for size in gather_sizes(self.setup):
+            traces[size] = functools.partial(self.trace_gather, size)
+        if self.setup.limits.is_recurrent:
+            traces[READ_STATE] = functools.partial(self._trace_snapshot, restoring=False)
+            traces[WRITE_STATE] = functools.partial(self._trace_snapshot, restoring=True)
+        for chunk in filter(None, chunks):
+            traces[chunk] = functools.partial(self.trace_scatter, chunk)
+        facts = self.facts
+        return {key: Recipe(("copy", key, facts), trace) for key, trace in traces.items()}
 
-    def compile_snapshot(self, *, restoring: bool) -> jax.stages.Compiled:
-        trace = functools.partial(self._trace_snapshot, restoring=restoring)
-        return self._compile(Recipe(("snapshot", restoring, self.facts), trace), {})
+    def zeros(self, shapes: Any) -> Any:
+        """A tree of new arrays on its devices. On a CPU, one cached program makes them all."""
+        leaves, structure = jax.tree.flatten(shapes)
+        if self.setup.card.platform != "cpu" or self.shards.count > 1 or not leaves:
+            return zeros_like(shapes)
+        facts = ("zeros", [(leaf.shape, leaf.dtype) for leaf in leaves], self.device_facts)
+        program = jax.jit(lambda: self.kernels.zeros(leaves), out_shardings=leaves[0].sharding)
+        return jax.tree.unflatten(structure, self._compile(Recipe(facts, program.trace), {})())
 
     def trace_gather(self, size: int) -> jax.stages.Traced:
         """The program takes the cache, and where `size` tokens lie in it."""

@@ -14,7 +14,7 @@ from typing import Literal
 import msgspec
 
 from nebulajax.hardware.processes import python_command
-from nebulajax.programs.cache import remembered
+from nebulajax.programs.cache import cached_result
 from nebulajax.protocol.start import Setup
 
 _log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ def trials_of(setup: Setup) -> list[Trial]:
             if not more or more[-1].state == "done":  # Else a kernel ended its process.
                 return msgspec.json.encode(trials), all(trial.state == "done" for trial in trials)
 
-    return msgspec.json.decode(remembered((facts, options), try_all), type=list[Trial])
+    return msgspec.json.decode(cached_result((facts, options), try_all), type=list[Trial])
 
 
 def _in_one_process(setup: Setup, done: list[str]) -> Iterator[Trial]:

@@ -32,6 +32,8 @@ class Setup(Record, frozen=True, kw_only=True):
     staging_buffers: int = 2
     vocabulary: Vocabulary | None = None  # A target's, for grammars.
     source: Source | None = None
+    weight_cache_bytes: int = 0  # The most that all models' packed weights may take on disk.
+    compiles_behind: bool = False  # Whether it serves once its first programs are there.
 
     @property
     def token_bytes(self) -> int:

@@ -1,17 +1,22 @@
 """Text to token ids and back, with the tokenizer and chat template that transformers loads."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import tokenizers
+import xxhash
 
+from nebulajax.caches import remembered
 from nebulajax.errors import ConfigError, ContextError, RequestError, one_line
 from nebulajax.text.chat.messages import Turn
 from nebulajax.text.chat.prompt import render_chat
 from nebulajax.text.markups import markup_of
 from nebulajax.text.transformers_import import load_transformers
+from nebulajax.version import source_digest
+
+ValueT = TypeVar("ValueT")
 
 # All that transformers may read for one.
 TOKENIZER_FILES = (
@@ -22,6 +27,7 @@ TOKENIZER_FILES = (
 
 UNBOUNDED = 2**30  # As a context, for a text that need not fit.
 
+_LARGE_VOCABULARY = 10_000
 _TEKKEN = "tekken.json"
 _TAIL_TOKENS = 32  # Enough for a template's opening of a turn, even byte by byte.
 _LONG_TEXT = 1 << 18  # Characters. Tokenizing takes a hundred bytes for each.
@@ -42,8 +48,22 @@ class Tokenizer:
         self.tag_ids = {tag: added[tag] for tag in self.markup.tags if tag in added}
 
     @functools.cached_property
+    def json(self) -> str:
+        return self.backend.to_str()
+
+    def remembered(self, question: object, kind: Any, answer: Callable[[], ValueT]) -> ValueT:
+        """For an answer that walks the whole vocabulary, which a start should not wait for."""
+        if self.backend.get_vocab_size(with_added_tokens=False) < _LARGE_VOCABULARY:
+            return answer()
+        return remembered((question, self.digest, source_digest()), kind, answer)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return xxhash.xxh3_128_hexdigest(self.json.encode())
+
+    @functools.cached_property
     def _longest_token(self) -> int:
-        return max(map(len, self.backend.get_vocab()))
+        return self.remembered("longest", int, lambda: max(map(len, self.backend.get_vocab())))
 
     def encode(
         self,
@@ -116,6 +136,10 @@ class Tokenizer:
 
     def first_difference(self, other: "Tokenizer") -> str | None:
         """Describes a token that the two map differently. Either may have extra ids at the end."""
+        question = ("difference", other.digest)
+        return self.remembered(question, str | None, lambda: self._first_difference(other))
+
+    def _first_difference(self, other: "Tokenizer") -> str | None:
         mine, theirs = (
             {token_id: token for token, token_id in each.backend.get_vocab().items()}
             for each in (self, other)

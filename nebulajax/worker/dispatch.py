@@ -7,16 +7,16 @@ Only a round with masks waits, for its proposals, and the target's pass runs mea
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from nebulajax.kv.device import zeros_like
 from nebulajax.kv.host import HostStore, host_slots_of
 from nebulajax.kv.pages import Span
 from nebulajax.programs.buckets import DraftBucket, TargetBucket
 from nebulajax.programs.commit import UNCONSTRAINED, ConstrainedRows
+from nebulajax.programs.compiled import CompiledPrograms
 from nebulajax.programs.forward import PromptSlice
 from nebulajax.programs.round_inputs import (
     Drafts,
@@ -37,6 +37,8 @@ from nebulajax.worker.model import DeviceModel
 from nebulajax.worker.results import PendingRound, PendingScores
 from nebulajax.worker.tasks import Chunk, Launch
 
+BucketT = TypeVar("BucketT")
+
 _MATCHERS_A_ROW = 8
 # Forced tokens are found before the target's pass, while it waits. In a larger round they would
 # gain less than that costs.
@@ -48,7 +50,7 @@ class Dispatcher:
     def __init__(
         self,
         programs: RoundPrograms,
-        compiled: Mapping[Key, jax.stages.Compiled],
+        compiled: CompiledPrograms[Key],
         models: Mapping[Role, DeviceModel],
         feature_store: HostStore | None,
     ) -> None:
@@ -63,11 +65,11 @@ class Dispatcher:
         self._wants_scores: dict[int, LogitOptions] = {}  # By slot.
         self._unread: PendingRound | None = None  # The last round that was launched, until then.
 
-        self._table = zeros_like(programs.table)
+        self._table = programs.main.zeros(programs.table)
         self._guidance = self._on_device(pack_guidance(Guidance(), self._limits))
         if Role.TARGET in models:
-            self._logits = zeros_like(programs.logits)
-            self._mask_table = zeros_like(programs.mask_table)
+            shapes = programs.logits, programs.mask_table
+            self._logits, self._mask_table = programs.main.zeros(shapes)
             self._masks = Masks(
                 programs.main.setup.vocabulary,
                 mask_bytes=4 * self._mask_table.allowed.shape[1],
@@ -83,7 +85,8 @@ class Dispatcher:
         slots = pack_slots(launch.rows, self._limits)
 
         if tokens := launch.chunk_tokens(Role.DRAFT):
-            size = next(size for size in self._programs.catch_up_sizes if size >= tokens)
+            sizes = {size: size for size in self._programs.catch_up_sizes if size >= tokens}
+            size = self._first_ready("catch up", sizes)
             chunks = launch.chunks[Role.DRAFT]
             pending.last_output = self._catch_up(size, chunks, launch.chunk_features)
         drafts = None
@@ -96,8 +99,9 @@ class Dispatcher:
         if Role.TARGET in self._models and (launch.rows or chunk_tokens):
             if launch.feed and any(launch.feed.drafts):
                 drafts = pack_drafts(launch.feed.drafts, launch.feed.confidences, self._limits)
-            sizes = len(launch.rows), launch.proposals, chunk_tokens
-            bucket = next(b for b in self._programs.target_buckets if b.holds(*sizes))
+            needs = len(launch.rows), launch.proposals, chunk_tokens
+            buckets = {b.tokens: b for b in self._programs.target_buckets if b.holds(*needs)}
+            bucket = self._first_ready("forward", buckets)
             self._verify(bucket, slots, drafts, launch.chunks.get(Role.TARGET, []), pending)
 
         for taken in launch.snapshots:
@@ -136,12 +140,18 @@ class Dispatcher:
             jax.block_until_ready(self._score_prompt(chunk_hidden, 0, Chunk(0, 0, 1)))
         jax.block_until_ready(self._table)
 
+    def _first_ready(self, kind: str, by_size: Mapping[int, BucketT]) -> BucketT:
+        """The smallest bucket whose program is compiled, or else the smallest."""
+        ready = (size for size in by_size if self._compiled.is_ready(Key(kind, size)))
+        return by_size[next(ready, min(by_size))]
+
     def _on_device(self, tree: Any) -> Any:
         return jax.device_put(tree, self._programs.main.shards.sharding(WHOLE))
 
     def _run(self, key: Key, *arguments: Any) -> Any:
+        program = self._compiled.get(key)
         with self._main.cache.lent():  # So that all of a target's devices take one order.
-            return self._compiled[key](*arguments)
+            return program(*arguments)
 
     def _apply(self, changes: Sequence[Step | Feed]) -> None:
         if not changes:
@@ -187,7 +197,7 @@ class Dispatcher:
             layers = target_layers
             if layers is None or draft.programs.setup.limits.has_kv:
                 layers = stack.enter_context(draft.cache.lent())
-            layers[:], self._table, *results = self._compiled[key](
+            layers[:], self._table, *results = self._compiled.get(key)(
                 draft.weights, layers, features, self._table, *inputs
             )
         return results
@@ -224,7 +234,7 @@ class Dispatcher:
 
         packed = pack_chunks(chunks, self._limits) if chunks else self._no_chunks
         with target.cache.lent() as layers:
-            layers[:], forwarded = self._compiled[Key("forward", bucket.tokens)](
+            layers[:], forwarded = self._compiled.get(Key("forward", bucket.tokens))(
                 target.weights, layers, self._logits, self._table, proposals, packed
             )
         self._logits = forwarded.logits

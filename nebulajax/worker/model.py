@@ -13,9 +13,9 @@ from nebulajax.kv.host import HostStore, device_slots_of, host_slots_of
 from nebulajax.kv.pages import Span
 from nebulajax.kv.transfer import Restorer, pin, write_back
 from nebulajax.models.spec import EMBEDDING
-from nebulajax.programs.compiling import Programs, arrays_of, chunks_of, gather_sizes
-from nebulajax.programs.loading import load_model
+from nebulajax.programs.compiling import READ_STATE, WRITE_STATE, Programs, chunks_of, gather_sizes
 from nebulajax.programs.shards import BY_HEAD, STACKED
+from nebulajax.programs.weight_cache import load_weights
 from nebulajax.protocol.messages import Copied
 from nebulajax.worker.tasks import SnapshotLoad
 
@@ -38,6 +38,7 @@ class DeviceModel:
         self.shareable: dict[str, Any] = {}  # Its arrays that its own copy may use, by name.
         self.cache = DeviceCache([])
         self._setup = programs.setup
+        self._gather_sizes = gather_sizes(programs.setup)
         self._snapshots: dict[int, jax.Array] = {}  # Taken and not yet saved, by index.
 
     def load(self, on_progress: Callable[[float], None], offered: Mapping[str, Any]) -> None:
@@ -45,24 +46,18 @@ class DeviceModel:
 
         `offered` has the arrays of a target on the same device.
         """
-        setup = self._setup
         programs = self.programs
         if not self.weights:
-            model = load_model(
-                setup.weights,
-                programs.kernels,
-                setup.dtype,
-                on_progress,
-                programs.shards,
-                has_float16_kv=setup.kv_dtype == "float16",
-                placed={name: offered[name] for name in setup.weights.shared if name in offered},
-            )
-            self.weights = arrays_of(model)
-            self.shareable = {EMBEDDING: model.embedding.matrix.get_value()}
-        self.cache = DeviceCache(programs.cache if setup.limits.has_kv else [])
+            placed = {name: offered[name] for name in self._setup.weights.shared if name in offered}
+            self.weights = load_weights(programs, placed, on_progress)
+            embedding = programs.model(self.weights).embedding
+            self.shareable = {EMBEDDING: embedding.matrix.get_value()}
+        self.cache = DeviceCache(
+            programs.zeros(programs.cache) if self._setup.limits.has_kv else []
+        )
 
     def open_store(self, descriptor: int) -> None:
-        """Maps the host store, and compiles the programs that copy to and from it."""
+        """Maps the host store, and compiles the programs that copy to it and from it."""
         setup = self._setup
         programs = self.programs
         kv_shape = setup.weights.spec.kv_shape
@@ -72,26 +67,24 @@ class DeviceModel:
             _log.warning("The host store could not be pinned, so restores take an extra copy.")
 
         chunks = chunks_of(setup, direct=self.is_pinned)
-        scatters = {chunk: programs.compile_scatter(chunk) for chunk in filter(None, chunks)}
+        self.copies = programs.to_compile(programs.copy_recipes(chunks), {})
         self._restorer = Restorer(
             self.store,
             self.cache,
             chunks,
-            scatters,
+            self.copies.get,
             setup.staging_buffers,
             setup.pinned_pages,
             programs.shards.sharding(BY_HEAD),
         )
         if self.is_pinned:
             pin(self._restorer.staging)
-        for chunk in scatters:  # Once each, into the spare page, so that no request waits for it.
+        if setup.compiles_behind:
+            return
+        self.copies.compile(self.copies.missing, programs.compile_threads, lambda _: None)
+        for chunk in filter(None, chunks):  # Into the spare page, so that no request waits for it.
             spare = np.zeros((2, chunk.pieces * chunk.piece_tokens), np.int32)
             self._restorer.restore_chunk(chunk, spare[0], spare)
-
-        self._gathers = {size: programs.compile_gather(size) for size in gather_sizes(setup)}
-        if setup.limits.is_recurrent:
-            self._read_state = programs.compile_snapshot(restoring=False)
-            self._write_state = programs.compile_snapshot(restoring=True)
 
     def restore(self, spans: Sequence[Span], snapshots: Sequence[SnapshotLoad] = ()) -> Copied:
         """Any program that is dispatched afterwards sees what was restored."""
@@ -101,22 +94,22 @@ class DeviceModel:
             state = jax.device_put(on_host, self.programs.shards.sharding(STACKED))
             state.block_until_ready()
             with self.cache.lent() as layers:
-                layers[:] = self._write_state(layers, np.int32(load.first_page), state)
+                layers[:] = self.copies.get(WRITE_STATE)(layers, np.int32(load.first_page), state)
         return copied
 
     def gather(self, spans: Sequence[Span]) -> Gathered:
         """Dispatches copies of the KV. They fit closely, since all of each crosses the link."""
         host_slots = host_slots_of(spans)
-        smallest = min(self._gathers)
+        smallest = min(self._gather_sizes)
         device_slots = device_slots_of(spans, self._setup.limits.ring_pages)
         device_slots = np.pad(device_slots, ((0, 0), (0, smallest)))
         pieces = []
         done = 0
         while done < len(host_slots):
-            fitting = [size for size in self._gathers if size <= len(host_slots) - done]
+            fitting = [size for size in self._gather_sizes if size <= len(host_slots) - done]
             size = max(fitting, default=smallest)
             with self.cache.lent() as layers:
-                piece = self._gathers[size](layers, device_slots[:, done : done + size])
+                piece = self.copies.get(size)(layers, device_slots[:, done : done + size])
             piece.copy_to_host_async()
             pieces.append(piece)
             done += size
@@ -129,7 +122,7 @@ class DeviceModel:
     def take_snapshot(self, index: int, first_page: int) -> None:
         """Dispatches a copy of a request's recurrent state."""
         with self.cache.lent() as layers:
-            self._snapshots[index] = self._read_state(layers, np.int32(first_page))
+            self._snapshots[index] = self.copies.get(READ_STATE)(layers, np.int32(first_page))
 
     def save_snapshot(self, index: int) -> Copied:
         state = self._snapshots.pop(index).block_until_ready()

@@ -20,6 +20,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from nebulajax.errors import NebulaError
+from nebulajax.hardware.numa import interleave_memory
 from nebulajax.hardware.processes import exit_with_parent, trim_heap
 from nebulajax.protocol.framing import Unframer, frame
 from nebulajax.protocol.messages import Alive, Failed, Progress, Ready
@@ -121,19 +122,21 @@ class Process:
             os._exit(1)
 
 
-def main() -> NoReturn:
+def main(arguments: list[str]) -> NoReturn:
     def open_device(start: Start) -> Runner:
         # These load JAX, which takes seconds.
         from nebulajax.programs.trials import with_tried_kernels
         from nebulajax.worker.runner import DeviceRunner
 
         process.send(Progress("trying kernels", 0))
+        if start.setups[0].card.platform == "cpu":
+            interleave_memory()
         setups = [with_tried_kernels(setup) for setup in start.setups]
         return DeviceRunner(setups, process.stores, process.send)
 
-    process = Process(sys.argv[1:])
+    process = Process(arguments)
     process.serve(Start, open_device)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -1,8 +1,10 @@
 """Performs a worker's tasks on a real device."""
 
 import collections
+import concurrent.futures
 import functools
 import queue
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -21,7 +23,8 @@ from nebulajax.worker.dispatch import Dispatcher
 from nebulajax.worker.model import DeviceModel, Gathered
 from nebulajax.worker.results import PendingRound
 
-_COMPILING_SHARE = 0.7  # Of the progress bar.
+_SHARES = {"compiling": 0.7, "loading": 0.3}  # Of the progress bar.
+_HEAD_START_S = 1  # For the first request, before the other programs take a core.
 
 
 class DeviceRunner:
@@ -30,6 +33,7 @@ class DeviceRunner:
     ) -> None:
         """`stores` has a descriptor for each model with KV. A pooled head has the target's next."""
         self._report = report
+        self._done = dict.fromkeys(_SHARES, 0.0)
         self._programs = RoundPrograms({setup.role: Programs(setup) for setup in setups})
         self.models = {role: DeviceModel(model) for role, model in self._programs.models.items()}
         self._feature_store = None
@@ -47,6 +51,11 @@ class DeviceRunner:
         self._rounds = collections.deque[tuple[PendingRound, int]]()  # With each one's launch time.
         self._device_free_ns = 0
         self._gathered = queue.SimpleQueue[dict[Role, Gathered]]()
+        if setups[0].compiles_behind:
+            # A program that fails there fails again when it is needed, and ends the worker then.
+            behind = threading.Timer(_HEAD_START_S, self._compile_the_rest)
+            behind.daemon = True
+            behind.start()
 
     def __call__(self, task: tasks.Task) -> tasks.Outcome | None:
         """Returns when the task is done."""
@@ -68,28 +77,53 @@ class DeviceRunner:
                 return tasks.CopiedIn(copied)
         return None
 
-    def _prepare(self, options: Mapping[str, Any]) -> None:
+    def _prepare(self, options: dict[str, Any]) -> None:
         """Compiles, loads and warms up. It is called again if CUDA graphs fail."""
+        main = self._programs.main
         for model in self.models.values():
             model.cache = DeviceCache([])  # The device has no room for an earlier try's too.
-        # First, while the device is empty: XLA tries its matmuls out on copies of their operands.
-        compiled = self._programs.main.compile_all(
-            self._programs.recipes(),
-            options,
-            lambda done: self._report(Progress("compiling", done * _COMPILING_SHARE)),
+        self._compiled = main.to_compile(self._programs.recipes(), options)
+        keys = self._programs.first_keys() if main.setup.compiles_behind else self._compiled.missing
+        on_progress = functools.partial(self._note_progress, "compiling")
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            compiling = thread.submit(
+                self._compiled.compile, keys, main.compile_threads, on_progress
+            )
+            if main.setup.card.platform != "cpu":
+                compiling.result()  # While the device is empty: XLA tries its matmuls out on it.
+            self._load_models()
+            compiling.result()
+        self._dispatcher = Dispatcher(
+            self._programs, self._compiled, self.models, self._feature_store
         )
+        if not main.setup.compiles_behind:
+            # A CUDA graph is built by a program's first run, and updated by its second.
+            for _ in range(2 if main.setup.card.platform == "gpu" else 1):
+                self._dispatcher.warm_up()
+
+    def _load_models(self) -> None:
+        def note(index: int, done: float) -> None:
+            self._note_progress("loading", (index + done) / len(self.models))
+
         offered: Mapping[str, Any] = {}
         for index, model in enumerate(reversed(self.models.values())):  # The target first.
-            model.load(functools.partial(self._report_loading, index), offered)
+            model.load(functools.partial(note, index), offered)
             offered = model.shareable
-        self._dispatcher = Dispatcher(self._programs, compiled, self.models, self._feature_store)
-        # A CUDA graph is built by a program's first run, and updated by its second.
-        for _ in range(2 if self._programs.main.setup.card.platform == "gpu" else 1):
-            self._dispatcher.warm_up()
 
-    def _report_loading(self, index: int, done: float) -> None:
-        share = (index + done) / len(self.models)
-        self._report(Progress("loading", _COMPILING_SHARE + share * (1 - _COMPILING_SHARE)))
+    def _note_progress(self, activity: str, done: float) -> None:
+        self._done[activity] = done
+        shares = [_SHARES[name] * self._done[name] for name in _SHARES]
+        self._report(Progress(activity, sum(shares)))
+
+    def _compile_the_rest(self) -> None:
+        """The target's smallest buckets first, since every round is slower without them."""
+        keys = sorted(self._compiled.missing, key=lambda key: (key.kind != "forward", key.size))
+        copies = [self.models[role].copies for role in self._with_kv]
+        waiting = [(programs, key) for programs in copies for key in programs.missing]
+        waiting = [(self._compiled, key) for key in keys[:2]] + waiting
+        waiting += [(self._compiled, key) for key in keys[2:]]
+        for programs, key in waiting:
+            programs.get(key)
 
     def _read(self) -> tasks.WasRead:
         pending, launched_ns = self._rounds.popleft()

@@ -35,7 +35,8 @@ def test_an_unlisted_card_is_described_by_what_it_and_its_driver_say():
 
 
 def test_the_probe_process_reports_what_jax_sees(monkeypatch):
-    monkeypatch.setattr(importlib.metadata, "entry_points", lambda group: ["a plugin"])
+    plugin = importlib.metadata.EntryPoint("xla_rocm", "a.module", "jax_plugins")
+    monkeypatch.setattr(importlib.metadata, "entry_points", lambda group: [plugin])
     monkeypatch.setenv("JAX_PLATFORMS", "cpu,cpu")
     assert inspect_machine("auto").devices == ()
     monkeypatch.setenv("JAX_PLATFORMS", "unheard-of")

@@ -29,7 +29,9 @@ def slots_of(pages, start, end):
 
 
 def empty_cache():
-    return device.DeviceCache([jax.ShapeDtypeStruct((7, 16, *TOKEN[1:]), DTYPE)] * TOKEN[0])
+    return device.DeviceCache(
+        [jax.numpy.zeros((7, 16, *TOKEN[1:]), DTYPE) for _ in range(TOKEN[0])]
+    )
 
 
 def restorer(store, cache, seen, pinned_pages=0):
@@ -41,7 +43,7 @@ def restorer(store, cache, seen, pinned_pages=0):
     chunks = RestoreChunks(
         RestoreChunk(1, 2), RestoreChunk(1, 8), RestoreChunk(2, 16) if pinned_pages else None
     )
-    return Restorer(store, cache, chunks, dict.fromkeys(chunks, scatter), 2, pinned_pages)
+    return Restorer(store, cache, chunks, lambda chunk: scatter, 2, pinned_pages)
 
 
 @pytest.mark.parametrize(

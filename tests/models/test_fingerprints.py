@@ -10,7 +10,7 @@ def test_a_remembered_digest_does_not_outlive_a_write_that_hides_its_time(tmp_pa
     for file in (path, copy):
         file.write_bytes(b"old weights")
     before, status = fingerprints.digest_file(str(path)), path.stat()
-    assert [note.read_text() for note in tmp_path.glob("nebulajax/digests/*")] == [before]
+    assert [before.encode() in note.read_bytes() for note in tmp_path.glob("*/facts/*")] == [True]
     while path.stat().st_ctime_ns == status.st_ctime_ns:  # The clock of files ticks coarsely.
         path.write_bytes(b"new weights")
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))

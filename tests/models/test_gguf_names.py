@@ -61,7 +61,7 @@ def hub(file, tmp_path, monkeypatch):
         "huggingface_hub.HfFileSystem", lambda: types.SimpleNamespace(open=in_place)
     )
     monkeypatch.setattr("nebulajax.models.loading.hub.RETRY_WAITS_S", (0, 0))
-    monkeypatch.setattr("nebulajax.models.loading.hub.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("nebulajax.caches.cache_folder", lambda: tmp_path)
     monkeypatch.setattr(folder, "_snapshots", {})
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "no ollama"))
     gguf_names._on_hub.cache_clear()  # noqa: SLF001

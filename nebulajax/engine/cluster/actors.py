@@ -17,8 +17,8 @@ from nebulajax.hardware.discovery import Machine, inspect_machine, visible_ids
 from nebulajax.planning.placement import place
 from nebulajax.planning.plan import HostState, Planner, WorkerPlan
 from nebulajax.protocol.messages import Role
-from nebulajax.protocol.version import source_digest
 from nebulajax.text import transformers_import
+from nebulajax.version import source_digest
 
 
 class Claimed(NamedTuple):

@@ -22,8 +22,8 @@ from nebulajax.planning.modes import roles_of
 from nebulajax.planning.placement import shards_of
 from nebulajax.planning.plan import Planner, WorkerPlan
 from nebulajax.protocol.messages import Copied, Role
-from nebulajax.protocol.version import source_digest
 from nebulajax.sched.interface import Move
+from nebulajax.version import source_digest
 
 _CLAIM_S = 30  # For Ray to find the resources, and start an actor.
 _SHUNNED_S = 60
@@ -131,6 +131,9 @@ class RayLauncher:
                 pages = move.destination_pages[first : first + step]
                 nbytes += ray.get(destination.agent.write.remote(move.role, pages, content))
             return Copied(nbytes, time.monotonic_ns() - began_ns)
+
+    def disks(self) -> dict[Role, Any]:
+        return {}
 
     def close(self) -> None:
         self._is_closed = True

@@ -1,6 +1,9 @@
 // The library's entry points. The XLA handlers check their operands, and choose a kernel.
 // bfloat16 arrives as U16 and e4m3 as U8, for the reason that `Kernels.stored_dtype` gives.
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 #include <optional>
@@ -235,6 +238,28 @@ ffi::Error WriteHandler(ffi::AnyBuffer, IntsR1 slots, ffi::AnyBuffer entries,
   return ffi::Error::Success();
 }
 
+// Whole pages are given back to the system, which has them read as zeros until they are written.
+ffi::Error ZerosHandler(ffi::RemainingRets results) {
+  for (size_t index = 0; index < results.size(); ++index) {
+    auto result = results.get<ffi::AnyBuffer>(index);
+    if (result.has_error()) return result.error();
+    char* const begin = static_cast<char*>((*result)->untyped_data());
+    char* const end = begin + (*result)->size_bytes();
+    char* zeroed = begin;
+#ifdef __linux__
+    const int64_t page = getpagesize();
+    char* const first_whole = reinterpret_cast<char*>(RoundUp(reinterpret_cast<int64_t>(begin), page));
+    const int64_t whole_bytes = (end - first_whole) / page * page;
+    if (whole_bytes > 0 && madvise(first_whole, whole_bytes, MADV_DONTNEED) == 0) {
+      std::fill(begin, first_whole, 0);
+      zeroed = first_whole + whole_bytes;
+    }
+#endif
+    std::fill(zeroed, end, 0);
+  }
+  return ffi::Error::Success();
+}
+
 }  // namespace
 
 #pragma GCC visibility push(default)
@@ -349,5 +374,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaWrite, WriteHandler,
                               ffi::Ffi::Bind()
                                   .Arg<ffi::AnyBuffer>().Arg<IntsR1>().Arg<ffi::AnyBuffer>()
                                   .Ret<ffi::AnyBuffer>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaZeros, ZerosHandler, ffi::Ffi::Bind().RemainingRets());
 
 #pragma GCC visibility pop

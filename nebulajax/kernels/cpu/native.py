@@ -40,7 +40,17 @@ def load(path: Path) -> ctypes.CDLL:
     library = ctypes.CDLL(str(path))
     library.NebulaStartThreads(usable_threads())
     library.NebulaMultiplyAtTheLimit.restype = ctypes.c_int64
-    for kind in ("Matmul", "Norm", "WriteKv", "Attention", "Recur", "Best", "Gather", "Write"):
+    for kind in (
+        "Matmul",
+        "Norm",
+        "WriteKv",
+        "Attention",
+        "Recur",
+        "Best",
+        "Gather",
+        "Write",
+        "Zeros",
+    ):
         name = f"Nebula{kind}"
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     return library
@@ -49,9 +59,13 @@ def load(path: Path) -> ctypes.CDLL:
 def allocate(nbytes: int) -> UInt8[np.ndarray, " nbytes"]:
     """Page-aligned, so JAX adopts it without a copy, and on huge pages, to spare the TLB."""
     memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    ask_for_huge_pages(memory)
+    return np.frombuffer(memory, np.uint8)
+
+
+def ask_for_huge_pages(memory: mmap.mmap) -> None:
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,6 +83,12 @@ class CpuKernels(Kernels):
     def layout(self, head_dim: int) -> Layout:
         is_unusual = head_dim % self.instructions.lanes or head_dim > _MOST_HEAD_SIZE
         return Layout.BY_TOKEN if is_unusual else Layout.BY_HEAD
+
+    def zeros(self, shapes: Any) -> Any:
+        """They take memory only as they are written."""
+        leaves, structure = jax.tree.flatten(shapes)
+        plain = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
+        return jax.tree.unflatten(structure, jax.ffi.ffi_call("NebulaZeros", plain)())
 
     def place_matrix(self, matrix: Tensor) -> Matrix:
         """Packs outputs side by side, so that the kernel reads straight through."""

@@ -1,8 +1,10 @@
 """Opens a Hugging Face id, a folder or a GGUF file, without loading its weights."""
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -55,10 +57,9 @@ class Checkpoint:
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
-        backend = self.tokenizer.backend
         return Vocabulary(
-            tokenizer_json=backend.to_str(),
-            size=max(self.weights.spec.vocab_size, backend.get_vocab_size()),
+            tokenizer_json=self.tokenizer.json,
+            size=max(self.weights.spec.vocab_size, self.tokenizer.backend.get_vocab_size()),
             eos_token_ids=tuple(sorted(self.eos_token_ids)),
         )
 
@@ -70,10 +71,20 @@ class Checkpoint:
     @property
     def text_fingerprint(self) -> str:
         """Of its tokens, and not of their JSON, which another version of a library may respell."""
-        tokens = sorted(self.tokenizer.backend.get_vocab().items(), key=lambda item: item[1])
-        return digest_of(
-            tokens, self.tokenizer.encode(_SAMPLE_TEXT, UNBOUNDED), sorted(self.eos_token_ids)
-        )
+        tokenizer = self.tokenizer
+        stop_tokens = sorted(self.eos_token_ids)
+
+        def digest() -> str:
+            tokens = sorted(tokenizer.backend.get_vocab().items(), key=lambda item: item[1])
+            return digest_of(tokens, tokenizer.encode(_SAMPLE_TEXT, UNBOUNDED), stop_tokens)
+
+        return tokenizer.remembered(("fingerprint", stop_tokens), str, digest)
+
+    @property
+    def has_token_bytes(self) -> bool:
+        """Whether `grammar_tokens` is there, which takes a second to find out."""
+        question = ("bytes", self.vocabulary, llguidance.get_version())
+        return self.tokenizer.remembered(question, bool, lambda: self.grammar_tokens is not None)
 
     @functools.cached_property
     def grammar_tokens(self) -> llguidance.LLTokenizer | None:
@@ -85,6 +96,19 @@ class Checkpoint:
         if tokens is None or tokens.is_special_token(token):
             return self.tokenizer.decode([token], skip_special_tokens=False).encode()
         return tokens.decode_bytes([token])
+
+
+_opened = contextvars.ContextVar[dict[str, Checkpoint]]("opened")
+
+
+@contextlib.contextmanager
+def opening_each_once() -> Iterator[None]:
+    """For one start, which plans several times. A later one must see what has changed since."""
+    token = _opened.set(_opened.get({}))
+    try:
+        yield
+    finally:
+        _opened.reset(token)
 
 
 def open_checkpoint(
@@ -99,6 +123,16 @@ def open_checkpoint(
     A dummy has the model's shape and type, with random weights and a token for each byte.
     `changes` are to its `config.json`, and `tokenizer` names a folder or id to take that from.
     """
+    opened = _opened.get({})
+    key = repr((name, dummy, changes, tokenizer))
+    if key not in opened:
+        opened[key] = _open(name, changes, tokenizer, dummy=dummy)
+    return opened[key]
+
+
+def _open(
+    name: str, changes: Mapping[str, Any] | None, tokenizer: str | None, *, dummy: bool
+) -> Checkpoint:
     try:
         if name not in KNOWN_CONFIGS and (files := find_gguf(name)):
             return _read_gguf(files, changes, tokenizer, dummy=dummy)

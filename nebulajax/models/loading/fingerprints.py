@@ -5,7 +5,6 @@ write changes.
 """
 
 import concurrent.futures
-import contextlib
 import functools
 import hashlib
 import os
@@ -14,11 +13,10 @@ from pathlib import Path
 
 import xxhash
 
+from nebulajax.caches import remembered
 from nebulajax.hardware.allowance import usable_threads
-from nebulajax.hardware.folders import cache_folder
 
-_SMALL_FILE_BYTES = 64 << 20  # It is quicker to read again than worth remembering.
-_DIGEST_LENGTH = 32
+_SMALL_FILE_BYTES = 64 << 20
 
 
 def digest_of(*facts: object) -> str:
@@ -34,24 +32,26 @@ def digest_files(paths: Iterable[str]) -> dict[str, str]:
 
 
 def digest_file(path: str) -> str:
-    status = os.stat(path)
-    if status.st_size <= _SMALL_FILE_BYTES:
+    if is_small(path):
         return _read_digest(path)
-    identity = (os.path.realpath(path), status.st_ino, status.st_size)
-    return _remembered_digest(path, digest_of(identity, status.st_mtime_ns, status.st_ctime_ns))
+    return _remembered_digest(path, version_of(path))
+
+
+def version_of(path: str) -> tuple[object, ...]:
+    """A file's identity and times."""
+    status = os.stat(path)
+    real_path = os.path.realpath(path)
+    return real_path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def is_small(path: str) -> bool:
+    """Whether it is quicker to read again than worth remembering."""
+    return os.stat(path).st_size <= _SMALL_FILE_BYTES
 
 
 @functools.cache
-def _remembered_digest(path: str, version: str) -> str:
-    note = cache_folder() / "digests" / version
-    with contextlib.suppress(OSError, ValueError):
-        if len(digest := note.read_text()) == _DIGEST_LENGTH:
-            return digest
-    digest = _read_digest(path)
-    with contextlib.suppress(OSError):  # It only saves time.
-        note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        note.write_text(digest)
-    return digest
+def _remembered_digest(path: str, version: tuple[object, ...]) -> str:
+    return remembered(("digest", version), str, lambda: _read_digest(path))
 
 
 def _read_digest(path: str) -> str:

@@ -1,8 +1,7 @@
 """Asks Hugging Face, again if the trouble may pass, and says why it did not supply a file."""
 
-import contextlib
 import errno
-import json
+import functools
 import os
 import re
 import time
@@ -17,9 +16,8 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.utils import disable_progress_bars
 
+from nebulajax.caches import remembered
 from nebulajax.errors import ConfigError, one_line
-from nebulajax.hardware.folders import cache_folder
-from nebulajax.models.loading.fingerprints import digest_of
 from nebulajax.text.progress import is_terminal
 
 ResultT = TypeVar("ResultT")
@@ -72,14 +70,8 @@ def ask_hub(request: Callable[[], ResultT], *, retries: bool = True) -> ResultT:
 
 def files_at(repo: str, commit: str, *, retries: bool) -> list[str]:
     """A commit never changes, so its list is kept, and a later start needs no network."""
-    kept = cache_folder() / "listings" / f"{digest_of(repo, commit)}.json"
-    with contextlib.suppress(OSError, ValueError):
-        return list(json.loads(kept.read_bytes()))
-    names = ask_hub(lambda: huggingface_hub.list_repo_files(repo, revision=commit), retries=retries)
-    with contextlib.suppress(OSError):
-        kept.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        kept.write_text(json.dumps(names))
-    return names
+    request = functools.partial(huggingface_hub.list_repo_files, repo, revision=commit)
+    return remembered(("files", repo, commit), list[str], lambda: ask_hub(request, retries=retries))
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

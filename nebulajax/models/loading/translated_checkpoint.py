@@ -21,7 +21,7 @@ class _Markup(NamedTuple):
 def translated(draft: Checkpoint, target: Checkpoint) -> Checkpoint:
     """The draft, with the tables that let it take the target's token ids."""
     for model, role in [(draft, "draft"), (target, "target")]:
-        if model.grammar_tokens is None:
+        if not model.has_token_bytes:
             raise ConfigError(
                 f"The models have different tokenizers, and the bytes of the {role}'s tokens "
                 "cannot be read; choose a draft_model from the target's family."

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import hmac
 import ipaddress
 import urllib.parse
@@ -48,9 +49,13 @@ class Access:
         number = _find_key(headers, self.api_keys)
         if self.api_keys and number is None:
             return None
+        if number is None:
+            return Client(self._true_address(headers, address))
+        # Not its number, which another key may have when a prefix is next read from disk.
+        tenant = hashlib.sha256(self.api_keys[number].encode()).hexdigest()
         if len(self.api_keys) > 1:
-            return Client(f"key {number}", f"key {number}")
-        return Client(self._true_address(headers, address))
+            return Client(f"key {number}", tenant)
+        return Client(self._true_address(headers, address), tenant)
 
     def _true_address(self, headers: Headers, address: str) -> str:
         """Each proxy adds its caller at the end. Whatever lies before those, a client made up."""

@@ -64,7 +64,7 @@ class Profiler:
         self.token_bytes = setup.token_bytes
         self.pages = min(setup.host_pages, setup.limits.pages)
         store = create_store(setup.host_pages, self.token_bytes)
-        setup = msgspec.structs.replace(setup, limits=self.limits)
+        setup = msgspec.structs.replace(setup, limits=self.limits, compiles_behind=False)
         self._runner = DeviceRunner([setup], [store], lambda _: None)
         self.model = self._runner.models[self.role]
 

@@ -2,16 +2,18 @@
 
 import functools
 import math
-import os
 import re
 from typing import IO
 
 import numpy as np
 
+from nebulajax.caches import remembered
 from nebulajax.errors import ConfigError
+from nebulajax.models.loading.fingerprints import is_small, version_of
 from nebulajax.models.loading.formats.gguf.blocks import Type, type_of
 from nebulajax.models.loading.formats.gguf.container import Header, read_container
 from nebulajax.models.quantization.quantized import Quantized, Scheme
+from nebulajax.version import source_digest
 
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 
@@ -19,14 +21,18 @@ _SLICE_BYTES = 1 << 18  # It stays in the processor's cache from one pass to the
 
 
 def open_header(path: str) -> Header:
-    status = os.stat(path)
-    return _read_once(path, status.st_mtime_ns, status.st_size)
+    return _header_of(path, version_of(path))
 
 
 @functools.lru_cache(maxsize=32)  # A large model has many shards.
-def _read_once(path: str, *version: int) -> Header:
-    with open(path, "rb") as file:
-        return read_container(file)
+def _header_of(path: str, version: tuple[object, ...]) -> Header:
+    """It is remembered, since its tokenizer is hundreds of thousands of strings."""
+
+    def read() -> Header:
+        with open(path, "rb") as file:
+            return read_container(file)
+
+    return read() if is_small(path) else remembered((version, source_digest()), Header, read)
 
 
 def describe(header: Header) -> dict[str, tuple[tuple[int, ...], str | Scheme]]:

@@ -1,25 +1,52 @@
 """The tokenizer and chat template in a GGUF file. The file only names its rule for splitting."""
 
+import tempfile
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import msgspec
 import tokenizers
+import xxhash
 from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers
 
+from nebulajax.caches import remembered
 from nebulajax.errors import ConfigError
 from nebulajax.models.loading.formats.gguf.splitting import SPLITTINGS
 from nebulajax.models.loading.formats.gguf.stop_tokens import find_stop_tokens
 from nebulajax.text.tokenizer import Tokenizer
 from nebulajax.text.transformers_import import load_transformers
+from nebulajax.version import source_digest
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)
 
 # After Phi-3's other special tokens, the spaces that follow are dropped.
 _KEEP_SPACES = ("<unk>", "<s>", "<|endoftext|>")
+_KEYS_READ = ("tokenizer.", "general.name")
+
+
+class _Built(NamedTuple):
+    json: str
+    named_tokens: dict[str, str]
+    stop_tokens: frozenset[int]
 
 
 def read_tokenizer(metadata: Mapping[str, Any]) -> tuple[Tokenizer, frozenset[int]]:
     """Also gives the ids that end an answer."""
+    read = {key: value for key, value in metadata.items() if key.startswith(_KEYS_READ)}
+    digest = xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(read))
+    facts = (digest, tokenizers.__version__, source_digest())
+    built = remembered(facts, _Built, lambda: _build(read))
+    # Given an object, transformers would copy it, which takes longer than reading it does.
+    with tempfile.NamedTemporaryFile(suffix=".json") as file:
+        file.write(built.json.encode())
+        file.flush()
+        loaded = load_transformers().PreTrainedTokenizerFast(
+            tokenizer_file=file.name, chat_template=_templates(metadata), **built.named_tokens
+        )
+    return Tokenizer(loaded), built.stop_tokens
+
+
+def _build(metadata: Mapping[str, Any]) -> _Built:
     own = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     build = {"gpt2": _of_bytes, "llama": _of_scored_pieces, "gemma4": _of_merged_pieces}.get(
         own.get("model", "")
@@ -61,12 +88,8 @@ def read_tokenizer(metadata: Mapping[str, Any]) -> tuple[Tokenizer, frozenset[in
         single=[*before, "$A", *after],
         special_tokens=[(name, ids[name]) for name in before + after],
     )
-    loaded = load_transformers().PreTrainedTokenizerFast(
-        tokenizer_object=backend,
-        chat_template=_templates(metadata),
-        **{f"{name}_token": tokens[ids[name]] for name in adds if name in ids},
-    )
-    return Tokenizer(loaded), frozenset(stop_tokens)
+    named_tokens = {f"{name}_token": tokens[place] for name, place in ids.items()}
+    return _Built(backend.to_str(), named_tokens, frozenset(stop_tokens))
 
 
 def _templates(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:

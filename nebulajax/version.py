@@ -1,5 +1,6 @@
-"""Tells one version of the code from another, for the compile cache and between hosts."""
+"""Tells one version of the code from another, for caches and between hosts."""
 
+import functools
 import hashlib
 from pathlib import Path
 
@@ -7,7 +8,12 @@ from pathlib import Path
 _SUFFIXES = (".py", ".cc", ".h", ".inc", ".json", ".typed")
 
 
-def source_digest(package: Path = Path(__file__).parents[1]) -> str:
+@functools.cache
+def source_digest() -> str:
+    return digest_package(Path(__file__).parent)
+
+
+def digest_package(package: Path) -> str:
     """Of the name and the content of every file in the package."""
     digest = hashlib.sha256()
     for path in sorted(package.rglob("[!.]*")):

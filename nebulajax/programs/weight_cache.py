@@ -1,0 +1,128 @@
+"""Keeps a CPU's packed weights on disk, so that a later start maps them and packs nothing.
+
+A file has a checksum, and then the arrays in the order in which programs take them, each from a
+multiple of `_ALIGNMENT`. Its name says what they are, so it needs no header.
+"""
+
+import logging
+import mmap
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import msgspec
+import numpy as np
+import xxhash
+
+from nebulajax import caches
+from nebulajax.kernels.cpu.native import CpuKernels, ask_for_huge_pages
+from nebulajax.programs.compiling import Programs, arrays_of
+from nebulajax.programs.loading import load_model
+from nebulajax.version import source_digest
+
+_log = logging.getLogger(__name__)
+
+_ALIGNMENT = 4096  # So that JAX uses them in place.
+_LEAST_BYTES = 32 << 20  # Fewer are packed in no time.
+_SPARED_DISK_BYTES = 2 << 30
+
+
+def load_weights(
+    programs: Programs, placed: Mapping[str, Any], on_progress: Callable[[float], None]
+) -> list[jax.Array]:
+    """A model's arrays, as its programs take them. `placed` is as for `load_model`."""
+    setup = programs.setup
+
+    def pack() -> list[jax.Array]:
+        arguments = setup.weights, programs.kernels, setup.dtype, on_progress, programs.shards
+        has_float16_kv = setup.kv_dtype == "float16"
+        return arrays_of(load_model(*arguments, has_float16_kv=has_float16_kv, placed=placed))
+
+    path = _path_for(programs, placed)
+    if path is None:
+        return pack()
+    shared = _shared_arrays(programs, placed)
+    places = [place for place in range(len(programs.weights)) if place not in shared]
+    with caches.taking_turns(path):
+        setup.weights.require_unchanged()
+        if mapped := _map(path, [programs.weights[place] for place in places]):
+            by_place = shared | dict(zip(places, jax.device_put(mapped), strict=True))
+            return [by_place[place] for place in sorted(by_place)]
+        arrays = pack()
+        _keep(path, [np.asarray(arrays[place]) for place in places], setup.weight_cache_bytes)
+        return arrays
+
+
+def _path_for(programs: Programs, placed: Mapping[str, Any]) -> Path | None:
+    """None if they are not to be kept. Plain matrices are packed as quickly as they are read."""
+    setup = programs.setup
+    kernels = programs.kernels
+    is_worth_it = setup.weights.schemes and setup.weights.files is not None
+    fits = _LEAST_BYTES <= setup.weights.nbytes <= setup.weight_cache_bytes
+    if not (is_worth_it and fits and isinstance(kernels, CpuKernels)):
+        return None
+    name = caches.name_for(
+        xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(setup.weights)),
+        (setup.dtype, setup.kv_dtype, setup.is_exact, kernels.instructions.name, list(placed)),
+        source_digest(),
+    )
+    return caches.cache_folder() / "weights" / f"{name}.weights"
+
+
+def _shared_arrays(programs: Programs, placed: Mapping[str, Any]) -> dict[int, jax.Array]:
+    """Those of `placed`, by their places among the model's. Only an embedding is ever shared."""
+    if not placed:
+        return {}
+    (embedding,) = placed.values()
+    numbered: Any = list(range(len(programs.weights)))
+    places = jax.tree.leaves(programs.model(numbered).embedding.matrix.get_value())
+    return dict(zip(places, jax.tree.leaves(embedding), strict=True))
+
+
+def _map(path: Path, shapes: Sequence[jax.ShapeDtypeStruct]) -> list[np.ndarray]:
+    """It gives none if the file is missing or damaged."""
+    try:
+        with path.open("rb") as file:
+            memory = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        ask_for_huge_pages(memory)
+        arrays = []
+        start = _ALIGNMENT
+        for shape in shapes:
+            array = np.frombuffer(memory, shape.dtype, shape.size, start)
+            arrays.append(array.reshape(shape.shape))
+            start += array.nbytes + -array.nbytes % _ALIGNMENT
+    except (OSError, ValueError):
+        return []
+    if memory[: caches.CHECKSUM_BYTES] != _checksum(path, arrays):
+        _log.warning("%s is damaged, so the weights are packed again.", path)
+        return []
+    caches.note_use(path)
+    return arrays
+
+
+def _keep(path: Path, arrays: Sequence[np.ndarray], most_bytes: int) -> None:
+    def pieces() -> Iterator[Any]:
+        yield _checksum(path, arrays).ljust(_ALIGNMENT, b"\0")
+        for array in arrays:
+            yield _bytes_of(array)
+            yield bytes(-array.nbytes % _ALIGNMENT)
+
+    nbytes = sum(array.nbytes + _ALIGNMENT for array in arrays)
+    try:
+        caches.trim(path.parent, path.suffix, most_bytes - nbytes)
+        if nbytes + _SPARED_DISK_BYTES > shutil.disk_usage(path.parent).free:
+            raise OSError("the disk is nearly full")
+        caches.write_whole(path, pieces())
+    except OSError as error:
+        _log.warning("Cannot keep weights in %s (%s), so starts stay slow.", path.parent, error)
+
+
+def _checksum(path: Path, arrays: Sequence[np.ndarray]) -> bytes:
+    sums = [xxhash.xxh3_128_digest(_bytes_of(array)) for array in arrays]
+    return caches.checksum(path, b"".join(sums))
+
+
+def _bytes_of(array: np.ndarray) -> Any:
+    return array.reshape(-1).view(np.uint8)
