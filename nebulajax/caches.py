@@ -22,7 +22,7 @@ CHECKSUM_BYTES = 16
 _MOST_FACT_BYTES = 512 << 20
 _LONGEST_TURN_S = 120  # Whoever has the turn may have been stopped.
 _PARTIAL = ".partial"
-_ABANDONED_S = 3600  # A partial file that is so old has lost its writer.
+_ABANDONED_S = 120  # A partial file that has not grown for so long has lost its writer.
 
 
 def cache_folder() -> Path:

@@ -27,23 +27,26 @@ def by_node(cores: Collection[int], nodes: Path = _NODES) -> list[int]:
     return sorted(cores, key=lambda core: (node_of.get(core, 0), core))
 
 
-def interleave_memory(nodes: Path = _NODES) -> None:
+def interleave_memory(nodes: Path = _NODES) -> int:
     """Spreads this thread's new memory, and its later threads', over the nodes of its cores.
 
     Or the weights would lie wherever they were loaded, and all cores would wait on one node.
+    Returns the system's error, or 0. A container may refuse, which only costs speed.
     """
     node_of = node_of_each_core(nodes)
     if not node_of or platform.machine() not in _SET_MEMPOLICY or _has_a_policy():
-        return
+        return 0
     used = {node_of.get(core, 0) for core in os.sched_getaffinity(0)}
     if len(used) < 2:
-        return
+        return 0
     mask = (ctypes.c_uint64 * (max(used) // _WORD_BITS + 1))()
     for node in used:
         mask[node // _WORD_BITS] |= 1 << node % _WORD_BITS
     arguments = _SET_MEMPOLICY[platform.machine()], _INTERLEAVE
     bits = ctypes.c_ulong(len(mask) * _WORD_BITS + 1)
-    ctypes.CDLL(None).syscall(*map(ctypes.c_long, arguments), mask, bits)  # A container may refuse.
+    system = ctypes.CDLL(None, use_errno=True)
+    has_failed = system.syscall(*map(ctypes.c_long, arguments), mask, bits)
+    return ctypes.get_errno() if has_failed else 0
 
 
 def _has_a_policy() -> bool:

@@ -100,18 +100,24 @@ class RoundPrograms:
             add("score prompt", 0, self._trace_score_prompt, main.facts)
         return recipes
 
+    @property
     def first_keys(self) -> list[Key]:
-        """The programs that one request needs, the slowest to compile first.
+        """The programs that one request needs for its first token, the slowest to compile first.
 
-        Smaller rounds can take these buckets until their own are there.
+        Smaller rounds can take their buckets, until their own are there.
         """
-        keys = [Key("propose", bucket.rows) for bucket in self.draft_buckets[:1]]
-        if self.target_buckets:
-            sizes = (1, 0, self.limits[Role.TARGET].prefill_tokens)
-            bucket = next(bucket for bucket in self.target_buckets if bucket.holds(*sizes))
-            keys += [Key("commit"), Key("select"), Key("forward", bucket.tokens)]
-        keys += [Key("catch up", size) for size in self.catch_up_sizes[-1:]]
-        return keys + [Key("edit", size) for size in EDIT_SIZES]
+        edits = [Key("edit", size) for size in EDIT_SIZES]
+        if not self.target_buckets:
+            return self.first_draft_keys + edits
+        needs = (1, 0, self.limits[Role.TARGET].prefill_tokens)
+        bucket = next(bucket for bucket in self.target_buckets if bucket.holds(*needs))
+        return [Key("commit"), Key("select"), Key("forward", bucket.tokens), *edits]
+
+    @property
+    def first_draft_keys(self) -> list[Key]:
+        """Those that it needs to be drafted for."""
+        proposing = [Key("propose", bucket.rows) for bucket in self.draft_buckets[:1]]
+        return proposing + [Key("catch up", size) for size in self.catch_up_sizes[-1:]]
 
     def features(self, tokens: int, target_layers: Layers | None) -> propose.Features:
         """What the draft is given for so many tokens. In a pool they have yet to be filled in."""

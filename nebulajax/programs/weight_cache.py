@@ -4,12 +4,14 @@ A file has a checksum, and then the arrays in the order in which programs take t
 multiple of `_ALIGNMENT`. Its name says what they are, so it needs no header.
 """
 
+import contextlib
 import logging
 import mmap
+import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import msgspec
@@ -29,10 +31,15 @@ _LEAST_BYTES = 32 << 20  # Fewer are packed in no time.
 _SPARED_DISK_BYTES = 2 << 30
 
 
+class Loaded(NamedTuple):
+    arrays: list[jax.Array]  # As the model's programs take them.
+    keep: Callable[[], None] = lambda: None  # Writes them to disk, if they should be there.
+
+
 def load_weights(
     programs: Programs, placed: Mapping[str, Any], on_progress: Callable[[float], None]
-) -> list[jax.Array]:
-    """A model's arrays, as its programs take them. `placed` is as for `load_model`."""
+) -> Loaded:
+    """`placed` is as for `load_model`."""
     setup = programs.setup
 
     def pack() -> list[jax.Array]:
@@ -42,24 +49,29 @@ def load_weights(
 
     path = _path_for(programs, placed)
     if path is None:
-        return pack()
+        return Loaded(pack())
     shared = _shared_arrays(programs, placed)
     places = [place for place in range(len(programs.weights)) if place not in shared]
-    with caches.taking_turns(path):
-        setup.weights.require_unchanged()
-        if mapped := _map(path, [programs.weights[place] for place in places]):
-            by_place = shared | dict(zip(places, jax.device_put(mapped), strict=True))
-            return [by_place[place] for place in sorted(by_place)]
-        arrays = pack()
-        _keep(path, [np.asarray(arrays[place]) for place in places], setup.weight_cache_bytes)
-        return arrays
+    setup.weights.require_unchanged()
+    if mapped := _map(path, [programs.weights[place] for place in places]):
+        by_place = shared | dict(zip(places, jax.device_put(mapped), strict=True))
+        return Loaded([by_place[place] for place in sorted(by_place)])
+    arrays = pack()
+
+    def keep() -> None:
+        with caches.taking_turns(path):
+            if not os.path.exists(path):
+                own_arrays = [np.asarray(arrays[place]) for place in places]
+                _keep(path, own_arrays, setup.weight_cache_bytes)
+
+    return Loaded(arrays, keep)
 
 
 def _path_for(programs: Programs, placed: Mapping[str, Any]) -> Path | None:
     """None if they are not to be kept. Plain matrices are packed as quickly as they are read."""
     setup = programs.setup
     kernels = programs.kernels
-    is_worth_it = setup.weights.schemes and setup.weights.files is not None
+    is_worth_it = setup.weights.schemes and (setup.weights.lender or setup.weights).files
     fits = _LEAST_BYTES <= setup.weights.nbytes <= setup.weight_cache_bytes
     if not (is_worth_it and fits and isinstance(kernels, CpuKernels)):
         return None
@@ -93,13 +105,17 @@ def _map(path: Path, shapes: Sequence[jax.ShapeDtypeStruct]) -> list[np.ndarray]
             array = np.frombuffer(memory, shape.dtype, shape.size, start)
             arrays.append(array.reshape(shape.shape))
             start += array.nbytes + -array.nbytes % _ALIGNMENT
-    except (OSError, ValueError):
+        if memory[: caches.CHECKSUM_BYTES] == _checksum(path, arrays):
+            caches.note_use(path)
+            return arrays
+    except OSError:
         return []
-    if memory[: caches.CHECKSUM_BYTES] != _checksum(path, arrays):
-        _log.warning("%s is damaged, so the weights are packed again.", path)
-        return []
-    caches.note_use(path)
-    return arrays
+    except ValueError:  # It is cut short.
+        pass
+    _log.warning("%s is damaged, so the weights are packed again.", path)
+    with contextlib.suppress(OSError):
+        path.unlink()
+    return []
 
 
 def _keep(path: Path, arrays: Sequence[np.ndarray], most_bytes: int) -> None:

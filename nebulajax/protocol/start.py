@@ -51,3 +51,7 @@ class Start(Message, frozen=True):
     @property
     def limits(self) -> dict[Role, Limits]:
         return {setup.role: setup.limits for setup in self.setups}
+
+    @property
+    def compiles_behind(self) -> bool:
+        return any(setup.compiles_behind for setup in self.setups)

@@ -58,10 +58,11 @@ class _InFlight:
 
 
 class WorkerControl:
-    def __init__(self, limits: Mapping[Role, Limits]) -> None:
+    def __init__(self, limits: Mapping[Role, Limits], *, can_draft: bool = True) -> None:
         self.saver = Saver(limits)
         self._limits = limits
         self._planner = RoundPlanner(limits)
+        self._planner.can_draft = can_draft
         self._slots: dict[int, SlotState] = {}
         self._newest_step = 0
         self._unsent: list[Step | Feed] = []  # The changes that the device has yet to be given.
@@ -275,6 +276,7 @@ class WorkerControl:
         return launch
 
     def _on_read(self, now: int, result: tasks.WasRead) -> list[Action]:
+        self._planner.can_draft = result.can_draft
         flight = self._in_flight.popleft()
         started_ns = max(flight.launched_ns, self._finished_ns)
         self._finished_ns = now

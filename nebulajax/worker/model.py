@@ -35,6 +35,7 @@ class DeviceModel:
     def __init__(self, programs: Programs) -> None:
         self.programs = programs
         self.weights: list[jax.Array] = []
+        self.keep_weights: Callable[[], None] = lambda: None  # On disk, for a later start.
         self.shareable: dict[str, Any] = {}  # Its arrays that its own copy may use, by name.
         self.cache = DeviceCache([])
         self._setup = programs.setup
@@ -49,7 +50,7 @@ class DeviceModel:
         programs = self.programs
         if not self.weights:
             placed = {name: offered[name] for name in self._setup.weights.shared if name in offered}
-            self.weights = load_weights(programs, placed, on_progress)
+            self.weights, self.keep_weights = load_weights(programs, placed, on_progress)
             embedding = programs.model(self.weights).embedding
             self.shareable = {EMBEDDING: embedding.matrix.get_value()}
         self.cache = DeviceCache(

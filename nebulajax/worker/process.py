@@ -60,7 +60,7 @@ class Process:
             while not (messages := unframer.feed(self._read())):
                 pass
             first = messages.pop()
-            self._control = WorkerControl(first.limits)
+            self._control = WorkerControl(first.limits, can_draft=not first.compiles_behind)
             self._runner = open_runner(first)
             gc.collect()
             gc.freeze()  # Later collections then skip JAX's many objects, and stall no round.

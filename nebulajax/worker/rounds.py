@@ -30,6 +30,7 @@ class RoundPlanner:
         self._limits = limits
         self._width = max(model.most_proposals for model in limits.values()) + 1
         self._has_rings = any(model.ring_pages for model in limits.values())
+        self.can_draft = True  # Until then, a run goes undrafted.
         self.guidance = Guidance()
         self.chunk_tokens: dict[Role, int] = {}  # As in `Step`.
         self.snapshots_on_device = 0
@@ -91,7 +92,7 @@ class RoundPlanner:
             return None
 
         planned.rows = decoding
-        if Role.DRAFT in self._limits:
+        if Role.DRAFT in self._limits and self.can_draft:
             self._add_drafts(planned, unknown_tokens)
         for slot in prefilling:
             is_ready = slot.target.planned_to == slot.length - 1 and self._fits_rings(slot, 0)

@@ -24,7 +24,7 @@ from nebulajax.worker.model import DeviceModel, Gathered
 from nebulajax.worker.results import PendingRound
 
 _SHARES = {"compiling": 0.7, "loading": 0.3}  # Of the progress bar.
-_HEAD_START_S = 1  # For the first request, before the other programs take a core.
+_HEAD_START_S = 0.5  # For the first request, before the other programs take a core.
 
 
 class DeviceRunner:
@@ -50,12 +50,15 @@ class DeviceRunner:
         self._compiles = CompileCounter()
         self._rounds = collections.deque[tuple[PendingRound, int]]()  # With each one's launch time.
         self._device_free_ns = 0
+        self._can_draft = False
         self._gathered = queue.SimpleQueue[dict[Role, Gathered]]()
         if setups[0].compiles_behind:
             # A program that fails there fails again when it is needed, and ends the worker then.
-            behind = threading.Timer(_HEAD_START_S, self._compile_the_rest)
+            behind = threading.Timer(_HEAD_START_S, self._finish_starting)
             behind.daemon = True
             behind.start()
+        else:
+            self._finish_starting()
 
     def __call__(self, task: tasks.Task) -> tasks.Outcome | None:
         """Returns when the task is done."""
@@ -83,7 +86,7 @@ class DeviceRunner:
         for model in self.models.values():
             model.cache = DeviceCache([])  # The device has no room for an earlier try's too.
         self._compiled = main.to_compile(self._programs.recipes(), options)
-        keys = self._programs.first_keys() if main.setup.compiles_behind else self._compiled.missing
+        keys = self._programs.first_keys if main.setup.compiles_behind else self._compiled.missing
         on_progress = functools.partial(self._note_progress, "compiling")
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
             compiling = thread.submit(
@@ -115,22 +118,27 @@ class DeviceRunner:
         shares = [_SHARES[name] * self._done[name] for name in _SHARES]
         self._report(Progress(activity, sum(shares)))
 
-    def _compile_the_rest(self) -> None:
-        """The target's smallest buckets first, since every round is slower without them."""
-        keys = sorted(self._compiled.missing, key=lambda key: (key.kind != "forward", key.size))
-        copies = [self.models[role].copies for role in self._with_kv]
-        waiting = [(programs, key) for programs in copies for key in programs.missing]
-        waiting = [(self._compiled, key) for key in keys[:2]] + waiting
-        waiting += [(self._compiled, key) for key in keys[2:]]
-        for programs, key in waiting:
-            programs.get(key)
+    def _finish_starting(self) -> None:
+        """What the first token did not need, in the order of what it gains."""
+        smallest_forward = [key for key in self._compiled.missing if key.kind == "forward"][:1]
+        for key in smallest_forward + self._programs.first_draft_keys:
+            self._compiled.get(key)
+        for model in self.models.values():
+            model.keep_weights()
+        for programs in [*(self.models[role].copies for role in self._with_kv), self._compiled]:
+            for key in programs.missing:
+                programs.get(key)
 
     def _read(self) -> tasks.WasRead:
         pending, launched_ns = self._rounds.popleft()
         columns = self._dispatcher.read(pending)
         began_ns = max(launched_ns, self._device_free_ns)
         self._device_free_ns = time.monotonic_ns()
-        return tasks.WasRead(columns, self._device_free_ns - began_ns, self._compiles.count)
+        self._can_draft = self._can_draft or all(
+            map(self._compiled.is_ready, self._programs.first_draft_keys)
+        )
+        device_ns = self._device_free_ns - began_ns
+        return tasks.WasRead(columns, device_ns, self._compiles.count, self._can_draft)
 
     def _write_back(self, task: tasks.WriteBack) -> Copied:
         copied = Copied()

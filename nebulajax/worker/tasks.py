@@ -82,6 +82,7 @@ class WasRead(NamedTuple):
     columns: Columns
     device_ns: int = 0
     compiles_after_warmup: int = 0
+    can_draft: bool = True  # Whether the draft's programs are there yet.
 
 
 class WrittenBack(NamedTuple):

@@ -13,8 +13,8 @@ from tests.support.kernels import NATIVE_NAMES
 FLAGS = ["-std=c++17", "-O1", "-pthread", "-ffp-contract=fast", "-Wno-psabi"]
 
 
-def build(folder, compiler):
-    source, program = Path(__file__).with_name("foreign.cc"), folder / "check"
+def build(folder, compiler, name="foreign.cc"):
+    source, program = Path(__file__).with_name(name), folder / "check"
     include = f"-I{Path(cpu.__file__).parent}"
     subprocess.run([compiler[0], *FLAGS, *compiler[1:], include, source, "-o", program], check=True)
     return program
@@ -39,3 +39,9 @@ def test_neon_under_an_emulator(tmp_path):
         printed = subprocess.check_output(["qemu-aarch64", "-cpu", processor, program], text=True)
         *found, error = printed.split()
         assert found == [*sets, "baseline"] and 0 < float(error) < 2e-5
+
+
+@pytest.mark.slow
+def test_any_number_of_threads_gives_the_same_bits(tmp_path):
+    program = build(tmp_path, ["c++", "-O0"], "threads.cc")
+    assert int(subprocess.check_output([program])) == 0

@@ -20,12 +20,19 @@ def joined(rounds):
     return [token for tokens in rounds for token in tokens]
 
 
+def plan_of(model, draft_model, **options):
+    options = engines.SMALL | {"model": model, "draft_model": draft_model} | options
+    return make_plan(*settle_config(None, options))
+
+
 class Rig:
     def __init__(self, model, draft_model, **options):
-        options = engines.SMALL | {"model": model, "draft_model": draft_model} | options
-        self.plan = make_plan(*settle_config(None, options))
+        self.plan = plan_of(model, draft_model, **options)
         self.scheduler = Scheduler(self.plan.settings)
-        self.controls = [WorkerControl(worker.start.limits) for worker in self.plan.workers]
+        self.controls = [
+            WorkerControl(worker.start.limits, can_draft=not worker.start.compiles_behind)
+            for worker in self.plan.workers
+        ]
         self.runners = []
         stores = {}
         for worker in self.plan.workers:

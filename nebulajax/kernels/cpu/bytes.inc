@@ -21,8 +21,16 @@ TARGET void RoundInputs(const Matmul& problem, int64_t tile, const float* inputs
     RoundedGroup* const to = problem.Prepared<RoundedGroup, kGroup>(tile) + row;
     for (int64_t first = 0; first < groups; first += kLanes) {  // A lane for each group.
       const int count = std::min<int64_t>(kLanes, groups - first);
-      Floats peaks[kLanes] = {}, halves[2][kLanes] = {};
+      Floats peaks[kLanes], halves[2][kLanes];
+      UNROLL for (int g = 0; g < kLanes; ++g) {
+        Floats zeros = {};
+        Pin(zeros);  // Or the compiler clears the arrays with a slow string instruction.
+        peaks[g] = halves[0][g] = halves[1][g] = zeros;
+      }
       for (int g = 0; g < count; ++g) {
+        UNROLL for (int at = 0; at < kGroup; at += kLineBytes / sizeof(float)) {
+          __builtin_prefetch(x + (first + kLanes + g) * kGroup + at);
+        }
         UNROLL for (int v = 0; v < kVectors; ++v) {
           const Words bits = Read<Words>(x + (first + g) * kGroup + v * kLanes);
           peaks[g] = larger(peaks[g], (Floats)(bits & 0x7fffffffu));

@@ -88,11 +88,12 @@ TARGET __attribute__((noinline)) void AddWideTile(const ExpandedGroup<Arithmetic
 }
 
 // Adds one chunk to the sums of every row. Tiles are nearly equal, so there are two sizes.
-// `first_rows` has each tile's, and then the count of all.
+// `first_rows` has each tile's, and then the count of all. `panels` are the ones being summed.
 template <typename Arithmetic, bool HasOffsets>
 TARGET void AddWideTiles(const Matmul& problem, const int32_t* first_rows,
                          const ExpandedGroup<Arithmetic>* expanded, const Chunk& chunk,
-                         ChunkFetcher& fetcher, WideSums* sums) {
+                         const int64_t* panels, ChunkFetcher& fetcher, WideSums* sums) {
+  const bool is_last_chunk = (chunk.first_group + chunk.groups) * kGroup == problem.inner;
   const auto rows_of = [&](int64_t tile) { return first_rows[tile + 1] - first_rows[tile]; };
   const auto inputs_of = [&](int64_t tile, int64_t group) {
     return static_cast<const RoundedGroup*>(problem.prepared) +
@@ -107,6 +108,12 @@ TARGET void AddWideTiles(const Matmul& problem, const int32_t* first_rows,
                                                 : AddWideTile<Arithmetic, HasOffsets, kWideRows - 1>;
     add(expanded, chunk.groups, x, next_x, fetcher, sums + first_rows[tile]);
     x = next_x;
+    // The outputs lie far apart, and are about to be written.
+    for (int64_t row = first_rows[tile]; is_last_chunk && row < first_rows[tile + 1]; ++row) {
+      UNROLL for (int at = 0; at < kWidePanels * kPanel; at += kLineBytes / sizeof(float)) {
+        __builtin_prefetch(problem.Out(row) + panels[at / kPanel] * kPanel + at % kPanel, 1, 2);
+      }
+    }
   }
 }
 
@@ -129,22 +136,23 @@ TARGET void MultiplyExpanded(const Matmul& problem, int64_t first_panel, int64_t
   Reader readers[] = {{problem, firsts[0], chunk}, {problem, firsts[1], chunk}};
 
   for (int64_t step = 0; step < steps; ++step) {
+    const int64_t panels[] = {firsts[0] + step, firsts[1] + step};
     std::memset(sums, 0, problem.rows * sizeof(WideSums));
     for (chunk.first_group = 0; chunk.first_group < groups; chunk.first_group += kChunkGroups) {
       chunk.groups = std::min<int64_t>(kChunkGroups, groups - chunk.first_group);
       ChunkFetcher fetcher(chunk, Reader::kFetchedStreams, problem.tiles);
       for (int side = 0; side < kWidePanels; ++side) {
-        readers[side].ReadChunk(firsts[side] + step, chunk);
+        readers[side].ReadChunk(panels[side], chunk);
         Expand<Kernel>(chunk, side * kPanelVectors, expanded);
         fetcher.next[side] = chunk.codes + chunk.groups * sizeof(RowSums);
       }
       const auto add = chunk.has_offsets ? AddWideTiles<Arithmetic, kMayHaveOffsets>
                                          : AddWideTiles<Arithmetic, false>;
-      add(problem, first_rows.data(), expanded, chunk, fetcher, sums);
+      add(problem, first_rows.data(), expanded, chunk, panels, fetcher, sums);
     }
     for (int64_t row = 0; row < problem.rows; ++row) {
       UNROLL for (int side = 0; side < kWidePanels; ++side) {
-        float* out = problem.Out(row) + (firsts[side] + step) * kPanel;
+        float* out = problem.Out(row) + panels[side] * kPanel;
         std::memcpy(out, sums[row] + side * kPanelVectors, sizeof(RowSums));
       }
     }

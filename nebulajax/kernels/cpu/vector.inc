@@ -58,7 +58,9 @@ INLINE Floats MultiplyAdd(Floats a, Floats b, Floats sum) {
 }
 
 INLINE Bytes LowBytes(Words words) {
-#if defined(HAS_X86_CONVERSIONS) && LANES == 8
+#if defined(HAS_X86_CONVERSIONS) && LANES == 16
+  return (Bytes)_mm512_maskz_cvtepi32_epi8(-1, (__m512i)words);
+#elif defined(HAS_X86_CONVERSIONS)
   const __m256i gathered = _mm256_shuffle_epi8((__m256i)words, _mm256_set1_epi32(0x0c080400));
   const Words both = (Words)_mm256_permutevar8x32_epi32(gathered, _mm256_set1_epi64x(4ll << 32));
   return Read<Bytes>(&both);

@@ -20,11 +20,11 @@ from nebulajax.sched.cost.profile import ModelProfile, Profile
 from nebulajax.text.progress import progress
 
 
-def measure_in_worker(module: str, worker: WorkerPlan, model: int, part: str) -> bytes:
+def measure_in_worker(module: str, worker: WorkerPlan, model: int, *arguments: str) -> bytes:
     """Runs `nebulajax.tools.<module>` on one of the worker's models, and returns its output."""
     pin = functools.partial(os.sched_setaffinity, 0, worker.cores) if worker.cores else None
     done = subprocess.run(
-        python_command(f"nebulajax.tools.{module}", part),
+        python_command(f"nebulajax.tools.{module}", *arguments),
         env=worker.environment,
         input=msgspec.msgpack.encode(worker.start.setups[model]),
         stdout=subprocess.PIPE,
