@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -43,4 +44,4 @@ def write(self, slots, kv, version, original=HostStore.write):
 
 def main():
     DeviceRunner.__call__, HostStore.read, HostStore.write = perform, read, write
-    process.main()
+    process.main(sys.argv[1:])
