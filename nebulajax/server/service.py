@@ -53,7 +53,8 @@ class Service:
         self.uploads = Uploads()
         self.started_s = int(time.time())
         self._timeout_s = timeout_s
-        self.target.token_bytes(0)  # The first takes a second, in which streams would wait.
+        if not any(worker.start.compiles_behind for worker in llm.engine.plan.workers):
+            self.target.token_bytes(0)  # The first takes a second, in which streams would wait.
 
     def generating_route(
         self, path: str, prepare: Callable[[Json], Generation], shape: ErrorShape = openai_error

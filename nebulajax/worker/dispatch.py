@@ -136,6 +136,7 @@ class Dispatcher:
             chunk_hidden = self._verify(bucket, slots, None, [], pending)
             pending.read()
         if programs.target_buckets:
+            self._masks.warm_up()
             self._write_masks({2 * len(self._mask_table.allowed): b""})
             jax.block_until_ready(self._score_prompt(chunk_hidden, 0, Chunk(0, 0, 1)))
         jax.block_until_ready(self._table)

@@ -50,7 +50,7 @@ class _Text:
 
 class Masks:
     def __init__(self, vocabulary: Vocabulary | None, mask_bytes: int, most_matchers: int) -> None:
-        self._tokenizer = vocabulary.load() if vocabulary else None
+        self._vocabulary = vocabulary
         self._everything = b"\xff" * mask_bytes
         self._texts: dict[int, _Text] = {}  # By slot, for the requests that have masks.
         self._deadline_s = 0.0
@@ -61,6 +61,14 @@ class Masks:
         threading.stack_size(8 * TRIAL_STACK_BYTES)  # What passed its trial cannot overflow it.
         self._threads = concurrent.futures.ThreadPoolExecutor(_COMPILES_AT_ONCE)
         self._compile = functools.lru_cache(most_matchers)(self._begin_compiling)
+
+    def warm_up(self) -> None:
+        """Or the first grammar takes up to a second more, in which every row waits."""
+        _ = self._tokenizer
+
+    @functools.cached_property
+    def _tokenizer(self) -> llguidance.LLTokenizer | None:
+        return self._vocabulary.load() if self._vocabulary else None
 
     def note(self, changes: Iterable[Step | Feed]) -> None:
         """Follows which requests are in the slots, and the tokens that other workers gave them."""
