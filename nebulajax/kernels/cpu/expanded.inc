@@ -40,19 +40,19 @@ INLINE void Expand(const Chunk& chunk, int first, ExpandedGroup<typename Kernel:
 }
 
 // Asks memory for the chunks that follow those of some panels. Bursts stall the core, so the lines
-// are spread evenly over the groups of all the tiles.
+// are spread evenly over the tiles.
 struct ChunkFetcher {
   static constexpr int kStreamLines = kChunkGroups * sizeof(RowSums) / kLineBytes;
   const char* next[kWidePanels];
-  uint64_t stream_bytes, line = 0, end, lines_a_group;
+  uint64_t stream_bytes, line = 0, end, lines_a_tile;
 
   ChunkFetcher(const Chunk& chunk, int streams, int64_t tiles)
       : stream_bytes(chunk.stream_bytes),
         end(streams * kStreamLines),
-        lines_a_group(end / (tiles * kChunkGroups) + 1) {}
+        lines_a_tile(end / tiles + 1) {}
 
-  INLINE void FetchGroup() {
-    for (const uint64_t last = std::min(line + lines_a_group, end); line < last; ++line) {
+  INLINE void FetchForTile() {
+    for (const uint64_t last = std::min(line + lines_a_tile, end); line < last; ++line) {
       const int64_t offset = line / kStreamLines * stream_bytes + line % kStreamLines * kLineBytes;
       UNROLL for (const char* codes : next) __builtin_prefetch(codes + offset);
     }
@@ -63,14 +63,13 @@ struct ChunkFetcher {
 template <typename Arithmetic, bool HasOffsets, int Rows>
 TARGET __attribute__((noinline)) void AddWideTile(const ExpandedGroup<Arithmetic>* expanded,
                                                   int64_t groups, const RoundedGroup* x,
-                                                  const RoundedGroup* next_x, ChunkFetcher& fetcher,
+                                                  const RoundedGroup* next_x,
                                                   WideSums* __restrict out) {
   Floats sums[Rows][kWideVectors];
   UNROLL for (int r = 0; r < Rows; ++r) {
     UNROLL for (int v = 0; v < kWideVectors; ++v) sums[r][v] = out[r][v];
   }
   for (const auto* end = expanded + groups; expanded < end; ++expanded, x += Rows, next_x += Rows) {
-    fetcher.FetchGroup();
     UNROLL for (size_t at = 0; at < Rows * sizeof *x; at += kLineBytes) {
       __builtin_prefetch(reinterpret_cast<const char*>(next_x) + at);
     }
@@ -106,7 +105,8 @@ TARGET void AddWideTiles(const Matmul& problem, const int32_t* first_rows,
                                      : inputs_of(0, chunk.first_group + chunk.groups);
     const auto add = rows_of(tile) == kWideRows ? AddWideTile<Arithmetic, HasOffsets, kWideRows>
                                                 : AddWideTile<Arithmetic, HasOffsets, kWideRows - 1>;
-    add(expanded, chunk.groups, x, next_x, fetcher, sums + first_rows[tile]);
+    fetcher.FetchForTile();
+    add(expanded, chunk.groups, x, next_x, sums + first_rows[tile]);
     x = next_x;
     // The outputs lie far apart, and are about to be written.
     for (int64_t row = first_rows[tile]; is_last_chunk && row < first_rows[tile + 1]; ++row) {

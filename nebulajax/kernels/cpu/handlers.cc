@@ -21,6 +21,25 @@ namespace {
 Threads* threads = nullptr;
 const std::vector<InstructionSet> sets = SupportedInstructionSets();
 
+// So much padding is mostly logits, which nothing reads.
+constexpr int64_t kMostWrittenPadding = 16 << 20;
+
+// Whole pages are given back to the system, which has them read as zeros until they are written.
+void ZeroLazily(void* memory, int64_t bytes) {
+  char* const begin = static_cast<char*>(memory);
+  char* zeroed = begin;
+#ifdef __linux__
+  const int64_t page = getpagesize();
+  char* const first_whole = reinterpret_cast<char*>(RoundUp(reinterpret_cast<int64_t>(begin), page));
+  const int64_t whole_bytes = (begin + bytes - first_whole) / page * page;
+  if (whole_bytes > 0 && madvise(first_whole, whole_bytes, MADV_DONTNEED) == 0) {
+    std::fill(begin, first_whole, 0);
+    zeroed = first_whole + whole_bytes;
+  }
+#endif
+  std::fill(zeroed, begin + bytes, 0);
+}
+
 // `matmul_operands.h` says what `optional` may have. `gating` is empty, or an `Activation`.
 ffi::Error MatmulHandler(ffi::BufferR2<ffi::F32> x, ffi::BufferR0<ffi::S32> live_rows,
                          ffi::AnyBuffer weights, ffi::RemainingArgs optional,
@@ -45,7 +64,12 @@ ffi::Error MatmulHandler(ffi::BufferR2<ffi::F32> x, ffi::BufferR0<ffi::S32> live
       (format == Format::kPairs && !(set.dots & kPairDots))) {
     return ffi::Error::InvalidArgument("matmul: the operands' sizes or types disagree");
   }
-  std::fill(problem.out + rows * columns, problem.out + padded * columns, 0.0f);
+  const int64_t padding_bytes = (padded - rows) * columns * sizeof(float);
+  if (padding_bytes > kMostWrittenPadding) {
+    ZeroLazily(problem.out + rows * columns, padding_bytes);
+  } else {
+    std::memset(problem.out + rows * columns, 0, padding_bytes);
+  }
   if (rows == 0) return ffi::Error::Success();
   if (!operands.choices) {
     RunMatmuls(*threads, set, *format, is_exact, {problem});
@@ -238,24 +262,11 @@ ffi::Error WriteHandler(ffi::AnyBuffer, IntsR1 slots, ffi::AnyBuffer entries,
   return ffi::Error::Success();
 }
 
-// Whole pages are given back to the system, which has them read as zeros until they are written.
 ffi::Error ZerosHandler(ffi::RemainingRets results) {
   for (size_t index = 0; index < results.size(); ++index) {
     auto result = results.get<ffi::AnyBuffer>(index);
     if (result.has_error()) return result.error();
-    char* const begin = static_cast<char*>((*result)->untyped_data());
-    char* const end = begin + (*result)->size_bytes();
-    char* zeroed = begin;
-#ifdef __linux__
-    const int64_t page = getpagesize();
-    char* const first_whole = reinterpret_cast<char*>(RoundUp(reinterpret_cast<int64_t>(begin), page));
-    const int64_t whole_bytes = (end - first_whole) / page * page;
-    if (whole_bytes > 0 && madvise(first_whole, whole_bytes, MADV_DONTNEED) == 0) {
-      std::fill(begin, first_whole, 0);
-      zeroed = first_whole + whole_bytes;
-    }
-#endif
-    std::fill(zeroed, end, 0);
+    ZeroLazily((*result)->untyped_data(), (*result)->size_bytes());
   }
   return ffi::Error::Success();
 }
