@@ -68,6 +68,7 @@ class DiskPrefixes:
     ) -> None:
         """With no `disks`, it only passes events on."""
         self.has_freed_pages = False  # In the last `exchange`. Requests may be waiting for some.
+        self.is_closing = False  # Then it only writes.
         self._tiers = [_Tiers(fleet.open_stores[role][0], disk) for role, disk in disks.items()]
         self._in_thread = in_thread
         self._waiting = collections.OrderedDict[int, Submit]()  # By request.
@@ -111,7 +112,7 @@ class DiskPrefixes:
                 del self._waiting[event.request]
             else:
                 passed.append(event)
-        while self._waiting and not self._is_reading:
+        while self._waiting and not (self._is_reading or self.is_closing):
             submit = next(iter(self._waiting.values()))
             if not self._start_reading(submit):
                 passed.append(self._waiting.pop(submit.request))

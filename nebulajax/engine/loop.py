@@ -196,10 +196,16 @@ class Engine:
             outcome.result()
             then()
 
-        self._supervisor.run_in_thread(work, check_and_go_on)
+        if self.stopped_because:  # Python may be exiting, and then starts no more threads.
+            work()
+            then()
+            self._channels.wake()
+        else:
+            self._supervisor.run_in_thread(work, check_and_go_on)
 
     def _finish_writing(self) -> None:
         """Lets the last requests' KV reach the disk, or a short script would keep none."""
+        self._disk.is_closing = True
         deadline_s = time.monotonic() + _LONGEST_LAST_WRITE_S
         while self._disk.is_used and time.monotonic() < deadline_s:
             if not (self._scheduler.admission.draining or self._disk.has_unwritten):

@@ -10,12 +10,11 @@ import subprocess
 import sys
 import threading
 import time
-import zlib
 
 import psutil
 import pytest
 
-from nebulajax import EngineError
+from nebulajax import EngineError, caches
 from nebulajax.planning.plan import Planner
 from tests.support import engines
 from tests.support.engines import eventually, greedy, token_ids
@@ -145,7 +144,7 @@ def test_two_engines_mend_one_damaged_cache_at_once(qwen, plain, tmp_path, monke
 
     with concurrent.futures.ThreadPoolExecutor(2) as threads:
         assert list(threads.map(run, range(2))) == [token_ids(plain, "Hi", greedy(8))] * 2
-    assert all(zlib.decompress(path.read_bytes()) for path in (cut, flipped))
+    assert all(caches.read_checked(path) for path in (cut, flipped))
 
 
 def test_as_in_a_notebook_it_works_inside_an_event_loop_and_outlives_its_thread(qwen, plain):

@@ -12,6 +12,7 @@ import safetensors.torch
 
 from nebulajax import ConfigError, EngineError, SamplingParams
 from nebulajax.engine import host, supervisor
+from nebulajax.engine.spare import SpareWorker
 from tests.support import engines, hf
 from tests.support.engines import eventually, greedy, outputs, random_prompt, token_ids
 
@@ -22,6 +23,7 @@ STUCK = "from nebulajax.worker.process import *; Process(sys.argv[1:]).serve(Sta
 def run_workers_as(patch, script):
     command = [sys.executable, "-c", script]
     patch.setattr(host, "python_command", lambda _, *arguments: [*command, *map(str, arguments)])
+    patch.setattr(SpareWorker, "take", lambda *_: None)
 
 
 @pytest.fixture(scope="module")

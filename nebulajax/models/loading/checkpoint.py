@@ -104,10 +104,12 @@ _opened = contextvars.ContextVar[dict[str, Checkpoint]]("opened")
 @contextlib.contextmanager
 def opening_each_once() -> Iterator[None]:
     """For one start, which plans several times. A later one must see what has changed since."""
-    token = _opened.set(_opened.get({}))
+    opened: dict[str, Checkpoint] = {}
+    token = _opened.set(opened)
     try:
         yield
     finally:
+        opened.clear()  # A thread that was started meanwhile may have inherited it.
         _opened.reset(token)
 
 
