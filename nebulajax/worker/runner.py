@@ -119,12 +119,12 @@ class DeviceRunner:
         self._report(Progress(activity, sum(shares)))
 
     def _finish_starting(self) -> None:
-        """What the first token did not need, in the order of what it gains."""
+        """What the first token did not need. The programs that speed up every round come soonest."""
+        for model in self.models.values():  # First, since a short script would end before it.
+            model.keep_weights()
         smallest_forward = [key for key in self._compiled.missing if key.kind == "forward"][:1]
         for key in smallest_forward + self._programs.first_draft_keys:
             self._compiled.get(key)
-        for model in self.models.values():
-            model.keep_weights()
         for programs in [*(self.models[role].copies for role in self._with_kv), self._compiled]:
             for key in programs.missing:
                 programs.get(key)
