@@ -119,7 +119,7 @@ class DeviceRunner:
         self._report(Progress(activity, sum(shares)))
 
     def _finish_starting(self) -> None:
-        """What the first token did not need. The programs that speed up every round come soonest."""
+        """What the first token did not need. Programs that speed up every round come soonest."""
         for model in self.models.values():  # First, since a short script would end before it.
             model.keep_weights()
         smallest_forward = [key for key in self._compiled.missing if key.kind == "forward"][:1]
