@@ -47,7 +47,7 @@ def remembered(facts: object, kind: Any, find: Callable[[], ValueT]) -> ValueT:
 
 
 def checksum(path: Path, content: Any) -> bytes:
-    """It covers the name too, so that no entry can pass for another."""
+    """A digest of a file's content and its name, so that no entry can pass for another."""
     return xxhash.xxh3_128_digest(content, seed=xxhash.xxh3_64_intdigest(path.name.encode()))
 
 
@@ -69,7 +69,7 @@ def write_checked(path: Path, content: Any) -> None:
 
 
 def write_whole(path: Path, pieces: Iterable[Any]) -> None:
-    """Only this user can read the file."""
+    """Writes a file atomically, which only this user can read."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     descriptor, partial = tempfile.mkstemp(_PARTIAL + path.suffix, dir=path.parent)
     try:

@@ -27,6 +27,8 @@ InThread = Callable[[Callable[[], None], Callable[[], None]], None]
 
 
 class _Tiers(NamedTuple):
+    """One model's KV, in memory and on disk."""
+
     store: Store
     disk: StoreOnDisk
 
@@ -152,7 +154,7 @@ class DiskPrefixes:
     def _on_pages(self, tiers: _Tiers, digests: Sequence[bytes]) -> None:
         if len(digests) * PAGE_TOKENS < LEAST_TOKENS:
             return
-        for digest in digests:  # This prefix has any that it goes on from.
+        for digest in digests:  # Writing this prefix writes the shorter ones within it.
             self._unwritten.pop((tiers, digest), None)
         self._unwritten[tiers, digests[-1]] = digests
         if len(self._unwritten) > tiers.store.pages.capacity:  # The oldest has left the store.

@@ -55,9 +55,8 @@ class Kernels:
     plain: tuple[str, ...] = ()  # Those of `TRIED` that are left to the reference.
 
     TRIED: ClassVar[tuple[str, ...]] = ()  # Its own kernels that `kernels.trials` must pass first.
-    ALIGNED_PAGES: ClassVar[int] = (
-        1  # Attention sums alike only for rows that are moved by so many.
-    )
+    # Attention gives the same bits only if a window skips a multiple of so many pages.
+    ALIGNED_PAGES: ClassVar[int] = 1
 
     @property
     def is_interpreted(self) -> bool:

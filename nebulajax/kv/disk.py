@@ -37,7 +37,7 @@ class PrefixFolder:
         self._room_bytes = 0  # That may be written before it is measured again.
         self._has_warned = False
         try:
-            self._claim()
+            self._make_private()
             caches.trim(self.path, _SUFFIX, most_bytes)
         except OSError as error:
             raise ConfigError(
@@ -61,7 +61,7 @@ class PrefixFolder:
         try:
             if not path.exists():
                 self._make_room(caches.CHECKSUM_BYTES + content.nbytes)
-                self._claim()  # It may have been deleted.
+                self._make_private()  # It may have been deleted.
                 caches.write_checked(path, content.reshape(-1).view(np.uint8).data)
             os.utime(path, ns=(used_ns, used_ns))
         except OSError as error:
@@ -71,7 +71,7 @@ class PrefixFolder:
             return False
         return True
 
-    def _claim(self) -> None:
+    def _make_private(self) -> None:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = self.path.lstat()
         if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid():
@@ -117,19 +117,17 @@ class StoreOnDisk:
 
         with concurrent.futures.ThreadPoolExecutor(_READERS) as threads:
             are_whole = list(threads.map(read, digests, pages))
-        return [*are_whole, False].index(False)
+        return len(list(itertools.takewhile(bool, are_whole)))
 
     def read_snapshot(self, digest: bytes, index: int) -> bool:
         state = self._store.snapshot(index, self._state_bytes)
         return self._folder.read(self._path("state", digest), state)
 
     def write_pages(self, digests: Sequence[bytes], pages: Sequence[int]) -> None:
-        """Of a prefix, from its start. Later pages count as older, so it loses its end first."""
+        """Writes a prefix. Its later pages are dated earlier, so that it loses its end first."""
         now_ns = time.time_ns()
-        for place, (digest, page) in enumerate(
-            zip(digests, pages[: self._most_pages], strict=False)
-        ):
-            path = self._path("page", digest)
+        for place, page in enumerate(pages[: self._most_pages]):
+            path = self._path("page", digests[place])
             if not self._folder.write(path, self._store.view(page, 1), now_ns - 1000 * place):
                 return
 
@@ -143,6 +141,6 @@ class StoreOnDisk:
 
 
 def most_pages_of_a_prefix(folder: PrefixFolder, page_bytes: Sequence[int]) -> int:
-    """`page_bytes` has each model's."""
+    """How many pages of one prefix the folder can hold. `page_bytes` has each model's."""
     file_bytes = sum(page_bytes) + caches.CHECKSUM_BYTES * len(page_bytes)
     return int(_KEPT_SHARE * folder.most_bytes) // file_bytes

@@ -27,8 +27,8 @@ from nebulajax.sched.interface import LaneSpec, Settings, StoreSpec
 
 _log = logging.getLogger(__name__)
 
-_FEW_LAYERS = 8
-_LEAST_CACHED_PAGES = 512
+_FEW_LAYERS = 8  # A model with no more compiles so quickly that nothing is left for later.
+_LEAST_CACHED_PAGES = 512  # Of idle prefixes on a CPU, however small its host store.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -39,7 +39,7 @@ class Loaded(NamedTuple):
 def load_weights(
     programs: Programs, placed: Mapping[str, Any], on_progress: Callable[[float], None]
 ) -> Loaded:
-    """`placed` is as for `load_model`."""
+    """Maps a model's weights from the cache, or else packs them. `placed` is `load_model`'s."""
     setup = programs.setup
 
     def pack() -> list[jax.Array]:
@@ -61,14 +61,14 @@ def load_weights(
     def keep() -> None:
         with caches.taking_turns(path):
             if not os.path.exists(path):
-                own_arrays = [np.asarray(arrays[place]) for place in places]
-                _keep(path, own_arrays, setup.weight_cache_bytes)
+                unshared = [np.asarray(arrays[place]) for place in places]
+                _write(path, unshared, setup.weight_cache_bytes)
 
     return Loaded(arrays, keep)
 
 
 def _path_for(programs: Programs, placed: Mapping[str, Any]) -> Path | None:
-    """None if they are not to be kept. Plain matrices are packed as quickly as they are read."""
+    """The weights' file, or None if they are not cached. Plain matrices pack quickly anyway."""
     setup = programs.setup
     kernels = programs.kernels
     is_worth_it = setup.weights.schemes and (setup.weights.lender or setup.weights).files
@@ -94,7 +94,7 @@ def _shared_arrays(programs: Programs, placed: Mapping[str, Any]) -> dict[int, j
 
 
 def _map(path: Path, shapes: Sequence[jax.ShapeDtypeStruct]) -> list[np.ndarray]:
-    """It gives none if the file is missing or damaged."""
+    """The file's arrays, mapped in place, or none if it is missing or damaged."""
     try:
         with path.open("rb") as file:
             memory = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
@@ -118,7 +118,7 @@ def _map(path: Path, shapes: Sequence[jax.ShapeDtypeStruct]) -> list[np.ndarray]
     return []
 
 
-def _keep(path: Path, arrays: Sequence[np.ndarray], most_bytes: int) -> None:
+def _write(path: Path, arrays: Sequence[np.ndarray], most_bytes: int) -> None:
     def pieces() -> Iterator[Any]:
         yield _checksum(path, arrays).ljust(_ALIGNMENT, b"\0")
         for array in arrays:

@@ -7,7 +7,7 @@ Only a round with masks waits, for its proposals, and the target's pass runs mea
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -36,8 +36,6 @@ from nebulajax.worker.masks import Masks
 from nebulajax.worker.model import DeviceModel
 from nebulajax.worker.results import PendingRound, PendingScores
 from nebulajax.worker.tasks import Chunk, Launch
-
-BucketT = TypeVar("BucketT")
 
 _MATCHERS_A_ROW = 8
 # Forced tokens are found before the target's pass, while it waits. In a larger round they would
@@ -85,7 +83,7 @@ class Dispatcher:
         slots = pack_slots(launch.rows, self._limits)
 
         if tokens := launch.chunk_tokens(Role.DRAFT):
-            sizes = {size: size for size in self._programs.catch_up_sizes if size >= tokens}
+            sizes = [size for size in self._programs.catch_up_sizes if size >= tokens]
             size = self._first_ready("catch up", sizes)
             chunks = launch.chunks[Role.DRAFT]
             pending.last_output = self._catch_up(size, chunks, launch.chunk_features)
@@ -101,7 +99,7 @@ class Dispatcher:
                 drafts = pack_drafts(launch.feed.drafts, launch.feed.confidences, self._limits)
             needs = len(launch.rows), launch.proposals, chunk_tokens
             buckets = {b.tokens: b for b in self._programs.target_buckets if b.holds(*needs)}
-            bucket = self._first_ready("forward", buckets)
+            bucket = buckets[self._first_ready("forward", list(buckets))]
             self._verify(bucket, slots, drafts, launch.chunks.get(Role.TARGET, []), pending)
 
         for taken in launch.snapshots:
@@ -141,10 +139,10 @@ class Dispatcher:
             jax.block_until_ready(self._score_prompt(chunk_hidden, 0, Chunk(0, 0, 1)))
         jax.block_until_ready(self._table)
 
-    def _first_ready(self, kind: str, by_size: Mapping[int, BucketT]) -> BucketT:
-        """The smallest bucket whose program is compiled, or else the smallest."""
-        ready = (size for size in by_size if self._compiled.is_ready(Key(kind, size)))
-        return by_size[next(ready, min(by_size))]
+    def _first_ready(self, kind: str, sizes: Sequence[int]) -> int:
+        """The smallest size whose program is compiled, or else the smallest."""
+        ready = (size for size in sizes if self._compiled.is_ready(Key(kind, size)))
+        return next(ready, min(sizes))
 
     def _on_device(self, tree: Any) -> Any:
         return jax.device_put(tree, self._programs.main.shards.sharding(WHOLE))

@@ -63,7 +63,7 @@ class Masks:
         self._compile = functools.lru_cache(most_matchers)(self._begin_compiling)
 
     def warm_up(self) -> None:
-        """Or the first grammar takes up to a second more, in which every row waits."""
+        """Builds the tokenizer now. The first grammar would hold every row up for a second."""
         _ = self._tokenizer
 
     @functools.cached_property

@@ -103,7 +103,7 @@ _opened = contextvars.ContextVar[dict[str, Checkpoint]]("opened")
 
 @contextlib.contextmanager
 def opening_each_once() -> Iterator[None]:
-    """For one start, which plans several times. A later one must see what has changed since."""
+    """Memoizes `open_checkpoint` for one start. A later start must see what has changed since."""
     opened: dict[str, Checkpoint] = {}
     token = _opened.set(opened)
     try:

@@ -26,7 +26,7 @@ def open_header(path: str) -> Header:
 
 @functools.lru_cache(maxsize=32)  # A large model has many shards.
 def _header_of(path: str, version: tuple[object, ...]) -> Header:
-    """It is remembered, since its tokenizer is hundreds of thousands of strings."""
+    """Reads a header. A large file's is cached, as its tokenizer is very many strings."""
 
     def read() -> Header:
         with open(path, "rb") as file:
