@@ -9,6 +9,10 @@
 #include "parallel.h"
 #include "parallel_attention.h"
 
+#ifdef TILES
+#include "emulated_tiles.h"
+#endif
+
 InstructionSet set = SET::With("given", 0);
 Threads& threads = *new Threads(5);
 std::mt19937 generator;
@@ -60,7 +64,7 @@ std::vector<Bits> Packed(const void* matrix, int columns, int inner, int panel, 
 
 // The inputs are such that rounding them to bytes or to bfloat16 changes nothing.
 void CheckProduct(Format format, bool is_exact, Matmul problem, const std::vector<double>& exact) {
-  for (int rows : {1, 2, 3, 4, 5, 7, 9, 12, 26}) {
+  for (int rows : {1, 2, 3, 4, 5, 7, 9, 12, 26, 47}) {
     std::vector<float> x(rows * kInner), out(rows * problem.columns);
     for (size_t at = 0; at < x.size(); ++at) {
       x[at] = (at % kGroup ? int(generator() % 255) - 127 : 127) / 2048.0f;
@@ -219,6 +223,12 @@ int main() {
     CheckSet();
     std::printf("%s ", set.name);
   }
+#elif defined(TILES)
+  ProcessorDots(true);  // A processor that has tiles is then allowed to use them.
+  emulated::CatchTileInstructions();
+  set = SET::With("amx", kByteDots | kPairDots | kTileDots | kTileByteDots);
+  CheckSet();
+  if (!SET::TilerTrial().are_results_equal) worst = INFINITY;
 #else
   CheckSet();
 #endif

@@ -28,6 +28,13 @@ def test_the_avx512_source_with_its_vectors_split(tmp_path):
     assert 0 < float(subprocess.check_output([program])) < 2e-5
 
 
+@pytest.mark.skipif("avx512_vnni" not in NATIVE_NAMES, reason="the rest must run natively")
+@pytest.mark.slow
+def test_amx_with_its_instructions_emulated_where_they_are_missing(tmp_path):
+    program = build(tmp_path, ["c++", "-DSET=avx512", "-DTILES"])
+    assert 0 < float(subprocess.check_output([program])) < 2e-5
+
+
 @pytest.mark.skipif(
     not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")),
     reason="needs g++-aarch64-linux-gnu and qemu-user",

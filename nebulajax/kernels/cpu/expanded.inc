@@ -86,9 +86,24 @@ TARGET __attribute__((noinline)) void AddWideTile(const ExpandedGroup<Arithmetic
   }
 }
 
-// Adds one chunk to the sums of every row. Tiles are nearly equal, so there are two sizes.
-// `first_rows` has each tile's, and then the count of all. `panels` are the ones being summed.
-template <typename Arithmetic, bool HasOffsets>
+// A `Tiler` adds some groups to the sums of one tile's rows, for as long as one of it lives.
+template <typename Arithmetic>
+struct VectorTiler {
+  static constexpr int kMostRows = kWideRows;
+
+  // Tiles are nearly equal, so there are two sizes.
+  template <bool HasOffsets>
+  static INLINE void Add(const ExpandedGroup<Arithmetic>* expanded, int64_t groups, int64_t rows,
+                         const RoundedGroup* x, const RoundedGroup* next_x, WideSums* out) {
+    const auto add = rows == kWideRows ? AddWideTile<Arithmetic, HasOffsets, kWideRows>
+                                       : AddWideTile<Arithmetic, HasOffsets, kWideRows - 1>;
+    add(expanded, groups, x, next_x, out);
+  }
+};
+
+// Adds one chunk to the sums of every row. `first_rows` has each tile's, and then the count of all.
+// `panels` are the ones being summed.
+template <typename Tiler, bool HasOffsets, typename Arithmetic>
 TARGET void AddWideTiles(const Matmul& problem, const int32_t* first_rows,
                          const ExpandedGroup<Arithmetic>* expanded, const Chunk& chunk,
                          const int64_t* panels, ChunkFetcher& fetcher, WideSums* sums) {
@@ -103,10 +118,9 @@ TARGET void AddWideTiles(const Matmul& problem, const int32_t* first_rows,
     const RoundedGroup* next_x = tile + 1 < problem.tiles
                                      ? inputs_of(tile + 1, chunk.first_group)
                                      : inputs_of(0, chunk.first_group + chunk.groups);
-    const auto add = rows_of(tile) == kWideRows ? AddWideTile<Arithmetic, HasOffsets, kWideRows>
-                                                : AddWideTile<Arithmetic, HasOffsets, kWideRows - 1>;
     fetcher.FetchForTile();
-    add(expanded, chunk.groups, x, next_x, sums + first_rows[tile]);
+    Tiler::template Add<HasOffsets>(expanded, chunk.groups, rows_of(tile), x, next_x,
+                                    sums + first_rows[tile]);
     x = next_x;
     // The outputs lie far apart, and are about to be written.
     for (int64_t row = first_rows[tile]; is_last_chunk && row < first_rows[tile + 1]; ++row) {
@@ -119,7 +133,8 @@ TARGET void AddWideTiles(const Matmul& problem, const int32_t* first_rows,
 
 // As `MultiplyChunks` for a `ByteKernel`, with the same results. It takes the two halves of its
 // panels side by side, so that each has a reader that runs straight on.
-template <typename Kernel, typename Reader = PackedReader<typename Kernel::Codes, Kernel::kStreams>>
+template <typename Kernel, typename Tiler,
+          typename Reader = PackedReader<typename Kernel::Codes, Kernel::kStreams>>
 TARGET void MultiplyExpanded(const Matmul& problem, int64_t first_panel, int64_t end_panel) {
   using Arithmetic = typename Kernel::Arithmetic;
   constexpr bool kMayHaveOffsets = Kernel::Codes::kMayHaveOffsets;
@@ -130,6 +145,7 @@ TARGET void MultiplyExpanded(const Matmul& problem, int64_t first_panel, int64_t
   std::vector<int32_t> first_rows;
   for (int64_t tile = 0; tile <= problem.tiles; ++tile) first_rows.push_back(problem.FirstRow(tile));
   ExpandedGroup<Arithmetic> expanded[kChunkGroups];
+  [[maybe_unused]] const Tiler tiler;
   Chunk chunk;
   // With an odd number of panels, the two sides both compute the one in the middle.
   const int64_t firsts[] = {first_panel, end_panel - steps};
@@ -146,8 +162,8 @@ TARGET void MultiplyExpanded(const Matmul& problem, int64_t first_panel, int64_t
         Expand<Kernel>(chunk, side * kPanelVectors, expanded);
         fetcher.next[side] = chunk.codes + chunk.groups * sizeof(RowSums);
       }
-      const auto add = chunk.has_offsets ? AddWideTiles<Arithmetic, kMayHaveOffsets>
-                                         : AddWideTiles<Arithmetic, false>;
+      const auto add = chunk.has_offsets ? AddWideTiles<Tiler, kMayHaveOffsets, Arithmetic>
+                                         : AddWideTiles<Tiler, false, Arithmetic>;
       add(problem, first_rows.data(), expanded, chunk, panels, fetcher, sums);
     }
     for (int64_t row = 0; row < problem.rows; ++row) {

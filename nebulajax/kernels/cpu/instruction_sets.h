@@ -3,8 +3,11 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
 #include <cstring>
+#include <functional>
+#include <random>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -55,6 +58,17 @@ constexpr int kPanelVectors = 2, kTileRows = 12, kByteRows = 10;
 constexpr int kWidePanels = 2, kQueryRows = 6;
 #include "kernels.inc"
 }  // namespace avx512
+
+// kTileByteDots, if the processor has them and gains by them.
+inline int BetterTileByteDots([[maybe_unused]] int present) {
+#ifndef EMULATE_AVX512
+  if (present & kTileByteDots) {
+    const avx512::TilerTrial trial;
+    if (trial.are_results_equal && trial.are_tiles_quicker) return kTileByteDots;
+  }
+#endif
+  return 0;
+}
 #endif
 
 // Those that this processor runs, fastest first.
@@ -66,7 +80,7 @@ inline std::vector<InstructionSet> SupportedInstructionSets() {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512bw")) {
     const int dots = ProcessorDots(true);
-    add(dots, avx512::With("amx", kByteDots | kPairDots | kTileDots));
+    add(dots, avx512::With("amx", kByteDots | kPairDots | kTileDots | BetterTileByteDots(dots)));
     add(dots, avx512::With("avx512_bf16", kByteDots | kPairDots));
     add(dots, avx512::With("avx512_vnni", kByteDots));
     add(dots, avx512::With("avx512", 0));

@@ -20,23 +20,28 @@
 #if defined(HAS_X86_CONVERSIONS) && LANES == 16
 #define HAS_TILES
 #include "tiles.inc"
+#include "byte_tiles.inc"
 #endif
 
 // With fewer rows, unpacking the codes for each tile costs less than waiting for their expansion.
 constexpr int64_t kLeastExpandedRows = 24;
 
-template <typename Kernel, typename... Reader>
+template <typename Kernel, template <typename> typename Tiler = VectorTiler, typename... Reader>
 Multiplier ByBytes(int64_t rows) {
+  using OwnTiler = Tiler<typename Kernel::Arithmetic>;
   constexpr auto kRound = RoundInputs<Kernel::kParts, Kernel::kZero>;
-  if (rows >= kLeastExpandedRows) return {kWideRows, kRound, MultiplyExpanded<Kernel, Reader...>};
-  return {Kernel::kMostRows, kRound, MultiplyChunks<Kernel, Reader...>};
+  if (rows < kLeastExpandedRows) return {Kernel::kMostRows, kRound, MultiplyChunks<Kernel, Reader...>};
+  return {OwnTiler::kMostRows, kRound, MultiplyExpanded<Kernel, OwnTiler, Reader...>};
 }
 
 template <typename Codes, typename... Reader>
 Multiplier ForCodes(int dots, bool is_exact, int64_t rows) {
   if (is_exact) return {kExactRows, TransposeInputs, MultiplyChunks<ExactKernel<Codes>, Reader...>};
-  if (dots & kByteDots) return ByBytes<ByteKernel<Codes, kMayHaveDots>, Reader...>(rows);
-  return ByBytes<ByteKernel<Codes, false>, Reader...>(rows);
+#ifdef HAS_TILES
+  if (dots & kTileByteDots) return ByBytes<ByteKernel<Codes, true>, MatrixTiler, Reader...>(rows);
+#endif
+  if (dots & kByteDots) return ByBytes<ByteKernel<Codes, kMayHaveDots>, VectorTiler, Reader...>(rows);
+  return ByBytes<ByteKernel<Codes, false>, VectorTiler, Reader...>(rows);
 }
 
 inline Multiplier ChooseMultiplier(int dots, Format weights, bool is_exact, int64_t rows) {

@@ -178,7 +178,7 @@ struct RecurrentRow {
 struct Best { int32_t token; float score, confidence; };
 
 // The dot products that a processor may have, besides its vectors.
-enum Dots { kByteDots = 1, kPairDots = 2, kTileDots = 4 };
+enum Dots { kByteDots = 1, kPairDots = 2, kTileDots = 4, kTileByteDots = 8 };
 
 struct InstructionSet {
   const char* name;

@@ -19,7 +19,7 @@ inline int ProcessorDots(bool is_wide) {
   // A process must ask for room to save the tiles in.
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
   if (d >> 22 & 1 && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0) {
-    dots |= kTileDots;
+    dots |= kTileDots | (d >> 25 & 1 ? kTileByteDots : 0);
   }
 #endif
   return dots;

@@ -1,5 +1,4 @@
-// bfloat16 in Intel's tile registers (AMX), which multiply 16 rows by a strip at once. They do not
-// help quantized matrices: reading a tile out to scale each group takes longer than the vectors do.
+// Intel's tile registers (AMX), which multiply 16 rows by a strip at once, and bfloat16 in them.
 
 static_assert(kLanes == 16 && kPanelVectors == 2);
 
