@@ -1,6 +1,6 @@
 """Benchmarks the engine, on real or emulated devices, and any OpenAI-compatible servers.
 
-python -m launch.bench --config=tiny --compare=pooled,pooled:paper,plain --concurrency=4
+nebulajax bench --config=tiny --compare=pooled,pooled:paper,plain --concurrency=4
 """
 
 import collections

@@ -1,6 +1,6 @@
 """Measures a CPU config: start-up, memory, speculation's gain, a long prompt, and one step.
 
-python -m launch.bench_cpu --config=cpu
+nebulajax bench-cpu --config=cpu
 """
 
 import asyncio

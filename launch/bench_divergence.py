@@ -1,7 +1,7 @@
 """Measures how far a quantized model's predictions lie from the 16-bit model's.
 
 llama-perplexity -m model-f16.gguf -f text.txt --kl-divergence-base base.logits
-python -m launch.bench_divergence --model=model-Q4_K_M.gguf --base=base.logits
+nebulajax bench-divergence --model=model-Q4_K_M.gguf --base=base.logits
 """
 
 import json

@@ -1,6 +1,6 @@
 """Measures what heavy requests cost a bystander, and how costs grow with an input's size.
 
-python -m launch.bench_limits
+nebulajax bench-limits
 """
 
 import asyncio

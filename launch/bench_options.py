@@ -1,6 +1,6 @@
 """Measures what one request's options cost the streams beside it, on emulated devices.
 
-python -m launch.bench_options --config=h100 --profile=h100 --depth=4
+nebulajax bench-options --config=h100 --profile=h100 --depth=4
 """
 
 import logging

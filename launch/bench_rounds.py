@@ -1,6 +1,6 @@
 """Measures what a request's round costs the front end, on the tiny models.
 
-python -m launch.bench_rounds --case=pooled
+nebulajax bench-rounds --case=pooled
 """
 
 import statistics

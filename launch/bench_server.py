@@ -1,7 +1,7 @@
 """Compares many HTTP streams with the library, on one engine with emulated devices.
 
-python -m launch.bench_server --requests=512
-python -m launch.bench_server --config=h100 --profile=h100 --requests=32 --noprefilled
+nebulajax bench-server --requests=512
+nebulajax bench-server --config=h100 --profile=h100 --requests=32 --noprefilled
 """
 
 import json

@@ -1,6 +1,6 @@
 """Times servers from their command to a first token, with empty caches and with full ones.
 
-python -m launch.bench_start --command='nebulajax serve model.gguf --port={port}' \\
+nebulajax bench-start --command='nebulajax serve model.gguf --port={port}' \\
     --command='llama-server -m model.gguf --port {port}'
 """
 

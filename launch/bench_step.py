@@ -1,11 +1,11 @@
 """Times one step of any model on the CPU, beside the least that reading its bytes could take.
 
-python -m launch.bench_step --model=google/gemma-3-1b-it --load_format=dummy
+nebulajax bench-step --model=google/gemma-3-1b-it --load_format=dummy
 
 With --prefill it times reading instead: matmuls beside the processor's limit, and the longest
 prompt beside one of 1,000 tokens.
 
-python -m launch.bench_step --model=model.gguf --prefill --max_model_len=16000
+nebulajax bench-step --model=model.gguf --prefill --max_model_len=16000
 """
 
 import json

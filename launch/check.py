@@ -1,6 +1,6 @@
 """Compiles a config's programs at full size for its devices, with no device and no weights.
 
-python -m launch.check --config=rtx4090x4
+nebulajax check --config=rtx4090x4
 """
 
 import itertools

@@ -6,14 +6,19 @@ import json
 import logging
 import os
 import resource
+import signal
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NoReturn
 
 from absl import app, flags
 
+from launch import help as job_help
+from launch import logs
 from launch.arguments import normalize
+from launch.config_files import apply_config_file
 from nebulajax import ConfigError, NebulaError
 from nebulajax.config import NAMED_CONFIGS, OPTION_TYPES, Config, describe_option, is_switch
 from nebulajax.hardware.discovery import Machine
@@ -32,7 +37,7 @@ def define_engine_flags(
 
     Most jobs have a `seed` of their own.
     """
-    helps = {"config": f"{', '.join(NAMED_CONFIGS)}, or a JSON or TOML file"}
+    helps = {"config": f"a JSON or TOML file of flags, or one of {', '.join(NAMED_CONFIGS)}"}
     helps |= {name: describe_option(name) for name in OPTION_TYPES}
     # Filed under the entry point, so that --help lists them.
     holders = [
@@ -113,29 +118,53 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def run(main: Callable[[], None]) -> NoReturn:
-    def guarded(arguments: list[str]) -> None:
-        if len(arguments) > 1:
-            raise app.UsageError(f"Unexpected argument {arguments[1]!r}; write --name=value.")
-        logging.basicConfig(format="%(message)s", level=logging.WARNING, force=True)
-        logging.getLogger("nebulajax").setLevel(logging.INFO)
-        if isinstance(sys.stdout, io.TextIOWrapper):  # An answer may not fit the locale.
-            sys.stdout.reconfigure(errors="backslashreplace")
-        # At the default of 700, collecting costs as much as scheduling thousands of requests.
-        gc.set_threshold(100_000)
-        transformers_import.hides_torch = True
-        _allow_many_connections()
-        try:
-            main()
-        except NebulaError as error:
-            sys.exit(f"Error: {error}")
-        except KeyboardInterrupt:
-            sys.exit(130)
+def run(
+    main: Callable[[], None],
+    *,
+    most_used: str = "",
+    log: Callable[[], AbstractContextManager[None]] = logs.plain,
+) -> NoReturn:
+    """`most_used` names the flags that `--help` lists first."""
+    if job_help.is_asked_for(sys.argv[1:]):
+        print(job_help.text(main.__globals__["__doc__"], most_used.split()))
+        sys.exit(0)
+    release_log = logs.hold()
 
-    logging.basicConfig(format="%(message)s", level=logging.WARNING, force=True)
+    def logged_main(_: object) -> None:
+        _prepare_process()
+        with log():
+            release_log()
+            try:
+                main()
+            except NebulaError as error:
+                logging.getLogger("nebulajax").error("Error: %s", error)
+                sys.exit(1)
+            except KeyboardInterrupt:
+                sys.exit(130)
+            except BrokenPipeError:  # As when `head` has read enough.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+                sys.exit(128 + signal.SIGPIPE)
+
+    app.run(logged_main, flags_parser=_parse_flags)
+    raise AssertionError("app.run exits")
+
+
+def _parse_flags(arguments: list[str]) -> None:
     try:
-        arguments = normalize(sys.argv[1:])
+        _, *unexpected = flags.FLAGS([arguments[0], *normalize(arguments[1:])])
+        if unexpected:
+            raise flags.Error(f"Unexpected argument {unexpected[0]!r}; write --name=value")
+        apply_config_file()
+    except flags.Error as error:
+        sys.exit(f"Error: {str(error).rstrip('.')}. --help lists the flags.")
     except NebulaError as error:
         sys.exit(f"Error: {error}")
-    app.run(guarded, [sys.argv[0], *arguments])
-    raise AssertionError("app.run exits")
+
+
+def _prepare_process() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # An answer may not fit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # At the default of 700, collecting costs as much as scheduling thousands of requests.
+    gc.set_threshold(100_000)
+    transformers_import.hides_torch = True
+    _allow_many_connections()

@@ -1,6 +1,6 @@
 """Trains a better draft for your target and your prompts. Run it again to resume.
 
-python -m launch.distill --config=cpu --prompts=traffic.jsonl --output=my-draft
+nebulajax distill --config=cpu --prompts=traffic.jsonl --output=my-draft
 """
 
 from pathlib import Path

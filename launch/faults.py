@@ -1,7 +1,7 @@
 """Runs the scheduler and worker control through random faults, and checks every step.
 
-python -m launch.faults --schedules=10000
-python -m launch.faults --seed=4711 --schedules=1    # Replays one.
+nebulajax faults --schedules=10000
+nebulajax faults --seed=4711 --schedules=1    # Replays one.
 """
 
 import collections

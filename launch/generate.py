@@ -1,9 +1,11 @@
-"""Answers prompts from the command line, or a whole file of them.
+"""Answers prompts from the command line, or a whole file of them. Run it again to resume.
 
-python -m launch.generate --config=cpu --prompt="Why is the sky blue?"
-python -m launch.generate --config=cpu --prompts=questions.csv --output=answers.jsonl
+nebulajax generate HuggingFaceTB/SmolLM2-1.7B-Instruct --prompt="Why is the sky blue?"
+nebulajax generate ./model-Q4_K_M.gguf --prompts=reviews.csv --output=labelled.csv \\
+  --template="Is this review positive or negative? Answer in one word. {text}"
 """
 
+import asyncio
 import contextlib
 import dataclasses
 import json
@@ -14,7 +16,7 @@ from typing import Any
 
 from absl import flags
 
-from launch import common, prompt_flags
+from launch import common, prompt_flags, sampling_flags
 from nebulajax import (
     ConfigError,
     RequestError,
@@ -26,35 +28,33 @@ from nebulajax.batch import results
 from nebulajax.batch.answering import Outcome, answer_entries
 from nebulajax.batch.doubts import announce_settings
 from nebulajax.batch.prompt_file import Entry, PromptFile
+from nebulajax.batch.resuming import telling_how_to_resume
 from nebulajax.batch.run_settings import RunSettings
+from nebulajax.batch.table_output import TableOutput, is_a_table
 from nebulajax.config import OVERRIDES, Config, decode_text, read_config
 from nebulajax.engine.llm import InternalLLM
 from nebulajax.models.loading.fingerprints import digest_of
+from nebulajax.terminal.outputs import print_in_order
 from nebulajax.text.progress import progress
 
 _ENGINE_OPTIONS = common.define_engine_flags()
 _PROMPT_FILE = prompt_flags.define_prompt_flags()
 _PROMPTS = flags.DEFINE_multi_string("prompt", [], "a prompt; repeat the flag for more")
-_OUTPUT = flags.DEFINE_string("output", None, "JSON Lines for --prompts' results; resumed if there")
-_TEMPLATE = prompt_flags.define_chat_flags()
+_OUTPUT = flags.DEFINE_string("output", None, "for the results: a .csv or .tsv, or else JSON Lines")
+_SYSTEM = prompt_flags.define_system_flag()
+_CHAT_VARIABLES = prompt_flags.define_chat_flags()
 _SCHEMA = flags.DEFINE_string("json_schema", None, "a file with a schema for the answers to follow")
+_CHOICES = flags.DEFINE_list("choices", None, "the only answers allowed, with commas between")
 _JSON = flags.DEFINE_bool("json", False, "print one JSON object")
 _SAMPLING: list[flags.FlagHolder[Any]] = [
-    flags.DEFINE_integer("max_tokens", 128, "the most tokens to generate for each prompt"),
-    flags.DEFINE_integer("min_tokens", 0, "the fewest"),
-    flags.DEFINE_float("temperature", None, "0 is greedy; the default is the model's"),
-    flags.DEFINE_float("top_p", None, "keep the likeliest tokens up to this probability"),
-    flags.DEFINE_integer("top_k", None, "keep this many of the likeliest tokens"),
-    flags.DEFINE_float("min_p", None, "keep tokens with this share of the best's probability"),
-    flags.DEFINE_float("presence_penalty", 0, "against tokens already in the output"),
-    flags.DEFINE_float("frequency_penalty", 0, "the same, for each time"),
-    flags.DEFINE_float("repetition_penalty", None, "a factor against tokens already seen"),
-    flags.DEFINE_integer("seed", None, "fixes the output"),
-    flags.DEFINE_multi_string("stop", None, "a string that ends the output; repeat for more"),
-    flags.DEFINE_bool("ignore_eos", False, "go on after the end-of-sequence token"),
+    *sampling_flags.define_sampling_flags(max_tokens=128),
     flags.DEFINE_integer("n", 1, "samples for each prompt"),
     flags.DEFINE_integer("logprobs", None, "report log-probabilities, with this many alternatives"),
 ]
+
+_MOST_USED = (
+    "model prompt prompts output template system choices max_tokens temperature json_schema"
+)
 
 
 def _params() -> SamplingParams:
@@ -65,7 +65,18 @@ def _params() -> SamplingParams:
         except (OSError, ValueError) as error:
             raise ConfigError(f"Cannot read the schema in {_SCHEMA.value}: {error}.") from None
         given["structured_outputs"] = StructuredOutputsParams(json=schema)
+    if _CHOICES.value is not None:
+        if _SCHEMA.value:
+            raise ConfigError("Pass --choices or --json_schema, and not both.")
+        given["structured_outputs"] = StructuredOutputsParams(choice=_CHOICES.value)
     return SamplingParams(**given)
+
+
+def _chat_variables() -> dict[str, Any] | None:
+    variables = _CHAT_VARIABLES()
+    if variables is None and _SYSTEM.value:
+        raise ConfigError("--system is for a chat, so it cannot go with --nochat.")
+    return variables
 
 
 def _report(stats: dict[str, Any], seconds: float, **more: Any) -> None:
@@ -89,21 +100,25 @@ def _tell_of_cut_answers(count: int) -> None:
 
 def _answer_prompts(prompts: list[str]) -> None:
     params = _params()
-    kwargs = _TEMPLATE()
+    kwargs = _chat_variables()
     with InternalLLM(**_ENGINE_OPTIONS()) as llm:
         began = time.perf_counter()
         if kwargs is None:
-            answers = llm.generate(prompts, params)
+            stream = llm.stream(prompts, params)
         else:
-            turns = [[{"role": "user", "content": text}] for text in prompts]
-            answers = llm.chat(turns, params, chat_template_kwargs=kwargs)
+            opening = [{"role": "system", "content": _SYSTEM.value}] if _SYSTEM.value else []
+            turns = [[*opening, {"role": "user", "content": text}] for text in prompts]
+            stream = llm.stream_chat(turns, params, chat_template_kwargs=kwargs)
+        if _JSON.value:
+            answers = stream.wait(use_tqdm=True)
+            cut = sum(map(_count_cut, answers))
+        else:
+            answers = []
+            cut = asyncio.run(print_in_order(stream, prompts, params.n)).count("length")
         seconds = time.perf_counter() - began
         stats = llm.stats()
-    pairs = list(zip(prompts, answers, strict=True))
-    for prompt, answer in () if _JSON.value else pairs:
-        for output in answer.outputs:
-            print(f"> {prompt}\n{output.text}\n" if len(pairs) * params.n > 1 else output.text)
-    _tell_of_cut_answers(sum(map(_count_cut, answers)))
+    _tell_of_cut_answers(cut)
+    pairs = zip(prompts, answers, strict=False)
     _report(stats, seconds, results=[dataclasses.asdict(a) | {"prompt": p} for p, a in pairs])
 
 
@@ -114,6 +129,7 @@ def _settings(params: SamplingParams, kwargs: dict[str, Any] | None) -> str:
     given = {flag.name: flag.value for flag in _SAMPLING if flag.value != flag.default}
     deciding = ("revision", "generation_config", "quantization", "kv_cache_dtype", *OVERRIDES)
     given |= {name: options[name] for name in deciding if name in options}
+    given |= {flag.name: flag.value for flag in (_SYSTEM, _CHOICES) if flag.value}
     schema = params.structured_outputs and params.structured_outputs.json
     return json.dumps([options.get("model"), given, schema, kwargs], sort_keys=True)
 
@@ -122,17 +138,21 @@ def _run_settings(
     config: Config, params: SamplingParams, kwargs: dict[str, Any] | None
 ) -> RunSettings:
     given = {flag.name: flag.value for flag in _SAMPLING if flag.value != flag.default}
-    schema = params.structured_outputs and digest_of(params.structured_outputs.json)
+    schema = params.structured_outputs and params.structured_outputs.json
+    given["json_schema"] = None if schema is None else digest_of(schema)
+    given["system"] = digest_of(_SYSTEM.value) if _SYSTEM.value else None
     chat = {"chat": kwargs is not None, "chat_template_kwargs": kwargs or None}
-    return RunSettings(config, **given, **chat, json_schema=schema)
+    return RunSettings(config, **given, **chat, choices=_CHOICES.value)
 
 
 def _answer_file(prompts: PromptFile) -> None:
     params = _params()
-    kwargs = _TEMPLATE()
+    kwargs = _chat_variables()
     entries = prompts.count()
     settings = _settings(params, kwargs)
     path = common.output_path(_OUTPUT.value)
+    table = TableOutput(path, prompts) if path and is_a_table(path) else None
+    path = table.results_path if table else path
     announce_settings(prompts, are_confirmed=bool(flags.FLAGS["row_settings"].present))
     config, machine = common.resolve_flags(_ENGINE_OPTIONS())
     run = _run_settings(config, params, kwargs)
@@ -146,11 +166,17 @@ def _answer_file(prompts: PromptFile) -> None:
             file, done = stack.enter_context(results.resume(path, prompts, entries, settings, run))
             counts["resumed"] = int(done.sum())
         if counts["resumed"] == entries:
-            print(f"{path} already has all {entries} results.", file=sys.stderr)
+            if table and not table.is_written:
+                table.write()
+            print(f"{_OUTPUT.value} already has all {entries} results.", file=sys.stderr)
             return common.print_json(counts) if _JSON.value else None
+        stack.enter_context(telling_how_to_resume(path, kept=counts["resumed"], total=entries))
         llm = stack.enter_context(InternalLLM.from_config(config, machine))
         if params.structured_outputs:
             llm.stream([0], params)  # A schema that cannot be used is no entry's fault.
+        if table:
+            table.set_aside()
+        tokenizer = llm.engine.plan.target.tokenizer
         bar = stack.enter_context(progress("Generating", total=entries, initial=counts["resumed"]))
 
         def on_done(index: int, entry: Entry, outcome: Outcome) -> None:
@@ -164,7 +190,7 @@ def _answer_file(prompts: PromptFile) -> None:
                 length = len(outcome.prompt_token_ids) + longest
             counts["failed" if isinstance(outcome, str) else "answered"] += 1
             stored_run = run.to_record(filled_the_context=length >= llm.max_model_len)
-            record = results.record_of(index, entry, settings, stored_run, outcome)
+            record = results.record_of(index, entry, settings, stored_run, outcome, tokenizer)
             if _JSON.value and not path:
                 kept.append((index, json.loads(record)))
             else:
@@ -174,11 +200,13 @@ def _answer_file(prompts: PromptFile) -> None:
         left = ((n, entry) for n, entry in enumerate(prompts) if done is None or not done[n])
         began = time.perf_counter()
         try:
-            answer_entries(llm, left, params, kwargs, on_done)
+            answer_entries(llm, left, params, kwargs, on_done, _SYSTEM.value)
         except OSError as error:
             raise results.cannot_write(path, error) from None
         seconds = time.perf_counter() - began
         stats = llm.stats()
+        if table:
+            table.write()
     _tell_of_cut_answers(cut)
     _report(stats, seconds, **counts, **({} if path else {"results": [r for _, r in sorted(kept)]}))
     if counts["failed"]:
@@ -203,4 +231,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    common.run(main)
+    common.run(main, most_used=_MOST_USED)

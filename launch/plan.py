@@ -1,7 +1,7 @@
 """Recommends a mode, a split, batch limits and a depth, by simulating a profile's devices.
 
 nebulajax plan Qwen/Qwen3-8B --cards=h100 --devices=8
-python -m launch.plan --profile=paper --devices=4 --requests=512 --plot=plan.png
+nebulajax plan --profile=paper --devices=4 --requests=512 --plot=plan.png
 """
 
 from pathlib import Path

@@ -1,6 +1,6 @@
 """Measures a config's job times and transfer rates on this machine, into a profile.
 
-python -m launch.profile --config=cpu --output=profile.json
+nebulajax profile --config=cpu --output=profile.json
 """
 
 import msgspec

@@ -10,6 +10,7 @@ from absl import flags
 
 from nebulajax import ConfigError
 from nebulajax.batch.prompt_file import FORMATS, PromptFile
+from nebulajax.batch.prompt_template import PromptTemplate
 
 
 def define_prompt_flags() -> Callable[[], PromptFile | None]:
@@ -21,28 +22,52 @@ def define_prompt_flags() -> Callable[[], PromptFile | None]:
     has_settings = flags.DEFINE_bool(
         "row_settings", True, "columns such as max_tokens are their rows' settings", **here
     )
+    template = flags.DEFINE_string(
+        "template", None, "makes each row's prompt from its columns, as 'Classify: {text}'", **here
+    )
 
     def read() -> PromptFile | None:
+        if template.value is not None and (path.value is None or field.value):
+            raise ConfigError("--template needs a file of --prompts, and no --prompt_field.")
         if path.value is None:
             return None
-        options = kind.value, field.value, encoding.value, has_settings.value
-        return PromptFile(Path(path.value).expanduser(), *options)
+        return PromptFile(
+            Path(path.value).expanduser(),
+            format=kind.value,
+            field=field.value,
+            encoding=encoding.value,
+            has_settings=has_settings.value,
+            template=None if template.value is None else PromptTemplate(template.value),
+        )
+
+    return read
+
+
+def define_system_flag() -> flags.FlagHolder[str | None]:
+    return flags.DEFINE_string("system", None, "the system prompt", module_name=sys.argv[0])
+
+
+def define_template_variables_flag() -> Callable[[], dict[str, Any]]:
+    text = flags.DEFINE_string(
+        "chat_template_kwargs",
+        "{}",
+        'the chat template\'s variables; {"enable_thinking": false} turns reasoning off',
+        module_name=sys.argv[0],
+    )
+
+    def read() -> dict[str, Any]:
+        try:
+            return msgspec.json.decode(text.value, type=dict)
+        except ValueError as error:
+            raise ConfigError(f"--chat_template_kwargs must be a JSON object: {error}.") from None
 
     return read
 
 
 def define_chat_flags() -> Callable[[], dict[str, Any] | None]:
     """The result gives the chat template's variables, or None if text is to be continued."""
-    here: dict[str, Any] = {"module_name": sys.argv[0]}
-    chat = flags.DEFINE_bool("chat", True, "text is a user's turn; --nochat continues it", **here)
-    text = flags.DEFINE_string(
-        "chat_template_kwargs", "{}", 'as {"enable_thinking": false}', **here
+    is_chat = flags.DEFINE_bool(
+        "chat", True, "text is a user's turn; --nochat continues it", module_name=sys.argv[0]
     )
-
-    def read() -> dict[str, Any] | None:
-        try:
-            return msgspec.json.decode(text.value, type=dict) if chat.value else None
-        except ValueError as error:
-            raise ConfigError(f"--chat_template_kwargs must be a JSON object: {error}.") from None
-
-    return read
+    variables = define_template_variables_flag()
+    return lambda: variables() if is_chat.value else None

@@ -1,6 +1,6 @@
 """Regenerates the tables and plots of the reproduction page, by simulation.
 
-python -m launch.reproduce --page=docs/reproduction.md
+nebulajax reproduce --page=docs/reproduction.md
 """
 
 import concurrent.futures

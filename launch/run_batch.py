@@ -11,11 +11,11 @@ from absl import flags
 from launch import common
 from nebulajax import ConfigError, RequestError
 from nebulajax.batch import openai_files
+from nebulajax.batch.resuming import telling_how_to_resume
 from nebulajax.batch.run_settings import RunSettings
 from nebulajax.engine.llm import InternalLLM
 from nebulajax.server.app import create_app
-from nebulajax.server.backlog import Backlog
-from nebulajax.server.monitor import Monitor
+from nebulajax.server.service import Service
 
 _ENGINE_OPTIONS = common.define_engine_flags(common.ALL_OPTIONS)
 _INPUT = flags.DEFINE_string("input_file", None, "JSON Lines of requests", short_name="i")
@@ -33,10 +33,11 @@ def main() -> None:
     with openai_files.resume(path, ids, run) as (file, left):
         if not left:
             return print(f"{path} already has all the results.", file=sys.stderr)
-        with InternalLLM.from_config(config, machine) as llm:
-            names = _NAMES.value or [llm.model]
-            backlog = Backlog(2**31, lambda: llm.engine.backlog)
-            app = create_app(llm, names, Monitor(names[0], llm.stats, backlog), None)
+        with (
+            telling_how_to_resume(path, kept=len(ids) - len(left), total=len(ids)),
+            InternalLLM.from_config(config, machine) as llm,
+        ):
+            app = create_app(Service.for_one_client(llm, _NAMES.value or [llm.model]))
             failed = openai_files.answer(llm, app, source, left, file, run)
     if failed:
         raise RequestError(f"{failed} requests failed, and {path} says why; the rest are answered.")
@@ -44,4 +45,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    common.run(main)
+    common.run(main, most_used="model input_file output_file served_model_name")

@@ -69,7 +69,9 @@ def make_scenario(engine_options: Mapping[str, Any], **workload: Any) -> Scenari
     given = dict(engine_options)
     options = read_config(given.pop("config")) if "config" in given else {}
     if options and "profile" not in options | given:
-        raise ConfigError("This config has no profile; make one with launch.profile, and pass it.")
+        raise ConfigError(
+            "This config has no profile; make one with `nebulajax profile`, and pass it."
+        )
     if options:  # What it leaves out is the engine's default, not the paper's.
         defaults = msgspec.structs.asdict(Config(model="any"))
         options = {name: value for name, value in defaults.items() if value is not None} | options

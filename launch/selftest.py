@@ -1,6 +1,6 @@
 """Tests and times a config on this machine's devices, with random weights, into one report.
 
-python -m launch.selftest --config=rtx4090x4 --output=report.json
+nebulajax selftest --config=rtx4090x4 --output=report.json
 """
 
 import json

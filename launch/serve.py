@@ -1,18 +1,21 @@
 """Serves a model over the OpenAI and Anthropic APIs. It takes vLLM's flags too.
 
 nebulajax serve HuggingFaceTB/SmolLM2-1.7B-Instruct
-python -m launch.serve --config=cpu
+nebulajax serve ./model-Q4_K_M.gguf --port=8080 --api_key=SECRET
+nebulajax serve --config=rtx4090x4
 """
 
 import contextlib
 import ipaddress
+import logging
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from absl import flags
 
-from launch import common
+from launch import common, logs
 from nebulajax import ConfigError
 from nebulajax.config import read_config
 from nebulajax.engine.llm import InternalLLM
@@ -25,18 +28,39 @@ _ENGINE_OPTIONS = common.define_engine_flags(common.ALL_OPTIONS)
 _HOST = flags.DEFINE_string("host", "127.0.0.1", "the address to listen on")
 _PORT = flags.DEFINE_integer("port", 8000, "the port; 0 takes a free one", 0, 65535)
 _NAMES = flags.DEFINE_list("served_model_name", [], "the names that clients call the model by")
-_API_KEY = flags.DEFINE_string("api_key", None, "one or more, a tenant each; or NEBULAJAX_API_KEY")
+_API_KEY = flags.DEFINE_string("api_key", None, "keys that clients must send; or NEBULAJAX_API_KEY")
 _ORIGINS = flags.DEFINE_string("allowed_origins", "", "whose web pages may call it: URLs, or *")
 _HOSTS = flags.DEFINE_list("allowed_hosts", [], "names that it answers to beside localhost, or *")
 _PROXIES = flags.DEFINE_list(
     "forwarded_allow_ips", [], "proxies whose X-Forwarded-For is believed: addresses, networks or *"
 )
 _DRAIN_S = flags.DEFINE_float("drain_s", 30, "seconds for open requests after SIGTERM", 0)
-_ADMIN_KEY = flags.DEFINE_string("admin_key", None, "allows resizing; or NEBULAJAX_ADMIN_KEY")
-_QUEUE = flags.DEFINE_integer("max_queued_requests", MAX_QUEUED, "more are refused with 429", 1)
-_TIMEOUT_S = flags.DEFINE_float(
-    "request_timeout_s", None, "the longest that any may take", 0.001, 1e7
+_ADMIN_KEY = flags.DEFINE_string(
+    "admin_key", None, "allows adding and removing workers; or NEBULAJAX_ADMIN_KEY"
 )
+_QUEUE = flags.DEFINE_integer(
+    "max_queued_requests", MAX_QUEUED, "past so many, the reply is 429", 1
+)
+_TIMEOUT_S = flags.DEFINE_float(
+    "request_timeout_s", None, "the longest that a request may take", 0.001, 1e7
+)
+_LOG_LEVEL = flags.DEFINE_enum(
+    "log_level", "info", logs.LEVELS, "the least that is logged", case_sensitive=False
+)
+_LOG_FORMAT = flags.DEFINE_enum("log_format", "text", logs.FORMATS, "the form of each line")
+_ACCESS_LOG = flags.DEFINE_bool("access_log", True, "log a line for each request, with no content")
+
+_MOST_USED = (
+    "model host port api_key served_model_name max_model_len quantization draft_model "
+    "kv_cache_dir config"
+)
+
+
+@contextlib.contextmanager
+def _log() -> Iterator[None]:
+    logging.getLogger("nebulajax.access").disabled = not _ACCESS_LOG.value
+    with logs.stamped(_LOG_LEVEL.value, _LOG_FORMAT.value):
+        yield
 
 
 def _engine_options() -> dict[str, Any]:
@@ -94,4 +118,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    common.run(main)
+    common.run(main, most_used=_MOST_USED, log=_log)

@@ -1,6 +1,6 @@
 """Runs the production scheduler on a virtual clock, with a profile's job and transfer times.
 
-python -m launch.simulate --policy=paper --transfers=profiled
+nebulajax simulate --policy=paper --transfers=profiled
 """
 
 from absl import flags

@@ -1,7 +1,7 @@
 """Overloads a server while its workers are killed, and checks every reply.
 
-python -m launch.soak --minutes=30
-python -m launch.soak --minutes=2 --load=0.5 --kill_every_s=15    # The pause that a kill costs.
+nebulajax soak --minutes=30
+nebulajax soak --minutes=2 --load=0.5 --kill_every_s=15    # The pause that a kill costs.
 """
 
 import asyncio

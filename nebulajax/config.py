@@ -3,13 +3,14 @@
 `LLM`'s keywords, the command-line flags and a file's keys are all the fields of `Config`.
 """
 
+import dataclasses
 import difflib
 import json
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from msgspec import Meta
@@ -40,7 +41,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     """None stands for a default that depends on the platform, the models or the memory."""
 
     model: Annotated[_Name, _help("the target model: a Hugging Face id, a folder or a GGUF file")]
-    draft_model: Annotated[_Name | None, _help("a draft model or head, named likewise")] = None
+    draft_model: Annotated[_Name | None, _help("a small model or a head, to propose tokens")] = None
     revision: Annotated[_Name | None, _help("the target's branch, tag or commit on the hub")] = None
     generation_config: Annotated[
         Literal["auto", "none"], _help("whether the model's sampling defaults hold: auto or none")
@@ -70,7 +71,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     policy: Annotated[
         Literal["resident", "paper"], _help("how pooled batches are built: resident or paper")
     ] = "resident"
-    profile: Annotated[_Name | None, _help("a file from launch.profile, paper or h100")] = None
+    profile: Annotated[_Name | None, _help("the costs of jobs: a measured file, paper or h100")] = (
+        None
+    )
     platform: Annotated[
         Literal["auto", "cpu", "gpu", "tpu"], _help("where workers run: auto, cpu, gpu or tpu")
     ] = "auto"
@@ -154,12 +157,14 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         _Tokens | None, _help("tokens of KV in the host store, 16 or more")
     ] = None
     draft_interval_ms: Annotated[
-        _Milliseconds, _help("the paper's g for draft jobs, in ms, 0 or more")
+        _Milliseconds, _help("how long a request may await a fuller draft batch, in ms, 0 or more")
     ] = 160
     target_interval_ms: Annotated[
-        _Milliseconds, _help("the paper's g for verify jobs, in ms, 0 or more")
+        _Milliseconds, _help("how long one may await a fuller verify batch, in ms, 0 or more")
     ] = 130
-    slack_ms: Annotated[_Milliseconds, _help("the paper's Delta, in ms, 0 or more")] = 30
+    slack_ms: Annotated[
+        _Milliseconds, _help("how much later still a fuller batch may start, in ms, 0 or more")
+    ] = 30
     worker_timeout_s: Annotated[
         _Seconds, _help("how long a worker may be silent, in seconds, 1 or more")
     ] = 10
@@ -253,14 +258,18 @@ def is_switch(name: str) -> bool:
     return name in OPTION_TYPES and OPTION_TYPES[name].__origin__ is bool
 
 
+def check_name(name: str, known: Collection[str]) -> None:
+    if name not in known:
+        close = difflib.get_close_matches(name, known, n=1)
+        remedy = f"did you mean {close[0]}?" if close else f"use {', '.join(dict.fromkeys(known))}."
+        raise ConfigError(f"Unknown option {name!r}; {remedy}")
+
+
 def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the options that are not None, each as its own type."""
     checked = {}
     for name, value in options.items():
-        if name not in OPTION_TYPES:
-            close = difflib.get_close_matches(name, OPTION_TYPES, n=1)
-            remedy = f"did you mean {close[0]}?" if close else f"use {', '.join(OPTION_TYPES)}."
-            raise ConfigError(f"Unknown option {name!r}; {remedy}")
+        check_name(name, OPTION_TYPES)
         if value is None:
             continue
         plain = os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -287,22 +296,55 @@ def _as_number(value: Any) -> Any:
     return int(value) if isinstance(value, str) and value.isdecimal() else value
 
 
+@dataclasses.dataclass(frozen=True)
+class ConfigFile:
+    """A JSON or TOML file that has been read. It can stand wherever its path could."""
+
+    path: Path
+    options: Mapping[str, Any] = dataclasses.field(repr=False)  # They are not yet checked.
+
+    @classmethod
+    def read(cls, source: str | os.PathLike[str]) -> Self:
+        path = Path(source).expanduser()
+        if not path.is_file():
+            names = ", ".join(NAMED_CONFIGS)
+            raise ConfigError(
+                f"Unknown config {str(source)!r}; use {names}, or a JSON or TOML file."
+            )
+        try:
+            text = decode_text(path.read_bytes())
+            is_json = text.lstrip().startswith("{")
+            written = msgspec.json.decode(text) if is_json else tomllib.loads(text)
+            check_version(written.pop("version", 1), FILE_VERSION)
+            options = {name.replace("-", "_"): value for name, value in written.items()}
+            if len(options) < len(written):
+                raise ConfigError("it has a name twice, with dashes and with underscores.")
+        except (OSError, ValueError) as error:
+            raise cls(path, {}).error(error) from None
+        return cls(path, options)
+
+    def error(self, cause: Exception) -> ConfigError:
+        return ConfigError(f"Cannot use config file {self.path}: {cause}")
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    __str__ = __fspath__
+
+
 def read_config(source: str | os.PathLike[str]) -> dict[str, Any]:
-    """The options of a named config, or of a JSON or TOML file."""
-    if source in NAMED_CONFIGS:
-        return dict(NAMED_CONFIGS[str(source)])
-    path = Path(source).expanduser()
-    if not path.is_file():
-        names = ", ".join(NAMED_CONFIGS)
-        raise ConfigError(f"Unknown config {str(source)!r}; use {names}, or a JSON or TOML file.")
+    """The options of a named config, or of a file. A file may name a `config` to start from."""
+    if isinstance(source, str) and source in NAMED_CONFIGS:
+        return dict(NAMED_CONFIGS[source])
+    file = source if isinstance(source, ConfigFile) else ConfigFile.read(source)
+    options = dict(file.options)
+    base = options.pop("config", None)
     try:
-        text = decode_text(path.read_bytes())
-        is_json = text.lstrip().startswith("{")
-        options = msgspec.json.decode(text) if is_json else tomllib.loads(text)
-        check_version(options.pop("version", 1), FILE_VERSION)
-        return check_options(options)
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"Cannot use config file {path}: {error}") from None
+        if base is not None and str(base) not in NAMED_CONFIGS:
+            raise ConfigError(f"its config must be one of {', '.join(NAMED_CONFIGS)}.")
+        return NAMED_CONFIGS.get(base, {}) | check_options(options)
+    except ConfigError as error:
+        raise file.error(error) from None
 
 
 def check_version(found: Any, newest: int) -> None:

@@ -63,6 +63,10 @@ class Delta:
     num_reasoning_tokens: int = 0  # Of a chat's output so far, tags included.
     num_accepted_tokens: int = 0  # These two are as in `CompletionOutput`, for this piece alone.
     num_rejected_tokens: int = 0
+    # For each token: `draft`, `lookup`, or `target` if no proposal had it.
+    proposers: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    # What each token added to `text`.
+    token_texts: list[str] = dataclasses.field(default_factory=list, compare=False)
     queued_s: float = 0.0  # How long it waited to be admitted.
     logprobs: list[Logprobs] | None = None
     prompt_logprobs: list[Logprobs | None] | None = None  # On an output's first.

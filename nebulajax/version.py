@@ -1,11 +1,16 @@
-"""Tells one version of the code from another, for caches and between hosts."""
+"""Tells one version of the code from another, for people, for caches and between hosts."""
 
 import functools
 import hashlib
+import importlib.metadata
 from pathlib import Path
 
 # Not the compiled kernels, which differ from host to host for the same source.
 _SUFFIXES = (".py", ".cc", ".h", ".inc", ".json", ".typed")
+
+
+def package_version() -> str:
+    return importlib.metadata.version("nebulajax")
 
 
 @functools.cache

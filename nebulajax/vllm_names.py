@@ -121,9 +121,13 @@ NAMES = {
     ),
     **_each(
         "disable_log_requests enable_log_requests disable_log_stats uvicorn_log_level max_log_len "
-        "disable_uvicorn_access_log enable_prompt_tokens_details max_logprobs allow_credentials "
+        "disable_uvicorn_access_log",
+        "Use `log_level` and `access_log`. Prompts are never logged.",
+    ),
+    **_each(
+        "enable_prompt_tokens_details enable_request_id_headers max_logprobs allow_credentials "
         "allowed_methods allowed_headers",
-        "Logs and replies have one form.",
+        "Replies have one form.",
     ),
     **_each("pipeline_parallel_size", "Use `tensor_parallel_size`.", (1,)),
     **_each("cpu_offload_gb", "Use a quantized model, or more devices.", (0,)),

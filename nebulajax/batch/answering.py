@@ -32,8 +32,12 @@ def answer_entries(
     params: SamplingParams,
     chat_template_kwargs: Mapping[str, Any] | None,
     on_done: Callable[[int, Entry, Outcome], None],
+    usual_system: str | None = None,
 ) -> None:
-    """Text is a user's turn, or with no `chat_template_kwargs` the start of the text to go on."""
+    """Text is a user's turn, or with no `chat_template_kwargs` the start of the text to go on.
+
+    `usual_system` is the system prompt of the entries that bring none.
+    """
     ignored: set[str] = set()
 
     def open_stream(entry: Entry) -> Stream:
@@ -47,6 +51,8 @@ def answer_entries(
         messages = entry.messages
         if isinstance(entry.prompt, str) and chat_template_kwargs is not None:
             messages = [{"role": "user", "content": entry.prompt}]
+        if not (system or (messages and messages[0].get("role") in ("system", "developer"))):
+            system = usual_system
         if not messages:
             if system or (chat and chat != Templated(add_special_tokens=chat.add_special_tokens)):
                 raise RequestError("The entry has settings for a chat, but is to be continued.")

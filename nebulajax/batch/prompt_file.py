@@ -4,13 +4,14 @@ import csv
 import dataclasses
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
 from nebulajax.batch.json_stream import JsonStream, is_message
+from nebulajax.batch.prompt_template import PromptTemplate
 from nebulajax.batch.row_settings import SETTING_NAMES, setting_name, split_columns
-from nebulajax.batch.table import find_header, plain, records
+from nebulajax.batch.table import TableRow, find_header, plain, records
 from nebulajax.errors import ConfigError
 
 FORMATS = ("text", "json", "jsonl", "csv")
@@ -25,6 +26,11 @@ _SHARED_TEXTS = (
     "suffix",
     "template",
     "settings",
+)
+_ID_NAMES = ("id", "custom_id")
+_NAMING_A_COLUMN = (
+    "name one with --prompt_field or in a --template, or pass --prompt_format=text if each line is "
+    "a prompt"
 )
 _ARCHIVES = (b"PK\x03\x04", b"\x1f\x8b", b"PAR1", b"%PDF", b"\xd0\xcf\x11\xe0")
 
@@ -41,6 +47,7 @@ class Entry:
     columns: dict[str, Any] = dataclasses.field(default_factory=dict)  # All its others.
     first_column: str = dataclasses.field(default="", compare=False)
     error: str | None = None
+    row: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)  # As it stood.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +59,7 @@ class PromptFile:
     field: str | None = None  # The column or key that has the prompts.
     encoding: str | None = None
     has_settings: bool = True  # Whether a column that is named like one is one.
+    template: PromptTemplate | None = None  # It takes the place of `field`.
 
     def __iter__(self) -> Iterator[Entry]:
         try:
@@ -81,12 +89,15 @@ class PromptFile:
 
     @property
     def _names(self) -> tuple[str, ...]:
+        if self.template:
+            return self.template.names
         return (plain(self.field),) if self.field else ("prompt", "messages", "prompts")
 
     def _values(self, file: TextIO) -> Iterator[tuple[int, Any]]:
         kind = self.format or _SUFFIXES.get(self.path.suffix.lower(), "text")
         if kind == "csv":
-            yield from records(file, self._names, trusts_quotes=self.format == "csv")
+            remedy = "--template must name its columns" if self.template else _NAMING_A_COLUMN
+            yield from records(file, self._names, remedy=remedy, trusts_quotes=self.format == "csv")
         elif kind == "json":
             meaningful = {*self._names, *SETTING_NAMES, *_SHARED_TEXTS}
             yield from JsonStream(file).entries(
@@ -115,25 +126,14 @@ class PromptFile:
     def _entry(self, line: int, value: Any) -> Entry:
         if isinstance(value, ValueError):
             return Entry(line=line, error=str(value))
+        if self.template:
+            return self._filled_entry(line, value, self.template)
         name = ""
-        entry = Entry(line=line)
+        entry = Entry(line=line, row={"prompt": value})
         if isinstance(value, dict):
             keys = {plain(key): key for key in value if value[key] not in (None, "")}
             found = [keys[key] for key in self._names if key in keys]
-            named = next((keys[key] for key in ("id", "custom_id") if key in keys), "")
-            own = value[named] if named else None
-            own = own if isinstance(own, str | int | None) else str(own)
-            others = {
-                key: each for key, each in value.items() if key not in (*found, named or None)
-            }
-            settings, others = split_columns(others) if self.has_settings else ({}, others)
-            entry = Entry(
-                line=line,
-                id=own,
-                settings=settings,
-                columns=others,
-                first_column=next(iter(value), ""),
-            )
+            entry = self._entry_around(line, value, found)
             if len(found) != 1:
                 problem = f"both {' and '.join(found)}" if found else f"no {self._names[0]}"
                 return dataclasses.replace(entry, error=f"has {problem}; --prompt_field names it")
@@ -149,6 +149,32 @@ class PromptFile:
         hint = "; a list of entries needs --prompt_format=json" * (type(value) is list and not name)
         return dataclasses.replace(
             entry, error=f"has a prompt that is no text, ids or messages{hint}"
+        )
+
+    def _filled_entry(self, line: int, value: Any, template: PromptTemplate) -> Entry:
+        """An entry with no columns, such as a line of text, is the one that the template names."""
+        row = value if isinstance(value, dict) else {template.names[0]: value}
+        entry = self._entry_around(line, row, [key for key in row if plain(key) in template.names])
+        try:
+            return dataclasses.replace(entry, prompt=template.fill(row))
+        except ValueError as error:
+            return dataclasses.replace(entry, error=str(error))
+
+    def _entry_around(self, line: int, row: dict[str, Any], prompt_keys: list[str]) -> Entry:
+        """With all that the row has beside its prompt."""
+        cells = {key: cell for key, cell in row.items() if cell or not isinstance(row, TableRow)}
+        keys = {plain(key): key for key in cells if cells[key] not in (None, "")}
+        id_key = next((keys[name] for name in _ID_NAMES if name in keys), None)
+        row_id = cells[id_key] if id_key else None
+        others = {key: cell for key, cell in cells.items() if key not in (*prompt_keys, id_key)}
+        settings, others = split_columns(others) if self.has_settings else ({}, others)
+        return Entry(
+            line=line,
+            id=row_id if isinstance(row_id, str | int | None) else str(row_id),
+            settings=settings,
+            columns=others,
+            first_column=next(iter(cells), ""),
+            row=row,
         )
 
 

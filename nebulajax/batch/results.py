@@ -20,12 +20,14 @@ from nebulajax.batch.row_settings import SYSTEM_NAMES
 from nebulajax.batch.run_settings import RunSettings
 from nebulajax.errors import ConfigError
 from nebulajax.outputs import CompletionOutput, RequestOutput
+from nebulajax.text.reply_parser import ReplyParser
+from nebulajax.text.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
 
 FILE_VERSION = 1
 
-_OPENING = b'{"version":'
+OPENING = b'{"version":'
 _STANDARD_STREAMS = (("dev", "stdout"), ("dev", "stderr"), ("dev", "fd"))
 
 
@@ -70,7 +72,12 @@ def _earlier_keys(entry: Entry, settings: str, *, is_from_the_first: bool) -> li
 
 
 def record_of(
-    index: int, entry: Entry, settings: str, run: dict[str, Any], outcome: RequestOutput | str
+    index: int,
+    entry: Entry,
+    settings: str,
+    run: dict[str, Any],
+    outcome: RequestOutput | str,
+    tokenizer: Tokenizer,
 ) -> bytes:
     """`settings` go into its key, and `run` is stored whole. A string is why the entry failed."""
     given = {"id": entry.id, "prompt": entry.prompt, "messages": entry.messages}
@@ -80,7 +87,10 @@ def record_of(
     if isinstance(outcome, str):
         record["error"] = outcome
     else:
-        record["outputs"] = [_lasting_fields(output) for output in outcome.outputs]
+        record["outputs"] = [
+            _lasting_fields(output) | _reasoning_apart(output, outcome.prompt_token_ids, tokenizer)
+            for output in outcome.outputs
+        ]
         record["prompt_tokens"] = len(outcome.prompt_token_ids)
         record |= {"prompt_logprobs": outcome.prompt_logprobs} if outcome.prompt_logprobs else {}
     return msgspec.json.encode(record | {"run": run, "key": key_of(entry, settings)}) + b"\n"
@@ -90,6 +100,18 @@ def _lasting_fields(output: CompletionOutput) -> dict[str, Any]:
     """Without those that are absent, or that another run would give otherwise."""
     names = [field.name for field in dataclasses.fields(output) if field.compare]
     return {name: value for name in names if (value := getattr(output, name)) is not None}
+
+
+def _reasoning_apart(
+    output: CompletionOutput, prompt: list[int], tokenizer: Tokenizer
+) -> dict[str, str]:
+    """The text's two parts, unless it is all answer."""
+    is_thinking = tokenizer.is_thinking(prompt)
+    parser = ReplyParser(tokenizer.markup, {}, is_thinking=is_thinking, is_parallel=True)
+    parts = parser.push(output.text, is_last=True, is_cut_off=output.finish_reason == "length")
+    if parts.content.strip() == output.text.strip():
+        return {}
+    return {"reasoning": parts.reasoning, "answer": parts.content}
 
 
 def append(file: BinaryIO, record: bytes) -> None:
@@ -239,7 +261,7 @@ def _stored_keys(
 
 def is_leftover(line: bytes) -> bool:
     """A blank line, or a result whose writing was cut short."""
-    is_cut_short = not line.endswith(b"\n") and _OPENING.startswith(line[: len(_OPENING)])
+    is_cut_short = not line.endswith(b"\n") and OPENING.startswith(line[: len(OPENING)])
     return is_cut_short or line.isspace()
 
 

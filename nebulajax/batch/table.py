@@ -72,16 +72,19 @@ def _cells(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
+class TableRow(dict[str, str]):
+    """A cell for each column. One with no name of its own is known by its place too."""
+
+    header: TableHeader
+
+
 def records(
-    file: TextIO, wanted: tuple[str, ...], *, trusts_quotes: bool = False
-) -> Iterator[tuple[int, dict | ValueError]]:
+    file: TextIO, wanted: tuple[str, ...], *, remedy: str, trusts_quotes: bool = False
+) -> Iterator[tuple[int, TableRow | ValueError]]:
     """Unless it `trusts_quotes`, it refuses a quoted cell that seems to hold whole records."""
     head = list(itertools.islice(file, _HEADER_LINES))
     if not (header := find_header(head, wanted)):
-        raise ValueError(
-            f"line 1 has no column named {wanted[0]}; name one with --prompt_field, or pass "
-            "--prompt_format=text if each line is a prompt"
-        )
+        raise ValueError(f"line 1 has no column named {wanted[0]}; {remedy}")
     line, separator, names = header[0] + 1, *header[1:]
     keys = list(map(plain, names))
     if twice := [key for key in wanted if keys.count(key) > 1]:
@@ -122,7 +125,9 @@ def records(
         if any(cells[len(names) :]):
             yield line, ValueError(f"has too many cells; quote those with {separator!r}")
         elif "".join(cells).strip() and list(map(plain, cells)) != keys:  # Joined files repeat it.
-            yield line, {name: cell for name, cell in zip(names, cells, strict=False) if cell}
+            row = TableRow(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
+            row.header = header
+            yield line, row
         line += reader.line_num - before - 1
 
 

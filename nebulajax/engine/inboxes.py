@@ -138,5 +138,6 @@ def _merge(emits: list[Emit]) -> Emit:
         scored=[scored for emit in emits for scored in emit.scored],
         proposed=sum([emit.proposed for emit in emits]),
         accepted=sum([emit.accepted for emit in emits]),
+        proposers=tuple([proposer for emit in emits for proposer in emit.proposers]),
         finish_reason=emits[-1].finish_reason,
     )

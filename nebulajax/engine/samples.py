@@ -74,7 +74,9 @@ class Sample:
         """Turns the next tokens into a delta, cut short where a stop string ends."""
         if self.prompt_scores and self.prompt_scores.scored is None:
             emit = self._take_prompt_scores(emit, self.prompt_scores)
-        tokens, text = self._detokenize(emit)
+        token_texts = self._detokenize(emit)
+        tokens = emit.tokens[: len(token_texts)]
+        text = "".join(token_texts) if tokens else self._held_text(emit)
 
         finish_reason = emit.finish_reason
         stop_reason: str | int | None = None
@@ -100,6 +102,8 @@ class Sample:
             num_reasoning_tokens=self.detokenizer.reasoning_tokens if self.detokenizer else 0,
             num_accepted_tokens=accepted,
             num_rejected_tokens=emit.proposed - accepted,
+            proposers=emit.proposers[: len(tokens)],
+            token_texts=token_texts,
             queued_s=emit.queued_ns / 1e9,
             logprobs=logprobs,
             error=emit.error,
@@ -115,21 +119,25 @@ class Sample:
             return Emit(emit.request, [], "error", error=_NO_SCORES)
         return emit
 
-    def _detokenize(self, emit: Emit) -> tuple[list[int], str]:
-        """The tokens up to the end of any stop string, and their text."""
+    def _detokenize(self, emit: Emit) -> list[str]:
+        """The text of each token, up to the end of any stop string."""
         if not self.detokenizer:
-            return emit.tokens, ""
-        shown = emit.tokens
-        if emit.finish_reason == "stop" and not self.keeps_stop_token:
-            shown = shown[:-1]
-        text = ""
-        for count, token in enumerate(shown, 1):
-            text += self.detokenizer.push(token)
+            return [""] * len(emit.tokens)
+        hides_last = emit.finish_reason == "stop" and not self.keeps_stop_token
+        texts = []
+        for token in emit.tokens[:-1] if hides_last else emit.tokens:
+            texts.append(self.detokenizer.push(token))
             if self.detokenizer.stopped:
-                return emit.tokens[:count], text
-        if emit.finish_reason:
-            text += self.detokenizer.finish()
-        return emit.tokens, text
+                return texts
+        if hides_last:
+            texts.append("")
+        if texts:
+            texts[-1] += self._held_text(emit)
+        return texts
+
+    def _held_text(self, emit: Emit) -> str:
+        """What was held back, once the output has ended."""
+        return self.detokenizer.finish() if self.detokenizer and emit.finish_reason else ""
 
 
 def _logprobs(token: int, scored: Scored, model: Checkpoint) -> Logprobs:

@@ -1,6 +1,7 @@
 """Gathers what `LLM.stats` and the server's `/stats` report."""
 
 import dataclasses
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -39,7 +40,7 @@ def _worker_stats(
     kv_usage = 0.0
     if worker.index < len(scheduler.workers):  # It learns of a new worker once that is ready.
         scheduled = scheduler.workers[worker.index]
-        busy_s = scheduled.busy_ns / 1e9
+        busy_s = worker.busy.read(scheduled.busy_ns / 1e9, time.monotonic())
         kv_usage = _highest_usage(lane.page_pool.pages for lane in scheduled.lanes.values())
     launched = worker.launched
     # A dead worker's pid may be another process's by now.

@@ -17,6 +17,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from nebulajax.config import Config
+from nebulajax.engine.busy_meter import BusyMeter
 from nebulajax.engine.channels import Channels, Received
 from nebulajax.engine.launcher import Launched, Launcher
 from nebulajax.errors import ConfigError, EngineError
@@ -50,6 +51,7 @@ class SupervisedWorker:
     recent_deaths: int = 0  # Since it last served steadily.
     restarts: int = 0
     compiles_after_warmup: int = 0
+    busy: BusyMeter = dataclasses.field(default_factory=BusyMeter)
     pending_add: Future[int] | None = None  # Until a new worker is ready.
     pending_removal: Future[int] | None = None
 

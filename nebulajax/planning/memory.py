@@ -236,7 +236,7 @@ def _share_accelerator(
 def _allowance(
     config: Config, role: Role, model: Model, placement: Placement, context: int
 ) -> Allowance:
-    """`launch.check` holds these estimates against what the compiler reports."""
+    """`nebulajax check` holds these estimates against what the compiler reports."""
     card = placement.card
     spec = model.weights.spec
     rows = placement.rows[role]

@@ -20,7 +20,7 @@ _ROOFLINE_TOKENS = sorted({base * 2**power for base in (4, 5, 6, 7) for power in
 
 
 def read_profile(source: str | os.PathLike[str]) -> Profile:
-    """`paper`, `h100`, or a file that `launch.profile` wrote."""
+    """`paper`, `h100`, or a file that `nebulajax profile` wrote."""
     if source == "h100":
         return _calculated("h100")
     path = Path(__file__).with_name("paper.json") if source == "paper" else Path(source)
@@ -32,7 +32,7 @@ def read_profile(source: str | os.PathLike[str]) -> Profile:
         return msgspec.json.decode(text, type=Profile)
     except (OSError, ValueError) as error:
         raise ConfigError(
-            f"Cannot use profile {source}: {error}. Make one with launch.profile, or use paper."
+            f"Cannot use profile {source}: {error}. Run `nebulajax profile`, or use paper."
         ) from None
 
 

@@ -93,6 +93,7 @@ class Batches:
         if report.jobs:
             batch.workload = report.jobs[-1].workload._replace(job=batch.job)
             learn_costs(lane.worker, report)
+        self._counters.count_prefill(report)
         lane.worker.busy_ns += report.finished_ns - report.started_ns
         if self._speculation.fleet.lag:
             for row in batch.rows:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from nebulajax.config import LOOKUP_DEPTH
-from nebulajax.protocol import messages, traffic
+from nebulajax.protocol import messages, steps, traffic
 from nebulajax.protocol.messages import Role, Workload
 from nebulajax.sched.cost.profile import ModelProfile
 
@@ -140,6 +140,7 @@ class Emit(msgspec.Struct, frozen=True, gc=False):
     queued_ns: int = 0
     proposed: int = 0  # In the rounds that made these tokens.
     accepted: int = 0
+    proposers: tuple[str, ...] = ()  # Of each token, as in `Delta`.
     scored: list[messages.Scored] = []  # The tokens', if they were asked for.
     prompt_scored: list[messages.Scored] = []  # With the first token.
     error: str | None = None
@@ -170,6 +171,7 @@ class Counters:
     prompt_tokens: int = 0
     generated_tokens: int = 0
     cached_tokens: int = 0
+    prefilled_tokens: int = 0
     migrations: int = 0
     preemptions: int = 0
     moves_copied: int = 0
@@ -177,6 +179,12 @@ class Counters:
     network_bytes: int = 0
     h2d_bytes: int = 0
     d2h_bytes: int = 0
+
+    def count_prefill(self, report: steps.Ran) -> None:
+        """What the target read in a round, beyond its rows' last tokens and proposals."""
+        read = sum([job.workload.tokens for job in report.jobs if job.role is Role.TARGET])
+        proposed = report.columns.proposed
+        self.prefilled_tokens += read - len(proposed) - sum(proposed)
 
     def count_rounds(self, proposed: list[int], accepted: list[int]) -> None:
         """Given each request's counts in one round."""

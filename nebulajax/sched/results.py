@@ -1,5 +1,6 @@
 """Takes in the result of a round: committed tokens, a draft's proposals, and how long it took."""
 
+import functools
 from collections.abc import Sequence
 
 import msgspec
@@ -27,25 +28,32 @@ class Results:
         unusual = {*columns.ended, *columns.scored, *columns.failures}
         emits = []
         generated = 0
-        rows = zip(
-            requests, columns.slots, columns.tokens, columns.proposed, columns.accepted, strict=True
-        )
-        for request, slot, tokens, proposed, accepted in rows:
+        counts = zip(columns.proposed, columns.accepted, columns.draft_hits, strict=True)
+        rows = zip(requests, columns.slots, columns.tokens, counts, strict=True)
+        for request, slot, tokens, (proposed, accepted, draft_hits) in rows:
             if request.is_masked:
                 continue
             if slot in unusual or request.prompt_scored:
                 for emit in self._commit_unusual(now, request, slot, tokens, columns):
                     kept = min(accepted, len(emit.tokens))  # A stop token may be among them.
-                    emits.append(msgspec.structs.replace(emit, proposed=proposed, accepted=kept))
+                    proposers = _proposers(len(emit.tokens), kept, draft_hits)
+                    changes = {"proposed": proposed, "accepted": kept, "proposers": proposers}
+                    emits.append(msgspec.structs.replace(emit, **changes))
             elif tokens:
                 request.tokens += tokens
                 request.committed_ns = now
                 generated += len(tokens)
-                cached_tokens = request.cached_tokens
-                queued_ns = request.queued_ns
-                emits.append(
-                    Emit(request.id, tokens, None, cached_tokens, queued_ns, proposed, accepted)
+                emit = Emit(
+                    request.id,
+                    tokens,
+                    None,
+                    request.cached_tokens,
+                    request.queued_ns,
+                    proposed,
+                    accepted,
+                    _proposers(len(tokens), accepted, draft_hits),
                 )
+                emits.append(emit)
         self._counters.generated_tokens += generated
         if references := self._speculation.references:
             for request in requests:
@@ -144,6 +152,14 @@ class Results:
         for request in unplanned:
             self._requests.advance(request, now)
         return emits
+
+
+@functools.cache
+def _proposers(tokens: int, accepted: int, draft_hits: int) -> tuple[str, ...]:
+    """For one round's tokens. One that both the draft and lookup had is put down to the draft."""
+    drafted = min(draft_hits, accepted)
+    by_target = tokens - accepted
+    return ("draft",) * drafted + ("lookup",) * (accepted - drafted) + ("target",) * by_target
 
 
 def learn_costs(worker: Worker, report: Ran) -> None:

@@ -76,6 +76,7 @@ class RunReports:
                     self._runs.changed[run] = None
 
         elapsed_ns = report.finished_ns - report.started_ns
+        self._counters.count_prefill(report)
         run.worker.busy_ns += elapsed_ns
         run.ns_since_cost_update += elapsed_ns
         if run.ns_since_cost_update >= _COST_UPDATE_NS:

@@ -9,19 +9,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from nebulajax.engine.llm import InternalLLM
 from nebulajax.errors import NebulaError
 from nebulajax.server.apis import APIS, error_shape_for
 from nebulajax.server.http.sending import error_response
-from nebulajax.server.monitor import Monitor
 from nebulajax.server.service import Service
 
 
-def create_app(
-    llm: InternalLLM, names: list[str], monitor: Monitor, timeout_s: float | None
-) -> Starlette:
-    """`timeout_s` is the longest deadline."""
-    service = Service(llm, names, monitor, timeout_s)
+def create_app(service: Service) -> Starlette:
     routes = [route for api in APIS for route in api.routes(service)]
     known = ", ".join(map(_describe, routes))
 

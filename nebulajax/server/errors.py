@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from nebulajax.engine.fields import Json
 from nebulajax.errors import ContextError, EngineError
@@ -24,6 +25,8 @@ ErrorShape = Callable[[HttpFailure], Json]
 def failure_of(error: Exception) -> HttpFailure:
     if isinstance(error, HTTPException):
         return HttpFailure(error.status_code, error.detail)
+    if isinstance(error, ClientDisconnect):  # Only the access log sees it. nginx has this status.
+        return HttpFailure(499, "The client went away.")
     return HttpFailure(
         status=503 if isinstance(error, EngineError) else 400,
         message=str(error),

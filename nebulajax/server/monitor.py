@@ -1,5 +1,6 @@
 """What operators watch: Prometheus metrics, by vLLM's names where it has them, and a log line."""
 
+import collections
 import contextlib
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
@@ -12,6 +13,7 @@ from prometheus_client.registry import Collector
 from nebulajax.engine.stream import Stream
 from nebulajax.outputs import Delta
 from nebulajax.server.backlog import Backlog
+from nebulajax.server.memory import MemoryGauge
 
 Stats = dict[str, Any]
 
@@ -32,6 +34,7 @@ _COUNTERS = {
     "vllm:num_preemptions": ("preemptions", "Requests that gave up their host pages."),
     "vllm:spec_decode_num_draft_tokens": ("proposed_tokens", "Proposals verified."),
     "vllm:spec_decode_num_accepted_tokens": ("accepted_tokens", "Proposals accepted."),
+    "nebulajax:prefilled_tokens": ("prefilled_tokens", "Prompt tokens computed, chunk by chunk."),
     "nebulajax:rounds": ("rounds", "Times that a request was verified."),
     "nebulajax:migrations": ("migrations", "Jobs that ran a request on another worker."),
     "nebulajax:engine_busy_seconds": ("engine_busy_s", "CPU time of the scheduling thread."),
@@ -47,6 +50,9 @@ class Monitor(Collector):
         self._model = model
         self._stats = stats
         self.backlog = backlog
+        self._memory = MemoryGauge()
+        self._statuses = collections.Counter[int]()
+        self._logged_statuses = collections.Counter[int]()
         self.registry = prometheus_client.CollectorRegistry()
         self.registry.register(self)
         prometheus_client.ProcessCollector(registry=self.registry)
@@ -68,6 +74,9 @@ class Monitor(Collector):
         )
         self._logged = stats()
         self._logged_s = time.monotonic()
+
+    def count_status(self, status: int) -> None:
+        self._statuses[status] += 1
 
     async def watch(self, stream: Stream, n: int, arrival_s: float) -> AsyncGenerator[Delta, None]:
         """Yields the stream's deltas."""
@@ -118,6 +127,9 @@ class Monitor(Collector):
         for name, (key, text) in _COUNTERS.items():
             yield family(counter, name, text, stats[key])
         yield family(counter, "nebulajax:requests_refused", "With 429.", self.backlog.refused)
+        statuses = [((status,), count) for status, count in self._statuses.copy().items()]
+        yield family(counter, "nebulajax:http_responses", "By status.", statuses, "status")
+        yield family(gauge, "nebulajax:memory_bytes", "Workers included.", self._memory.read())
         running = stats["active_requests"] - queued
         drafts = stats["proposed_by_position"][0]
         yield family(counter, "vllm:spec_decode_num_drafts", "Rounds with proposals.", drafts)
@@ -152,7 +164,10 @@ class Monitor(Collector):
         def gain(name: str) -> float:
             return after[name] - before[name]
 
-        if not (gain("generated_tokens") or after["active_requests"]):
+        statuses = self._statuses - self._logged_statuses
+        self._logged_statuses = self._statuses.copy()
+        refusals = [f"{statuses[status]} with {status}" for status in statuses if status >= 400]
+        if not (gain("generated_tokens") or after["active_requests"] or refusals):
             return None
         busy: dict[str, list[float]] = {}
         earlier = {worker["index"]: worker["busy_s"] for worker in before["workers"]}
@@ -164,10 +179,12 @@ class Monitor(Collector):
         parts = [
             f"{max(after['active_requests'] - queued, 0)} running, {queued} queued",
             f"{gain('generated_tokens') / seconds:.1f} tokens/s out, "
-            f"{gain('prompt_tokens') / seconds:.1f} in",
+            f"{gain('prefilled_tokens') / seconds:.1f} in",
             f"{gain('accepted_tokens') / proposed:.0%} accepted" if proposed else "no proposals",
             ", ".join(f"{role} {sum(own) / len(own):.0%} busy" for role, own in busy.items()),
             f"host KV {after['host_kv_usage']:.1%} used, "
             f"{(gain('h2d_bytes') + gain('d2h_bytes')) / seconds / 1e6:.1f} MB/s moved",
         ]
-        return f"{time.strftime('%H:%M:%S')} {' | '.join(parts)}"
+        if refusals:
+            parts.append(f"refused {', '.join(refusals)}")
+        return " | ".join(parts)

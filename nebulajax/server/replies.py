@@ -83,12 +83,23 @@ class Reply:
             choice["stop_reason"] = delta.stop_reason
         if self._body.return_token_ids:
             choice["token_ids"] = delta.token_ids
+        if self._body.return_proposers and delta.proposers:
+            choice["proposer"] = delta.proposers[0]
         if not self._body.stream:
             self._pieces[index].append(choice)
             return None
         chunk = self._head | {"object": self._CHUNK, "choices": [choice]}
         chunk |= self._once() if is_first else {}
         return chunk | self._usage() if self._body.stream_options.continuous_usage_stats else chunk
+
+    @property
+    def token_counts(self) -> dict[str, int]:
+        """So far, for the access log."""
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "cached_tokens": sum(self._cached_tokens.values()),
+            "completion_tokens": self._completion_tokens,
+        }
 
     def events(self, chunk: Json) -> bytes:
         return _event(chunk)

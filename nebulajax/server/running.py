@@ -19,10 +19,12 @@ from nebulajax.server.apis import error_shape_for
 from nebulajax.server.app import create_app
 from nebulajax.server.backlog import Backlog
 from nebulajax.server.http.access import Access
+from nebulajax.server.http.access_log import AccessLog
 from nebulajax.server.http.connection import Connection
 from nebulajax.server.http.gate import Gate
 from nebulajax.server.http.shedding import shed
 from nebulajax.server.monitor import Monitor
+from nebulajax.server.service import Service
 
 _log = logging.getLogger(__name__)
 
@@ -71,18 +73,21 @@ class Server(uvicorn.Server):
         self._drain_s = drain_s
         backlog = Backlog(max_queued, lambda: llm.engine.backlog)
         self._monitor = Monitor(names[0], llm.stats, backlog)
-        app = create_app(llm, names, self._monitor, timeout_s)
+        app = create_app(Service(llm, names, self._monitor, timeout_s))
         self._gate = Gate(app, access, error_shape_for)
         self._drain_ends_s: float | None = None
         self._failure: str | None = None
         self._next_log_s = time.monotonic() + _LOG_EVERY_S
-        connection: Any = functools.partial(
-            Connection, functools.partial(shed, self._gate, backlog)
-        )
         # Outside the gate, since a browser's preflight has no key.
         shared = CORSMiddleware(self._gate, access.origins, ["*"], ["*"], expose_headers=["*"])
+        logged = AccessLog(
+            shared if access.origins else self._gate, access, self._monitor.count_status
+        )
+        connection: Any = functools.partial(
+            Connection, functools.partial(shed, self._gate, backlog, logged)
+        )
         config = uvicorn.Config(
-            shared if access.origins else self._gate,
+            logged,
             # uvloop accepts one connection a turn, so a busy server could not even refuse them.
             loop="asyncio",
             http=connection,
@@ -90,6 +95,7 @@ class Server(uvicorn.Server):
             server_header=False,
             lifespan="off",
             ws="none",
+            log_config=None,  # Its warnings go the way of ours.
             log_level="warning",
             access_log=False,
             timeout_keep_alive=_KEEP_ALIVE_S,
@@ -115,9 +121,9 @@ class Server(uvicorn.Server):
             raise _cannot_listen(host, port, error) from None
         await super().startup(sockets)
         _log.info("The context is %d tokens.", self._llm.max_model_len)
-        _log.info(
-            "Serving %s at http://%s:%d/v1", self._name, f"[{host}]" if ":" in host else host, port
-        )
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        _log.info("To chat and to watch the workers, open %s in a browser.", url)
+        _log.info("Serving %s at %s/v1", self._name, url)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if sig == signal.SIGTERM and not self._gate.is_draining:

@@ -50,8 +50,11 @@ class GenerationBody(OutputFields, kw_only=True):
     request_id: Annotated[str, msgspec.Meta(max_length=256)] | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    return_proposers: bool = False
 
     def __post_init__(self) -> None:
+        if self.return_proposers and not self.stream:
+            raise ValueError("The field `return_proposers` needs stream to be true")
         if self.prompt_logprobs is not None and self.stream:
             raise ValueError("The field `prompt_logprobs` cannot be streamed; use echo")
 

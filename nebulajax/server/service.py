@@ -4,7 +4,7 @@ import contextlib
 import re
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import msgspec
 from starlette.exceptions import HTTPException
@@ -17,11 +17,14 @@ from nebulajax.engine.llm import InternalLLM
 from nebulajax.engine.stream import Stream
 from nebulajax.errors import RequestError
 from nebulajax.server import schema
+from nebulajax.server.backlog import Backlog
 from nebulajax.server.errors import ErrorShape, openai_error
+from nebulajax.server.http.access_log import add_to_log
 from nebulajax.server.http.gate import client_for
 from nebulajax.server.http.sending import EventStream, json_response, whole_response
 from nebulajax.server.http.uploads import Uploads
 from nebulajax.server.monitor import Monitor
+from nebulajax.server.proposers import by_proposer
 from nebulajax.server.replies import ChatReply, Reply
 from nebulajax.server.tool_choice import offer_tools, with_instruction
 
@@ -52,9 +55,15 @@ class Service:
         self.target = llm.engine.plan.target
         self.uploads = Uploads()
         self.started_s = int(time.time())
-        self._timeout_s = timeout_s
+        self._timeout_s = timeout_s  # The longest deadline.
         if not any(worker.start.compiles_behind for worker in llm.engine.plan.workers):
             self.target.token_bytes(0)  # The first takes a second, in which streams would wait.
+
+    @classmethod
+    def for_one_client(cls, llm: InternalLLM, names: list[str]) -> Self:
+        """For a job in this process, which needs no bound on its queue and no deadline."""
+        backlog = Backlog(2**31, lambda: llm.engine.backlog)
+        return cls(llm, names, Monitor(names[0], llm.stats, backlog), None)
 
     def generating_route(
         self, path: str, prepare: Callable[[Json], Generation], shape: ErrorShape = openai_error
@@ -73,9 +82,12 @@ class Service:
                 )
             stream.client, stream.tenant = client
             stream.rest_s = _REST_S
+            add_to_log(request, lambda: reply.token_counts)
             with contextlib.ExitStack() as held:
                 held.enter_context(backlog.holding(stream, body.n * len(stream.prompt_token_ids)))
                 deltas = self.monitor.watch(stream, body.n, arrival_s)
+                if body.return_proposers:
+                    deltas = by_proposer(deltas)
                 response: Response
                 if body.stream:
                     response = EventStream(deltas, reply, shape, held.pop_all())

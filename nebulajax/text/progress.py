@@ -20,9 +20,15 @@ def is_terminal() -> bool:
     return hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
 
 
-def progress(doing: str, items: Iterable[Any] | None = None, **options: Any) -> tqdm.tqdm:
-    """`options` are tqdm's."""
-    if not is_terminal():
+class LinesOfProgress(tqdm.tqdm):
+    def __init__(self, *arguments: Any, name: str | None = None, **options: Any) -> None:
+        """The hub's client passes a `name`, which tqdm would refuse."""
         options |= dict.fromkeys(("delay", "mininterval"), _LINE_EVERY_S)
         options |= {"file": _Lines(), "bar_format": _LINE, "position": 0}
-    return tqdm.tqdm(items, doing, miniters=0, **options)
+        super().__init__(*arguments, **options)
+
+
+def progress(doing: str, items: Iterable[Any] | None = None, **options: Any) -> tqdm.tqdm:
+    """`options` are tqdm's."""
+    kind: Any = tqdm.tqdm if is_terminal() else LinesOfProgress
+    return kind(items, doing, miniters=0, **options)

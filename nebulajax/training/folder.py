@@ -80,7 +80,7 @@ def read_run(folder: Path) -> Run:
         return msgspec.json.decode(content, type=Run)
     except (OSError, msgspec.DecodeError):
         raise ConfigError(
-            f"{folder} holds something else than a run of launch.distill. It is unchanged; name "
+            f"{folder} holds something else than a distill run. It is unchanged; name "
             "another folder."
         ) from None
 

@@ -37,7 +37,7 @@ _MOST_SAMPLES = 16
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """`launch.distill`'s flags."""
+    """`nebulajax distill`'s flags."""
 
     output: Path
     export: Path | None

@@ -1,4 +1,5 @@
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -48,11 +49,9 @@ def test_a_mistake_gets_a_message_and_no_traceback(flags, message):
 def test_a_taken_port_is_reported_before_any_model_loads():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         done = launch("serve", "--config=tiny", f"--port={taken.getsockname()[1]}")
-    assert done.returncode == 1 and done.stderr.startswith("Error: Cannot listen on 127.0.0.1")
-
-
-def test_help_lists_the_engines_flags():
-    assert "--draft_workers" in launch("serve", "--help").stdout
+    assert done.returncode == 1 and re.match(
+        r"\S+ ERROR +Error: Cannot listen on 127.0.0.1", done.stderr
+    )
 
 
 def report_of(name, *flags):

@@ -22,7 +22,9 @@ def serving(model, *more_flags, **options):
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as process:
         process.log = Path(log.name).read_text
         try:
-            engines.eventually(lambda: "/v1\n" in process.log() or process.poll() is not None, 200)
+            engines.eventually(
+                lambda: "Serving " in process.log() or process.poll() is not None, 200
+            )
             assert process.poll() is None, process.log()
             url = re.search(r"(http://\S+)/v1", process.log())[1]
             with httpx.Client(base_url=url, timeout=60, trust_env=False) as http:

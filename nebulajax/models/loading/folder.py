@@ -13,7 +13,7 @@ import huggingface_hub
 
 from nebulajax.errors import ConfigError
 from nebulajax.models.loading.formats import BESIDE_CONFIG
-from nebulajax.models.loading.hub import AbsentError, ask_hub, files_at, without_host
+from nebulajax.models.loading.hub import AbsentError, ask_hub, download, files_at, without_host
 
 _log = logging.getLogger(__name__)
 
@@ -53,9 +53,7 @@ class Folder:
     def _download(self, name: str) -> None:
         try:
             with contextlib.suppress(AbsentError):
-                ask_hub(
-                    lambda: huggingface_hub.hf_hub_download(self.id, name, revision=self.path.name)
-                )
+                ask_hub(lambda: download(self.id, name, self.path.name))
         except ConfigError as error:
             raise ConfigError(f"for its {name}, {error}") from None
 
@@ -95,9 +93,9 @@ def _snapshot_of(name: str, first_file: str) -> Path:
     """The commit is that of a file. A mirror may name a later one than it has files for."""
     if name not in _snapshots:
         repo, _, revision = name.partition("@")
-        download = functools.partial(huggingface_hub.hf_hub_download, revision=revision or None)
+        request = functools.partial(download, repo, first_file, revision or None)
         try:
-            _snapshots[name] = Path(ask_hub(lambda: download(repo, first_file))).parent
+            _snapshots[name] = Path(ask_hub(request)).parent
         except AbsentError:
             raise AbsentError(f"it has no {first_file}") from None
     return _snapshots[name]

@@ -1,6 +1,5 @@
 """A GGUF model's files: on this machine, or on Hugging Face until they are needed."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import huggingface_hub
 from nebulajax.errors import ConfigError
 from nebulajax.models.loading.formats.gguf.container import Header, read_container
 from nebulajax.models.loading.formats.gguf.tensors import open_header
-from nebulajax.models.loading.hub import ask_hub
+from nebulajax.models.loading.hub import ask_hub, download
 
 _HEADER_BLOCK_BYTES = 4 << 20
 
@@ -72,8 +71,7 @@ class HubFiles(GgufFiles):
         return self._fetched
 
     def _download(self, name: str) -> Path:
-        download = functools.partial(huggingface_hub.hf_hub_download, revision=self._revision)
-        return Path(ask_hub(lambda: download(self._repo, name)))
+        return Path(ask_hub(lambda: download(self._repo, name, self._revision)))
 
     def _read(self, name: str) -> Header:
         path = f"{self._repo}/{name}"

@@ -6,7 +6,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import huggingface_hub
 from huggingface_hub.errors import (
@@ -14,11 +14,11 @@ from huggingface_hub.errors import (
     RemoteEntryNotFoundError,
     RevisionNotFoundError,
 )
-from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub.utils import are_progress_bars_disabled
 
 from nebulajax.caches import remembered
 from nebulajax.errors import ConfigError, one_line
-from nebulajax.text.progress import is_terminal
+from nebulajax.text.progress import LinesOfProgress, is_terminal
 
 ResultT = TypeVar("ResultT")
 
@@ -52,8 +52,6 @@ def without_host(name: str) -> str:
 
 
 def ask_hub(request: Callable[[], ResultT], *, retries: bool = True) -> ResultT:
-    if not is_terminal():
-        disable_progress_bars()
     waits_s = list(RETRY_WAITS_S if retries else ())
     while True:
         try:
@@ -66,6 +64,12 @@ def ask_hub(request: Callable[[], ResultT], *, retries: bool = True) -> ResultT:
             if not (waits_s and _may_pass(error)):
                 raise _not_supplied(error) from None
         time.sleep(waits_s.pop(0))
+
+
+def download(repo: str, name: str, revision: str | None) -> str:
+    """Its path. A terminal gets the hub's own progress bar."""
+    bar: Any = None if is_terminal() or are_progress_bars_disabled() else LinesOfProgress
+    return huggingface_hub.hf_hub_download(repo, name, revision=revision, tqdm_class=bar)
 
 
 def files_at(repo: str, commit: str, *, retries: bool) -> list[str]:

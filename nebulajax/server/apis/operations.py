@@ -1,4 +1,4 @@
-"""For operators: health, stats, metrics, and adding and removing workers."""
+"""For operators: health, the version, stats, metrics, and adding and removing workers."""
 
 import asyncio
 
@@ -12,6 +12,7 @@ from nebulajax.protocol.messages import Role
 from nebulajax.server.http.sending import json_response
 from nebulajax.server.schema import WorkerBody, decode_fields
 from nebulajax.server.service import Service
+from nebulajax.version import package_version, source_digest
 
 
 def routes(service: Service) -> list[Route]:
@@ -21,11 +22,14 @@ def routes(service: Service) -> list[Route]:
         engine.check_serving()
         return json_response({"status": "ok"})
 
+    async def version(request: Request) -> Response:
+        return json_response({"version": package_version(), "source": source_digest()[:12]})
+
     async def stats(request: Request) -> Response:
         return json_response(engine.stats())
 
     async def metrics(request: Request) -> Response:
-        text = prometheus_client.generate_latest(service.monitor.registry)
+        text = await asyncio.to_thread(prometheus_client.generate_latest, service.monitor.registry)
         return Response(text, media_type="text/plain; version=0.0.4")
 
     async def add_worker(request: Request) -> Response:
@@ -39,6 +43,7 @@ def routes(service: Service) -> list[Route]:
 
     return [
         Route("/health", health),
+        Route("/version", version),
         Route("/stats", stats),
         Route("/metrics", metrics),
         Route("/workers", add_worker, methods=["POST"]),

@@ -50,14 +50,14 @@ class Access:
         if self.api_keys and number is None:
             return None
         if number is None:
-            return Client(self._true_address(headers, address))
+            return Client(self.true_address(headers, address))
         # Not its number, which another key may have when a prefix is next read from disk.
         tenant = hashlib.sha256(self.api_keys[number].encode()).hexdigest()
         if len(self.api_keys) > 1:
             return Client(f"key {number}", tenant)
-        return Client(self._true_address(headers, address), tenant)
+        return Client(self.true_address(headers, address), tenant)
 
-    def _true_address(self, headers: Headers, address: str) -> str:
+    def true_address(self, headers: Headers, address: str) -> str:
         """Each proxy adds its caller at the end. Whatever lies before those, a client made up."""
         forwarded = headers.get(b"x-forwarded-for", b"").decode("latin-1").split(",")
         for caller in reversed(forwarded):

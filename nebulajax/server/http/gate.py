@@ -1,5 +1,6 @@
 """What every request passes first: the rules of access, and the refusal of work during a drain."""
 
+import re
 from collections.abc import Callable
 
 from starlette.requests import Request
@@ -10,7 +11,8 @@ from nebulajax.server.errors import ErrorShape, HttpFailure
 from nebulajax.server.http.access import Access, Client, Headers, merge_headers
 
 _CLIENT = "nebulajax.client"  # Its key in a request's scope.
-_OPEN_PATHS = ("/health", "/metrics")  # They need no key, and say nothing of any one tenant.
+# They need no key, and say nothing of any one tenant. The page asks for one.
+_OPEN_PATHS = re.compile(r"/|/page/[\w.]+|/health|/metrics|/version")
 _REFUSAL_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
@@ -58,7 +60,7 @@ class Gate:
                 return 403, "Resizing is off; start the server with --admin_key."
             if not access.is_admin(headers):
                 return 401, _lacks_key("admin")
-        elif client is None and path not in _OPEN_PATHS:
+        elif client is None and not _OPEN_PATHS.fullmatch(path):
             return 401, _lacks_key("API")
         if self.is_draining and (path == "/health" or method == "POST"):
             return 503, "The server is shutting down; try again."

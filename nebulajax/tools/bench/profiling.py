@@ -57,5 +57,5 @@ def measure_profile(config: Config, machine: Machine) -> Profile:
         ),
         target=models[Role.TARGET],
         draft=models.get(Role.DRAFT),
-        notes=(f"Measured by launch.profile on {datetime.date.today()}.",),
+        notes=(f"Measured by nebulajax profile on {datetime.date.today()}.",),
     )

@@ -1,1 +1,1 @@
-"""`launch.check`: compiles a config for devices that are not there."""
+"""`nebulajax check`: compiles a config for devices that are not there."""

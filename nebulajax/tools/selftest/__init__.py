@@ -1,1 +1,1 @@
-"""`launch.selftest`: tries a config on the devices that are there."""
+"""`nebulajax selftest`: tries a config on the devices that are there."""
