@@ -20,8 +20,13 @@ _CARDS = flags.DEFINE_list("cards", [], f"one kind, or each device's: {', '.join
 _CONTEXT = flags.DEFINE_integer(
     "context", PAPER_CONTEXT, "each request's tokens, for the rooflines", 0
 )
-_ALL = flags.DEFINE_bool("all_buckets", False, "compile every bucket, not each job's largest")
+_ALL = flags.DEFINE_bool("all_buckets", False, "compile every bucket, not only each job's largest")
 _JSON = flags.DEFINE_bool("json", False, "print one JSON object")
+
+
+def _most_instructions(programs: list[dict[str, Any]]) -> float | None:
+    kernels = [kernel for program in programs for kernel in program.get("kernels", ())]
+    return max(filter(None, (k.get("instructions_a_weight") for k in kernels)), default=None)
 
 
 def _print(report: dict[str, Any]) -> None:
@@ -39,6 +44,7 @@ def _print(report: dict[str, Any]) -> None:
             "kv_tokens": worker["kv_tokens"],
             "roofline_ms": worker["roofline_ms"],
             "most_launches_a_pass": max(each.get("launches", 0) for each in worker["programs"]),
+            "most_instructions_a_weight": _most_instructions(worker["programs"]),
             "programs_compiled": sum("error" not in each for each in worker["programs"]),
         }
     print(f"Compiled with JAX {report['jax']}, and not run. The times are lower bounds.")

@@ -20,6 +20,8 @@ from nebulajax.planning.plan import HostState, Planner, WorkerPlan
 from nebulajax.protocol.messages import Role
 from nebulajax.sched.interface import StoreSpec
 
+CRASHED = "was ended by signal"  # How `end` begins, for any signal but SIGKILL.
+
 
 class _OpenStore(NamedTuple):
     descriptor: int
@@ -84,7 +86,7 @@ class Host:
         if code == -signal.SIGKILL:
             return "was killed (SIGKILL), perhaps for lack of memory"
         if code < 0:
-            return f"was ended by signal {-code} ({signal.strsignal(-code)})"
+            return f"{CRASHED} {-code} ({signal.strsignal(-code)})"
         return f"exited with status {code}"
 
     def view(self, role: Role) -> HostStore:

@@ -19,6 +19,7 @@ from typing import Any
 from nebulajax.config import Config
 from nebulajax.engine.busy_meter import BusyMeter
 from nebulajax.engine.channels import Channels, Received
+from nebulajax.engine.host import CRASHED
 from nebulajax.engine.launcher import Launched, Launcher
 from nebulajax.errors import ConfigError, EngineError
 from nebulajax.protocol import messages, steps, traffic
@@ -50,10 +51,21 @@ class SupervisedWorker:
     restart_at_s: float | None = None  # While it waits to be restarted.
     recent_deaths: int = 0  # Since it last served steadily.
     restarts: int = 0
+    has_hung: bool = False  # Whether that ended its latest process.
+    has_default_graphs: bool = False  # Since whole CUDA graphs may have ended one.
     compiles_after_warmup: int = 0
     busy: BusyMeter = dataclasses.field(default_factory=BusyMeter)
     pending_add: Future[int] | None = None  # Until a new worker is ready.
     pending_removal: Future[int] | None = None
+
+    @property
+    def is_warming_up(self) -> bool:
+        return self.progress.activity == messages.WARMING_UP
+
+    @property
+    def may_drop_graphs(self) -> bool:
+        assert self.launched
+        return self.launched.plan.start.wants_whole_graphs and not self.has_default_graphs
 
     def __str__(self) -> str:
         """How a message names it."""
@@ -191,6 +203,7 @@ class Supervisor:
         elif isinstance(message, messages.Alive):
             limit_s = self._config.job_timeout_s
             if message.task_ns > limit_s * 1e9:
+                worker.has_hung = True
                 self.kill(worker, f"spent over job_timeout_s={limit_s:g} on one job or copy")
         elif isinstance(message, messages.Progress):
             worker.progress = message
@@ -234,7 +247,10 @@ class Supervisor:
         option = "job_timeout_s" if is_starting else "worker_timeout_s"
         silence_limit_s = getattr(self._config, option)
         stall_limit_s = _START_STEP_JOBS * self._config.job_timeout_s
+        if worker.is_warming_up and worker.may_drop_graphs:
+            stall_limit_s = _START_STEP_JOBS * self._config.worker_timeout_s
         if worker.silent_s > silence_limit_s:
+            worker.has_hung = True
             self.kill(worker, f"was silent for over {option}={silence_limit_s:g}")
         elif worker.stalled_s > stall_limit_s:
             self.kill(worker, f"made no progress in its start for {stall_limit_s:g} s")
@@ -264,8 +280,13 @@ class Supervisor:
         worker.launched = launched
         worker.silent_s = 0
         worker.stalled_s = 0
+        worker.progress = _NO_PROGRESS
+        worker.has_hung = False
+        start = launched.plan.start
         self.channels.open(worker.index, launched.connection)
-        self.channels.send(worker.index, launched.plan.start)
+        self.channels.send(
+            worker.index, start.with_default_graphs() if worker.has_default_graphs else start
+        )
 
     def _on_exit(
         self, worker: SupervisedWorker, cause: str | None, outcome: Future[str | None]
@@ -283,9 +304,15 @@ class Supervisor:
         elif worker.ready_since_s is not None:
             self._events.append(Lost(worker.index))
         error = EngineError(f"{worker} {cause or exit_status}.")
-        if not self._has_started:
+        if exit_status and _may_be_due_to_graphs(worker, exit_status):
+            _log.error("%s It restarts at once, with XLA's default CUDA graphs.", error)
+            worker.has_default_graphs = True
+            worker.ready_since_s = None
+            worker.restart_at_s = time.monotonic()
+        elif self._has_started:
+            self._restart_later_or_forget(worker, error)
+        else:
             raise error
-        self._restart_later_or_forget(worker, error)
 
     def _restart_later_or_forget(self, worker: SupervisedWorker, error: BaseException) -> None:
         """Decides what follows a death, or a start that failed."""
@@ -338,6 +365,14 @@ class Supervisor:
                 bar.set_postfix_str(", ".join(dict.fromkeys(activities)), refresh=False)
                 bar.n = sum(worker.progress.fraction for worker in workers)
                 bar.update(0)
+
+
+def _may_be_due_to_graphs(worker: SupervisedWorker, exit_status: str) -> bool:
+    """Loops and collectives in a CUDA graph are known to abort and to hang."""
+    if worker.pending_removal or not worker.may_drop_graphs:
+        return False
+    has_crashed = worker.has_hung or exit_status.startswith(CRASHED)
+    return worker.is_warming_up or (worker.ready_since_s is not None and has_crashed)
 
 
 def _back_off_s(recent_deaths: int) -> int:

@@ -24,6 +24,15 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
     def is_before_ampere(self) -> bool:
         return self.platform == "gpu" and self.capability < (8, 0)
 
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= (8, 9)
+
+    @property
+    def large_batch_tokens(self) -> int:
+        """From so many on, widening a matrix in memory takes less time than its product."""
+        return round(2.5 * self.flops_per_ns / self.memory_bytes_per_ns)
+
 
 class Device(msgspec.Struct, frozen=True):
     """One accelerator of a machine."""
@@ -48,6 +57,39 @@ CARDS = {
         cores=128,
         shared_bytes=101_376,
     ),
+    "rtx3090": Card(
+        name="NVIDIA GeForce RTX 3090",
+        platform="gpu",
+        memory_bytes=24_120 * MIB,
+        memory_bytes_per_ns=936,
+        flops_per_ns=71_000,
+        link_bytes_per_ns=26,
+        capability=(8, 6),
+        cores=82,
+        shared_bytes=101_376,
+    ),
+    "rtx5090": Card(
+        name="NVIDIA GeForce RTX 5090",
+        platform="gpu",
+        memory_bytes=32_100 * MIB,
+        memory_bytes_per_ns=1792,
+        flops_per_ns=209_500,
+        link_bytes_per_ns=50,
+        capability=(12, 0),
+        cores=170,
+        shared_bytes=101_376,
+    ),
+    "l4": Card(
+        name="NVIDIA L4",
+        platform="gpu",
+        memory_bytes=22_560 * MIB,
+        memory_bytes_per_ns=300,
+        flops_per_ns=121_000,
+        link_bytes_per_ns=26,
+        capability=(8, 9),
+        cores=58,
+        shared_bytes=101_376,
+    ),
     "a100": Card(
         name="NVIDIA A100-SXM4-80GB",
         platform="gpu",
@@ -68,6 +110,17 @@ CARDS = {
         link_bytes_per_ns=50,
         capability=(9, 0),
         cores=132,
+        shared_bytes=232_448,
+    ),
+    "b200": Card(
+        name="NVIDIA B200",
+        platform="gpu",
+        memory_bytes=182_600 * MIB,
+        memory_bytes_per_ns=7700,
+        flops_per_ns=2_250_000,
+        link_bytes_per_ns=50,
+        capability=(10, 0),
+        cores=148,
         shared_bytes=232_448,
     ),
     "v5e": Card(

@@ -1,10 +1,11 @@
 """Finds the machine's devices and cores, without loading JAX."""
 
-import ctypes
 import dataclasses
 import importlib.metadata
 import importlib.util
+import logging
 import os
+import re
 import subprocess
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -14,9 +15,13 @@ import msgspec
 from nebulajax.errors import ConfigError
 from nebulajax.hardware.allowance import free_host_bytes
 from nebulajax.hardware.cards import Device
+from nebulajax.hardware.cuda import load_driver
 from nebulajax.hardware.numa import by_node
 from nebulajax.hardware.processes import child_environment, python_command
 
+_log = logging.getLogger(__name__)
+
+_DEVICE_FILES = Path("/dev")
 _PROBE_TIMEOUT_S = 120
 _GOOGLE, _GOOGLE_NON_TPUS = "0x1ae0", ("0x0042", "0x001f")  # Its network cards and disks.
 _VISIBLE = {"gpu": "CUDA_VISIBLE_DEVICES", "tpu": "TPU_VISIBLE_CHIPS"}
@@ -43,28 +48,44 @@ def visible_ids(platform: str) -> tuple[str, ...]:
 
 
 def inspect_machine(platform: str) -> Machine:
-    """Looks for accelerators, unless `platform` is `cpu`."""
-    is_probed = platform != "cpu" and may_have_accelerators()
-    return Machine(free_host_bytes=free_host_bytes(), devices=_probe() if is_probed else ())
+    """Looks for accelerators, unless `platform` is `cpu`. One that JAX cannot use is an error."""
+    devices: tuple[Device, ...] = ()
+    if platform != "cpu" and may_have_accelerators():
+        devices = _probe(["cuda"] if _has_cuda_plugin() and has_nvidia_card() else [])
+    if platform == "auto" and not devices and has_nvidia_card():
+        _log.warning(
+            "This machine has an NVIDIA card, but JAX's CUDA plugin is not installed, so the CPU "
+            "is used. Install nebulajax with its cuda12 or cuda13 extra, or set platform=cpu."
+        )
+    return Machine(free_host_bytes=free_host_bytes(), devices=devices)
 
 
 def may_have_accelerators() -> bool:
-    """A quick look, since asking JAX takes seconds. Its CUDA plugin is no use without a driver."""
+    """A quick look, since asking JAX takes seconds."""
     if os.environ.get("JAX_PLATFORMS") == "cpu":
         return False
-    plugins = [plugin.name for plugin in importlib.metadata.entry_points(group="jax_plugins")]
-    if any("cuda" not in name or _has_cuda_driver() for name in plugins):
+    if any("cuda" not in name for name in _plugins()):
+        return True
+    if _has_cuda_plugin() and (has_nvidia_card() or load_driver()):
         return True
     return importlib.util.find_spec("libtpu") is not None and has_tpu_chips()
 
 
-def _has_cuda_driver() -> bool:
-    """Loading it, as the plugin would, opens no card."""
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
+def _plugins() -> list[str]:
+    return [plugin.name for plugin in importlib.metadata.entry_points(group="jax_plugins")]
+
+
+def _has_cuda_plugin() -> bool:
+    return any("cuda" in name for name in _plugins())
+
+
+def has_nvidia_card() -> bool:
+    """By its device file, unless the environment hides it. WSL has one file for any card."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
+    if is_hidden or os.environ.get("JAX_PLATFORMS") == "cpu":
         return False
-    return True
+    is_in_wsl = (_DEVICE_FILES / "dxg").exists() and load_driver() is not None
+    return is_in_wsl or any(_DEVICE_FILES.glob("nvidia[0-9]*"))
 
 
 def has_tpu_chips(bus: Path = Path("/sys/bus/pci/devices")) -> bool:
@@ -94,11 +115,11 @@ def share_cores(workers: int, each: int | None, taken: Collection[int]) -> list[
     return [tuple(cores[worker * each : (worker + 1) * each]) for worker in range(workers)]
 
 
-def _probe() -> tuple[Device, ...]:
+def _probe(wanted: Sequence[str]) -> tuple[Device, ...]:
     unreserved = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_CLIENT_MEM_FRACTION": "1"}
     try:
         probe = subprocess.run(
-            python_command("nebulajax.hardware.probe"),
+            python_command("nebulajax.hardware.probe", *wanted),
             env=child_environment() | unreserved,
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -107,9 +128,12 @@ def _probe() -> tuple[Device, ...]:
             check=True,
         )
     except subprocess.SubprocessError as error:
-        last_line = str(getattr(error, "stderr", None) or error).strip().splitlines()[-1]
+        said = str(getattr(error, "stderr", None) or error).strip()
+        # A plugin's own failure comes first, and JAX's last words only follow from it.
+        reasons = re.findall(r"^[\w.]*(?:Error|Exception): (.+)", said, re.MULTILINE)
+        reason = "; ".join(dict.fromkeys(reasons)) or said.splitlines()[-1]
         raise ConfigError(
-            f"JAX cannot open this machine's devices ({last_line}); check the driver, or set "
-            "platform=cpu."
+            f"JAX cannot open this machine's devices ({reason:.800}); check the driver and JAX's "
+            "install, or set platform=cpu."
         ) from None
     return msgspec.json.decode(probe.stdout.splitlines()[-1], type=tuple[Device, ...])

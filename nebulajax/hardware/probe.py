@@ -1,12 +1,13 @@
 """Prints the devices that JAX sees, as JSON. It is a process, so that the engine opens none."""
 
-import ctypes
+import sys
 from typing import Any
 
 import jax
 import msgspec
 
 from nebulajax.hardware.cards import Card, Device, nearest_card
+from nebulajax.hardware.cuda import CardContext, CudaError, load_driver
 
 
 def describe(device: Any, driver: Any) -> Device:
@@ -27,19 +28,10 @@ def describe(device: Any, driver: Any) -> Device:
 
 
 def _cuda_memory(driver: Any, index: int) -> tuple[int, int] | None:
-    """Free and total bytes. JAX does not say how much a display or another program holds."""
-    device = ctypes.c_int()
-    context = ctypes.c_void_p()
-    free = ctypes.c_size_t()
-    total = ctypes.c_size_t()
-    failed = (
-        driver is None
-        or driver.cuDeviceGet(ctypes.pointer(device), index)
-        or driver.cuDevicePrimaryCtxRetain(ctypes.pointer(context), device)
-        or driver.cuCtxSetCurrent(context)
-        or driver.cuMemGetInfo_v2(ctypes.pointer(free), ctypes.pointer(total))
-    )
-    return None if failed else (free.value, total.value)
+    try:
+        return CardContext(driver, index).memory_bytes()
+    except CudaError:
+        return None
 
 
 def one_for_each_chip(devices: list[Any]) -> list[Any]:
@@ -47,14 +39,14 @@ def one_for_each_chip(devices: list[Any]) -> list[Any]:
     return [d for d in devices if d.platform != "cpu" and not getattr(d, "core_on_chip", 0)]
 
 
-def main() -> None:
+def main(*wanted: str) -> None:
+    """JAX only logs a plugin that fails, so it is asked for each `wanted` platform by name."""
     devices = one_for_each_chip(jax.local_devices())
-    try:
-        driver = ctypes.CDLL("libcuda.so.1") if jax.default_backend() == "gpu" else None
-    except OSError:
-        driver = None
+    for platform in () if devices else wanted:
+        jax.devices(platform)
+    driver = load_driver() if jax.default_backend() == "gpu" else None
     print(msgspec.json.encode([describe(device, driver) for device in devices]).decode())
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -12,6 +12,7 @@ class Tuning:
     defaults: Mapping[str, Any]  # For the options of `Config` that depend on the platform.
     link_latency_ns: int
     prefill_tokens: int  # The largest chunk. Beside running streams it may be smaller.
+    larger_prefill_tokens: tuple[int, ...] = ()  # Taken in its place if the memory allows.
     bucket_growth: int
     fine_from: int = 2**30  # Larger jobs are bound by arithmetic, so padding costs its full share.
     smallest_tokens: int
@@ -25,10 +26,7 @@ class Tuning:
     chunk_bytes: int  # Of one restore.
     page_table_entries: int = 2**30  # The most that a job's table may have.
     # Experts and quantized matrices take whole ones.
-    packed_tile: tuple[int, int] = (
-        1,
-        1,
-    )
+    packed_tile: tuple[int, int] = (1, 1)
 
 
 # The CPU's kernels skip padding, so few buckets do. Its chunks stay in the cache between copies.
@@ -50,6 +48,7 @@ _GPU = Tuning(
     defaults={"max_draft_batch": 128, "max_target_batch": 32},
     link_latency_ns=400_000,
     prefill_tokens=512,
+    larger_prefill_tokens=(8192, 4096, 2048),
     bucket_growth=2,
     fine_from=128,
     smallest_tokens=8,
@@ -65,6 +64,7 @@ _GPU = Tuning(
 _TPU = dataclasses.replace(
     _GPU,
     defaults={"max_draft_batch": 64, "max_target_batch": 32},
+    larger_prefill_tokens=(),
     page_table_entries=192 * 1024,
     packed_tile=(1, 1),
 )

@@ -19,20 +19,18 @@ from nebulajax.kv.features import write_features
 from nebulajax.kv.pages import PAGE_TOKENS
 from nebulajax.kv.recurrent import Recurrent
 from nebulajax.models.operands import Normed, Operand
-from nebulajax.models.ops import DeltaWeights, Matrix, Sight
-from nebulajax.models.parts import Attention, DeltaNet
+from nebulajax.models.ops import DeltaWeights, Matrix, MixtureWeights, Sight
+from nebulajax.models.parts import Attention, DeltaNet, Experts
 from nebulajax.models.rotary import Heads, Projected
 from nebulajax.models.spec import ModelSpec
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PagedOps:
+class ProductOps:
+    """The operations that treat each token alone, and so need nothing of the batch."""
+
     kernels: Kernels = dataclasses.field(metadata={"static": True})
-    tile_tokens: int = dataclasses.field(metadata={"static": True})
-    batch: Ragged
-    arranged: dict[tuple[int, ...], Any]  # By `Kernels.arrange`, for each kind of attention.
-    slots: Slots
     live_tokens: Int[Array, ""]
 
     def embed(self, table: Matrix, token_ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
@@ -46,11 +44,30 @@ class PagedOps:
     ) -> Float[Array, "tokens*k out"]:
         return self.kernels.routed(x, stack, chosen, self.live_tokens)
 
+    def mixture(
+        self,
+        spec: Experts,
+        x: Operand,
+        scored: Operand,
+        weights: MixtureWeights,
+        in_steps: Callable[[], Array],
+    ) -> Float[Array, "tokens hidden"]:
+        return self.kernels.mixture(spec, x, scored, weights, in_steps, self.live_tokens)
+
     def norm(self, x: Normed) -> Float[Array, "... size"]:
         return self.kernels.norm(x)
 
     def add_then_norm(self, branch: Array, normed: Normed) -> tuple[Array, Array | Normed]:
         return self.kernels.add_then_norm(branch, normed)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PagedOps(ProductOps):
+    tile_tokens: int = dataclasses.field(metadata={"static": True})
+    batch: Ragged
+    arranged: dict[tuple[int, ...], Any]  # By `Kernels.arrange`, for each kind of attention.
+    slots: Slots
 
     def write_kv(self, spec: Attention, given: Projected, cache: Any) -> tuple[Heads, Any]:
         if not isinstance(cache, Ring):
@@ -200,11 +217,8 @@ def ops_for(
 def gather(spec: ModelSpec, kernels: Kernels, layers: Layers, slots: Slots) -> Tokens:
     """The KV at `slots` as the host has it. Those in the spare page may give anything."""
     parts = []
-    kinds = itertools.groupby(
-        filter(device.has_kv, layers), lambda each: (isinstance(each, Ring), pages_of(each).shape)
-    )
-    for (is_ring, _), alike in kinds:
-        kv = kernels.gather([*map(pages_of, alike)], slots[int(is_ring)])
+    for is_ring, indexes in _runs_of_alike(layers):
+        kv = kernels.gather([pages_of(layers[index]) for index in indexes], slots[int(is_ring)])
         parts.append(device.as_host_rows(kv, *spec.kv_shape[1:]))
     return jnp.concatenate(parts, axis=1)
 
@@ -217,20 +231,27 @@ def scatter(
     tokens, _, planes, unit = kv.shape
     layers = list(layers)
     first = 0
-    for index, layer in enumerate(layers):
-        if not device.has_kv(layer):
-            continue
-        pages = pages_of(layer)
-        rows = math.prod(pages.shape[1:]) // (PAGE_TOKENS * planes * unit)
-        by_row = kv[:, first : first + rows].reshape(tokens, rows, -1, 2 * unit)
-        entries = by_row.swapaxes(1, 2).reshape(tokens, -1, pages.shape[-1])
-        if isinstance(layer, Ring):
-            layers[index] = Ring(kernels.write(pages, slots[1], entries), layer.span)
-        else:
-            layers[index] = kernels.write(pages, slots[0], entries)
-        first += rows
-    written = map(pages_of, filter(device.has_kv, layers))
-    return layers, jnp.stack([pages[(0,) * pages.ndim] for pages in written])
+    for is_ring, indexes in _runs_of_alike(layers):
+        caches = [pages_of(layers[index]) for index in indexes]
+        rows = math.prod(caches[0].shape[1:]) // (PAGE_TOKENS * planes * unit)  # Of each layer.
+        end = first + rows * len(caches)
+        by_row = kv[:, first:end].reshape(tokens, len(caches), rows, -1, 2 * unit)
+        entries = by_row.swapaxes(2, 3).reshape(tokens, len(caches), -1, caches[0].shape[-1])
+        written = kernels.scatter(caches, slots[int(is_ring)], entries)
+        for index, pages in zip(indexes, written, strict=True):
+            layers[index] = Ring(pages, layers[index].span) if is_ring else pages
+        first = end
+    with_kv = map(pages_of, filter(device.has_kv, layers))
+    return layers, jnp.stack([pages[(0,) * pages.ndim] for pages in with_kv])
+
+
+def _runs_of_alike(layers: Layers) -> list[tuple[bool, list[int]]]:
+    """The layers that have KV, by runs of one shape: whether they are rings, and their indexes."""
+    runs = itertools.groupby(
+        [index for index, layer in enumerate(layers) if device.has_kv(layer)],
+        lambda index: (isinstance(layers[index], Ring), pages_of(layers[index]).shape),
+    )
+    return [(is_ring, list(indexes)) for (is_ring, _), indexes in runs]
 
 
 def cache_shapes(

@@ -1,6 +1,7 @@
 """The kernels in plain XLA. They run anywhere, and the tuned ones are tested against them."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -14,7 +15,6 @@ from nebulajax.kernels.ragged import Ragged, spread, tile
 from nebulajax.kernels.recurrence import Recalled, recur
 from nebulajax.kv.device import (
     ByToken,
-    Entries,
     LayerCache,
     Layers,
     Layout,
@@ -27,8 +27,8 @@ from nebulajax.kv.device import (
 from nebulajax.kv.recurrent import Recurrent
 from nebulajax.models.loading.weights import Tensor
 from nebulajax.models.operands import Normed, Operand, add_then_norm, computed
-from nebulajax.models.ops import DeltaWeights, Matrix, Sight
-from nebulajax.models.parts import Attention, DeltaNet
+from nebulajax.models.ops import DeltaWeights, Matrix, MixtureWeights, Sight
+from nebulajax.models.parts import Attention, DeltaNet, Experts
 from nebulajax.models.quantization.quantized import FLOAT8, Quantized
 from nebulajax.models.rotary import Heads, Projected, split_heads
 from nebulajax.sampling.choice import Argmax, argmax
@@ -140,6 +140,18 @@ class Kernels:
 
         return jax.lax.fori_loop(0, tiles.live.sum(), multiply, jnp.zeros((tokens * each, outputs)))
 
+    def mixture(
+        self,
+        spec: Experts,
+        x: Operand,
+        scored: Operand,
+        weights: MixtureWeights,
+        in_steps: Callable[[], Array],
+        live_tokens: Int[Array, ""],
+    ) -> Float[Array, "tokens hidden"]:
+        """As `Ops.mixture`."""
+        return in_steps()
+
     def recur(
         self,
         spec: DeltaNet,
@@ -165,13 +177,8 @@ class Kernels:
         if both is None:
             return queries, cache
         kv = jnp.stack(both, axis=2).reshape(len(queries), -1, spec.head_dim)
-        return queries, self.write(cache, slots, narrow(kv, cache.dtype))
-
-    def write(
-        self, cache: LayerCache, slots: Int[Array, " tokens"], entries: Entries
-    ) -> LayerCache:
-        """Puts tokens' KV into their slots. What the spare page then holds is open."""
-        return write(cache, slots, entries)
+        (cache,) = self.scatter([cache], slots, narrow(kv, cache.dtype)[:, None])
+        return queries, cache
 
     def argmax(self, scores: Float[Array, "rows vocab"], live_rows: Int[Array, ""]) -> Argmax:
         return argmax(scores)
@@ -218,6 +225,10 @@ class Kernels:
     def gather(self, layers: Layers, slots: Int[Array, " tokens"]) -> Tokens:
         """The KV at `slots`, for write-back. Those in the spare page may give anything."""
         return jnp.stack([read(layer, slots) for layer in layers], axis=1)
+
+    def scatter(self, layers: Layers, slots: Int[Array, " tokens"], kv: Tokens) -> Layers:
+        """Puts tokens' KV into their slots. What the spare page then holds is open."""
+        return [write(layer, slots, kv[:, index]) for index, layer in enumerate(layers)]
 
 
 def by_expert(

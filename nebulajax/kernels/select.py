@@ -13,8 +13,14 @@ _log = logging.getLogger(__name__)
 
 
 def kernels_for(setup: Setup) -> Kernels:
-    options = {"dtype": setup.dtype, "is_exact": setup.is_exact, "plain": setup.plain_kernels}
-    return select_kernels(setup.card, setup.kernels, **options)  # type: ignore[arg-type]
+    return select_kernels(
+        setup.card,
+        setup.kernels,
+        dtype=setup.dtype,
+        is_exact=setup.is_exact,
+        plain=setup.failed_trials,
+        rounds_to_fp8=setup.rounds_to_fp8,
+    )
 
 
 def select_kernels(
@@ -24,13 +30,14 @@ def select_kernels(
     dtype: str = "float32",
     is_exact: bool = True,
     plain: tuple[str, ...] = (),
+    rounds_to_fp8: bool = False,
 ) -> Kernels:
     """`choice` is the `kernels` option. Another platform's kernels are interpreted."""
     platform = card.platform
     choice = platform if choice == "auto" else choice
     # Imported here, so that a JAX without one of Pallas's back ends still runs the other kernels.
     if choice == "gpu" and dtype != "float32":
-        return _for_gpu(card, plain)
+        return _for_gpu(card, plain, rounds_to_fp8)
     if choice == "tpu":
         from nebulajax.kernels.tpu.attention import TpuKernels
 
@@ -41,7 +48,7 @@ def select_kernels(
 
 
 @functools.cache
-def _for_gpu(card: Card, plain: tuple[str, ...]) -> Kernels:
+def _for_gpu(card: Card, plain: tuple[str, ...], rounds_to_fp8: bool) -> Kernels:
     from nebulajax.kernels.gpu import mosaic
     from nebulajax.kernels.gpu.kernels import GpuKernels
 
@@ -54,7 +61,7 @@ def _for_gpu(card: Card, plain: tuple[str, ...]) -> Kernels:
     ):
         _log.warning(
             "This JAX cannot run our GPU kernels on the %s, so it falls back to XLA, which is "
-            "slower. They need Ampere or later and, except on Hopper, JAX 0.11 on Python 3.12.",
+            "slower. They need Ampere or later and, except on Hopper, JAX 0.11.1 on Python 3.12.",
             card.name,
         )
         return Kernels(platform=card.platform)
@@ -62,6 +69,13 @@ def _for_gpu(card: Card, plain: tuple[str, ...]) -> Kernels:
         cores=own.cores if own is card else 1,
         has_wgmma=has_wgmma,
         has_tma=own.capability[0] >= 9,
+        has_fp8=own.has_fp8,
         interpret=None if own is card else mosaic.checking_interpreter(),
     )
-    return GpuKernels(platform=card.platform, gpu=gpu, plain=plain)
+    return GpuKernels(
+        platform=card.platform,
+        gpu=gpu,
+        plain=plain,
+        large_batch_tokens=own.large_batch_tokens,
+        rounds_to_fp8=rounds_to_fp8,
+    )

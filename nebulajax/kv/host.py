@@ -4,11 +4,12 @@ The memory has no name, only descriptors. So it is not bound by the size of /dev
 vanishes with the last process that holds it, however that process ends.
 """
 
+import contextlib
 import math
 import mmap
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from jaxtyping import Int, Shaped
@@ -93,6 +94,7 @@ class HostStore:
         self.dtype = dtype
         self.token_bytes = math.prod(token_shape) * dtype.itemsize
         self._tokens = np.frombuffer(memory, dtype, math.prod(shape)).reshape(shape)
+        self._address = self._tokens.ctypes.data
         self._versions = np.frombuffer(memory, _VERSION, pages + 1, self._tokens.nbytes)
         self._snapshots = np.frombuffer(memory, np.uint8)[
             self._tokens.nbytes + self._versions.nbytes :
@@ -122,8 +124,18 @@ class HostStore:
     def write(
         self, slots: Int[np.ndarray, " tokens"], kv: Shaped[np.ndarray, "tokens *kv"], version: int
     ) -> None:
+        with self.writing(slots, version):
+            self._tokens[slots] = kv
+
+    @contextlib.contextmanager
+    def writing(self, slots: Int[np.ndarray, " tokens"], version: int) -> Iterator[None]:
+        """Around a write. The pages have the version only once it has ended."""
         pages = slots // PAGE_TOKENS
         if (newest := self._versions[pages].max()) > version:
             raise StaleKVError(f"version {version} would overwrite version {newest}")
-        self._tokens[slots] = kv
+        yield
         self._versions[pages] = version
+
+    def address_of(self, slot: int) -> int:
+        assert 0 <= slot < len(self._tokens), "a copy by address has no other check"
+        return self._address + slot * self.token_bytes

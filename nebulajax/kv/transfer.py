@@ -1,11 +1,11 @@
-"""Copies between the host store and a device cache."""
+"""Copies between the host store and a device cache, and the link that works on any device."""
 
 import itertools
 import math
 import mmap
 import time
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -30,20 +30,64 @@ class RestoreChunk(NamedTuple):
 class RestoreChunks(NamedTuple):
     small: RestoreChunk  # These two are gathered into a staging buffer.
     large: RestoreChunk
-    direct: RestoreChunk | None  # Whole pages, which the device reads from the store itself.
+    paged: RestoreChunk | None  # Whole pages, which JAX takes from a pinned store as they lie.
 
     @classmethod
-    def of(cls, tokens: int, *, direct: bool) -> "RestoreChunks":
-        pages = RestoreChunk(max(tokens // PAGE_TOKENS, 1), PAGE_TOKENS) if direct else None
+    def of(cls, tokens: int, *, paged: bool) -> "RestoreChunks":
+        pages = RestoreChunk(max(tokens // PAGE_TOKENS, 1), PAGE_TOKENS) if paged else None
         return cls(RestoreChunk(1, max(tokens // 8, 1)), RestoreChunk(1, tokens), pages)
 
+    def staged(self, tokens: int) -> Iterator[tuple[RestoreChunk, slice]]:
+        """Cuts so many tokens into the chunks that are gathered."""
+        for first in range(0, tokens, self.large.piece_tokens):
+            chunk = self.small if tokens - first <= self.small.piece_tokens else self.large
+            yield chunk, slice(first, first + chunk.piece_tokens)
 
-class Restorer:
-    """One model's staging buffers. Restores go through them in bounded chunks (appendix E.5).
 
-    `scatters` gives each chunk's compiled `kernels.paged.scatter`. A scatter queues behind the
-    running job, so `buffers` chunks can cross the link while that job computes. Whole pages below
-    `pinned_pages` skip the buffers.
+def padded_slots(targets: DeviceSlots, chunk: RestoreChunk) -> DeviceSlots:
+    """What a chunk holds beyond them goes to the spare page."""
+    slots = np.full((2, chunk.pieces * chunk.piece_tokens), SPARE_PAGE * PAGE_TOKENS, np.int32)
+    slots[:, : targets.shape[1]] = targets
+    return slots
+
+
+class Link(Protocol):
+    """Carries one model's KV between its store and its cache. Each method has a thread of its own.
+
+    Restores go in bounded chunks (appendix E.5). A chunk's scatter queues behind the running job,
+    so as many chunks as there are buffers can cross while that job computes.
+    """
+
+    def restore(self, sources: Slots, targets: DeviceSlots) -> int:
+        """Returns the nanoseconds that they took to reach the device."""
+
+    def gather(self, slots: DeviceSlots) -> Tokens:
+        """Dispatches the copy of one piece out of the cache."""
+
+    def write_back(self, pieces: list[Tokens], slots: Slots, version: int) -> int:
+        """They are ready, and the last may end in padding. Returns the tokens that crossed."""
+
+    def warm_up(self) -> None:
+        """Runs each scatter, into the spare page."""
+
+
+def restore(link: Link, store: HostStore, spans: Sequence[Span], ring_pages: int = 0) -> Copied:
+    """Any program that is dispatched afterwards sees the restored KV."""
+    if not spans:
+        return Copied()
+    for span in spans:
+        if span.version:
+            store.check_version(span.host_pages[(span.end - 1) // PAGE_TOKENS], span.version)
+    sources = host_slots_of(spans)
+    busy_ns = link.restore(sources, device_slots_of(spans, ring_pages))
+    return Copied(len(sources) * store.token_bytes, busy_ns)
+
+
+class StagedLink:
+    """By JAX's own transfers. On a GPU they wait for the running job, and are staged again.
+
+    `programs` gives each chunk's compiled scatter, and each size's gather. Whole pages below
+    `pinned_pages` skip the staging buffers.
     """
 
     def __init__(
@@ -51,7 +95,7 @@ class Restorer:
         store: HostStore,
         cache: DeviceCache,
         chunks: RestoreChunks,
-        scatters: Callable[[RestoreChunk], Callable[..., tuple[list[Array], Array]]],
+        programs: Callable[[RestoreChunk | int], Callable[..., Any]],
         buffers: int,
         pinned_pages: int = 0,
         sharding: jax.sharding.Sharding | None = None,
@@ -59,7 +103,7 @@ class Restorer:
         self._store = store
         self._cache = cache
         self._chunks = chunks
-        self._scatters = scatters
+        self._programs = programs
         self._pinned_pages = pinned_pages
         self._sharding = sharding
         shape = (buffers, chunks.large.piece_tokens, *store.token_shape)
@@ -69,49 +113,53 @@ class Restorer:
         self._readers: list[Array | None] = [None] * buffers
         self._turns = itertools.cycle(range(buffers))
 
-    def restore(self, spans: Sequence[Span], ring_pages: int = 0) -> Copied:
-        """Any program that is dispatched afterwards sees the restored KV."""
-        if not spans:
-            return Copied()
-        for span in spans:
-            if span.version:
-                last_page = span.host_pages[(span.end - 1) // PAGE_TOKENS]
-                self._store.check_version(last_page, span.version)
-        sources = host_slots_of(spans)
-        targets = device_slots_of(spans, ring_pages)
-        nbytes = len(sources) * self._store.token_bytes
+    def restore(self, sources: Slots, targets: DeviceSlots) -> int:
         busy_ns = 0
-        if direct := self._chunks.direct:
-            taken = self._in_whole_pages(sources, direct.pieces)
-            for each in taken:
-                busy_ns += self.restore_chunk(direct, sources[each], targets[:, each])
+        if paged := self._chunks.paged:
+            taken = self._in_whole_pages(sources, paged.pieces)
+            for places in taken:
+                busy_ns += self._restore_chunk(paged, sources[places], targets[:, places])
             sources = np.delete(sources, taken)
             targets = np.delete(targets, taken, axis=1)
-        small = self._chunks.small
-        large = self._chunks.large
-        for first in range(0, len(sources), large.piece_tokens):
-            part = slice(first, first + large.piece_tokens)
-            chunk = small if len(sources) - first <= small.piece_tokens else large
-            busy_ns += self.restore_chunk(chunk, sources[part], targets[:, part])
-        return Copied(nbytes, busy_ns)
+        for chunk, part in self._chunks.staged(len(sources)):
+            busy_ns += self._restore_chunk(chunk, sources[part], targets[:, part])
+        return busy_ns
 
-    def restore_chunk(self, chunk: RestoreChunk, sources: Slots, targets: DeviceSlots) -> int:
-        """Returns the nanoseconds that it took to reach the device."""
+    def gather(self, slots: DeviceSlots) -> Tokens:
+        program = self._programs(slots.shape[1])
+        with self._cache.lent() as layers:
+            piece = program(layers, slots)
+        piece.copy_to_host_async()
+        return piece
+
+    def write_back(self, pieces: list[Tokens], slots: Slots, version: int) -> int:
+        done = 0
+        for kv in jax.device_get(pieces):
+            piece_slots = slots[done : done + len(kv)]
+            self._store.write(piece_slots, kv[: len(piece_slots)], version)
+            done += len(kv)
+        return len(slots) if jax.default_backend() == "cpu" else done
+
+    def warm_up(self) -> None:
+        for chunk in filter(None, self._chunks):
+            spare = np.zeros((2, chunk.pieces * chunk.piece_tokens), np.int32)
+            self._restore_chunk(chunk, spare[0], spare)
+
+    def _restore_chunk(self, chunk: RestoreChunk, sources: Slots, targets: DeviceSlots) -> int:
         turn = next(self._turns)
         # That bounds the chunks on the device. On the CPU they are the buffers themselves.
         jax.block_until_ready(self._readers[turn])
         began = time.monotonic_ns()
-        if chunk is self._chunks.direct:
+        if chunk is self._chunks.paged:
             pieces = [self._store.view(slot // PAGE_TOKENS, 1) for slot in sources[::PAGE_TOKENS]]
         else:
             pieces = [self.staging[turn, : chunk.piece_tokens]]
             self._store.read(sources, out=pieces[0][: len(sources)])
-        slots = np.full((2, chunk.pieces * chunk.piece_tokens), SPARE_PAGE * PAGE_TOKENS, np.int32)
-        slots[:, : len(sources)] = targets
+        slots = padded_slots(targets, chunk)
         # One chunk on the link at a time lets a write-back in between.
         kv = jax.block_until_ready(jax.device_put(pieces, self._sharding))
         busy_ns = time.monotonic_ns() - began
-        scatter = self._scatters(chunk)
+        scatter = self._programs(chunk)
         self._readers[turn] = self._cache.update(lambda layers: scatter(layers, slots, kv))
         return busy_ns
 
@@ -124,20 +172,6 @@ class Restorer:
         is_whole = (np.diff(sources[places], axis=1) == 1).all(axis=1)
         places = places[is_whole & (sources[starts] < self._pinned_pages * PAGE_TOKENS)]
         return places[: len(places) // pages * pages].reshape(-1, pages * PAGE_TOKENS)
-
-
-def write_back(
-    store: HostStore, pieces: list[Tokens], slots: Int[np.ndarray, " live_tokens"], version: int
-) -> Copied:
-    """The last piece may end in padding, which leaves an accelerator too."""
-    began = time.monotonic_ns()
-    done = 0
-    for kv in jax.device_get(pieces):
-        piece_slots = slots[done : done + len(kv)]
-        store.write(piece_slots, kv[: len(piece_slots)], version)
-        done += len(kv)
-    tokens = len(slots) if jax.default_backend() == "cpu" else done
-    return Copied(tokens * store.token_bytes, time.monotonic_ns() - began)
 
 
 def pin(memory: np.ndarray) -> bool:

@@ -31,12 +31,19 @@ class Gated(NamedTuple):
 
     def compute(self) -> Float[Array, "tokens size"]:
         (gate, up) = jnp.split(self.x, 2, axis=1)
-        own = self.activation
-        if own.limit < jnp.inf:
-            gate = jnp.minimum(gate, own.limit)
-            up = up.clip(-own.limit, own.limit)
-        steepness = own.linear + own.cubic * gate * gate if own.cubic else own.linear
-        return (gate * jax.nn.sigmoid(gate * steepness) * (up + own.shift)).astype(self.dtype)
+        return gated(gate, up, self.activation).astype(self.dtype)
+
+
+def gated(
+    gate: Float[Array, "*shape"], up: Float[Array, "*shape"], activation: Activation
+) -> Array:
+    if activation.limit < jnp.inf:
+        gate = jnp.minimum(gate, activation.limit)
+        up = up.clip(-activation.limit, activation.limit)
+    steepness: Any = activation.linear
+    if activation.cubic:
+        steepness += activation.cubic * gate * gate
+    return gate * jax.nn.sigmoid(gate * steepness) * (up + activation.shift)
 
 
 Operand = Array | Normed | Gated

@@ -1,12 +1,13 @@
 """The operations that a model is given. It knows nothing of batches, pages or packing."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
 from jaxtyping import Array, Float, Int
 
 from nebulajax.models.operands import Normed, Operand
-from nebulajax.models.parts import Attention, DeltaNet
+from nebulajax.models.parts import Attention, DeltaNet, Experts
 from nebulajax.models.quantization.codebooks import Codebook
 from nebulajax.models.quantization.quantized import Quantized
 from nebulajax.models.rotary import Heads, Projected
@@ -35,6 +36,18 @@ class DeltaWeights(NamedTuple):
     decay_biases: Float[Array, " value_heads"]
 
 
+class Affine(NamedTuple):
+    matrix: Matrix
+    bias: Array | None
+
+
+class MixtureWeights(NamedTuple):
+    router: Affine
+    gate_up: Affine  # Of all experts, as is `down`.
+    down: Affine
+    expert_scales: Float[Array, " experts"] | None
+
+
 class Ops(Protocol):
     """Must be a pytree. A matrix is `[out, in]`, or any packing of it that these understand."""
 
@@ -50,6 +63,19 @@ class Ops(Protocol):
         """As `matmul`, by each chosen matrix. `x` has a row for each token, or for each choice.
 
         No token may choose a matrix twice.
+        """
+
+    def mixture(
+        self,
+        spec: Experts,
+        x: Operand,
+        scored: Operand,
+        weights: MixtureWeights,
+        in_steps: Callable[[], Array],
+    ) -> Float[Array, "tokens hidden"]:
+        """A whole mixture of experts, whose router sees `scored`.
+
+        `in_steps` computes it from the other operations, for when nothing quicker is at hand.
         """
 
     def norm(self, x: Normed) -> Float[Array, "... size"]:

@@ -3,9 +3,11 @@
 A config that cannot fit is refused here, before any weight loads.
 """
 
+import contextlib
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -21,7 +23,7 @@ from nebulajax.planning import modes
 from nebulajax.planning.models import Model
 from nebulajax.planning.placement import Placement
 from nebulajax.planning.state_pages import StatePages, plan_state_pages
-from nebulajax.protocol.messages import DRAFT_CATCH_UP, Role
+from nebulajax.protocol.messages import DRAFT_CATCH_UP, Role, saved_chunk_tokens
 from nebulajax.protocol.steps import MOST_SNAPSHOTS
 
 _PROCESS_BYTES = 600 * MIB  # Python, JAX, compiled programs and activations.
@@ -37,6 +39,9 @@ _CPU_KV_TOKENS = 8192  # A CPU worker has KV for so many, or for one whole conte
 _LEAST_TOKENS = 256
 _CPU_STATE_BYTES = 2 * GIB
 _SNAPSHOTS_A_REQUEST = 4
+_LEAST_KEPT_KV = 0.9  # The share that must be left beside a larger chunk of prefill.
+_MOST_DRAFT_CHUNK = 2048
+_SMALL_PIECES_TOKENS = 320  # In the smaller pieces of one save.
 
 Models = Mapping[Role, Model]
 
@@ -46,6 +51,7 @@ class Allowance:
     """What one model may use of each of a worker's devices."""
 
     weight_bytes: int
+    prefill_tokens: int  # The largest chunk.
     job_bytes: int = 0  # Its slots and logits, and on an accelerator its jobs' temporaries.
     staging_buffers: int = 2
     staging_bytes: int = 0
@@ -65,6 +71,9 @@ class Allowance:
             + spare_page
             + self.state_plan.nbytes
         )
+
+
+Allowances = Mapping[Placement, Mapping[Role, Allowance]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -101,19 +110,30 @@ def plan_memory(
     least_host_bytes = 0 if host_pages else (config.host_kv_tokens or least) * host_token_bytes
 
     budgets: dict[Placement, Budget] = {}
-    allowances = {
-        each: {role: _allowance(config, role, models[role], each, longest) for role in each.rows}
-        for each in placements
-    }
+
+    def allowances(devices: tuple[int, ...], chunk_tokens: int | None) -> Allowances:
+        return {
+            placement: {
+                role: _allowance(config, role, models[role], placement, longest, chunk_tokens)
+                for role in placement.rows
+            }
+            for placement in placements
+            if placement.devices == devices
+        }
+
+    def share(devices: tuple[int, ...], chunk_tokens: int | None) -> dict[Placement, Budget]:
+        free_bytes = min(machine.devices[device].free_bytes for device in devices)
+        sharing = allowances(devices, chunk_tokens)
+        return _share_accelerator(config, free_bytes, sharing, least, useful, max_active)
+
     spare = machine.free_host_bytes
     for devices in {placement.devices for placement in placements} - {()}:
-        sharing = {each: own for each, own in allowances.items() if each.devices == devices}
-        free_bytes = min(machine.devices[device].free_bytes for device in devices)
-        budgets |= _share_accelerator(config, free_bytes, sharing, least, useful, max_active)
-        spare -= len(sharing) * _ACCELERATOR_PROCESS_BYTES
-        spare -= sum(each.staging_bytes for own in sharing.values() for each in own.values())
+        shared = _with_largest_chunks(functools.partial(share, devices), longest)
+        budgets |= shared
+        spare -= len(shared) * _ACCELERATOR_PROCESS_BYTES
+        spare -= sum(each.staging_bytes for own in shared.values() for each in own.models.values())
 
-    on_cpu = {each: own for each, own in allowances.items() if not each.devices}
+    on_cpu = allowances((), None)
     held = [each for own in on_cpu.values() for each in own.values()]
     token_bytes = sum(each.token_bytes for each in held)
     spare -= len(on_cpu) * _PROCESS_BYTES + sum(each.weight_bytes + each.job_bytes for each in held)
@@ -166,8 +186,35 @@ def plan_memory(
     )
 
 
+def _with_largest_chunks(
+    share: Callable[[int | None], dict[Placement, Budget]], longest: int
+) -> dict[Placement, Budget]:
+    """One accelerator's budgets. A larger chunk may cost a little KV, but none of the context."""
+    usual = share(None)
+    placement, least = next(iter(usual.items()))
+    for chunk_tokens in tuning_for(placement.card.platform).larger_prefill_tokens:
+        with contextlib.suppress(ConfigError):
+            budgets = share(chunk_tokens)
+            pages = budgets[placement].pages
+            keeps_context = pages >= min(least.pages, pages_for(longest))
+            keeps_states = all(
+                budgets[placement].models[role].state_plan.requests
+                >= _LEAST_KEPT_KV * allowance.state_plan.requests
+                for role, allowance in least.models.items()
+            )
+            is_useful = chunk_tokens <= pages * PAGE_TOKENS // 2
+            if (
+                keeps_context
+                and keeps_states
+                and is_useful
+                and pages >= _LEAST_KEPT_KV * least.pages
+            ):
+                return budgets
+    return usual
+
+
 def _with_state_pages(
-    sharing: Mapping[Placement, Mapping[Role, Allowance]], nbytes: int, max_active: int
+    sharing: Allowances, nbytes: int, max_active: int
 ) -> dict[Placement, dict[Role, Allowance]]:
     """They share `nbytes`, so that each has state pages for about as many requests."""
     total = sum(each.state_plan.request_bytes for own in sharing.values() for each in own.values())
@@ -187,7 +234,7 @@ def _with_state_pages(
 def _share_accelerator(
     config: Config,
     free_bytes: int,
-    sharing: Mapping[Placement, Mapping[Role, Allowance]],
+    sharing: Allowances,
     least: int,
     useful: int,
     max_active: int,
@@ -234,59 +281,76 @@ def _share_accelerator(
 
 
 def _allowance(
-    config: Config, role: Role, model: Model, placement: Placement, context: int
+    config: Config,
+    role: Role,
+    model: Model,
+    placement: Placement,
+    context: int,
+    chunk_tokens: int | None,
 ) -> Allowance:
     """`nebulajax check` holds these estimates against what the compiler reports."""
     card = placement.card
     spec = model.weights.spec
     rows = placement.rows[role]
     tuning = tuning_for(card.platform)
+    chunk_tokens = chunk_tokens or tuning.prefill_tokens
+    if role is Role.DRAFT:
+        chunk_tokens = min(chunk_tokens, _MOST_DRAFT_CHUNK)
     round_tokens = rows * (model.depth + 1)
     shards = placement.shards if placement.devices else 1
     # A chunk that is piggybacked on a verify job is no larger than one that runs alone.
     most_proposals = max(model.depth, model.lookup_depth)
-    state_plan = plan_state_pages(model, shards, context, most_proposals, tuning.prefill_tokens)
+    state_plan = plan_state_pages(model, shards, context, most_proposals, chunk_tokens)
     slots = modes.slots(config.mode, rows, modes.max_active_of(config), context)
     slot_table = slots * (_SLOT_TOKEN_BYTES * context + _SLOT_OPTION_BYTES)
     if not placement.devices:
         kept_logits = round_tokens * spec.vocab_size * 4 if role is Role.TARGET else 0
         job_bytes = slot_table + kept_logits
         return Allowance(
-            weight_bytes=model.weight_bytes, job_bytes=job_bytes, state_plan=state_plan
+            weight_bytes=model.weight_bytes,
+            prefill_tokens=chunk_tokens,
+            job_bytes=job_bytes,
+            state_plan=state_plan,
         )
     is_packed = config.kernels != "xla" and model.dtype != "float32"
     weight_bytes = model.weights.placed_bytes(shards, tuning.packed_tile if is_packed else (1, 1))
     token_bytes = model.token_bytes // shards
     is_draft = role is Role.DRAFT
     logits = (rows if is_draft else max(round_tokens, tuning.scoring_tokens)) * spec.vocab_size * 4
-    pass_tokens = max(tuning.prefill_tokens, rows * DRAFT_CATCH_UP if is_draft else round_tokens)
+    pass_tokens = max(chunk_tokens, rows * DRAFT_CATCH_UP if is_draft else round_tokens)
     if spec.head:  # A block's logits are made at once, but sampled a slot at a time.
         pass_tokens = max(pass_tokens, rows * max(spec.block, model.depth + DRAFT_CATCH_UP))
         logits += logits * model.depth * bool(spec.block) * 2 // _LOGIT_COPIES
     if not is_draft:  # Its passes have both.
-        pass_tokens = tuning.prefill_tokens + round_tokens
+        pass_tokens = chunk_tokens + round_tokens
     widest = max(_widest_activations(layer, spec.hidden_size) for layer in spec.layers)
-    activations = 4 * pass_tokens * (widest + 8 * spec.hidden_size)
-    activations += (BANKS * MOST_SNAPSHOTS + 1) * state_plan.state_bytes
+    activations = 4 * pass_tokens * (widest + 4 * spec.hidden_size)
+    snapshots = (BANKS * MOST_SNAPSHOTS + 1) * state_plan.state_bytes
     # Each bank has a save on its way to the host.
-    new_kv = BANKS * (tuning.prefill_tokens + round_tokens) * token_bytes
+    new_kv = (
+        BANKS
+        * (saved_chunk_tokens(chunk_tokens) + round_tokens + _SMALL_PIECES_TOKENS)
+        * token_bytes
+    )
     widened = _widened_bytes(model) // placement.shards
     # Enough buffers to keep the link busy for as long as a job runs.
     job_ns = weight_bytes / card.memory_bytes_per_ns * (model.depth + 1 if is_draft else 1)
     most = _STAGING_SHARE * min(card.memory_bytes, 3 * (card.memory_bytes - weight_bytes))
     wanted = min(job_ns * card.link_bytes_per_ns, most)
     buffers = max(math.ceil(wanted / tuning.chunk_bytes), 2)
-    # A pass makes its logits beside those that the last one left. Where XLA widens its matrices,
-    # the compiler reports more than either alone.
+    # Logits are made beside those that the last round left. Where XLA widens its matrices, the
+    # compiler reports more than either alone.
+    sampling = max(_LOGIT_COPIES * logits + widened // 2, 2 * logits + widened)
+    # A target's layers are a program of their own, and a draft's are in one with its sampling.
+    temporaries = (
+        sampling + activations if is_draft else max(sampling, 2 * logits + widened + activations)
+    )
     return Allowance(
         weight_bytes=weight_bytes,
-        job_bytes=max(_LOGIT_COPIES * logits + widened // 2, 2 * logits + widened)
-        + activations
-        + new_kv
-        + slot_table
-        + _SPAN_BYTES,
+        prefill_tokens=chunk_tokens,
+        job_bytes=temporaries + snapshots + new_kv + slot_table + _SPAN_BYTES,
         staging_buffers=buffers,
-        staging_bytes=buffers * tuning.chunk_bytes,
+        staging_bytes=buffers * tuning.chunk_bytes * 9 // 8,  # Each has a small one beside it.
         state_plan=state_plan,
     )
 
@@ -294,7 +358,7 @@ def _allowance(
 def _widest_activations(layer: LayerSpec, hidden: int) -> int:
     """The values that one token has alive at once."""
     experts = layer.experts.chosen * (6 * layer.experts.size + 3 * hidden) if layer.experts else 0
-    return experts + (6 * layer.mlp.size if layer.mlp else 0)
+    return experts + (3 * layer.mlp.size if layer.mlp else 0)
 
 
 def _widened_bytes(model: Model) -> int:

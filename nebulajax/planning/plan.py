@@ -10,7 +10,6 @@ from nebulajax.config import Config
 from nebulajax.errors import ConfigError
 from nebulajax.hardware.discovery import Machine, share_cores
 from nebulajax.hardware.processes import worker_environment
-from nebulajax.hardware.tuning import tuning_for
 from nebulajax.kernels.cpu.library import find_library
 from nebulajax.kv.banks import BANKS
 from nebulajax.kv.pages import PAGE_TOKENS
@@ -238,7 +237,6 @@ def _setup(
     model = models[role]
     is_head = models[role].weights.spec.head is not None
     budget = sizes.budgets[placement]
-    tuning = tuning_for(placement.card.platform)
     # Any worker of a pool must be able to take any of its requests.
     peers = [
         min(each.pages * PAGE_TOKENS, peer.longest_row(role))
@@ -255,7 +253,7 @@ def _setup(
         is_recurrent=state_plan.state_bytes > 0,
         batch_rows=rows,
         shared_rows=BANKS * rows,
-        prefill_tokens=tuning.prefill_tokens,
+        prefill_tokens=budget.models[role].prefill_tokens,
         depth=model.depth,
         lag=int(is_head),
         block=model.weights.spec.block,
@@ -273,6 +271,7 @@ def _setup(
         dtype=model.dtype,
         kv_dtype=model.kv_dtype,
         is_exact=model.is_exact,
+        rounds_to_fp8=config.dtype == "auto" and placement.card.has_fp8,
         shards=placement.shards,
         limits=limits,
         host_pages=sizes.host_pages,

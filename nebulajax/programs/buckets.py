@@ -1,9 +1,10 @@
 """The fixed sizes that programs are compiled for. A round takes the first that it fits."""
 
 import dataclasses
+from collections.abc import Mapping
 
 from nebulajax.hardware.tuning import Tuning
-from nebulajax.protocol.messages import Limits
+from nebulajax.protocol.messages import Limits, Role
 
 PREFILL_TILE_TOKENS = 64
 
@@ -12,7 +13,7 @@ PREFILL_TILE_TOKENS = 64
 class TargetBucket:
     tokens: int
     rows: int
-    samples: int  # The most of its tokens that are rows', and so need logits.
+    samples: int  # The most of its tokens that are rows'.
     takes_chunks: bool
 
     def holds(self, rows: int, proposals: int, chunk_tokens: int) -> bool:
@@ -28,7 +29,32 @@ class DraftBucket:
     has_own_first_pass: bool
 
 
-def target_buckets(tuning: Tuning, limits: Limits) -> list[TargetBucket]:
+class Buckets:
+    """All of a worker's, for the models that it holds."""
+
+    def __init__(self, tuning: Tuning, limits: Mapping[Role, Limits]) -> None:
+        target = limits.get(Role.TARGET)
+        draft = limits.get(Role.DRAFT)
+        self.target = _target_buckets(tuning, target) if target else []
+        self.logits = sorted({bucket.samples for bucket in self.target})
+        self.draft = _draft_buckets(tuning, draft) if draft else []
+        self.catch_up = _catch_up_sizes(tuning, draft) if draft else []
+
+    def for_pass(self, rows: int, proposals: int, chunk_tokens: int) -> list[TargetBucket]:
+        """Those that hold it, the smallest first, as for the next three."""
+        return [bucket for bucket in self.target if bucket.holds(rows, proposals, chunk_tokens)]
+
+    def for_logits(self, samples: int) -> list[int]:
+        return [size for size in self.logits if size >= samples]
+
+    def for_drafting(self, rows: int) -> list[DraftBucket]:
+        return [bucket for bucket in self.draft if bucket.rows >= rows]
+
+    def for_catching_up(self, tokens: int) -> list[int]:
+        return [size for size in self.catch_up if size >= tokens]
+
+
+def _target_buckets(tuning: Tuning, limits: Limits) -> list[TargetBucket]:
     """Only those whose padding costs next to nothing take no chunks of prefill."""
     width = limits.depth + 1
     verify_tokens = limits.verify_tokens
@@ -50,7 +76,7 @@ def target_buckets(tuning: Tuning, limits: Limits) -> list[TargetBucket]:
     return buckets + [bucket(size, takes_chunks=True) for size in mixed]
 
 
-def draft_buckets(tuning: Tuning, limits: Limits) -> list[DraftBucket]:
+def _draft_buckets(tuning: Tuning, limits: Limits) -> list[DraftBucket]:
     """A model has little to catch up on, and too many layers to compile them twice for nothing."""
     buckets = []
     for rows in _ladder(tuning, tuning.smallest_draft_rows, limits.batch_rows):
@@ -64,7 +90,7 @@ def draft_buckets(tuning: Tuning, limits: Limits) -> list[DraftBucket]:
     return buckets
 
 
-def catch_up_sizes(tuning: Tuning, limits: Limits) -> list[int]:
+def _catch_up_sizes(tuning: Tuning, limits: Limits) -> list[int]:
     """The tokens of a draft's prefill."""
     if not limits.has_kv:
         return []

@@ -1,7 +1,6 @@
 """Compiles a model's programs ahead of time, which needs no weights."""
 
 import functools
-import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -26,10 +25,7 @@ from nebulajax.programs.loading import outline_model
 from nebulajax.programs.shards import BY_HEAD, STACKED, WHOLE, Shards
 from nebulajax.protocol.start import Setup
 
-_log = logging.getLogger(__name__)
-
 KeyT = TypeVar("KeyT")
-ResultT = TypeVar("ResultT")
 
 READ_STATE = "read state"
 WRITE_STATE = "write state"
@@ -38,7 +34,7 @@ _GRAPH_OPTION = "xla_gpu_enable_command_buffer"
 _GRAPH_KINDS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE,COLLECTIVES"
 _MOST_COMPILE_THREADS = 16
 _MOST_CPU_COMPILE_THREADS = 4  # Each takes hundreds of megabytes, which a CPU's host may lack.
-_MOST_CHUNK_TOKENS = 1024  # Each page of a direct chunk is an argument of its program.
+_MOST_CHUNK_TOKENS = 1024  # Each page of a paged chunk is an argument of its program.
 _LARGEST_GATHER = 256
 
 
@@ -65,24 +61,11 @@ def compiler_options(platform: str, *, whole_graphs: bool = True) -> dict[str, A
     return options
 
 
-def with_graphs_if_possible(platform: str, prepare: Callable[[dict[str, Any]], ResultT]) -> ResultT:
-    """`prepare` compiles with the options that it is given, and runs what it has compiled."""
-    options = compiler_options(platform)
-    plainer = compiler_options(platform, whole_graphs=False)
-    try:
-        return prepare(options)
-    except jax.errors.JaxRuntimeError as error:
-        if options == plainer or "RESOURCE_EXHAUSTED" in str(error):
-            raise
-        _log.warning("Whole-job CUDA graphs failed (%s). Using XLA's default ones.", str(error))
-    return prepare(plainer)
-
-
-def chunks_of(setup: Setup, *, direct: bool) -> RestoreChunks:
+def chunks_of(setup: Setup, *, paged: bool) -> RestoreChunks:
     tokens = min(
         tuning_for(setup.card.platform).chunk_bytes // setup.token_bytes, _MOST_CHUNK_TOKENS
     )
-    return RestoreChunks.of(min(max(tokens, 1), setup.limits.context), direct=direct)
+    return RestoreChunks.of(min(max(tokens, 1), setup.limits.context), paged=paged)
 
 
 def gather_sizes(setup: Setup) -> list[int]:
@@ -127,17 +110,17 @@ class Programs:
             {key: functools.partial(self._compile, recipes[key], options) for key in recipes}
         )
 
-    def copy_recipes(self, chunks: RestoreChunks) -> dict[Any, Recipe]:
+    def copy_recipes(self, chunks: RestoreChunks, *, fills_buffers: bool) -> dict[Any, Recipe]:
         """By a gather's size, a scatter's chunk, or `READ_STATE` and `WRITE_STATE`."""
         traces: dict[Any, Callable[[], jax.stages.Traced]] = {}
         for size in gather_sizes(self.setup):
-            traces[size] = functools.partial(self.trace_gather, size)
+            traces[size] = functools.partial(self.trace_gather, size, fills_buffer=fills_buffers)
         if self.setup.limits.is_recurrent:
             traces[READ_STATE] = functools.partial(self._trace_snapshot, restoring=False)
             traces[WRITE_STATE] = functools.partial(self._trace_snapshot, restoring=True)
         for chunk in filter(None, chunks):
             traces[chunk] = functools.partial(self.trace_scatter, chunk)
-        facts = self.facts
+        facts = self.facts, fills_buffers
         return {key: Recipe(("copy", key, facts), trace) for key, trace in traces.items()}
 
     def zeros(self, shapes: Any) -> Any:
@@ -149,13 +132,17 @@ class Programs:
         program = jax.jit(lambda: self.kernels.zeros(leaves), out_shardings=leaves[0].sharding)
         return jax.tree.unflatten(structure, self._compile(Recipe(facts, program.trace), {})())
 
-    def trace_gather(self, size: int) -> jax.stages.Traced:
-        """The program takes the cache, and where `size` tokens lie in it."""
+    def trace_gather(self, size: int, *, fills_buffer: bool) -> jax.stages.Traced:
+        """The program takes the cache, where `size` tokens lie in it, and any buffer to fill."""
         spec = self.setup.weights.spec.shard(self.shards.count)
         program = functools.partial(gather, spec, self.kernels)
         slots = self.shards.outline(jax.ShapeDtypeStruct((2, size), np.int32), WHOLE)
         spread = self.shards.spread(program, (STACKED, WHOLE), BY_HEAD)
-        return jax.jit(spread).trace(self.cache, slots)
+        if not fills_buffer:
+            return jax.jit(spread).trace(self.cache, slots)
+        shape = jax.ShapeDtypeStruct((size, *spec.kv_shape), self.stored_dtype)
+        filling = jax.jit(lambda *inputs: spread(*inputs[:2]), donate_argnums=2, keep_unused=True)
+        return filling.trace(self.cache, slots, self.shards.outline(shape, BY_HEAD))
 
     def trace_scatter(self, chunk: RestoreChunk) -> jax.stages.Traced:
         """The program takes the cache, where some tokens belong in it, and their KV."""
@@ -191,7 +178,13 @@ class Programs:
     def device_facts(self) -> tuple[Any, ...]:
         """What any program on its devices depends on."""
         setup = self.setup
-        kernels = (setup.kernels, type(self.kernels).__name__, setup.is_exact, setup.plain_kernels)
+        kernels = (
+            setup.kernels,
+            type(self.kernels).__name__,
+            setup.is_exact,
+            setup.rounds_to_fp8,
+            setup.failed_trials,
+        )
         return setup.card, setup.shards, kernels
 
     @property

@@ -1,4 +1,7 @@
-"""The target's pass: chunks of prefill, and each row's last token with its proposals."""
+"""The target's pass: chunks of prefill, and each row's last token with its proposals.
+
+Logits are a program of their own, with its own sizes, so that a large chunk pays for none.
+"""
 
 from typing import NamedTuple
 
@@ -29,23 +32,21 @@ class Target(NamedTuple):
     limits: Limits
 
 
-class Forwarded(NamedTuple):
-    """The same for every bucket, so that one program commits. Each row's samples lie in turn."""
+class FinalStates(NamedTuple):
+    """What a pass leaves. They are the same arrays for every bucket, used again and again."""
 
-    # They are written only if some request has options, and the array is used again and again.
-    logits: Float[Array, "verify_tokens vocab"]
-    argmax: Argmax
-    chunk_hidden: Float[Array, "prefill_tokens hidden"] | None  # For `score_prompt`.
+    rows: Float[Array, "verify_tokens hidden"]  # Each row's samples lie in turn.
+    chunks: Float[Array, "prefill_tokens hidden"]
 
 
 def forward(
     target: Target,
-    old_logits: Float[Array, "verify_tokens vocab"],
+    states: FinalStates,
     table: SlotTable,
     proposals: Proposals,
     chunks: Chunks,
     bucket: TargetBucket,
-) -> tuple[Layers, Forwarded]:
+) -> tuple[Layers, FinalStates]:
     model, layers, kernels, limits = target
     rows = table.rows(proposals.slots[: bucket.rows])
     slots = rows.slots
@@ -56,26 +57,41 @@ def forward(
     width = limits.most_proposals + 1
     positions, ops = ops_for(model.spec, layers, bucket.samples, batch, kernels, width)
 
-    chunk_hidden = None
     if bucket.takes_chunks:
         hidden, layers, split = _with_chunks(target, table, slots, ops, chunks, bucket.tokens)
-        chunk_hidden = hidden.at[jnp.arange(limits.prefill_tokens)].get(mode="clip")
+        states = states._replace(chunks=_overwritten(states.chunks, hidden[: len(states.chunks)]))
         hidden = hidden.at[split + jnp.arange(bucket.samples)].get(mode="clip")
     else:
         hidden, layers = model(
             table.tokens_of(slots, batch, bucket.samples), positions, layers, ops
         )
-    logits = logits_of(model, hidden, kernels, ops.live_tokens)
+    return layers, states._replace(rows=_overwritten(states.rows, hidden))
 
-    padding = (0, len(old_logits) - bucket.samples)
-    argmax = kernels.argmax(logits, ops.live_tokens)
-    argmax = jax.tree.map(lambda column: jnp.pad(column, padding), argmax)
+
+def row_logits(
+    model: Decoder,
+    kernels: Kernels,
+    old_logits: Float[Array, "verify_tokens vocab"],
+    hidden: Float[Array, "verify_tokens hidden"],
+    table: SlotTable,
+    proposals: Proposals,
+    size: int,
+) -> tuple[Float[Array, "verify_tokens vocab"], Argmax]:
+    """For the first `size` samples. The logits are written only if some request has options."""
+    live_samples = proposals.samples.sum()
+    logits = logits_of(model, hidden[:size], kernels, live_samples)
+    argmax = kernels.argmax(logits, live_samples)
     kept_logits = once_if(
-        rows.ints(Field.HAS_OPTIONS).any(),
-        lambda old: jax.lax.dynamic_update_slice(old, logits, (0, 0)),
+        table.rows(proposals.slots).ints(Field.HAS_OPTIONS).any(),
+        lambda old: _overwritten(old, logits),
         old_logits,
     )
-    return layers, Forwarded(kept_logits, argmax, chunk_hidden)
+    padding = (0, len(old_logits) - size)
+    return kept_logits, jax.tree.map(lambda column: jnp.pad(column, padding), argmax)
+
+
+def _overwritten(old: Float[Array, "all size"], first: Float[Array, "some size"]) -> Array:
+    return jax.lax.dynamic_update_slice(old, first, (0, 0))
 
 
 def _with_chunks(
@@ -103,7 +119,7 @@ def _with_chunks(
 class PromptSlice(NamedTuple):
     """Some of a round's prompt tokens. Padding has position 0."""
 
-    sources: Int[Array, " slice"]  # In `Forwarded.chunk_hidden`: the token before each.
+    sources: Int[Array, " slice"]  # In `FinalStates.chunks`: the token before each.
     slots: Int[Array, " slice"]
     positions: Int[Array, " slice"]
 

@@ -1,10 +1,10 @@
 """One pass of a model over a ragged batch."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from jaxtyping import Array, Float, Int
 
-from nebulajax.kernels.paged import PagedOps, ops_for
+from nebulajax.kernels.paged import PagedOps, ProductOps, ops_for
 from nebulajax.kernels.ragged import Ragged
 from nebulajax.kernels.reference import Kernels
 from nebulajax.kv.device import Layers
@@ -34,15 +34,5 @@ def logits_of(
     model: Decoder, hidden: Float[Array, "rows hidden"], kernels: Kernels, live_rows: Int[Array, ""]
 ) -> Float[Array, "rows vocab"]:
     """Rows from `live_rows` on are padding, and may be skipped."""
-    ops: Any = _LastMatmul(kernels, live_rows)
+    ops: Any = ProductOps(kernels=kernels, live_tokens=live_rows)
     return model.logits(hidden, ops)
-
-
-class _LastMatmul(NamedTuple):
-    """As much of `decoder.Ops` as the logits need."""
-
-    kernels: Kernels
-    live_rows: Int[Array, ""]
-
-    def matmul(self, x: Float[Array, "rows in"], matrix: Array) -> Float[Array, "rows out"]:
-        return self.kernels.matmul(x, matrix, self.live_rows)

@@ -1,7 +1,7 @@
 """All the programs of a worker's rounds: what each takes, and its compiling.
 
-A round is `edit`, then a draft's `catch_up` and `propose`, then a target's `select`, `forward` and
-`commit`. A worker has the programs of the models that it holds, and they are the same in any mode.
+A round is `edit`, then a draft's `catch_up` and `propose`, then a target's `select`, `forward`,
+`logits` and `commit`. A worker has those of the models that it holds, the same in any mode.
 """
 
 import functools
@@ -14,8 +14,8 @@ from jaxtyping import Array
 
 from nebulajax.hardware.tuning import tuning_for
 from nebulajax.kv.device import Layers
-from nebulajax.programs import buckets, commit, forward, propose, select
-from nebulajax.programs.buckets import DraftBucket, TargetBucket
+from nebulajax.programs import commit, forward, propose, select
+from nebulajax.programs.buckets import Buckets, DraftBucket, TargetBucket
 from nebulajax.programs.choosing import Chooser
 from nebulajax.programs.compiling import Programs, Recipe
 from nebulajax.programs.round_inputs import (
@@ -51,19 +51,18 @@ class RoundPrograms:
         self.limits = {role: model.setup.limits for role, model in models.items()}
         self.tuning = tuning_for(self.main.setup.card.platform)
         self.table = self._outline(table_shapes(self.limits))
+        self.buckets = Buckets(self.tuning, self.limits)
 
-        self.target_buckets: list[TargetBucket] = []
-        self.draft_buckets: list[DraftBucket] = []
-        self.catch_up_sizes: list[int] = []
-        if limits := self.limits.get(Role.TARGET):
-            self.target_buckets = buckets.target_buckets(self.tuning, limits)
-        if limits := self.limits.get(Role.DRAFT):
-            self.draft_buckets = buckets.draft_buckets(self.tuning, limits)
-            self.catch_up_sizes = buckets.catch_up_sizes(self.tuning, limits)
+    @property
+    def final_states(self) -> forward.FinalStates:
+        setup = self.main.setup
+        size = setup.weights.spec.hidden_size
+        counts = (setup.limits.verify_tokens, setup.limits.prefill_tokens)
+        shapes: Any = [jax.ShapeDtypeStruct((count, size), setup.dtype) for count in counts]
+        return self._outline(forward.FinalStates(*shapes))
 
     @property
     def logits(self) -> jax.ShapeDtypeStruct:
-        """As in `Forwarded`."""
         shape = (self.limits[Role.TARGET].verify_tokens, self._vocab)
         return self._outline(jax.ShapeDtypeStruct(shape, np.float32))
 
@@ -83,17 +82,19 @@ class RoundPrograms:
 
         for size in EDIT_SIZES:
             add("edit", size, functools.partial(self._trace_edit, size))
-        for size in self.catch_up_sizes:
+        for size in self.buckets.catch_up:
             add("catch up", size, functools.partial(self._trace_catch_up, size), self._draft_facts)
-        for drafting in self.draft_buckets:
+        for drafting in self.buckets.draft:
             trace = functools.partial(self._trace_propose, drafting)
             add("propose", drafting.rows, trace, self._draft_facts)
         main = self.main
-        for bucket in self.target_buckets:
+        for bucket in self.buckets.target:
             add(
                 "forward", bucket.tokens, functools.partial(self._trace_forward, bucket), main.facts
             )
-        if self.target_buckets:
+        for size in self.buckets.logits:
+            add("logits", size, functools.partial(self._trace_logits, size), main.facts)
+        if self.buckets.target:
             add("select", 0, self._trace_select)
             add("commit", 0, self._trace_commit)
             add("write masks", 0, self._trace_write_masks)
@@ -107,17 +108,17 @@ class RoundPrograms:
         Smaller rounds can take their buckets, until their own are there.
         """
         edits = [Key("edit", size) for size in EDIT_SIZES]
-        if not self.target_buckets:
+        if not self.buckets.target:
             return self.first_draft_keys + edits
-        needs = (1, 0, self.limits[Role.TARGET].prefill_tokens)
-        bucket = next(bucket for bucket in self.target_buckets if bucket.holds(*needs))
-        return [Key("commit"), Key("select"), Key("forward", bucket.tokens), *edits]
+        bucket = self.buckets.for_pass(1, 0, self.limits[Role.TARGET].prefill_tokens)[0]
+        passing = [Key("forward", bucket.tokens), Key("logits", self.buckets.logits[0])]
+        return [Key("commit"), Key("select"), *passing, *edits]
 
     @property
     def first_draft_keys(self) -> list[Key]:
         """Those that it needs to be drafted for."""
-        proposing = [Key("propose", bucket.rows) for bucket in self.draft_buckets[:1]]
-        return proposing + [Key("catch up", size) for size in self.catch_up_sizes[-1:]]
+        proposing = [Key("propose", bucket.rows) for bucket in self.buckets.draft[:1]]
+        return proposing + [Key("catch up", size) for size in self.buckets.catch_up[-1:]]
 
     def features(self, tokens: int, target_layers: Layers | None) -> propose.Features:
         """What the draft is given for so many tokens. In a pool they have yet to be filled in."""
@@ -226,13 +227,26 @@ class RoundPrograms:
 
         def program(weights: list[Array], layers: Layers, *inputs: Any) -> Any:
             target = forward.Target(model.model(weights), layers, model.kernels, limits)
-            logits, table, proposals, chunks = inputs
-            return forward.forward(target, logits, table, proposals, chunks, bucket)
+            states, table, proposals, chunks = inputs
+            return forward.forward(target, states, table, proposals, chunks, bucket)
 
-        inputs = (self.logits, self.table, self._proposals, self._outline(pack_chunks([], limits)))
+        chunks = self._outline(pack_chunks([], limits))
+        inputs = (self.final_states, self.table, self._proposals, chunks)
         layouts = (STACKED, STACKED, *[WHOLE] * len(inputs))
         spread = model.shards.spread(program, layouts, (STACKED, WHOLE))
         return jax.jit(spread, donate_argnums=(1, 2)).trace(model.weights, model.cache, *inputs)
+
+    def _trace_logits(self, size: int) -> jax.stages.Traced:
+        model = self.main
+
+        def program(weights: list[Array], *inputs: Any) -> Any:
+            old, hidden, table, proposals = inputs
+            decoder = model.model(weights)
+            return forward.row_logits(decoder, model.kernels, old, hidden, table, proposals, size)
+
+        inputs = (self.logits, self.final_states.rows, self.table, self._proposals)
+        spread = model.shards.spread(program, (STACKED, *[WHOLE] * len(inputs)), WHOLE)
+        return jax.jit(spread, donate_argnums=1).trace(model.weights, *inputs)
 
     def _trace_commit(self) -> jax.stages.Traced:
         limits = self.limits[Role.TARGET]
@@ -254,13 +268,11 @@ class RoundPrograms:
 
     def _trace_score_prompt(self) -> jax.stages.Traced:
         model = self.main
-        setup = model.setup
 
         def program(weights: list[Array], *rest: Any) -> Any:
             return forward.score_prompt(model.model(weights), model.kernels, *rest)
 
-        shape = (setup.limits.prefill_tokens, setup.weights.spec.hidden_size)
-        hidden = jax.ShapeDtypeStruct(shape, np.dtype(setup.dtype))
+        hidden = self.final_states.chunks
         part = forward.PromptSlice(*[padded([], self.tuning.scoring_tokens)] * 3)
         spread = model.shards.spread(program, (STACKED, WHOLE, WHOLE, WHOLE), WHOLE)
         return jax.jit(spread).trace(model.weights, self.table, *self._outline((hidden, part)))

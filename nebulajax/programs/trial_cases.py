@@ -1,5 +1,6 @@
 """Inputs of a model's own shapes, on which each kernel is held against the reference."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -8,21 +9,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nebulajax.kernels.paged import folded_attention
+from nebulajax.kernels.paged import ProductOps, folded_attention
 from nebulajax.kernels.ragged import Ragged, within_window
 from nebulajax.kernels.reference import Kernels
 from nebulajax.kv import device
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
+from nebulajax.models.layers.mlp import Mixture
 from nebulajax.models.loading.formats.random import random_quantized, random_tensor
+from nebulajax.models.loading.weights import Weights
 from nebulajax.models.operands import Normed, computed
 from nebulajax.models.ops import Sight
-from nebulajax.models.parts import Attention
+from nebulajax.models.parts import Attention, Experts
 from nebulajax.models.rotary import Projected, rotation_of
 from nebulajax.protocol.start import Setup
 
 _MOST_OUTPUTS = 8192
 _EXPERTS = 8
-_FEW_TOKENS = 16
+_FEW_TOKENS = 8
 # So much work that a GPU's cores go round their buffers, where a missing barrier would show.
 _KEYS_A_CORE = 2048
 _LONG_CONTEXT = 4000
@@ -57,6 +60,10 @@ def cases_for(setup: Setup, *, is_small: bool) -> Iterator[Case]:
                 )
         yield _add_then_norm(setup, tokens)
     yield from _products(setup, [sum(counts) for counts, _ in batches])
+    for experts in dict.fromkeys(layer.experts for layer in spec.layers if layer.experts):
+        if is_small:
+            experts = dataclasses.replace(experts, count=3, chosen=2)
+        yield _mixture(setup, experts, _FEW_TOKENS)
     for attention in dict.fromkeys(spec.attentions) if setup.card.cores and not is_small else ():
         context = min(attention.window or _LONG_CONTEXT, _LONG_CONTEXT)
         rows = min(
@@ -137,20 +144,51 @@ def _products(setup: Setup, sizes: list[int]) -> Iterator[Case]:
         if not (scheme or is_expert):
             continue
         shape = (min(shapes[name][0], _MOST_OUTPUTS), shapes[name][1])
-        make: Any = (
-            functools.partial(random_quantized, scheme=scheme)
-            if scheme
-            else functools.partial(random_tensor, dtype=np.dtype(weights.dtype))
-        )
-        made = [make(f"{nth}", shape) for nth in range(_EXPERTS if is_expert else 1)]
+        made = [_matrix(weights, name, shape, nth) for nth in range(_EXPERTS if is_expert else 1)]
         kernel = "routed" if is_expert else "matmul"
         run = functools.partial(_product, shape[0])
-        # A few tokens are routed in another way, with a row for each token or for each choice.
-        few = min(sizes[0], _FEW_TOKENS)
-        routed = dict.fromkeys([(few, few), (few, 2 * few), (sizes[-1], sizes[-1])])
-        for tokens, rows in routed if is_expert else zip(sizes, sizes, strict=True):
-            x = _normal(rows, shape[1], dtype=setup.dtype)
+        for tokens in sizes:
+            x = _normal(tokens, shape[1], dtype=setup.dtype)
             yield Case(kernel, functools.partial(_product_inputs, x, tokens, made), run)
+        if scheme and not is_expert and setup.card.platform == "gpu":
+            x = _normal(setup.card.large_batch_tokens, shape[1], dtype=setup.dtype)
+            is_in_fp8 = setup.rounds_to_fp8 and scheme.is_float and made[0].scales.shape[1] == 1
+            kernel = "fp8_matmul" if is_in_fp8 else "matmul"
+            yield Case(kernel, functools.partial(_product_inputs, x, len(x), made), run)
+
+
+def _matrix(weights: Weights, name: str, shape: tuple[int, ...], seed: int) -> Any:
+    """A random one, of the kind that `name` is."""
+    if scheme := weights.schemes.get(name):
+        return random_quantized(f"{seed}", shape, scheme=scheme)
+    return random_tensor(f"{seed}", shape, dtype=np.dtype(weights.dtype))
+
+
+def _mixture(setup: Setup, spec: Experts, tokens: int) -> Case:
+    """A few matrices take turns in the stacks."""
+    weights = setup.weights
+    hidden = weights.spec.hidden_size
+    names = [name for name in weights.spec.tensor_shapes() if ".experts." in name]
+
+    def stack(part: str, shape: tuple[int, int], kernels: Kernels) -> Any:
+        name = [name for name in names if name.endswith(f"{part}.weight")][-1]
+        made = [_matrix(weights, name, shape, seed) for seed in range(_EXPERTS - 1)]
+        return kernels.place_stack([made[nth % len(made)] for nth in range(spec.count)])
+
+    def inputs(kernels: Kernels) -> tuple[Any, ...]:
+        router = _normal(spec.count, hidden) * hidden**-0.5
+        tensors = {
+            "mlp.router.weight": kernels.place_matrix(router.astype(setup.dtype)),
+            "mlp.experts.gate_up_proj.weight": stack("up_proj", (2 * spec.size, hidden), kernels),
+            "mlp.experts.down_proj.weight": stack("down_proj", (hidden, spec.size), kernels),
+        }
+        return _normal(1, tokens, hidden, dtype=setup.dtype)[0], tensors
+
+    def run(kernels: Kernels, x: Any, tensors: Any) -> Any:
+        ops: Any = ProductOps(kernels=kernels, live_tokens=jnp.int32(tokens))
+        return Mixture(spec, tensors, "mlp", hidden)(x, ops)
+
+    return Case("mixture", inputs, run)
 
 
 def _product_inputs(

@@ -11,6 +11,9 @@ import msgspec
 # After a round that accepted everything, the draft has seen neither of the last two tokens.
 DRAFT_CATCH_UP = 2
 NOT_FINITE = -2  # In place of a target's choice.
+WARMING_UP = "warming up"  # The activity in which a worker first runs its programs.
+
+_SMALL_CHUNK_TOKENS = 512
 
 
 class Role(enum.StrEnum):
@@ -165,6 +168,15 @@ class Limits(Record, frozen=True, kw_only=True):
     def round_tokens(self) -> int:
         """The most tokens that one pass of a round can have: full rows, and chunks of prefill."""
         return self.verify_tokens + self.prefill_tokens
+
+    @property
+    def save_tokens(self) -> int:
+        """The most in one save. A large chunk takes both banks', since each needs its buffers."""
+        return self.verify_tokens + saved_chunk_tokens(self.prefill_tokens)
+
+
+def saved_chunk_tokens(prefill_tokens: int) -> int:
+    return max(prefill_tokens // 2, min(prefill_tokens, _SMALL_CHUNK_TOKENS))
 
 
 class Progress(Message, frozen=True):

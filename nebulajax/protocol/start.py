@@ -1,9 +1,15 @@
 """A worker's first message: the models that it is to load."""
 
+import msgspec
+
 from nebulajax.hardware.cards import Card
 from nebulajax.models.loading.weights import Weights
 from nebulajax.protocol.messages import Limits, Message, Record, Role
 from nebulajax.text.grammar import Vocabulary
+
+# Tried on a GPU beside its kernels: each program as one CUDA graph, and direct copies of KV.
+GRAPHS = "graphs"
+COPIES = "copies"
 
 
 class Source(Record, frozen=True, kw_only=True):
@@ -21,10 +27,11 @@ class Setup(Record, frozen=True, kw_only=True):
     weights: Weights
     card: Card
     kernels: str
-    plain_kernels: tuple[str, ...] = ()  # Those that failed their trials. The worker finds them.
+    failed_trials: tuple[str, ...] = ()  # Kernels, `GRAPHS` or `COPIES`. The worker finds them.
     dtype: str
     kv_dtype: str | None = None  # If it is not `dtype`.
     is_exact: bool = True  # Whether a CPU's matmuls must not round their inputs.
+    rounds_to_fp8: bool = False  # Whether a GPU may round a large batch's inputs, for FP8 weights.
     shards: int = 1  # The devices that it spans.
     limits: Limits
     host_pages: int
@@ -34,6 +41,19 @@ class Setup(Record, frozen=True, kw_only=True):
     source: Source | None = None
     weight_cache_bytes: int = 0  # The most that all models' packed weights may take on disk.
     compiles_behind: bool = False  # Whether it serves once its first programs are there.
+
+    @property
+    def wants_whole_graphs(self) -> bool:
+        return self.card.platform == "gpu" and GRAPHS not in self.failed_trials
+
+    @property
+    def wants_direct_copies(self) -> bool:
+        """A device of several has only some heads of each token, which are no run of memory."""
+        return self.pinned_pages > 0 and self.shards == 1 and COPIES not in self.failed_trials
+
+    def having_failed(self, *trials: str) -> "Setup":
+        failed = tuple(dict.fromkeys([*self.failed_trials, *trials]))
+        return msgspec.structs.replace(self, failed_trials=failed)
 
     @property
     def token_bytes(self) -> int:
@@ -55,3 +75,10 @@ class Start(Message, frozen=True):
     @property
     def compiles_behind(self) -> bool:
         return any(setup.compiles_behind for setup in self.setups)
+
+    @property
+    def wants_whole_graphs(self) -> bool:
+        return all(setup.wants_whole_graphs for setup in self.setups)
+
+    def with_default_graphs(self) -> "Start":
+        return msgspec.structs.replace(self, setups=[s.having_failed(GRAPHS) for s in self.setups])

@@ -24,7 +24,6 @@ from nebulajax.sched.interface import Emit, JobRecord, Move, Moved, Send, Submit
 from nebulajax.sched.scheduler import Scheduler
 from nebulajax.sim.figures import RequestRecord, Trace, summarize, window_of
 from nebulajax.sim.scenario import Scenario
-from nebulajax.sim.timed import ModelsByChance, TimedRunner
 from nebulajax.worker import tasks
 from nebulajax.worker.control import WorkerControl
 
@@ -90,13 +89,10 @@ class _Run:
         settings = scenario.settings()
         self.scheduler = Scheduler(settings)
         self.scheduler_s = 0.0
-        profile = scenario.effective_profile
-        gap_ns = round(scenario.gap_ms * 1e6)
         self.workers = []
         for seed, lanes in enumerate(settings.workers, 1000 * scenario.seed):
             limits = {role: lane.limits for role, lane in lanes.items()}
-            runner = TimedRunner(profile, limits, ModelsByChance(scenario.acceptance, seed), gap_ns)
-            self.workers.append((WorkerControl(limits), runner))
+            self.workers.append((WorkerControl(limits), scenario.runner(limits, seed)))
         self._lengths = random.Random(scenario.seed)
         self._heap: list[tuple[int, int, int, Any]] = []
         self._order = itertools.count()
@@ -157,11 +153,9 @@ class _Run:
 
     def _submit(self, now: int) -> None:
         scenario = self.scenario
-        length = self._lengths.randint(
-            scenario.min_tokens or scenario.max_tokens, scenario.max_tokens
-        )
-        prompt = [0] * scenario.prompt_tokens
+        prompt_tokens, length = scenario.draw_lengths(self._lengths)
         number = len(self.trace.requests)
+        prompt = [number] * prompt_tokens  # No two share a prefix.
         self.trace.requests.append(RequestRecord(now))
         submit = Submit(number, prompt, length, Sampling(), frozenset(), scenario.prefilled)
         self._post(now, _SCHEDULER, submit)

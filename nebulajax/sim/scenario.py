@@ -1,6 +1,8 @@
 """What to simulate: a deployment on a profile's devices, and a workload."""
 
 import dataclasses
+import random
+from collections.abc import Mapping
 from typing import Literal
 
 import msgspec
@@ -13,6 +15,7 @@ from nebulajax.planning import modes
 from nebulajax.protocol.messages import Limits, Role
 from nebulajax.sched.cost.profile import ModelProfile, Profile
 from nebulajax.sched.interface import LaneSpec, Settings, StoreSpec
+from nebulajax.sim.timed import ModelsByChance, TimedRunner
 
 _PREFILL_TOKENS = 512
 
@@ -55,7 +58,7 @@ class Scenario:
         if self.hosts > 1 and self.mode != "pooled":
             raise ConfigError("Only mode=pooled runs on several hosts.")
         if self.mode == "auto":
-            raise ConfigError("Timed devices need a mode by name; launch.plan compares them all.")
+            raise ConfigError("Timed devices need a named mode; `nebulajax plan` compares them.")
 
     @property
     def roles(self) -> list[tuple[Role, ...]]:
@@ -102,6 +105,15 @@ class Scenario:
     def settings(self) -> Settings:
         workers = [self.lanes(held, index % self.hosts) for index, held in enumerate(self.roles)]
         return modes.settings_for(self, workers, network_bytes_per_ns=self.network_gbit_per_s / 8)
+
+    def runner(self, limits: Mapping[Role, Limits], seed: int) -> TimedRunner:
+        models = ModelsByChance(self.acceptance, seed)
+        return TimedRunner(self.effective_profile, limits, models, round(self.gap_ms * 1e6))
+
+    def draw_lengths(self, generator: random.Random) -> tuple[int, int]:
+        """Of one request's prompt, and of its answer."""
+        shortest = self.min_tokens or self.max_tokens
+        return self.prompt_tokens, generator.randint(shortest, self.max_tokens)
 
     def device_pages(self, held: tuple[Role, ...]) -> int:
         """For each of the models that one device holds."""

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 from nebulajax.kv.pages import Span
 from nebulajax.protocol.messages import Copied, Limits, Role
+from nebulajax.protocol.steps import JobDone
 from nebulajax.sched.cost.profile import Profile
 from nebulajax.sim.device import FakeDevice, FakeSlot, Models
 from nebulajax.worker import tasks
@@ -78,11 +79,14 @@ class TimedRunner:
         self.device_free_ns += delay_ns
         self._results.append((self.device_free_ns, result))
 
+    def round_ns(self, launch: tasks.Launch, jobs: list[JobDone]) -> int:
+        return sum([self._profile.of(job.role).job_ns(job.workload) for job in jobs])
+
     def _launch(self, now: int, launch: tasks.Launch) -> None:
         self.device.apply(launch.changes)
         columns = self.device.run(launch)
         jobs = jobs_of(launch, columns)
-        device_ns = sum([self._profile.of(job.role).job_ns(job.workload) for job in jobs])
+        device_ns = self.round_ns(launch, jobs)
         self.device_free_ns = max(now, self.device_free_ns) + len(jobs) * self._gap_ns + device_ns
         self._results.append((self.device_free_ns, tasks.WasRead(columns, device_ns)))
 

@@ -1,12 +1,12 @@
 """Dispatches a round's programs, one after another, without waiting for the device.
 
-    edit -> catch up -> propose -> select -> forward -> commit
+    edit -> catch up -> propose -> select -> forward -> logits -> commit
 
 Only a round with masks waits, for its proposals, and the target's pass runs meanwhile.
 """
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -66,8 +66,8 @@ class Dispatcher:
         self._table = programs.main.zeros(programs.table)
         self._guidance = self._on_device(pack_guidance(Guidance(), self._limits))
         if Role.TARGET in models:
-            shapes = programs.logits, programs.mask_table
-            self._logits, self._mask_table = programs.main.zeros(shapes)
+            shapes = programs.final_states, programs.logits, programs.mask_table
+            self._states, self._logits, self._mask_table = programs.main.zeros(shapes)
             self._masks = Masks(
                 programs.main.setup.vocabulary,
                 mask_bytes=4 * self._mask_table.allowed.shape[1],
@@ -81,15 +81,15 @@ class Dispatcher:
         self._apply(launch.changes)
         pending = PendingRound(list(launch.rows))
         slots = pack_slots(launch.rows, self._limits)
+        buckets = self._programs.buckets
 
         if tokens := launch.chunk_tokens(Role.DRAFT):
-            sizes = [size for size in self._programs.catch_up_sizes if size >= tokens]
-            size = self._first_ready("catch up", sizes)
+            size = self._first_ready("catch up", buckets.for_catching_up(tokens))
             chunks = launch.chunks[Role.DRAFT]
             pending.last_output = self._catch_up(size, chunks, launch.chunk_features)
         drafts = None
         if launch.depths:
-            drafting = next(b for b in self._programs.draft_buckets if b.rows >= len(launch.depths))
+            drafting = buckets.for_drafting(len(launch.depths))[0]
             drafts, reach = self._propose(drafting, slots, launch.depths, launch.row_features)
             pending.drafts = drafts, reach
 
@@ -97,10 +97,13 @@ class Dispatcher:
         if Role.TARGET in self._models and (launch.rows or chunk_tokens):
             if launch.feed and any(launch.feed.drafts):
                 drafts = pack_drafts(launch.feed.drafts, launch.feed.confidences, self._limits)
-            needs = len(launch.rows), launch.proposals, chunk_tokens
-            buckets = {b.tokens: b for b in self._programs.target_buckets if b.holds(*needs)}
-            bucket = buckets[self._first_ready("forward", list(buckets))]
-            self._verify(bucket, slots, drafts, launch.chunks.get(Role.TARGET, []), pending)
+            holding = buckets.for_pass(len(launch.rows), launch.proposals, chunk_tokens)
+            by_tokens = {bucket.tokens: bucket for bucket in holding}
+            bucket = by_tokens[self._first_ready("forward", list(by_tokens))]
+            sizes = buckets.for_logits(len(launch.rows) + launch.proposals)
+            samples = self._first_ready("logits", sizes)
+            chunks = launch.chunks.get(Role.TARGET, [])
+            self._verify(bucket, samples, slots, drafts, chunks, pending)
 
         for taken in launch.snapshots:
             self._models[taken.order.role].take_snapshot(taken.order.index, taken.first_page)
@@ -119,24 +122,28 @@ class Dispatcher:
                     self._masks.extend(slot, lengths[slot] + len(tokens), tokens)
         return columns
 
-    def warm_up(self) -> None:
+    def warm_up(self, on_progress: Callable[[], None]) -> None:
         """Runs every program, with no rows."""
-        programs = self._programs
+        buckets = self._programs.buckets
         slots = pack_slots([], self._limits)
+        on_progress()
         for size in EDIT_SIZES:
             self._table = self._run(Key("edit", size), self._table, no_cells(size))
-        for size in programs.catch_up_sizes:
-            self._catch_up(size, [], [])
-        for drafting in programs.draft_buckets:
+        for size in buckets.catch_up:
+            jax.block_until_ready(self._catch_up(size, [], []))
+            on_progress()
+        for drafting in buckets.draft:
             jax.block_until_ready(self._propose(drafting, slots, [], []))
-        for bucket in programs.target_buckets:
+            on_progress()
+        for bucket in buckets.target:
             pending = PendingRound([])
-            chunk_hidden = self._verify(bucket, slots, None, [], pending)
+            self._verify(bucket, bucket.samples, slots, None, [], pending)
             pending.read()
-        if programs.target_buckets:
+            on_progress()
+        if buckets.target:
             self._masks.warm_up()
             self._write_masks({2 * len(self._mask_table.allowed): b""})
-            jax.block_until_ready(self._score_prompt(chunk_hidden, 0, Chunk(0, 0, 1)))
+            jax.block_until_ready(self._score_prompt(0, Chunk(0, 0, 1)))
         jax.block_until_ready(self._table)
 
     def _first_ready(self, kind: str, sizes: Sequence[int]) -> int:
@@ -213,15 +220,16 @@ class Dispatcher:
     def _verify(
         self,
         bucket: TargetBucket,
+        samples: int,
         slots: np.ndarray,
         drafts: Drafts | None,
         chunks: Sequence[Chunk],
         pending: PendingRound,
-    ) -> jax.Array:
-        """Selects, forwards and commits, and fills `pending` in. Returns the chunks' states."""
+    ) -> None:
+        """Selects, forwards and commits, and fills `pending` in. `samples` is the logits' size."""
         target = self._main
         chunk_tokens = sum([chunk.size for chunk in chunks])
-        spare_tokens = min(bucket.samples, bucket.tokens - chunk_tokens) - len(pending.slots)
+        spare_tokens = min(samples, bucket.tokens - chunk_tokens) - len(pending.slots)
         room: Any = np.int32(spare_tokens), np.int32(chunk_tokens)
         constrained_rows = self._masks.constrained_rows(pending.slots)
         forced = self._forced_tokens(constrained_rows, pending.slots)
@@ -233,21 +241,21 @@ class Dispatcher:
 
         packed = pack_chunks(chunks, self._limits) if chunks else self._no_chunks
         with target.cache.lent() as layers:
-            layers[:], forwarded = self._compiled.get(Key("forward", bucket.tokens))(
-                target.weights, layers, self._logits, self._table, proposals, packed
+            layers[:], self._states = self._compiled.get(Key("forward", bucket.tokens))(
+                target.weights, layers, self._states, self._table, proposals, packed
             )
-        self._logits = forwarded.logits
+        given = target.weights, self._logits, self._states.rows, self._table, proposals
+        self._logits, argmax = self._run(Key("logits", samples), *given)
         if self._wants_scores:
-            self._ask_for_scores(chunks, forwarded.chunk_hidden, pending)
+            self._ask_for_scores(chunks, pending)
 
         masks = (
             self._make_masks(constrained_rows, proposals, pending)
             if constrained_rows
             else self._no_masks
         )
-        judged = proposals, forwarded.logits, forwarded.argmax, self._mask_table, masks
+        judged = proposals, self._logits, argmax, self._mask_table, masks
         self._table, pending.committed = self._run(Key("commit"), self._table, *judged)
-        return forwarded.chunk_hidden
 
     def _forced_tokens(self, constrained_rows: list[int], slots: list[int]) -> Drafts:
         """What the rows' grammars leave no choice about. It waits for the last round's tokens."""
@@ -262,9 +270,7 @@ class Dispatcher:
             forced[row] = self._masks.forced(slots[row], limits.depth)
         return pack_drafts(forced, [[_FORCED_CHANCE] * len(tokens) for tokens in forced], limits)
 
-    def _ask_for_scores(
-        self, chunks: Sequence[Chunk], chunk_hidden: jax.Array, pending: PendingRound
-    ) -> None:
+    def _ask_for_scores(self, chunks: Sequence[Chunk], pending: PendingRound) -> None:
         for row, slot in enumerate(pending.slots):
             options = self._wants_scores.get(slot)
             if options and options.logprobs is not None:
@@ -274,11 +280,11 @@ class Dispatcher:
             options = self._wants_scores.get(chunk.slot)
             is_prompt = options and chunk.start < options.prompt_length
             if options and is_prompt and options.prompt_logprobs is not None:
-                slices = self._score_prompt(chunk_hidden, offset, chunk)
+                slices = self._score_prompt(offset, chunk)
                 pending.prompt_scores.append(PendingScores(*chunk, options.prompt_logprobs, slices))
             offset += chunk.size
 
-    def _score_prompt(self, chunk_hidden: jax.Array, offset: int, chunk: Chunk) -> list[Any]:
+    def _score_prompt(self, offset: int, chunk: Chunk) -> list[Any]:
         """Scores the token after each of a chunk's, whose states begin at `offset`."""
         size = self._programs.tuning.scoring_tokens
         slices = []
@@ -289,7 +295,7 @@ class Dispatcher:
                 slots=padded([], size, fill=chunk.slot),
                 positions=padded([chunk.start + place + 1 for place in places], size),
             )
-            inputs = self._main.weights, self._table, chunk_hidden, part
+            inputs = self._main.weights, self._table, self._states.chunks, part
             slices.append(self._run(Key("score prompt"), *inputs))
         return slices
 

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from nebulajax.kv.banks import BANKS
 from nebulajax.kv.device import DeviceCache
+from nebulajax.kv.direct import DirectLink
 from nebulajax.kv.host import HostStore, device_slots_of, host_slots_of
 from nebulajax.kv.pages import Span
-from nebulajax.kv.transfer import Restorer, pin, write_back
+from nebulajax.kv.transfer import Link, RestoreChunks, StagedLink, pin, restore
 from nebulajax.models.spec import EMBEDDING
 from nebulajax.programs.compiling import READ_STATE, WRITE_STATE, Programs, chunks_of, gather_sizes
 from nebulajax.programs.shards import BY_HEAD, STACKED
@@ -43,16 +45,15 @@ class DeviceModel:
         self._snapshots: dict[int, jax.Array] = {}  # Taken and not yet saved, by index.
 
     def load(self, on_progress: Callable[[float], None], offered: Mapping[str, Any]) -> None:
-        """Loads the weights, unless an earlier try has, and makes an empty cache.
+        """Loads the weights, and makes an empty cache.
 
         `offered` has the arrays of a target on the same device.
         """
         programs = self.programs
-        if not self.weights:
-            placed = {name: offered[name] for name in self._setup.weights.shared if name in offered}
-            self.weights, self.keep_weights = load_weights(programs, placed, on_progress)
-            embedding = programs.model(self.weights).embedding
-            self.shareable = {EMBEDDING: embedding.matrix.get_value()}
+        placed = {name: offered[name] for name in self._setup.weights.shared if name in offered}
+        self.weights, self.keep_weights = load_weights(programs, placed, on_progress)
+        embedding = programs.model(self.weights).embedding
+        self.shareable = {EMBEDDING: embedding.matrix.get_value()}
         self.cache = DeviceCache(
             programs.zeros(programs.cache) if self._setup.limits.has_kv else []
         )
@@ -65,31 +66,48 @@ class DeviceModel:
         self.store = HostStore(descriptor, setup.host_pages, kv_shape, programs.stored_dtype)
         self.is_pinned = setup.pinned_pages > 0 and pin(self.store.view(0, setup.pinned_pages))
         if setup.pinned_pages and not self.is_pinned:
-            _log.warning("The host store could not be pinned, so restores take an extra copy.")
+            _log.warning("The host store could not be pinned, so its copies are slower.")
 
-        chunks = chunks_of(setup, direct=self.is_pinned)
-        self.copies = programs.to_compile(programs.copy_recipes(chunks), {})
-        self._restorer = Restorer(
+        self.is_direct = self.is_pinned and setup.wants_direct_copies
+        chunks = chunks_of(setup, paged=self.is_pinned and not self.is_direct)
+        recipes = programs.copy_recipes(chunks, fills_buffers=self.is_direct)
+        self.copies = programs.to_compile(recipes, {})
+        self._link = self._direct_link(chunks) if self.is_direct else self._staged_link(chunks)
+        if not setup.compiles_behind:
+            self.copies.compile(self.copies.missing, programs.compile_threads, lambda _: None)
+            self._link.warm_up()
+
+    def _direct_link(self, chunks: RestoreChunks) -> Link:
+        *smaller, largest = self._gather_sizes
+        # A save takes the largest pieces that it fills, and then up to four of each smaller size.
+        counts = dict.fromkeys(smaller, 4) | {largest: self._setup.limits.save_tokens // largest}
+        return DirectLink(
             self.store,
             self.cache,
             chunks,
             self.copies.get,
-            setup.staging_buffers,
-            setup.pinned_pages,
-            programs.shards.sharding(BY_HEAD),
+            restore_buffers=self._setup.staging_buffers,
+            gather_buffers={size: BANKS * count for size, count in counts.items()},
+            pinned_pages=self._setup.pinned_pages,
+        )
+
+    def _staged_link(self, chunks: RestoreChunks) -> Link:
+        link = StagedLink(
+            self.store,
+            self.cache,
+            chunks,
+            self.copies.get,
+            self._setup.staging_buffers,
+            self._setup.pinned_pages,
+            self.programs.shards.sharding(BY_HEAD),
         )
         if self.is_pinned:
-            pin(self._restorer.staging)
-        if setup.compiles_behind:
-            return
-        self.copies.compile(self.copies.missing, programs.compile_threads, lambda _: None)
-        for chunk in filter(None, chunks):  # Into the spare page, so that no request waits for it.
-            spare = np.zeros((2, chunk.pieces * chunk.piece_tokens), np.int32)
-            self._restorer.restore_chunk(chunk, spare[0], spare)
+            pin(link.staging)
+        return link
 
     def restore(self, spans: Sequence[Span], snapshots: Sequence[SnapshotLoad] = ()) -> Copied:
         """Any program that is dispatched afterwards sees what was restored."""
-        copied = self._restorer.restore(spans, self._setup.limits.ring_pages)
+        copied = restore(self._link, self.store, spans, self._setup.limits.ring_pages)
         for load in snapshots:
             on_host = self.store.snapshot(load.snapshot, self._setup.state_bytes)
             state = jax.device_put(on_host, self.programs.shards.sharding(STACKED))
@@ -109,16 +127,15 @@ class DeviceModel:
         while done < len(host_slots):
             fitting = [size for size in self._gather_sizes if size <= len(host_slots) - done]
             size = max(fitting, default=smallest)
-            with self.cache.lent() as layers:
-                piece = self.copies.get(size)(layers, device_slots[:, done : done + size])
-            piece.copy_to_host_async()
-            pieces.append(piece)
+            pieces.append(self._link.gather(device_slots[:, done : done + size]))
             done += size
         return Gathered(pieces, host_slots)
 
     def write_back(self, gathered: Gathered, version: int) -> Copied:
         pieces = jax.block_until_ready(gathered.pieces)
-        return write_back(self.store, pieces, gathered.host_slots, version)
+        began_ns = time.monotonic_ns()
+        tokens = self._link.write_back(pieces, gathered.host_slots, version)
+        return Copied(tokens * self.store.token_bytes, time.monotonic_ns() - began_ns)
 
     def take_snapshot(self, index: int, first_page: int) -> None:
         """Dispatches a copy of a request's recurrent state."""

@@ -11,12 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from nebulajax.kv.device import DeviceCache
 from nebulajax.kv.host import HostStore
 from nebulajax.programs.cache import CompileCounter
-from nebulajax.programs.compiling import Programs, with_graphs_if_possible
+from nebulajax.programs.compiling import Programs, compiler_options
 from nebulajax.programs.round_programs import RoundPrograms
-from nebulajax.protocol.messages import Copied, Progress, Role
+from nebulajax.protocol.messages import WARMING_UP, Copied, Progress, Role
 from nebulajax.protocol.start import Setup
 from nebulajax.worker import tasks
 from nebulajax.worker.dispatch import Dispatcher
@@ -42,10 +41,19 @@ class DeviceRunner:
             self._feature_store = HostStore(
                 stores[-1], setups[0].host_pages, shape, np.dtype(np.uint8)
             )
-        with_graphs_if_possible(setups[0].card.platform, self._prepare)
+        whole_graphs = all(setup.wants_whole_graphs for setup in setups)
+        self._compile_and_load(compiler_options(setups[0].card.platform, whole_graphs=whole_graphs))
         self._with_kv = [setup.role for setup in setups if setup.limits.has_kv]
         for role, store in zip(self._with_kv, stores, strict=False):
             self.models[role].open_store(store)
+        self._dispatcher = Dispatcher(
+            self._programs, self._compiled, self.models, self._feature_store
+        )
+        # Last, since compiling anything drops the CUDA graphs that there are.
+        if not setups[0].compiles_behind:
+            # A graph is built by a program's first run, and updated by its second.
+            for _ in range(2 if setups[0].card.platform == "gpu" else 1):
+                self._dispatcher.warm_up(lambda: report(Progress(WARMING_UP, 1)))
 
         self._compiles = CompileCounter()
         self._rounds = collections.deque[tuple[PendingRound, int]]()  # With each one's launch time.
@@ -80,11 +88,8 @@ class DeviceRunner:
                 return tasks.CopiedIn(copied)
         return None
 
-    def _prepare(self, options: dict[str, Any]) -> None:
-        """Compiles, loads and warms up. It is called again if CUDA graphs fail."""
+    def _compile_and_load(self, options: dict[str, Any]) -> None:
         main = self._programs.main
-        for model in self.models.values():
-            model.cache = DeviceCache([])  # The device has no room for an earlier try's too.
         self._compiled = main.to_compile(self._programs.recipes(), options)
         keys = self._programs.first_keys if main.setup.compiles_behind else self._compiled.missing
         on_progress = functools.partial(self._note_progress, "compiling")
@@ -96,13 +101,6 @@ class DeviceRunner:
                 compiling.result()  # While the device is empty: XLA tries its matmuls out on it.
             self._load_models()
             compiling.result()
-        self._dispatcher = Dispatcher(
-            self._programs, self._compiled, self.models, self._feature_store
-        )
-        if not main.setup.compiles_behind:
-            # A CUDA graph is built by a program's first run, and updated by its second.
-            for _ in range(2 if main.setup.card.platform == "gpu" else 1):
-                self._dispatcher.warm_up()
 
     def _load_models(self) -> None:
         def note(index: int, done: float) -> None:

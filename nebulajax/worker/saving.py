@@ -39,9 +39,7 @@ class Saver:
     """It notes in each slot what it has planned, so a plan must be carried out."""
 
     def __init__(self, limits: Mapping[Role, Limits]) -> None:
-        self.most_tokens = {
-            role: model.round_tokens for role, model in limits.items()
-        }  # In a save.
+        self.most_tokens = {role: model.save_tokens for role, model in limits.items()}
         self.patience_rounds = _PATIENCE_ROUNDS
         self._due: dict[SlotState, None] = {}
         self._leaving: list[_Leaving] = []

@@ -6,7 +6,7 @@ import pytest
 from jax._src import hardware_utils
 
 from nebulajax.errors import ConfigError
-from nebulajax.hardware import probe
+from nebulajax.hardware import discovery, probe
 from nebulajax.hardware.cards import CARDS, GIB
 from nebulajax.hardware.discovery import has_tpu_chips, inspect_machine
 
@@ -42,6 +42,37 @@ def test_the_probe_process_reports_what_jax_sees(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "unheard-of")
     with pytest.raises(ConfigError, match=r"cannot open this machine's devices.*unheard-of"):
         inspect_machine("auto")
+
+
+@pytest.fixture
+def card(tmp_path, monkeypatch):
+    (tmp_path / "nvidia0").touch()
+    monkeypatch.setattr(discovery, "_DEVICE_FILES", tmp_path)
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+def test_a_card_that_jax_cannot_use_is_an_error_with_its_reason(card, tmp_path, monkeypatch):
+    (tmp_path / "broken_plugin.py").write_text(
+        "def initialize(): raise RuntimeError('Unable to load cuDNN. Is it installed?')"
+    )
+    (tmp_path / "broken-1.dist-info").mkdir()
+    (tmp_path / "broken-1.dist-info/METADATA").write_text("Name: broken\nVersion: 1\n")
+    (tmp_path / "broken-1.dist-info/entry_points.txt").write_text(
+        "[jax_plugins]\nxla_cuda_broken = broken_plugin\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ConfigError, match=r"Unable to load cuDNN.*platform=cpu"):
+        inspect_machine("auto")
+    assert inspect_machine("cpu").devices == ()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert inspect_machine("auto").devices == ()
+
+
+def test_a_card_with_no_plugin_is_not_passed_over_in_silence(card, monkeypatch, caplog):
+    monkeypatch.setattr(importlib.metadata, "entry_points", lambda group: [])
+    assert inspect_machine("auto").devices == ()
+    assert "its cuda12 or cuda13 extra" in caplog.text
 
 
 @pytest.mark.parametrize("device", ["0x0027", "0x005e", "0x0063", "0x006f", "0x0076", "0x0042"])

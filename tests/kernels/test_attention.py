@@ -40,7 +40,7 @@ def attend(kernels, tile_tokens, queries, kv, batch, sight=None, sinks=None):
     if sight.window:
         batch = within_window(batch, len(queries), sight.window, 0, kernels.ALIGNED_PAGES)
     entries = kv.reshape(-1, *kv.shape[2:]).view(shape.dtype)
-    cache = kernels.write(jnp.zeros_like(shape), jnp.arange(len(entries)), entries)
+    (cache,) = kernels.scatter([jnp.zeros_like(shape)], jnp.arange(len(entries)), entries[:, None])
     arranged = kernels.arrange(queries.shape, cache, batch, tile_tokens)
     return kernels.attention(queries, cache, arranged, tile_tokens, sight, sinks)
 

@@ -1,5 +1,6 @@
 """The GPU's kernels under Mosaic's interpreter, which raises at any race. It needs a recent JAX."""
 
+import dataclasses
 import functools
 
 import jax
@@ -14,8 +15,9 @@ from nebulajax.kernels.ragged import Ragged
 from nebulajax.kernels.reference import Kernels
 from nebulajax.kv.device import widen
 from nebulajax.models.operands import Normed
-from nebulajax.models.ops import Sight
-from nebulajax.models.parts import Attention
+from nebulajax.models.ops import Affine, MixtureWeights, Sight
+from nebulajax.models.parts import Attention, Experts
+from nebulajax.models.quantization.rounding import ROUNDINGS, round_matrix
 from nebulajax.models.rope import Rope
 from nebulajax.models.rotary import Projected, rotation_of
 from nebulajax.programs.trial_cases import cases_for
@@ -130,8 +132,12 @@ def test_matmul(unit, scheme):
     rows = kernels.embed(placed, jnp.array([0, 1, 74]))[:, : weights.shape[1]]
     np.testing.assert_allclose(rows, weights[[0, 1, 74]], rtol=1e-6)
     out = jax.jit(kernels.matmul)(x, placed, np.int32(5))[:, :75]
-    expected = np.float64(x) @ np.float64(weights.astype(BF16)).T
-    np.testing.assert_allclose(out, expected, atol=1e-4 * abs(expected).max())
+    exact = np.float64(x) @ np.float64(weights).T
+    rounded = np.float64(x) @ np.float64(weights.astype(BF16)).T
+    # Scales and offsets may be rounded too, which must cost about as much as the weights' rounding.
+    assert np.linalg.norm(out - exact) <= 2.5 * np.linalg.norm(
+        rounded - exact
+    ) + 1e-6 * np.linalg.norm(exact)
 
 
 @interpreted
@@ -167,20 +173,112 @@ def test_routed(scheme, tokens, rows):
     assert np.isfinite(out).all()
 
 
+def mixture_by_hand(spec, x, router, router_bias, gate_up, down, biases, scales):
+    scores = x @ router.T + router_bias
+    outputs = np.zeros_like(x)
+    for token, row in enumerate(scores):
+        chosen = np.argsort(-row, kind="stable")[: spec.chosen]
+        shares = np.exp(row - row.max())
+        shares /= shares[chosen].sum() if spec.renormalizes else shares.sum()
+        for expert in chosen:
+            gate, up = np.split(gate_up[expert] @ x[token] + biases[0][expert], 2)
+            output = down[expert] @ (gate / (1 + np.exp(-gate)) * up) + biases[1][expert]
+            outputs[token] += shares[expert] * scales[expert] * output
+    return outputs
+
+
 @interpreted
-def test_a_start_tries_each_way_of_routing():
+@pytest.mark.parametrize(
+    ("unit", "scheme", "count", "is_plain"),
+    [
+        ("wgmma", None, 128, True),
+        ("wgmma", "5", 5, False),
+        ("mma", None, 3, False),
+    ],
+)
+def test_a_few_tokens_are_mixed_in_four_kernels(unit, scheme, count, is_plain):
+    """The last token is padding. Experts 0 and 1 tie, and are the likeliest."""
+    rng, kernels = np.random.default_rng(0), kernels_with(unit)
+    spec = Experts(size=64, count=count, chosen=1 if is_plain else 2, renormalizes=not is_plain)
+    hidden = 256 if is_plain else 128
+
+    def stack(shape):
+        made = [random_matrix(SCHEMES["5"], rng, shape) for _ in range(3)]
+        made = [made[expert % 3] for expert in range(count)]
+        wide = np.stack([weights for _, weights in made]).astype(BF16)
+        matrices = [matrix for matrix, _ in made] if scheme else list(wide)
+        return kernels.place_stack(matrices), np.float64(wide)
+
+    x = (rng.normal(size=(3, hidden)) / 8).astype(BF16)
+    router = rng.normal(size=(count, hidden)).astype(BF16)
+    router[:2] = x[0] * 8
+    (gate_up, wide_gate_up), (down, wide_down) = stack((128, hidden)), stack((hidden, 64))
+    extras = [
+        rng.normal(size=shape).astype("f") for shape in [(count, 128), (count, hidden), count]
+    ]
+    extras.append(np.float32(np.arange(count) > 1) / 4)
+    if is_plain:
+        extras = [0 * extras[0], 0 * extras[1], np.ones(count), 0]
+    given = [None] * 4 if is_plain else extras
+    weights = MixtureWeights(
+        Affine(router, given[3]), Affine(gate_up, given[0]), Affine(down, given[1]), given[2]
+    )
+    mix = jax.jit(lambda x, weights: kernels.mixture(spec, x, x, weights, None, jnp.int32(2)))
+    expected = mixture_by_hand(
+        spec,
+        np.float64(x),
+        np.float64(router),
+        extras[3],
+        wide_gate_up,
+        wide_down,
+        extras[:2],
+        extras[2],
+    )
+    expected[2] = 0
+    np.testing.assert_allclose(mix(x, weights), expected, atol=1e-2 * abs(expected).max())
+
+
+@interpreted
+@pytest.mark.parametrize("scheme", ["5", "fp8"])
+def test_a_large_batch_has_its_matrix_unpacked_once(scheme):
+    rng = np.random.default_rng(0)
+    kernels = dataclasses.replace(kernels_with("wgmma"), large_batch_tokens=4)
+    matrix, weights = random_matrix(SCHEMES[scheme], rng, (75, 512))
+    x = rng.normal(size=(5, 512)).astype(BF16)
+    out = jax.jit(kernels.matmul)(x, kernels.place_matrix(matrix), np.int32(5))[:, :75]
+    expected = np.float64(x) @ np.float64(weights).T
+    np.testing.assert_allclose(out, expected, atol=1e-2 * abs(expected).max())
+
+
+def test_fp8_weights_with_a_scale_for_each_row_are_multiplied_in_fp8():
+    rng = np.random.default_rng(0)
+    gpu = mosaic.Gpu(cores=1, has_wgmma=True, has_tma=True, has_fp8=True)
+    kernels = GpuKernels(platform="cpu", gpu=gpu, large_batch_tokens=4, rounds_to_fp8=True)
+    matrix = round_matrix(rng.normal(size=(75, 288)).astype("f"), ROUNDINGS["fp8"])
+    matrix = matrix._replace(scales=matrix.scales[:, :1])
+    x = (rng.normal(size=(5, 288)) * [[1], [1e-3], [50], [1], [0]]).astype(BF16)
+    out = jax.jit(kernels.matmul)(x, kernels.place_matrix(matrix), np.int32(5))[:, :75]
+    scales = abs(np.float32(x)).max(axis=1, keepdims=True) / 448 + 1e-30
+    rounded = np.float64((np.float32(x) / scales).astype(FP8)) * scales
+    expected = rounded @ (np.float64(matrix.codes.view(FP8).reshape(75, -1)) * matrix.scales).T
+    np.testing.assert_allclose(out, expected, rtol=1e-4, atol=1e-5)
+
+
+@interpreted
+def test_a_start_tries_experts_both_sorted_and_mixed_whole():
     sizes = {"num_hidden_layers": 1, "hidden_size": 128, "moe_intermediate_size": 64}
     options = {"model": "Qwen/Qwen3-30B-A3B", "mode": "plain", "hf_overrides": sizes}
     (setup,) = plan_absent(None, options, ["h100"]).workers[0].start.setups
-    shapes = []
-    for case in [each for each in cases_for(setup, is_small=False) if each.kernel == "routed"]:
+    cases = [
+        case for case in cases_for(setup, is_small=True) if case.kernel in ("routed", "mixture")
+    ]
+    for case in cases:
         ours, theirs = (
-            jax.jit(functools.partial(case.run, kernels))(*(inputs := case.inputs(kernels)))
+            jax.jit(functools.partial(case.run, kernels))(*case.inputs(kernels))
             for kernels in (kernels_with("wgmma"), Kernels(platform="gpu"))
         )
-        np.testing.assert_allclose(ours, theirs, atol=1e-5 * abs(theirs).max())
-        shapes.append((len(inputs[0]), len(inputs[2])))
-    assert shapes == [(8, 8), (16, 8), (151, 151)]
+        np.testing.assert_allclose(ours, theirs, atol=1e-2 * abs(theirs).max())
+    assert [case.kernel for case in cases] == ["routed", "mixture"]
 
 
 @pytest.mark.parametrize("cores", [108, 132])

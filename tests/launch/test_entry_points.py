@@ -9,6 +9,7 @@ import pytest
 
 from tests.support import engines
 from tests.support.launching import launch
+from tests.support.serving import serving
 
 
 def test_generate_on_the_tiny_config_prints_one_json_object_and_no_bar():
@@ -100,6 +101,16 @@ def test_bench_compares_emulated_modes_with_repeats():
     ratios = [second / first for first, second in zip(*rates, strict=True)]
     assert colocated["rate_over_first"] == pytest.approx(sum(ratios) / 2)
     assert colocated["tokens_per_s_range"] == {"min": min(rates[1]), "max": max(rates[1])}
+
+
+def test_selftest_sends_its_load_to_another_server_and_prints_a_page(qwen, tmp_path):
+    with serving(qwen, mode="plain") as (http, _):
+        flags = [f"--url={http.base_url}", "--requests=3", f"--output={tmp_path / 'r.json'}"]
+        done = launch("selftest", *flags)
+        assert http.get("/stats").json()["generated_tokens"] == (1 + 3) * 128
+    assert done.returncode == 0 and re.search(r"ok +end to end: at 1, .*; at 3, ", done.stdout)
+    part = json.loads((tmp_path / "r.json").read_text())["parts"]["end to end"]
+    assert part["tokens_per_s"] * part["seconds"] == pytest.approx(3 * 128)
 
 
 def test_reproduce_rewrites_only_its_own_part_of_the_page(tmp_path):

@@ -15,7 +15,7 @@ from nebulajax.models.operands import Normed
 from nebulajax.planning.plan import make_plan
 from nebulajax.programs.compiling import Programs
 from nebulajax.programs.trial_cases import cases_for
-from nebulajax.programs.trial_process import in_turn
+from nebulajax.programs.trial_kernels import in_turn
 from tests.support.kernels import NATIVE
 
 

@@ -59,6 +59,8 @@ def test_a_selftest_report_is_written_as_it_was(release, selftest_report):
     assert new["ok"] and exactness["same_tokens"] == 6 and rounded["ok"]
     assert all(0 < case["largest_error"] < 1e-4 for case in attention.values())
     assert min(jobs["verify"]["ms"], jobs["restore"]["gb_per_s"], whole["tokens_per_s"]) > 0
+    page = page_of(new).splitlines()
+    assert len(page) < 60 and sum(line.startswith("ok ") for line in page) == len(new["parts"])
     assert min(kernels["memory"]["gb_per_s"], jobs["step of 1"]["over_roofline"]) > 0
 
 

@@ -23,7 +23,12 @@ COLUMNS, ROWS = 96, 26
 CELL = (9, 19)
 MARGIN = 12
 COLOURS = {"default": "#e6e8ee", "brown": "#f0a93b", "blue": "#7aa2f7", "brightblue": "#7aa2f7"}
-COLOURS |= {"cyan": "#56d4dd", "brightcyan": "#56d4dd", "green": "#9ece6a", "brightgreen": "#9ece6a"}
+COLOURS |= {
+    "cyan": "#56d4dd",
+    "brightcyan": "#56d4dd",
+    "green": "#9ece6a",
+    "brightgreen": "#9ece6a",
+}
 
 
 def font(weight):
@@ -32,7 +37,9 @@ def font(weight):
 
 
 def draw(rows, fonts):
-    picture = Image.new("RGB", (COLUMNS * CELL[0] + 2 * MARGIN, ROWS * CELL[1] + 2 * MARGIN), "#12141a")
+    picture = Image.new(
+        "RGB", (COLUMNS * CELL[0] + 2 * MARGIN, ROWS * CELL[1] + 2 * MARGIN), "#12141a"
+    )
     pen = ImageDraw.Draw(picture)
     for y, row in enumerate(rows):
         for x, cell in row.items():
@@ -44,7 +51,9 @@ def draw(rows, fonts):
 
 
 def record_chat(url):
-    terminal = Terminal("chat", f"--url={url}", "--temperature=0", "--nohistory", columns=COLUMNS, rows=ROWS)
+    terminal = Terminal(
+        "chat", f"--url={url}", "--temperature=0", "--nohistory", columns=COLUMNS, rows=ROWS
+    )
     terminal.wait_for(lambda text: text.endswith(">>>"))
     frames = []
 
@@ -69,7 +78,9 @@ def record_chat(url):
     fonts = [font("normal"), font("bold")]
     first, *rest = [draw(rows, fonts) for _, rows in frames]
     moments = [moment for moment, _ in frames]
-    lengths = [1000 * (b - a) for a, b in zip(moments, [*moments[1:], moments[-1] + 4], strict=True)]
+    lengths = [
+        1000 * (b - a) for a, b in zip(moments, [*moments[1:], moments[-1] + 4], strict=True)
+    ]
     first.save(DOCS / "chat.gif", save_all=True, append_images=rest, duration=lengths, loop=0)
 
 
@@ -81,7 +92,10 @@ def photograph_page(url):
         page.click("summary")
         page.fill("#temperature", "0")
         page.click("summary")
-        for message in ("Why is the sky blue? Answer in three sentences.", "Repeat that, with 'heavens' for 'sky'."):
+        for message in (
+            "Why is the sky blue? Answer in three sentences.",
+            "Repeat that, with 'heavens' for 'sky'.",
+        ):
             page.fill("#message", message)
             page.press("#message", "Enter")
             page.wait_for_selector("#send:text('Send')")

@@ -4,17 +4,18 @@ import os
 
 import pytest
 
+from nebulajax.hardware import cuda
 from nebulajax.hardware.cards import CARDS
 from nebulajax.kv.host import create_store
 from nebulajax.kv.pages import Span
 from nebulajax.kv.transfer import RestoreChunks
 from nebulajax.models.loading.checkpoint import open_checkpoint
-from nebulajax.programs import compiling
 from nebulajax.protocol.messages import Limits, Role, Sampling
-from nebulajax.protocol.start import Setup
+from nebulajax.protocol.start import COPIES, Setup
 from nebulajax.protocol.steps import Grant, Join, Step
 from nebulajax.worker import model, tasks
 from nebulajax.worker.runner import DeviceRunner
+from tests.support.cuda_driver import Driver
 
 SETUP = Setup(
     role=Role.TARGET,
@@ -33,7 +34,7 @@ SETUP = Setup(
 @pytest.fixture
 def start():
     store = create_store(SETUP.host_pages, SETUP.weights.kv_token_bytes("float32"))
-    yield lambda: DeviceRunner([SETUP], [store], lambda progress: None)
+    yield lambda setup: DeviceRunner([setup], [store], lambda progress: None)
     os.close(store)
 
 
@@ -48,25 +49,16 @@ def spans(pages):
     return {Role.TARGET: [Span([3, 1, 2], pages, 0, 46)]}
 
 
-@pytest.mark.parametrize("can_pin", [True, False])
-def test_restored_kv_gives_the_same_tokens_whether_or_not_graphs_and_pinning_work(
-    start, can_pin, monkeypatch, caplog
-):
-    if can_pin:
+@pytest.mark.parametrize("link", ["direct", "pinned", "staged"])
+def test_restored_kv_gives_the_same_tokens_by_any_link(start, link, monkeypatch, caplog):
+    driver = Driver()
+    if link != "staged":
         monkeypatch.setattr(model, "pin", lambda memory: True)
-        monkeypatch.setattr(
-            model, "chunks_of", lambda setup, direct: RestoreChunks.of(32, direct=direct)
-        )
-    else:
-        options = {True: {"xla_unheard_of": 1}, False: {}}
-        monkeypatch.setattr(
-            compiling, "compiler_options", lambda _, whole_graphs=True: options[whole_graphs]
-        )
-    worker = start()
-    assert worker.models[Role.TARGET].is_pinned == can_pin
-    assert (
-        ("could not be pinned" in caplog.text) == ("graphs failed" in caplog.text) == (not can_pin)
-    )
+        monkeypatch.setattr(cuda, "load_driver", lambda: driver)
+        monkeypatch.setattr(model, "chunks_of", lambda _, paged: RestoreChunks.of(32, paged=paged))
+    worker = start(SETUP.having_failed(COPIES) if link == "pinned" else SETUP)
+    assert ("could not be pinned" in caplog.text) == (link == "staged")
+    driver.sizes.clear()
 
     resident = decode(worker, [1, 2, 3], Sampling(), [tasks.Chunk(0, 0, 46)])
     worker(tasks.Gather(spans([1, 2, 3])))
@@ -75,3 +67,5 @@ def test_restored_kv_gives_the_same_tokens_whether_or_not_graphs_and_pinning_wor
     worker(tasks.CopyIn(spans([9, 7, 8]), {}))
     coldest = Sampling(temperature=1, top_k=1)  # Greedy, through the code for sampling.
     assert decode(worker, [9, 7, 8], coldest) == resident
+    crossed = 2 * 46 * SETUP.token_bytes  # With no padding.
+    assert sum(driver.sizes) == (crossed if link == "direct" else 0)

@@ -248,17 +248,26 @@ ffi::Error GatherHandler(IntsR1 slots, ffi::RemainingArgs caches, ffi::Result<ff
   return ffi::Error::Success();
 }
 
-// As `Kernels.write`. The first operand is the cache, and the same buffer as the result.
-ffi::Error WriteHandler(ffi::AnyBuffer, IntsR1 slots, ffi::AnyBuffer entries,
-                        ffi::Result<ffi::AnyBuffer> cache) {
-  const auto shape = cache->dimensions();
-  const int64_t tokens = slots.dimensions()[0], row_size = shape[1] * 2 * shape[4];
-  if (!Holds(entries, cache->element_type(), tokens * row_size)) {
-    return ffi::Error::InvalidArgument("write: the entries do not fit the cache");
+// As `Kernels.scatter`. The caches are the same buffers as the results. Threads take a layer each,
+// since most of a long restore goes to the first touch of its memory.
+ffi::Error ScatterHandler(IntsR1 slots, ffi::AnyBuffer entries, ffi::RemainingArgs,
+                          ffi::RemainingRets caches) {
+  const int64_t tokens = slots.dimensions()[0], layers = caches.size();
+  const int64_t element_bytes = ffi::ByteWidth(entries.element_type());
+  std::vector<PageCopy> copies;
+  for (int64_t layer = 0; layer < layers; ++layer) {
+    auto cache = caches.get<ffi::AnyBuffer>(layer);
+    if (cache.has_error()) return cache.error();
+    const auto shape = (*cache)->dimensions();
+    const int64_t layer_size = shape[1] * 2 * shape[4];
+    if (!Holds(entries, (*cache)->element_type(), tokens * layers * layer_size)) {
+      return ffi::Error::InvalidArgument("scatter: the entries do not fit the caches");
+    }
+    char* const rows = static_cast<char*>(entries.untyped_data()) + layer * layer_size * element_bytes;
+    copies.push_back({(*cache)->untyped_data(), rows, slots.typed_data(), tokens, shape[0], shape[1],
+                      shape[4], layers * layer_size});
   }
-  const PageCopy copy{cache->untyped_data(), entries.untyped_data(), slots.typed_data(), tokens,
-                      shape[0], shape[1], shape[4], row_size};
-  CopyPages<true>(copy, ffi::ByteWidth(cache->element_type()));
+  threads->Run(layers, [&](int64_t layer) { CopyPages<true>(copies[layer], element_bytes); });
   return ffi::Error::Success();
 }
 
@@ -276,7 +285,7 @@ ffi::Error ZerosHandler(ffi::RemainingRets results) {
 #pragma GCC visibility push(default)
 
 // It changes with the handlers' signatures, here and in `library.py`.
-extern "C" int NebulaInterfaceVersion() { return 2; }
+extern "C" int NebulaInterfaceVersion() { return 3; }
 
 // Called once, before any kernel. The threads live as long as the process.
 extern "C" void NebulaStartThreads(int count) { threads = new Threads(count); }
@@ -381,10 +390,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     NebulaGather, GatherHandler,
     ffi::Ffi::Bind().Arg<ffi::BufferR1<ffi::S32>>().RemainingArgs().Ret<ffi::AnyBuffer>());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaWrite, WriteHandler,
-                              ffi::Ffi::Bind()
-                                  .Arg<ffi::AnyBuffer>().Arg<IntsR1>().Arg<ffi::AnyBuffer>()
-                                  .Ret<ffi::AnyBuffer>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    NebulaScatter, ScatterHandler,
+    ffi::Ffi::Bind().Arg<IntsR1>().Arg<ffi::AnyBuffer>().RemainingArgs().RemainingRets());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaZeros, ZerosHandler, ffi::Ffi::Bind().RemainingRets());
 

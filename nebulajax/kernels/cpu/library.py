@@ -10,7 +10,7 @@ from pathlib import Path
 
 from nebulajax.errors import ConfigError
 
-_INTERFACE_VERSION = 2  # As in `handlers.cc`.
+_INTERFACE_VERSION = 3  # As in `handlers.cc`.
 
 
 class Dots(enum.IntFlag):

@@ -20,7 +20,7 @@ from nebulajax.kernels.dequantize import dequantize
 from nebulajax.kernels.ragged import Ragged
 from nebulajax.kernels.recurrence import Recalled
 from nebulajax.kernels.reference import Kernels, Queries, Sinks
-from nebulajax.kv.device import Entries, LayerCache, Layers, Layout, Tokens, widen
+from nebulajax.kv.device import LayerCache, Layers, Layout, Tokens, widen
 from nebulajax.kv.recurrent import Recurrent
 from nebulajax.models.loading.weights import Tensor
 from nebulajax.models.operands import Gated, Normed, Operand, computed
@@ -48,7 +48,7 @@ def load(path: Path) -> ctypes.CDLL:
         "Recur",
         "Best",
         "Gather",
-        "Write",
+        "Scatter",
         "Zeros",
     ):
         name = f"Nebula{kind}"
@@ -294,13 +294,12 @@ class CpuKernels(Kernels):
         )
         return recalled, Recurrent(*changed)
 
-    def write(
-        self, cache: LayerCache, slots: Int[Array, " tokens"], entries: Entries
-    ) -> LayerCache:
-        if self.layout(cache.shape[-1]) is Layout.BY_TOKEN:
-            return super().write(cache, slots, entries)
-        call = jax.ffi.ffi_call("NebulaWrite", cache, input_output_aliases={0: 0})
-        return call(cache, slots, entries)  # type: ignore[return-value]
+    def scatter(self, layers: Layers, slots: Int[Array, " tokens"], kv: Tokens) -> Layers:
+        if self.layout(layers[0].shape[-1]) is Layout.BY_TOKEN:
+            return super().scatter(layers, slots, kv)
+        aliases = {2 + index: index for index in range(len(layers))}
+        call = jax.ffi.ffi_call("NebulaScatter", layers, input_output_aliases=aliases)
+        return list(call(slots, kv, *layers))
 
     def gather(self, layers: Layers, slots: Int[Array, " tokens"]) -> Tokens:
         if self.layout(layers[0].shape[-1]) is Layout.BY_TOKEN:

@@ -224,7 +224,7 @@ def _usable(gpu: Gpu, scratch: _Scratch, slot: Any, valid: Any) -> Ref:
             rows = pl.ds(pl.multiple_of(first, some), some)
             values = mosaic.load(stored.at[plane, rows], layout)
             if values.dtype == jnp.uint8:
-                values = mosaic.from_e4m3(values.astype(jnp.int32))
+                values = gpu.pairs(layout).from_e4m3(values, block.dtype)
             key = plgpu.broadcasted_iota(jnp.int32, (some, head_dim), 0, layout=layout)
             values = jnp.where(key < valid - first, values.astype(jnp.float32), 0)
             block[plane, rows] = values.astype(block.dtype)

@@ -1,21 +1,30 @@
 """Chooses between a GPU's own kernels and the reference, for each call."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from nebulajax.kernels.gpu import attention, fused, matmul, packing
+from nebulajax.kernels.gpu import (
+    attention,
+    fused,
+    large_batches,
+    matmul,
+    mixture,
+    packing,
+    unpacking,
+)
 from nebulajax.kernels.gpu.mosaic import ROWS, Gpu
 from nebulajax.kernels.ragged import Ragged
 from nebulajax.kernels.reference import Kernels, Queries, Sinks
 from nebulajax.kv.device import LayerCache, Layout
 from nebulajax.models.loading.weights import Tensor
 from nebulajax.models.operands import Normed, Operand, computed
-from nebulajax.models.ops import Matrix, Sight
-from nebulajax.models.parts import Attention
+from nebulajax.models.ops import Matrix, MixtureWeights, Sight
+from nebulajax.models.parts import Attention, Experts
 from nebulajax.models.quantization.codebooks import GRIDS
 from nebulajax.models.quantization.quantized import Quantized
 from nebulajax.models.rotary import Heads, Projected
@@ -26,8 +35,10 @@ class GpuKernels(Kernels):
     """For activations of 16 bits. The tensor cores would round float32."""
 
     gpu: Gpu
+    large_batch_tokens: int = 2**30  # From so many on, quantized matrices are left to cuBLAS.
+    rounds_to_fp8: bool = False  # Whether it may then round their inputs.
 
-    TRIED = ("attention", "add_then_norm", "write_kv", "matmul", "routed")
+    TRIED = ("attention", "add_then_norm", "write_kv", "matmul", "fp8_matmul", "routed", "mixture")
 
     def stored_dtype(self, dtype: Any) -> np.dtype:
         return Kernels(platform="gpu").stored_dtype(dtype)  # Also where they are interpreted.
@@ -92,15 +103,21 @@ class GpuKernels(Kernels):
 
     def embed(self, table: Matrix, token_ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
         if isinstance(table, Quantized) and self._packs(table, in_stack=False):
-            return packing.rows_of(table, token_ids)
+            return unpacking.rows_of(table, token_ids)
         return super().embed(table, token_ids)
 
     def matmul(
         self, x: Operand, matrix: Matrix, live_tokens: Int[Array, ""]
     ) -> Float[Array, "tokens out"]:
-        if isinstance(matrix, Quantized) and self._packs(matrix, in_stack=False):
-            return matmul.matmul(self.gpu, computed(x), matrix, live_tokens)
-        return super().matmul(x, matrix, live_tokens)
+        if not (isinstance(matrix, Quantized) and self._packs(matrix, in_stack=False)):
+            return super().matmul(x, matrix, live_tokens)
+        x = computed(x)
+        if len(x) < self.large_batch_tokens:
+            return matmul.matmul(self.gpu, x, matrix, live_tokens)
+        may_round = self.rounds_to_fp8 and "fp8_matmul" not in self.plain
+        if may_round and large_batches.can_multiply_in_fp8(matrix):
+            return large_batches.fp8_product(x, matrix)
+        return large_batches.widened_product(self.gpu, x, matrix)
 
     def routed(
         self, x: Operand, stack: Matrix, chosen: Int[Array, "tokens k"], live_tokens: Int[Array, ""]
@@ -108,3 +125,24 @@ class GpuKernels(Kernels):
         if not self._packs(stack, in_stack=True):
             return super().routed(x, stack, chosen, live_tokens)
         return matmul.routed(self.gpu, computed(x), stack, chosen, live_tokens)
+
+    def mixture(
+        self,
+        spec: Experts,
+        x: Operand,
+        scored: Operand,
+        weights: MixtureWeights,
+        in_steps: Callable[[], Array],
+        live_tokens: Int[Array, ""],
+    ) -> Float[Array, "tokens hidden"]:
+        stacks = (weights.gate_up.matrix, weights.down.matrix)
+        is_packed = all(self._packs(stack, in_stack=True) for stack in stacks)
+        x = computed(x)
+        if "mixture" in self.plain or not (is_packed and mixture.can_mix(spec, x, weights)):
+            return in_steps()
+        router = weights.router.matrix
+        if mixture.can_score(router):
+            scores = mixture.scores_in_parts(self.gpu, computed(scored), router)
+        else:
+            scores = self.matmul(scored, router, live_tokens)[None, :, : spec.count]
+        return mixture.mix(self.gpu, spec, x, scores, weights, live_tokens)

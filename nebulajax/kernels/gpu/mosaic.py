@@ -1,7 +1,7 @@
 """What differs between GPUs and versions of JAX, for the kernels that are written in Mosaic GPU.
 
 Hopper multiplies with `wgmma`, and copies with its TMA unit. Ampere and Ada have `mma` and
-`cp.async`, which JAX has had since 0.11. A program is one group of 128 threads.
+`cp.async`, which JAX has had since 0.11.1. A program is one group of 128 threads.
 """
 
 import dataclasses
@@ -17,12 +17,14 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu
 from jaxtyping import Array
 
+from nebulajax.kernels.gpu.pairs import Pairs
+
 Ref = Any
 plgpu: Any = mosaic_gpu  # Its names differ by version.
 
 THREADS = 128
 ROWS = 64  # Of the left side of a product.
-HAS_MMA = hasattr(plgpu, "mma")
+HAS_MMA = jax.__version_info__ >= (0, 11, 1)  # 0.11.0 has `mma`, but no `cp.async` to feed it.
 HAS_INTERPRETER = hasattr(plgpu, "InterpretGPUParams")
 
 _NO_INDEX = ((),) if "idx" in inspect.signature(plgpu.load).parameters else ()
@@ -33,6 +35,7 @@ class Gpu:
     cores: int
     has_wgmma: bool
     has_tma: bool
+    has_fp8: bool = False  # Instructions that convert it, and tensor cores that multiply it.
     interpret: Any = None
 
     def kernel(
@@ -65,6 +68,10 @@ class Gpu:
 
     def left_layout(self, dtype: Any) -> Any:
         return plgpu.Layout.WGMMA if self.has_wgmma else plgpu.Layout.MMA_LHS(dtype)
+
+    def pairs(self, layout: Any) -> Pairs:
+        """For arrays in this layout. The interpreter has no registers."""
+        return Pairs(has_fp8=self.has_fp8, layout=None if self.interpret else layout)
 
     def zeros(self, columns: int, dtype: Any) -> Array:
         return plgpu.layout_cast(jnp.zeros((ROWS, columns), jnp.float32), self.sums_layout(dtype))
@@ -153,6 +160,14 @@ def load(ref: Ref, layout: Any = None, *, optimized: bool = False) -> Array:
     return plgpu.load(ref, *_NO_INDEX, layout=layout, optimized=optimized)
 
 
+def store(ref: Ref, values: Array) -> None:
+    """Even where each thread has too few bytes for an efficient store."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, values, optimized=False)
+    else:
+        ref[...] = values
+
+
 def load_flat(ref: Ref, vector: int) -> Array:
     """Each thread takes `vector` neighbours in turn."""
     return load(ref, plgpu.Layout.WG_STRIDED(ref.shape, vec_size=vector))
@@ -180,15 +195,3 @@ def swizzled(shape: tuple[int, ...], dtype: Any, width_bytes: int = 128) -> Any:
 
 def widen_rows(column: Array, columns: int, layout: Any) -> Array:
     return plgpu.layout_cast(jax.lax.broadcast_in_dim(column, (ROWS, columns), [0]), layout)
-
-
-def from_e4m3(codes: Array) -> Array:
-    """Of bytes that are held in 32 bits. A card before Ada has no such type."""
-    bits = (codes & 0x7F) << 20 | (codes & 0x80) << 24
-    # A product with a subnormal may be flushed to zero, so those go by way of the next exponent.
-    is_small = (codes & 0x78) == 0
-    value = jax.lax.bitcast_convert_type(
-        bits + jnp.where(is_small, 121 << 23, 120 << 23), jnp.float32
-    )
-    least = jax.lax.bitcast_convert_type((codes & 0x80) << 24 | 121 << 23, jnp.float32)
-    return jnp.where(is_small, value - least, value)

@@ -1,30 +1,43 @@
 """A quantized matrix as the GPU's matmul reads it: in tiles of 64 outputs and 256 inputs.
 
-Word i of an output has, in field j, the low bits of the code of input 32j + i. So one load gives a
-thread the same place in eight groups, and shifts alone unpack them. The codes' higher bits lie
-likewise in a second array. Each array's type says how wide its fields are.
+A tile's inputs are 8 groups of 32. The tensor cores want two neighbouring inputs of 16 bits in one
+register, so codes lie in such pairs, and each instruction unpacks two.
+
+- A plane of 4 bits has two words for each pair of places. Word w has groups 4w to 4w + 3, with the
+  first place's codes in its low half.
+- A plane of 2 bits or 1 has an integer for each place, with a field for each group.
+- FP8 has four words for each pair, with two bytes for each group. Its outputs' rows are whole, as
+  cuBLAS wants them, so only the order of the inputs differs from a plain matrix's.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Shaped, UInt8
 
-from nebulajax.kernels.dequantize import fine_values
-from nebulajax.kernels.gpu.mosaic import ROWS, from_e4m3
-from nebulajax.models.quantization.codebooks import LEVELS, Codebook
-from nebulajax.models.quantization.quantized import GROUP, Quantized, unpack_codes
+from nebulajax.kernels.gpu.mosaic import ROWS
+from nebulajax.models.quantization.quantized import GROUP, PLANES, Quantized, unpack_codes
 
 GROUPS = 8  # In a tile.
 BLOCK = GROUPS * GROUP
+WORD_GROUPS = 4  # In a word of a plane of 4 bits, and in two words of FP8.
 
-_HIGH_TYPES = {3: np.uint8, 5: np.uint8, 6: np.uint16, 8: np.uint32}
-_OF_FLOATS = np.int32
-_LEVEL_ZERO = 128
+_PLANES = PLANES | {8: (4, 4)}
+_PLANE_TYPES = {1: np.uint8, 2: np.uint16, 4: np.int32}  # So a type's bytes are its fields' bits.
+
+
+def is_fp8(packed: Quantized) -> bool:
+    """Other codes are a tuple of planes, the low bits first."""
+    return not isinstance(packed.codes, tuple)
+
+
+def tiles_of(packed: Quantized) -> tuple[int, int]:
+    """How many there are along the outputs, and along the inputs. It may be a stack."""
+    if is_fp8(packed):
+        return packed.codes.shape[-2] // ROWS, 4 * packed.codes.shape[-1] // BLOCK
+    return packed.codes[0].shape[-4:-2]
 
 
 def packed_shape(matrix: Any) -> Any:
@@ -35,17 +48,17 @@ def packed_shape(matrix: Any) -> Any:
             (-(-len(matrix) // ROWS) * ROWS, -(-matrix.shape[1] // BLOCK) * BLOCK), matrix.dtype
         )
     outputs, groups, width = matrix.codes.shape
-    tiles = (-(-outputs // ROWS), -(-groups // GROUPS), ROWS, GROUP)
-    high = _HIGH_TYPES.get(width // 4) if matrix.codes.dtype == np.uint8 else _OF_FLOATS
+    tiles = -(-outputs // ROWS)
+    blocks = -(-groups // GROUPS)
 
     def factor(own: Any) -> Any:
         span = math.gcd(groups * GROUP // own.shape[1], BLOCK)
-        return shape(
-            (tiles[0], tiles[1] * BLOCK // span if own.shape[1] > 1 else 1, ROWS), own.dtype
-        )
+        return shape((tiles, blocks * BLOCK // span if own.shape[1] > 1 else 1, ROWS), own.dtype)
 
-    low = np.uint16 if width // 4 < 4 else np.int32
-    codes = shape(tiles, low), shape(tiles, high) if high else None
+    codes: Any = shape((tiles * ROWS, blocks * BLOCK // 4), np.int32)
+    if matrix.codes.dtype == np.uint8:
+        types = [_PLANE_TYPES[bits] for bits in _PLANES[width // 4]]
+        codes = tuple(shape((tiles, blocks, ROWS, GROUP), dtype) for dtype in types)
     return matrix._replace(codes=None).map(factor)._replace(codes=codes)
 
 
@@ -53,21 +66,10 @@ def pack(matrix: Any) -> Any:
     shapes = packed_shape(matrix)
     if not isinstance(matrix, Quantized):
         return _padded(matrix, shapes.shape)
-    (low, high) = shapes.codes
+    tiles, blocks = tiles_of(shapes)
     codes = unpack_codes(matrix.codes.view(np.uint8))
-    (tiles, blocks, *_) = low.shape
     inputs = codes.shape[1]
-    codes = _padded(codes, (tiles * ROWS, blocks * BLOCK)).reshape(
-        tiles, ROWS, blocks, GROUPS, GROUP
-    )
-
-    def plane(own: np.ndarray, to: Any) -> np.ndarray:
-        words = np.zeros(to.shape, to.dtype)
-        for group in range(GROUPS):
-            words |= (
-                own[:, :, :, group].swapaxes(1, 2).astype(to.dtype) << group * to.dtype.itemsize
-            )
-        return words
+    codes = _padded(codes, (tiles * ROWS, blocks * BLOCK))
 
     def factor(own: np.ndarray, to: Any) -> np.ndarray:
         repeats = (
@@ -80,66 +82,37 @@ def pack(matrix: Any) -> Any:
         name: factor(array, getattr(shapes, name))
         for name, array in matrix._replace(codes=None).by_row.items()
     }
-    low_bits = low.dtype.itemsize
-    planes = plane(codes & 2**low_bits - 1, low), high and plane(codes >> low_bits, high)
-    return matrix._replace(codes=planes, **factors)
+    if is_fp8(shapes):
+        words = np.ascontiguousarray(in_fp8_order(codes)).view(np.int32)
+        return matrix._replace(codes=words, **factors)
+    by_tile = codes.reshape(tiles, ROWS, blocks, GROUPS, GROUP).swapaxes(1, 2)
+    planes = []
+    for plane in shapes.codes:
+        bits = plane.dtype.itemsize
+        planes.append(_plane(by_tile & 2**bits - 1, bits))
+        by_tile = by_tile >> bits
+    return matrix._replace(codes=tuple(planes), **factors)
+
+
+def in_fp8_order(rows: Shaped[Any, "rows in"]) -> Shaped[Any, "rows in"]:
+    """Reorders the inputs, which are whole tiles. It takes NumPy's arrays or JAX's."""
+    by_pair = rows.reshape(len(rows), -1, WORD_GROUPS, GROUP // 2, 2)
+    return by_pair.swapaxes(2, 3).reshape(rows.shape)
+
+
+def _plane(codes: UInt8[np.ndarray, "*tiles rows groups places"], bits: int) -> np.ndarray:
+    def fields(groups: range, dtype: Any) -> np.ndarray:
+        joined = np.zeros((*codes.shape[:-2], GROUP), dtype)
+        for field, group in enumerate(groups):
+            joined |= codes[..., group, :].astype(dtype) << bits * field
+        return joined
+
+    if bits < 4:
+        return fields(range(GROUPS), _PLANE_TYPES[bits])
+    firsts = range(0, GROUPS, WORD_GROUPS)
+    words = [fields(range(at, at + WORD_GROUPS), np.uint16).view(np.int32) for at in firsts]
+    return np.stack(words, axis=-1).reshape(*codes.shape[:-2], GROUP)
 
 
 def _padded(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return np.pad(array, [(0, size - own) for size, own in zip(shape, array.shape, strict=True)])
-
-
-def weights_of(
-    matrix: Quantized, words: tuple[Array, Any], group: Any, factor: Callable[[Any], Array]
-) -> Array:
-    """One group of a tile's weights, in float32. `words` are in int32, and `factor` reads one."""
-    (low, high) = words
-    kind = matrix.codes[1]
-    extra = 0 if kind is None else kind.dtype.itemsize
-    low_bits = matrix.codes[0].dtype.itemsize
-    codes = low >> low_bits * group & 2**low_bits - 1
-    codes = codes | (high >> extra * group & 2**extra - 1) << low_bits if extra else codes
-    middle = 2 ** (low_bits + extra - 1)
-    if matrix.codebook:
-        codes = _level_of(codes, matrix.codebook)
-        middle = _LEVEL_ZERO
-    if extra and kind.dtype == _OF_FLOATS:
-        values = from_e4m3(codes)
-    else:  # Put among a float's last places, which is quicker than a conversion.
-        zero = 2.0**23 + (middle if matrix.offsets is None else 0)
-        values = jax.lax.bitcast_convert_type(codes | 0x4B000000, jnp.float32) - zero
-
-    def product(coarse: Any, fine: Any) -> Array:
-        return factor(coarse) if fine is None else factor(coarse) * factor(fine)
-
-    values *= product(matrix.scales, matrix.fine_scales)
-    return (
-        values if matrix.offsets is None else values - product(matrix.offsets, matrix.fine_offsets)
-    )
-
-
-def _level_of(codes: Array, codebook: Codebook) -> Array:
-    """Counted from `_LEVEL_ZERO`. The table is a few constants, so that no memory is read."""
-    levels = np.array(LEVELS[codebook])
-    is_high = codes & 8 != 0
-    if codebook is not Codebook.IQ4:  # The top bit is a sign, and the magnitudes fit in one word.
-        word = (levels[:8] << np.arange(0, 32, 4)).sum().astype(np.int32).item()
-        magnitudes = word >> (codes << 2 & 28) & 15
-        return jnp.where(is_high, _LEVEL_ZERO - magnitudes, _LEVEL_ZERO + magnitudes)
-    words = (levels + _LEVEL_ZERO).astype(np.uint8).view(np.int32).tolist()
-    is_odd = codes & 4 != 0
-    lower = jnp.where(is_odd, words[1], words[0])
-    upper = jnp.where(is_odd, words[3], words[2])
-    return jnp.where(is_high, upper, lower) >> (codes << 3 & 24) & 255
-
-
-def rows_of(matrix: Quantized, rows: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
-    tiles, places = jnp.divmod(rows, ROWS)
-    words = jax.tree.map(lambda e: e[tiles, :, places][:, :, None].astype(jnp.int32), matrix.codes)
-    shape = (len(rows), matrix.codes[0].shape[1], GROUPS, GROUP)
-
-    def factor(own: Array) -> Array:
-        wide = fine_values(own[tiles, :, places]).astype(jnp.float32)
-        return wide.repeat(shape[1] * BLOCK // wide.shape[1], axis=1).reshape(shape)
-
-    return weights_of(matrix, words, jnp.arange(GROUPS)[:, None], factor).reshape(len(rows), -1)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from nebulajax.models.flax_import import nnx
 from nebulajax.models.operands import Normed, Operand, computed
-from nebulajax.models.ops import Ops
+from nebulajax.models.ops import Affine, Ops
 from nebulajax.models.quantization.quantized import Quantized
 
 # Loading puts those of one module end to end, if they are of one kind.
@@ -51,6 +51,10 @@ class Linear(nnx.Module):
             return product[:, : self.out_size]
         bias = self.bias[...] if chosen is None else self.bias[...][chosen.ravel()]
         return product[:, : self.out_size] + bias
+
+    @property
+    def affine(self) -> Affine:
+        return Affine(self.matrix.get_value(), value_of(self.bias))
 
     def rows(self, indices: Int[Array, " tokens"], ops: Ops) -> Float[Array, "tokens in"]:
         return ops.embed(self.matrix.get_value(), indices)

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from nebulajax.models.flax_import import nnx
-from nebulajax.models.layers.linear import Linear, Projections, Tensors, optional
+from nebulajax.models.layers.linear import Linear, Projections, Tensors, optional, value_of
 from nebulajax.models.operands import Gated, Normed, dtype_of
-from nebulajax.models.ops import Ops
+from nebulajax.models.ops import MixtureWeights, Ops
 from nebulajax.models.parts import Experts, Mlp
 
 
@@ -38,11 +38,26 @@ class Mixture(nnx.Module):
         self.experts = GatedMlp(spec, tensors, f"{module}.experts", hidden)
 
     def __call__(self, x: Array | Normed, ops: Ops) -> Float[Array, "tokens hidden"]:
-        routed = x
+        scored = x
         if self.router_scale is not None:
             assert isinstance(x, Normed)
-            routed = x._replace(scale=self.router_scale[...] * x.x.shape[1] ** -0.5)
-        scores = self.router(routed, ops)
+            scored = x._replace(scale=self.router_scale[...] * x.x.shape[1] ** -0.5)
+        in_steps = functools.partial(self._in_steps, x, scored, ops)
+        gate_up, *unfused = self.experts.inputs.linears
+        if unfused:
+            return in_steps()
+        weights = MixtureWeights(
+            self.router.affine,
+            gate_up.affine,
+            self.experts.down.affine,
+            value_of(self.expert_scales),
+        )
+        return ops.mixture(self.spec, x, scored, weights, in_steps)
+
+    def _in_steps(
+        self, x: Array | Normed, scored: Array | Normed, ops: Ops
+    ) -> Float[Array, "tokens hidden"]:
+        scores = self.router(scored, ops)
         best, chosen = jax.lax.top_k(scores, self.spec.chosen)
         weights = jnp.exp(best - best[:, :1])
         if self.spec.renormalizes:

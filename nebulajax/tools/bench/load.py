@@ -72,7 +72,7 @@ class UrlSubject:
             if reply.status_code == httpx.codes.UNAUTHORIZED:
                 raise EngineError(f"The server at {url} wants another key; pass --api_key.")
             models = reply.raise_for_status().json()
-            self._model = models["data"][0]["id"]
+            self.model = models["data"][0]["id"]
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError) as error:
             raise EngineError(f"No OpenAI-style server at {url} ({error}); check --url.") from None
 
@@ -89,7 +89,7 @@ class UrlSubject:
         body |= {
             name: getattr(params, name) for name in ("max_tokens", "temperature", "ignore_eos")
         }
-        body |= {"model": self._model, "stream": True, "stream_options": {"include_usage": True}}
+        body |= {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
         counted = 0
         async for chunk in self._chunks(route, body):
             said = [choice.get("delta", choice) for choice in chunk.get("choices", [])]

@@ -11,7 +11,14 @@ from jax.experimental import topologies
 from nebulajax.hardware.cards import Card
 
 # By compute capability: threads on a core, MiB of L2 cache, and GHz.
-_DETAILS = {(8, 0): (2048, 40, 1.41), (8, 9): (1536, 72, 2.52), (9, 0): (2048, 50, 1.98)}
+_DETAILS = {
+    (8, 0): (2048, 40, 1.41),
+    (8, 6): (1536, 6, 1.70),
+    (8, 9): (1536, 72, 2.52),
+    (9, 0): (2048, 50, 1.98),
+    (10, 0): (2048, 126, 1.97),
+    (12, 0): (1536, 96, 2.41),
+}
 
 
 @contextlib.contextmanager

@@ -4,14 +4,10 @@
 """
 
 import contextlib
-import functools
-import importlib.util
 import json
 import math
 import os
 import re
-import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -26,11 +22,12 @@ from nebulajax.programs.round_programs import RoundPrograms
 from nebulajax.protocol.messages import Role
 from nebulajax.protocol.start import Setup
 from nebulajax.tools.check.absent import absent_devices
+from nebulajax.tools.check.machine_code import inspect_kernel
 
 _MOSAIC_DUMP = "MOSAIC_GPU_DUMP_TO"
 _KINDS = {
     Role.DRAFT: ("catch up", "propose"),
-    Role.TARGET: ("edit", "select", "forward", "commit", "score prompt"),
+    Role.TARGET: ("edit", "select", "forward", "logits", "commit", "score prompt"),
 }
 _WITH_WEIGHTS = ("catch up", "propose", "forward")  # They update the cache, and others the table.
 # All that may yield a whole layer of the cache. The contents of a fusion are listed too.
@@ -78,36 +75,13 @@ def launches(thunks: str) -> int:
     return own + max(loops)
 
 
-@functools.cache
-def inspect_kernel(ptx: Path) -> dict[str, Any]:
-    text = ptx.read_text()
-    (architecture,) = re.findall(r"^\.target (\w+)", text, re.MULTILINE)
-    command = [_ptxas(), "-v", f"-arch={architecture}", str(ptx), "-o", f"{ptx}.cubin"]
-    said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    return {
-        "tensor_cores": bool(re.search(r"\b(wg)?mma\.", text)),
-        "asynchronous_loads": "cp.async" in text,
-        "registers": max(map(int, re.findall(r"Used (\d+) registers", said))),
-        "spill_bytes": max(map(int, re.findall(r"(\d+) bytes spill", said))),
-    }
-
-
-def _ptxas() -> str:
-    package = importlib.util.find_spec("nvidia")
-    folders = (package and package.submodule_search_locations) or []
-    found = [str(path) for folder in folders for path in Path(folder).glob("*/bin/ptxas")]
-    return max(found, default=shutil.which("ptxas") or "ptxas")
-
-
 def _inspect_dump(folder: Path, hlo: str) -> dict[str, Any]:
     """Mosaic compiles each kernel once in a process, so some may be an earlier program's."""
     (path,) = folder.glob("*thunk_sequence_after_thunk_passes.txt")
     named = {
         e: e.stem.rpartition("_")[0] for e in sorted(Path(os.environ[_MOSAIC_DUMP]).glob("*.ptx"))
     }
-    kernels = [
-        {"name": name} | inspect_kernel(ptx) for ptx, name in named.items() if f"/{name}/" in hlo
-    ]
+    kernels = [inspect_kernel(name, ptx) for ptx, name in named.items() if f"/{name}/" in hlo]
     thunks = path.read_text()
     return {
         "outside_graphs": outside_graphs(thunks),
@@ -154,11 +128,15 @@ def _examine_round(programs: RoundPrograms, role: Role, which: str) -> Iterator[
         key: recipe for key, recipe in programs.recipes().items() if key.kind in _KINDS[role]
     }
     largest = {key.kind: key for key in recipes}
-    lasting = [programs.table, programs.logits, programs.mask_table] if role is Role.TARGET else []
-    for key in recipes if which == "all" else largest.values():
+    # The smallest pass has other kernels than the largest.
+    smallest = [key for key in recipes if key.kind == "forward"][:1]
+    lasting = []
+    if role is Role.TARGET:
+        lasting = [programs.table, programs.final_states, programs.logits, programs.mask_table]
+    for key in recipes if which == "all" else dict.fromkeys([*smallest, *largest.values()]):
         facts: dict[str, Any] = {"name": f"{key.kind} {key.size}" if key.size else key.kind}
         facts["lasting_bytes"] = _nbytes(lasting)  # They stay on the device beside the cache.
-        updated = [] if key.kind == "score prompt" else [programs.table.tokens]
+        updated = [] if key.kind in ("logits", "score prompt") else [programs.table.tokens]
         if key.kind in _WITH_WEIGHTS:
             updated = model.layers
             facts["weight_bytes"] = _nbytes(model.weights) // model.shards.count
@@ -171,12 +149,14 @@ def _examine_round(programs: RoundPrograms, role: Role, which: str) -> Iterator[
 def _examine_copies(model: Programs, which: str) -> Iterator[dict[str, Any]]:
     setup = model.setup
     platform = setup.card.platform
-    chunks = chunks_of(setup, direct=setup.pinned_pages > 0)
+    chunks = chunks_of(setup, paged=setup.pinned_pages > 0)  # The fallback's too.
     for chunk in filter(None, chunks if which == "all" else chunks[1:]):
         facts = examine(model.trace_scatter(chunk), platform, model.layers)
         yield {"name": f"restore {chunk.pieces}x{chunk.piece_tokens}"} | facts
     size = gather_sizes(setup)[-1]
-    facts = examine(model.trace_gather(size), platform, model.layers)
+    facts = examine(
+        model.trace_gather(size, fills_buffer=setup.wants_direct_copies), platform, model.layers
+    )
     yield {"name": f"write-back {size}"} | facts | {"pool_bytes": 0}
 
 

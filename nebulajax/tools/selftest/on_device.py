@@ -22,7 +22,7 @@ from nebulajax.kernels.select import kernels_for, select_kernels
 from nebulajax.kv import device
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
 from nebulajax.models.ops import Sight
-from nebulajax.programs.compiling import with_graphs_if_possible
+from nebulajax.programs.compiling import compiler_options
 from nebulajax.programs.trials import trials_of, with_tried_kernels
 from nebulajax.protocol.messages import Job, Role, Sampling
 from nebulajax.protocol.start import Setup
@@ -39,7 +39,7 @@ def kernels(setup: Setup) -> dict[str, Any]:
     """The trials of a worker's start, and the memory's real bandwidth."""
     report = {
         each.kernel: {
-            "ok": not each.fault or "slower" in each.fault,
+            "ok": not each.fault or each.is_only_slow,
             "fault": each.fault,
             **each.figures,
         }
@@ -63,10 +63,8 @@ def attention(setup: Setup) -> dict[str, Any]:
         "one long row": (1, width, 16_384 // scale),
         "prefill": (1, limits.prefill_tokens, 4096 // scale),
     }
-    return with_graphs_if_possible(
-        setup.card.platform,
-        lambda options: {name: _attention_case(setup, *cases[name], options) for name in cases},
-    )
+    options = compiler_options(setup.card.platform, whole_graphs=setup.wants_whole_graphs)
+    return {name: _attention_case(setup, *cases[name], options) for name in cases}
 
 
 def _attention_case(
@@ -155,7 +153,7 @@ def _overlap(profiler: Profiler, job: Any, setup: Setup) -> dict[str, Any]:
     """A restore that should take about half as long as the job, alone and then beside it."""
     job_ms = profiler.job_ms(job)
     wanted = int(job_ms / 2 * 1e6 * setup.card.link_bytes_per_ns) // profiler.token_bytes
-    tokens = min(max(wanted, 1), profiler.pages * PAGE_TOKENS)
+    tokens = min(max(wanted, 1), profiler.pages * PAGE_TOKENS, setup.limits.save_tokens)
     copy_ms = median_ms(lambda: profiler.restore(tokens))
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
 
@@ -167,6 +165,8 @@ def _overlap(profiler: Profiler, job: Any, setup: Setup) -> dict[str, Any]:
         both_ms = median_ms(both)
     return {
         "pinned": profiler.model.is_pinned,
+        "direct": profiler.model.is_direct,
+        "write_back_gb_per_s": tokens * profiler.token_bytes / profiler.write_back_ms(tokens) / 1e6,
         "gb_per_s": tokens * profiler.token_bytes / copy_ms / 1e6,
         "share_hidden": (job_ms + copy_ms - both_ms) / min(job_ms, copy_ms),
     }

@@ -5,9 +5,10 @@ import datetime
 import functools
 import importlib.metadata
 import json
+import platform
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -20,10 +21,12 @@ from nebulajax.params import SamplingParams
 from nebulajax.planning.plan import WorkerPlan, make_plan
 from nebulajax.sim.figures import summarize, window_of
 from nebulajax.text.progress import progress
-from nebulajax.tools.bench.load import EngineSubject, run_load
+from nebulajax.tools.bench.load import EngineSubject, Subject, UrlSubject, run_load
 from nebulajax.tools.bench.profiling import measure_in_worker
 from nebulajax.tools.bench.prompts import synthetic_prompts
 from nebulajax.tools.selftest import exactness
+from nebulajax.tools.selftest.page import is_ok
+from nebulajax.version import package_version
 
 FILE_VERSION = 1
 _KEPT_S = 20  # For each part that is still to come, and for ending the last.
@@ -56,13 +59,25 @@ def run_selftest(
     parts["exactness"] = functools.partial(exactness.in_float32, config)
     parts["16 bits"] = functools.partial(exactness.in_16_bits, config)
     parts |= on_devices("attention", "jobs")
+    devices = msgspec.to_builtins(machine.devices)
+    yield from _run(parts, end_s, {"devices": devices, "config": msgspec.to_builtins(config)})
+
+
+def load_a_server(subject: UrlSubject, requests: int, seconds: float) -> Iterator[Facts]:
+    """The end-to-end part alone, for a server that has the devices."""
+    parts = {"end to end": lambda: _under_load(subject, requests)}
+    return _run(parts, time.monotonic() + seconds, {"served_model": subject.model})
+
+
+def _run(parts: Mapping[str, Callable[[], Facts]], end_s: float, subject: Facts) -> Iterator[Facts]:
     report: Facts = {
         "version": FILE_VERSION,
         "ok": False,
         "date": str(datetime.date.today()),
+        "nebulajax": package_version(),
         "jax": importlib.metadata.version("jax"),
-        "devices": msgspec.to_builtins(machine.devices),
-        "config": msgspec.to_builtins(config),
+        "system": f"Python {platform.python_version()}, {platform.platform()}",
+        **subject,
         "parts": {},
     }
     for name, part in progress("Testing", parts.items()):
@@ -73,7 +88,7 @@ def run_selftest(
                 report["parts"][name] = part()
         except NebulaError as error:
             report["parts"][name] = {"ok": False, "error": str(error)}
-        report["ok"] = len(report["parts"]) == len(parts) and _is_ok(report["parts"])
+        report["ok"] = len(report["parts"]) == len(parts) and is_ok(report["parts"])
         yield report
 
 
@@ -91,33 +106,30 @@ def _within(seconds: float) -> Iterator[None]:
         signal.signal(signal.SIGALRM, before)
 
 
-def _is_ok(facts: Facts) -> bool:
-    nested = [each for each in facts.values() if isinstance(each, dict)]
-    return facts.get("ok", True) and all(map(_is_ok, nested))
-
-
 def _in_worker(worker: WorkerPlan, model: int, part: str) -> Facts:
     return json.loads(measure_in_worker("selftest.on_device", worker, model, part).splitlines()[-1])
 
 
 def _end_to_end(config: Config, machine: Machine, requests: int) -> Facts:
+    with InternalLLM.from_config(config, machine) as llm:
+        found = _under_load(EngineSubject(llm), requests)
+        stats = llm.stats()
+    return found | {
+        "ok": stats["compiles_after_warmup"] == 0,
+        "acceptance": stats["accepted_tokens"] / max(stats["proposed_tokens"], 1),
+    }
+
+
+def _under_load(subject: Subject, requests: int) -> Facts:
     """The paper's workload: prompts of 20 tokens, all at once, with 128 new tokens each.
 
     Before it come the same for a few requests.
     """
     params = SamplingParams(max_tokens=128, temperature=0, ignore_eos=True)
-    with InternalLLM.from_config(config, machine) as llm:
-        subject = EngineSubject(llm)
 
-        def figures(count: int) -> Facts:
-            trace = run_load(subject, synthetic_prompts(count, 20, seed=count), params)
-            return summarize(trace, *window_of(trace, "whole", count), subject.workers)
+    def figures(count: int) -> Facts:
+        trace = run_load(subject, synthetic_prompts(count, 20, seed=count), params)
+        return summarize(trace, *window_of(trace, "whole", count), subject.workers)
 
-        found = {f"at {count}": figures(count) for count in _FEW_REQUESTS if count < requests}
-        found = figures(requests) | found
-        stats = llm.stats()
-    return found | {
-        "ok": stats["compiles_after_warmup"] == 0,
-        "requests": requests,
-        "acceptance": stats["accepted_tokens"] / max(stats["proposed_tokens"], 1),
-    }
+    found = {f"at {count}": figures(count) for count in _FEW_REQUESTS if count < requests}
+    return figures(requests) | found | {"requests": requests}

@@ -1,6 +1,8 @@
 """On a worker's path, this gives it faulty kernels of each kind, and one that is sound."""
 
 import dataclasses
+import inspect
+import os
 import time
 
 import jax
@@ -21,9 +23,18 @@ class Planted(Kernels):
     is_interpreted = False
 
     def attention(self, queries, cache, batch, *others):
+        if os.environ.get("PLANTED_PLAIN_HANG"):
+            return self._hang_if_plain(queries, cache, batch, *others)
         if "attention" not in self.plain:  # It does not see a token's own key.
             batch = batch._replace(starts=batch.starts - 1)
         return super().attention(queries, cache, batch, *others)
+
+    def _hang_if_plain(self, queries, *others):
+        """Only in a timed run, which stands for the card. The CPU's check is one plain call."""
+        is_timed = any(frame.function == "in_turn" for frame in inspect.stack(0))
+        if is_timed and "attention" in self.plain:
+            queries = _after(1e6, queries)
+        return super().attention(queries, *others)
 
     def add_then_norm(self, branch, normed):
         own = branch if "add_then_norm" in self.plain else _after(1e6, branch)
