@@ -131,4 +131,5 @@ def _is_switch(name: str) -> bool:
 
 
 def _is_list(name: str) -> bool:
-    return name in flags.FLAGS and isinstance(flags.FLAGS[name].parser, flags.ListParser)
+    is_list_flag = name in flags.FLAGS and isinstance(flags.FLAGS[name].parser, flags.ListParser)
+    return is_list_flag or name == "lora_modules"

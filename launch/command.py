@@ -26,8 +26,8 @@ _GROUPS = {
 }
 _FOR_DEVELOPERS = (
     *("faults", "soak", "reproduce", "bench-cpu", "bench-divergence", "bench-limits"),
-    *("bench-options", "bench-padding", "bench-rounds", "bench-server", "bench-start"),
-    "bench-step",
+    *("bench-options", "bench-padding", "bench-rollouts", "bench-rounds", "bench-server"),
+    *("bench-start", "bench-step"),
 )
 JOBS = (*(job for jobs in _GROUPS.values() for job in jobs), *_FOR_DEVELOPERS)
 

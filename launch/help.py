@@ -14,13 +14,15 @@ GROUPS = {
     "Prompts and results": "prompt prompts output system template chat chat_template_kwargs "
     "prompt_format prompt_field encoding row_settings json history",
     "Sampling": "max_tokens min_tokens temperature top_p top_k min_p presence_penalty "
-    "frequency_penalty repetition_penalty seed stop ignore_eos n logprobs json_schema choices",
+    "frequency_penalty repetition_penalty seed stop ignore_eos n logprobs logprobs_mode "
+    "json_schema choices",
+    "LoRA": "enable_lora lora_modules adapter max_loras max_lora_rank",
     "Connections and access": "url host port served_model_name api_key admin_key allowed_origins "
     "allowed_hosts forwarded_allow_ips",
     "Logs": "log_level log_format access_log",
     "Overload and failures": "max_queued_requests request_timeout_s drain_s worker_timeout_s "
     "job_timeout_s outage_timeout_s",
-    "Memory and precision": "max_model_len quantization dtype kv_cache_dtype "
+    "Memory and precision": "max_model_len quantization dtype weight_dtype kv_cache_dtype "
     "gpu_memory_utilization kv_tokens host_kv_tokens",
     "Speculation": "draft_model depth lookup download_draft draft_quantization",
     "Caches and starting": "enable_prefix_caching kv_cache_dir kv_cache_dir_gb weight_cache_gb "

@@ -36,7 +36,7 @@ _PROXIES = flags.DEFINE_list(
 )
 _DRAIN_S = flags.DEFINE_float("drain_s", 30, "seconds for open requests after SIGTERM", 0)
 _ADMIN_KEY = flags.DEFINE_string(
-    "admin_key", None, "allows adding and removing workers; or NEBULAJAX_ADMIN_KEY"
+    "admin_key", None, "allows changing workers, weights and adapters; or NEBULAJAX_ADMIN_KEY"
 )
 _QUEUE = flags.DEFINE_integer(
     "max_queued_requests", MAX_QUEUED, "past so many, the reply is 429", 1

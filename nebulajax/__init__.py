@@ -4,7 +4,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from nebulajax.errors import ConfigError, EngineError, NebulaError, RequestError
-from nebulajax.inputs import TextPrompt, TokensPrompt
+from nebulajax.inputs import LoRARequest, TextPrompt, TokensPrompt
 from nebulajax.outputs import CompletionOutput, Delta, Logprob, RequestOutput
 from nebulajax.params import SamplingParams, StructuredOutputsParams
 
@@ -20,6 +20,7 @@ __all__ = [
     "ConfigError",
     "Delta",
     "EngineError",
+    "LoRARequest",
     "Logprob",
     "NebulaError",
     "RequestError",

@@ -60,6 +60,21 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     seed: Annotated[
         int | None, _help("makes requests with no seed repeat from run to run: a whole number")
     ] = None
+    logprobs_mode: Annotated[
+        Literal["raw_logprobs", "processed_logprobs"],
+        _help("whether logprobs follow a request's options: raw_logprobs or processed_logprobs"),
+    ] = "raw_logprobs"
+    enable_lora: Annotated[bool, _help("whether requests may have adapters: true or false")] = False
+    lora_modules: Annotated[
+        dict[_Name, _Name] | None, _help("adapters to serve, each as NAME=FOLDER or NAME=ID")
+    ] = None
+    adapter: Annotated[_Name | None, _help("the adapter of requests that name none")] = None
+    max_loras: Annotated[
+        int, Meta(ge=1, le=64), _help("the most adapters that run at once, 1 to 64")
+    ] = 4
+    max_lora_rank: Annotated[
+        Annotated[int, Meta(ge=1, le=512)] | None, _help("an adapter's largest rank, 1 to 512")
+    ] = None
     mode: Annotated[
         Literal["pooled", "paired", "colocated", "plain", "auto"],
         _help("how stages are placed: pooled, paired, colocated, plain or auto"),
@@ -133,6 +148,10 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     dtype: Annotated[
         Literal["auto", "bfloat16", "float32"],
         _help("the type of activations and KV: auto, bfloat16 or float32"),
+    ] = "auto"
+    weight_dtype: Annotated[
+        Literal["auto", "bfloat16", "float32"],
+        _help("the type that the target's matrices are held in: auto, bfloat16 or float32"),
     ] = "auto"
     kv_cache_dtype: Annotated[
         Literal["auto", "fp8"], _help("the type of the KV: auto, which follows dtype, or fp8")
@@ -280,8 +299,10 @@ def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
         try:
             if isinstance(value, str) and OPTION_TYPES[name].__origin__ == _Object | None:
                 plain = msgspec.json.decode(value)
+            if name == "lora_modules":
+                plain = _named_paths(value)
             checked[name] = msgspec.convert(plain, OPTION_TYPES[name], strict=False)
-        except msgspec.DecodeError:
+        except (msgspec.DecodeError, KeyError, TypeError):
             raise ConfigError(
                 f"{name} cannot be {value!r}. It is {describe_option(name)}."
             ) from None
@@ -289,6 +310,24 @@ def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
         checked["hf_overrides"] = overrides = dict(overrides)
         checked = check_options({"max_model_len": overrides.pop("max_model_len")}) | checked
     return checked
+
+
+def _named_paths(value: Any) -> dict[str, str]:
+    """From a mapping, or from vLLM's entries: `NAME=PATH`, or an object with a name and a path."""
+    if isinstance(value, str):
+        value = msgspec.json.decode(f"[{value}]") if value.startswith("{") else value.split(",")
+    pairs = []
+    for entry in [value] if isinstance(value, Mapping) else value:
+        if isinstance(entry, str):
+            name, _, path = entry.partition("=")
+            pairs.append((name, path))
+        elif "path" in entry:
+            pairs.append((entry["name"], entry["path"]))
+        else:
+            pairs += dict(entry).items()
+    if len(dict(pairs)) < len(pairs):
+        raise ConfigError("lora_modules has a name twice; give each adapter its own.")
+    return {name: os.fspath(path) for name, path in pairs}
 
 
 def _as_number(value: Any) -> Any:

@@ -5,7 +5,7 @@ import dataclasses
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Logprob:
-    """Under the target's own distribution: before penalties, biases, masks and temperature."""
+    """By default it is from before penalties, biases, masks and temperature."""
 
     logprob: float
     rank: int  # 1 for the likeliest.
@@ -48,6 +48,7 @@ class RequestOutput:
     # Counts an LLM's prompts from 0.
     request_id: str = dataclasses.field(default="", compare=False)
     finished: bool = True
+    weight_version: int = 0  # How many updates of the weights came before it.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,6 +68,7 @@ class Delta:
     proposers: tuple[str, ...] = dataclasses.field(default=(), compare=False)
     # What each token added to `text`.
     token_texts: list[str] = dataclasses.field(default_factory=list, compare=False)
+    weight_version: int = 0  # As in `RequestOutput`.
     queued_s: float = 0.0  # How long it waited to be admitted.
     logprobs: list[Logprobs] | None = None
     prompt_logprobs: list[Logprobs | None] | None = None  # On an output's first.

@@ -104,6 +104,11 @@ NAMES = {
         "Tools and reasoning are always read, by the markup that the chat template shows.",
     ),
     **_each("trust_remote_code", "No checkpoint's own code is ever run."),
+    **_each("enable_sleep_mode", "Every engine can sleep."),
+    **_each(
+        "max_cpu_loras lora_dtype fully_sharded_loras",
+        "Adapters wait on disk, and follow the model's type and devices.",
+    ),
     **_each("download_dir", "Set `HF_HUB_CACHE` to move downloads."),
     **_each(
         "enable_chunked_prefill max_num_batched_tokens block_size async_scheduling swap_space "
@@ -132,7 +137,6 @@ NAMES = {
     **_each("pipeline_parallel_size", "Use `tensor_parallel_size`.", (1,)),
     **_each("cpu_offload_gb", "Use a quantized model, or more devices.", (0,)),
     **_each("task runner", "Only generation is implemented.", ("auto", "generate")),
-    **_each("enable_lora lora_modules max_loras max_lora_rank", "Merge the adapter first.", (0,)),
     **_each("ssl_keyfile ssl_certfile root_path uds middleware", "Use a proxy for that.", ()),
 }
 SHORT_FLAGS = {"tp": "tensor_parallel_size", "dp": "data_parallel_size", "q": "quantization"}
@@ -140,6 +144,7 @@ SHORT_FLAGS |= {"pp": "pipeline_parallel_size", "sc": "speculative_config"}
 # As flags, these take no value.
 SWITCH = re.compile(
     r"(enable|disable|allow)_.*|trust_remote_code|enforce_eager|async_scheduling|language_model_only"
+    r"|fully_sharded_loras"
 )
 
 

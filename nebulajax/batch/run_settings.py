@@ -9,6 +9,7 @@ from typing import Any
 
 from nebulajax.config import Config
 from nebulajax.models.loading.fingerprints import digest_of
+from nebulajax.models.loading.lora import adapter_digest
 from nebulajax.planning.target import open_target, with_request_defaults
 
 Json = dict[str, Any]
@@ -16,6 +17,7 @@ Json = dict[str, Any]
 _OPTIONS = ("load_format", "hf_overrides", "quantization", "dtype", "kv_cache_dtype", "seed")
 _DIGESTS = {
     "weights": "other weights",
+    "adapters": "other adapters",
     "config": "another config.json",
     "tokenizer": "another tokenizer",
     "chat_template": "another chat_template",
@@ -40,6 +42,14 @@ class RunSettings:
             "generation_config": dict(target.sampling_defaults),
             **more,
         }
+        # These are recorded only where they are set, as earlier results lack them.
+        defaults = Config(model=config.model)
+        for name in ("weight_dtype", "logprobs_mode"):
+            if getattr(config, name) != getattr(defaults, name):
+                self._settings[name] = getattr(config, name)
+        adapters = {"": config.adapter, **(config.lora_modules or {})}
+        if digests := {name: adapter_digest(path) for name, path in adapters.items() if path}:
+            self._settings["adapters"] = digests
         spec = target.weights.spec
         if spec.for_context(config.max_model_len) != spec.for_context(None):  # As with LongRoPE.
             self._settings["max_model_len"] = config.max_model_len

@@ -19,6 +19,7 @@ from nebulajax.hardware.discovery import Machine, inspect_machine
 from nebulajax.kv.pages import PAGE_TOKENS
 from nebulajax.planning.choice import PLACEMENT_OPTIONS, span_of
 from nebulajax.planning.drafts import Candidate
+from nebulajax.planning.lora_options import with_lora_options
 from nebulajax.planning.models import Model, open_models
 from nebulajax.planning.placement import place_workers
 from nebulajax.planning.plan import HostState, Planner
@@ -50,7 +51,7 @@ def resolve_config(
     if source is not None or "model" not in given or "ray_address" in given:
         return settle_config(source, given)
     machine = inspect_machine(given.get("platform", "auto"))
-    return settle_config(None, choose_options(given, machine), machine)
+    return settle_config(None, choose_options(with_lora_options(given), machine), machine)
 
 
 def choose_options(given: Options, machine: Machine) -> Options:

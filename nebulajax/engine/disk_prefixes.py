@@ -94,6 +94,14 @@ class DiskPrefixes:
     def has_unwritten(self) -> bool:
         return bool(self._is_writing or self._unwritten or self._unwritten_snapshots)
 
+    @property
+    def is_busy(self) -> bool:
+        return self._is_reading or self.has_unwritten
+
+    @property
+    def held_back(self) -> list[Submit]:
+        return [*self._waiting.values(), *self._read]
+
     def exchange(self, events: list[Event]) -> list[Event]:
         """Takes users' events, and returns those that the scheduler can have now."""
         if not self._tiers:
@@ -127,7 +135,7 @@ class DiskPrefixes:
     def _start_reading(self, submit: Submit) -> bool:
         """Returns False if the disk has nothing for this prompt that memory lacks."""
         digests: list[bytes] = []
-        extend_digests(digests, submit.prompt, submit.origin.salt)
+        extend_digests(digests, submit.prompt, submit.origin.cache_key)
         planned = [_plan_load(tiers, digests, submit.prompt) for tiers in self._tiers]
         loads = [load for load in planned if load]
         if not loads:

@@ -14,7 +14,7 @@ import numpy as np
 from nebulajax.engine.spare import SpareWorker
 from nebulajax.errors import EngineError
 from nebulajax.hardware.processes import python_command, start_helper
-from nebulajax.kv.host import HostStore, create_store, read_pages, write_pages
+from nebulajax.kv.host import HostStore, create_store, empty_store, read_pages, write_pages
 from nebulajax.planning.placement import Placement
 from nebulajax.planning.plan import HostState, Planner, WorkerPlan
 from nebulajax.protocol.messages import Role
@@ -103,6 +103,11 @@ class Host:
         """Stores the KV that another host read. Returns its size."""
         write_pages(*self._stores[role], pages, content)
         return len(content)
+
+    def empty_stores(self) -> None:
+        with self._lock:
+            for store in self._stores.values():
+                empty_store(store.descriptor)
 
     def close(self) -> None:
         """Kills the workers and frees the stores. A worker has nothing to tidy up first."""

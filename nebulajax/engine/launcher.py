@@ -48,6 +48,9 @@ class Launcher(Protocol):
     def disks(self) -> Mapping[Role, StoreOnDisk]:
         """Where each model's prefixes are kept, if anywhere. The workers have been launched."""
 
+    def empty_stores(self) -> None:
+        """Frees the memory of the host stores, while no worker runs."""
+
     def close(self) -> None:
         """Ends every worker, and frees the stores."""
 
@@ -98,6 +101,9 @@ class LocalLauncher:
 
     def disks(self) -> Mapping[Role, StoreOnDisk]:
         return stores_on_disk(self._folder, self.plan, self._host) if self._folder else {}
+
+    def empty_stores(self) -> None:
+        self._host.empty_stores()
 
     def close(self) -> None:
         self._host.close()

@@ -13,6 +13,8 @@ from typing import Any, Self, cast
 from nebulajax import vllm_names
 from nebulajax.config import Config
 from nebulajax.engine.autoconfig import resolve_config
+from nebulajax.engine.changes.adapters import KeptAdapter
+from nebulajax.engine.changes.gate import ChangeGate
 from nebulajax.engine.cluster import connection
 from nebulajax.engine.launcher import Launcher, LocalLauncher
 from nebulajax.engine.loop import Engine
@@ -21,6 +23,7 @@ from nebulajax.engine.spare import SpareWorker
 from nebulajax.engine.stream import Stream
 from nebulajax.errors import ConfigError, RequestError
 from nebulajax.hardware.discovery import Machine, may_have_accelerators
+from nebulajax.inputs import LoRARequest
 from nebulajax.models.loading.checkpoint import opening_each_once
 from nebulajax.outputs import RequestOutput
 from nebulajax.params import SamplingParams, without_arrays
@@ -31,6 +34,7 @@ from nebulajax.text.chat.messages import Turn
 Tools = Sequence[Mapping[str, Any]] | None
 Conversation = Sequence[Turn]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM:
@@ -86,17 +90,16 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """Completes each prompt, and returns the results in order.
 
         A prompt is a string, a list of token ids, or a dict with `prompt` or `prompt_token_ids`.
-        `sampling_params` is one value, or one for each prompt. If any prompt is invalid,
-        `RequestError` is raised before any work starts.
+        `sampling_params` and `lora_request` are one value, or one for each prompt. If any prompt
+        is invalid, `RequestError` is raised before any work starts.
         """
-        _refuse_adapter(lora_request)
         prompts = _as_batch(prompts, numbers.Integral)
-        results = self._open(prompts, sampling_params).wait(use_tqdm)
+        results = self._open(prompts, sampling_params, lora_request).wait(use_tqdm)
         for prompt, result in zip(prompts, results, strict=True):
             result.prompt = text_of(prompt)
         return results
@@ -108,7 +111,7 @@ class LLM:
         *,
         messages: Conversation | Iterable[Conversation] | None = None,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: Adapters = None,
         tools: Tools = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
@@ -118,7 +121,6 @@ class LLM:
 
         `messages` is vLLM's name for `conversations`.
         """
-        _refuse_adapter(lora_request)
         given = messages if conversations is None else conversations
         if given is None or not (conversations is None or messages is None):
             raise RequestError("Pass conversations or messages, and not both.", "messages")
@@ -128,19 +130,30 @@ class LLM:
             **(chat_template_kwargs or {}),
         }
         stream = self.stream_chat(
-            given, sampling_params, tools=tools, chat_template_kwargs=variables
+            given,
+            sampling_params,
+            lora_request=lora_request,
+            tools=tools,
+            chat_template_kwargs=variables,
         )
         return stream.wait(use_tqdm)
 
-    def stream(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> Stream:
+    def stream(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        params: Params = None,
+        *,
+        lora_request: Adapters = None,
+    ) -> Stream:
         """As `generate`, but checks now and yields each `Delta` under `async for`."""
-        return self._open(_as_batch(prompts, numbers.Integral), params)
+        return self._open(_as_batch(prompts, numbers.Integral), params, lora_request)
 
     def stream_chat(
         self,
         conversations: Conversation | Iterable[Conversation],
         params: Params = None,
         *,
+        lora_request: Adapters = None,
         tools: Tools = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Stream:
@@ -153,7 +166,8 @@ class LLM:
             encode = plan.target.tokenizer.encode_chat
             return encode(conversation, variables, plan.context, is_truncated=is_truncated)
 
-        return self._open(_as_batch(conversations, Mapping), params, render, is_chat=True)
+        batch = _as_batch(conversations, Mapping)
+        return self._open(batch, params, lora_request, render, is_chat=True)
 
     def tokenize(
         self,
@@ -201,6 +215,33 @@ class LLM:
             raise ConfigError(f"Name a worker by its index in stats(), not {index!r:.40}.")
         self._engine.remove_worker(int(index)).result()
 
+    def update_weights(self, source: Any) -> int:
+        """Replaces the target's weights on every worker, and returns their version.
+
+        `source` is a folder of safetensors, an Orbax checkpoint, a Flax state, or a mapping of
+        names to arrays. Earlier requests finish on the old weights, and later ones wait for the
+        new. If it raises `ConfigError`, the old ones go on serving.
+        """
+        return self._engine.update_weights(source).result()
+
+    def sleep(self, level: int = 1) -> None:
+        """Lets earlier requests finish, and frees all the devices' memory. Levels are alike."""
+        if level not in (1, 2):
+            raise ConfigError(f"The level of sleep is 1 or 2, not {level!r:.40}.")
+        self._engine.change(ChangeGate.sleep).result()
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Returns when it can serve again, with the latest weights. Any `tags` wake all of it."""
+        self._engine.change(ChangeGate.wake_up).result()
+
+    def is_sleeping(self) -> bool:
+        return self._engine.is_asleep
+
+    def reset_prefix_cache(self) -> bool:
+        """No later request reuses the KV of an earlier one. It always succeeds."""
+        self._engine.change(ChangeGate.reset_prefix_cache).result()
+        return True
+
     def close(self) -> None:
         """Ends the workers, as leaving a `with` block or exiting does."""
         self._close()
@@ -215,6 +256,7 @@ class LLM:
         self,
         items: list[Any],
         params: Params,
+        lora_request: Adapters = None,
         render: Callable[[Any, SamplingParams], Prompt] | None = None,
         *,
         is_chat: bool = False,
@@ -233,8 +275,21 @@ class LLM:
                 if len(items) > 1:
                     error.args = (f"Prompt {index}: {error}",)
                 raise
-        seeded = list(map(self._with_a_seed, prompts))
+        adapters = self._adapters_for(lora_request, len(prompts))
+        seeded = [
+            self._with_a_seed(prompt)._replace(adapter=adapter)
+            for prompt, adapter in zip(prompts, adapters, strict=True)
+        ]
         return Stream(self, self._engine, seeded, [str(next(self._request_ids)) for _ in prompts])
+
+    def _adapters_for(self, given: Adapters, count: int) -> list[KeptAdapter | None]:
+        requests = list(given) if isinstance(given, list | tuple) else [given] * count
+        if len(requests) != count:
+            message = f"lora_request must be one LoRARequest, or a list of {count}."
+            raise RequestError(message, "lora_request")
+        distinct: dict[int, Any] = {id(request): request for request in requests}
+        opened = {key: self._engine.adapters.for_request(one) for key, one in distinct.items()}
+        return [opened[id(request)] for request in requests]
 
     def _with_a_seed(self, checked: CheckedPrompt) -> CheckedPrompt:
         seed = checked.params.seed
@@ -267,11 +322,6 @@ def _starting(*, has_spare: bool) -> Iterator[SpareWorker | None]:
     spare = contextlib.closing(SpareWorker()) if has_spare else contextlib.nullcontext()
     with spare as worker, opening_each_once():
         yield worker
-
-
-def _refuse_adapter(lora_request: object) -> None:
-    if lora_request is not None:
-        raise RequestError("LoRA is not implemented; merge the adapter first.", "lora_request")
 
 
 def _variables(tools: Tools, chat_template_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -14,6 +14,9 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from nebulajax.config import Config
+from nebulajax.engine.changes.adapters import AdapterLibrary
+from nebulajax.engine.changes.gate import ASLEEP, ChangeGate, Waits
+from nebulajax.engine.changes.new_weights import prepare_weights
 from nebulajax.engine.disk_prefixes import DiskPrefixes
 from nebulajax.engine.grammars import Grammars
 from nebulajax.engine.launcher import Launcher
@@ -22,7 +25,17 @@ from nebulajax.engine.stats import collect_stats
 from nebulajax.engine.supervisor import TICK_S, Supervisor
 from nebulajax.errors import ConfigError, EngineError, NebulaError
 from nebulajax.protocol.messages import Role
-from nebulajax.sched.interface import Action, Cancel, Drained, Emit, Event, JobRecord, Move, Send
+from nebulajax.sched.interface import (
+    Action,
+    Cancel,
+    Drained,
+    Emit,
+    Event,
+    JobRecord,
+    Move,
+    Origin,
+    Send,
+)
 from nebulajax.sched.scheduler import Scheduler
 
 _log = logging.getLogger(__name__)
@@ -45,16 +58,18 @@ class Engine:
         self.grammars = Grammars(self.plan.target)
         self.stopped_because: str | None = None
         self.jobs: list[JobRecord] | None = None  # Set it to a list to trace them.
+        self.adapters = AdapterLibrary(config, self.plan.target.weights.spec)
 
         self._config = config
         self._scheduler = Scheduler(self.plan.settings)
         self._supervisor = Supervisor(launcher, config)
         self._channels = self._supervisor.channels
         self._disk = DiskPrefixes(launcher.disks(), self._scheduler.fleet, self._in_thread)
+        self._gate = ChangeGate(self, self._supervisor, config)
         self._pid = os.getpid()
 
         self._lock = threading.RLock()  # Reentrant, as a finalizer may cancel at any moment.
-        self._user_events: list[Event] = []  # Submits and cancels, for the scheduler's next step.
+        self._cancels: list[Event] = []  # For the scheduler's next step.
         self._resizes: list[_Resize] = []
         self._samples: dict[int, Sample] = {}  # The unfinished ones, by request.
         self._deadlines_s: dict[int, float] = {}  # By request.
@@ -75,6 +90,8 @@ class Engine:
         """Raises `EngineError` unless a request would make progress now."""
         self.check_running()
         with self._lock:
+            if self._supervisor.is_asleep:
+                raise EngineError(ASLEEP)
             if not self._supervisor.has_target:
                 raise EngineError("No target worker is ready. Requests wait for one to restart.")
 
@@ -90,7 +107,7 @@ class Engine:
             self.check_running()
             for sample in samples:
                 self._samples[sample.request] = sample
-                self._user_events.append(sample.submit._replace(prefilled=self.plan.prefilled))
+                self._gate.add_sample(sample)
                 if sample.timeout_s:
                     self._deadlines_s[sample.request] = sample.submitted_s + sample.timeout_s
         self._channels.wake()
@@ -102,8 +119,8 @@ class Engine:
         with self._lock:
             for sample in samples:
                 if self._samples.pop(sample.request, None):
-                    self._user_events.append(Cancel(sample.request))
-            has_events = bool(self._user_events)
+                    self._cancels.append(Cancel(sample.request))
+            has_events = bool(self._cancels)
         if has_events:
             self._channels.wake()
 
@@ -117,6 +134,27 @@ class Engine:
         """Drains a worker and ends it. The future is done once its devices are free."""
         return self._request_resize(functools.partial(self._supervisor.remove, index))
 
+    def update_weights(self, source: Any) -> Future[int]:
+        """It blocks while they are copied and checked. The future has their version."""
+        self.check_running()
+        weights = prepare_weights(source, self.plan, self._config)
+        return self.change(lambda gate: gate.update_weights(weights))
+
+    def change(self, change: Callable[[ChangeGate], Waits]) -> Future[int]:
+        """One of the gate's. The future has the version of the weights, once it is done."""
+        self._check_not_forked()
+        done: Future[int] = Future()
+        done.set_running_or_notify_cancel()
+        with self._lock:
+            self.check_running()
+            self._gate.add_change(change, done)
+        self._channels.wake()
+        return done
+
+    @property
+    def is_asleep(self) -> bool:
+        return self._supervisor.is_asleep
+
     def stats(self) -> dict[str, Any]:
         self._check_not_forked()
         with self._lock:
@@ -126,7 +164,7 @@ class Engine:
                 self._config,
                 unfinished=len(self._samples),
                 busy_s=self._busy_s,
-            )
+            ) | {"weight_version": self._gate.weight_version}
 
     def close(self) -> None:
         """Ends the workers, and fails every unfinished request."""
@@ -158,7 +196,28 @@ class Engine:
         self._channels.wake()
         return done
 
-    # The rest runs on the engine's thread.
+    # The rest runs on the engine's thread. The first five are what the gate needs.
+
+    def origins(self) -> list[Origin]:
+        admission = self._scheduler.admission
+        requests = [*admission.queued.values(), *admission.active.values(), *admission.draining]
+        return [request.origin for request in requests] + [s.origin for s in self._disk.held_back]
+
+    def is_idle(self) -> bool:
+        admission = self._scheduler.admission
+        has_requests = admission.queued or admission.active or admission.draining
+        return not (has_requests or self._disk.held_back or self._disk.is_busy)
+
+    def is_wanted(self, sample: Sample) -> bool:
+        return sample.request in self._samples
+
+    def fail(self, sample: Sample, error: Exception) -> None:
+        if self._samples.pop(sample.request, None):
+            sample.deliver(error)
+
+    def evict_prefixes(self) -> None:
+        for store in self._scheduler.fleet.stores.values():
+            store.pages.evict_idle()
 
     def _run(self) -> None:
         try:
@@ -184,11 +243,13 @@ class Engine:
             self._begin_resizes()
             worker_events = self._supervisor.update(received)
             self._check_timeouts()
-            user_events = self._user_events
-            self._user_events = []
-            user_events = self._disk.exchange(user_events)
+            cancels = self._cancels
+            self._cancels = []
+            user_events = self._disk.exchange([*self._gate.release(), *cancels])
             if user_events or worker_events or is_timer_due or self._disk.has_freed_pages:
                 self._step_scheduler([*user_events, *worker_events])
+            if self._gate.advance():
+                self._channels.wake()
             self._busy_s = time.thread_time()
 
     def _in_thread(self, work: Callable[[], None], then: Callable[[], None]) -> None:
@@ -270,7 +331,7 @@ class Engine:
             return
         self._timeouts_checked_s = now_s
         self._end_past_deadline(now_s)
-        if self._supervisor.has_target:
+        if self._supervisor.has_target or self._supervisor.is_asleep:
             self._last_had_target_s = now_s
         elif now_s - self._last_had_target_s > self._config.outage_timeout_s:
             self._fail_for_outage(now_s)
@@ -282,7 +343,7 @@ class Engine:
             elif deadline_s <= now_s:
                 error = "The request passed its timeout_s."
                 self._deliver(Emit(request, [], "timeout", error=error))
-                self._user_events.append(Cancel(request))
+                self._cancels.append(Cancel(request))
 
     def _fail_for_outage(self, now_s: float) -> None:
         """Fails the requests that have waited too long for a target worker."""
@@ -299,6 +360,7 @@ class Engine:
         with self._lock:
             self._begin_resizes()  # Each now fails, with the reason for the stop.
             self._supervisor.close()
+            self._gate.close(EngineError(self.stopped_because))
             unfinished = self._samples
             self._samples = {}
         self.grammars.close()

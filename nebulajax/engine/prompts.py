@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nebulajax.engine.changes.adapters import KeptAdapter
 from nebulajax.engine.grammars import Grammars
 from nebulajax.errors import RequestError
 from nebulajax.models.loading.checkpoint import Checkpoint
@@ -32,6 +33,7 @@ class CheckedPrompt(NamedTuple):
     allowed: bytes = b""
     prediction: Sequence[int] = ()
     seed: int = 0  # Its own, or one that was drawn for it.
+    adapter: KeptAdapter | None = None
 
 
 def text_of(prompt: Prompt) -> str | None:

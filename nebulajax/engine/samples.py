@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
+from nebulajax.engine.changes.adapters import KeptAdapter
 from nebulajax.models.loading.checkpoint import Checkpoint
 from nebulajax.outputs import Delta, Logprob, Logprobs
 from nebulajax.protocol.messages import Scored
@@ -50,6 +51,8 @@ class Sample:
     keeps_stop_token: bool = False  # In the text.
     submitted_s: float = dataclasses.field(default_factory=time.monotonic)
     prompt_scores: PromptScores | None = None
+    adapter: KeptAdapter | None = None
+    weight_version: int = 0  # It is settled when the scheduler gets it.
 
     @property
     def request(self) -> int:
@@ -104,6 +107,7 @@ class Sample:
             num_rejected_tokens=emit.proposed - accepted,
             proposers=emit.proposers[: len(tokens)],
             token_texts=token_texts,
+            weight_version=self.weight_version,
             queued_s=emit.queued_ns / 1e9,
             logprobs=logprobs,
             error=emit.error,

@@ -13,6 +13,7 @@ from nebulajax.errors import ConfigError
 from nebulajax.hardware.discovery import Machine, inspect_machine
 from nebulajax.hardware.tuning import tuning_for
 from nebulajax.planning.choice import apply_mode, must_share_a_device, pick_config
+from nebulajax.planning.lora_options import with_lora_options
 
 _log = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ def settle_config(
     """
     given = check_options(overrides)
     options = given if source is None else read_config(source) | given
+    options = with_lora_options(options)
     if options.get("ray_address"):
         options |= _cluster_options(options)
         machine = machine or inspect_machine("cpu")

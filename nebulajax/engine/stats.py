@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from nebulajax.config import Config
-from nebulajax.engine.supervisor import SupervisedWorker, Supervisor
+from nebulajax.engine.supervised_worker import SupervisedWorker
+from nebulajax.engine.supervisor import Supervisor
 from nebulajax.kv.pages import PageAllocator
 from nebulajax.kv.prefixes import SharedPages
 from nebulajax.sched.scheduler import Scheduler

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 from collections.abc import AsyncGenerator, Iterator
 
+from nebulajax.engine.changes.adapters import KeptAdapter
 from nebulajax.engine.inboxes import LoopInbox, ThreadInbox, Update
 from nebulajax.engine.loop import Engine
 from nebulajax.engine.prompts import CheckedPrompt
@@ -31,6 +32,10 @@ class Stream:
         self._engine = engine
         self._prompts = prompts
         self._request_ids = request_ids
+
+    def use_adapter(self, adapter: KeptAdapter) -> None:
+        """For all its prompts, before it starts."""
+        self._prompts = [prompt._replace(adapter=adapter) for prompt in self._prompts]
 
     async def __aiter__(self) -> AsyncGenerator[Delta, None]:
         inbox = LoopInbox(self.rest_s)
@@ -120,6 +125,7 @@ def _with_prompt_logprobs(delta: Delta, sample: Sample) -> Delta:
 
 def _add_delta(results: list[RequestOutput], delta: Delta) -> None:
     result = results[delta.prompt_index]
+    result.weight_version = delta.weight_version
     if delta.index == 0:
         result.num_cached_tokens = max(result.num_cached_tokens, delta.num_cached_tokens)
         result.prompt_logprobs = result.prompt_logprobs or delta.prompt_logprobs

@@ -47,6 +47,7 @@ def make_samples(
                 timeout_s=params.timeout_s,
                 stop_token_ids=params.stop_token_ids or (),
                 keeps_stop_token=params.include_stop_str_in_output,
+                adapter=prompt.adapter,
             )
             samples.append(sample)
     return samples
@@ -69,7 +70,7 @@ def _submits(
     origin = Origin(client, call, cache_salt, leader)
 
     for index, request in enumerate(requests):
-        logit_options = _logit_options(prompt, model, request, stop_token_ids, is_first=index == 0)
+        logit_options = _logit_options(prompt, plan, request, stop_token_ids, is_first=index == 0)
         sampling = _sampling(prompt, model, index, logit_options)
         yield Submit(
             request,
@@ -77,6 +78,7 @@ def _submits(
             max_tokens,
             sampling,
             stop_token_ids,
+            prefilled=plan.prefilled,
             origin=origin,
             prediction=prompt.prediction,
         )
@@ -133,7 +135,7 @@ def _sampling(
 
 def _logit_options(
     prompt: CheckedPrompt,
-    model: Checkpoint,
+    plan: Plan,
     request: int,
     stop_token_ids: frozenset[int],
     *,
@@ -149,7 +151,7 @@ def _logit_options(
         prompt_length=prompt_length,
         presence_penalty=float(params.presence_penalty),
         frequency_penalty=float(params.frequency_penalty),
-        repetition_penalty=_setting(prompt, model, "repetition_penalty", 1),
+        repetition_penalty=_setting(prompt, plan.target, "repetition_penalty", 1),
         logit_bias={int(token): float(bias) for token, bias in (params.logit_bias or {}).items()},
         min_tokens=int(params.min_tokens) if delays_stop else 0,
         grammar=prompt.grammar.whole,
@@ -157,6 +159,7 @@ def _logit_options(
         bad_words=list(prompt.bad_words),
         allowed=prompt.allowed,
         logprobs=None if params.logprobs is None else int(params.logprobs),
+        processes_logprobs=plan.processes_logprobs and params.logprobs is not None,
         prompt_logprobs=None if prompt_logprobs is None else int(prompt_logprobs),
     )
     is_neutral = logit_options == LogitOptions(request=request, prompt_length=prompt_length)

@@ -1,79 +1,42 @@
 """Keeps the workers running: notices a dead or hung one, kills it, and starts it again.
 
     starting -> ready -> dead -> starting ...        ready -> draining -> removed
+    any of those -> asleep -> starting
 
 The scheduler is told of a loss only once the process has ended, or its whole host is given up.
 That is the fence: by then nothing of the worker's can reach a store that is still in use.
 """
 
 import collections
-import dataclasses
 import functools
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
+import msgspec
+
 from nebulajax.config import Config
-from nebulajax.engine.busy_meter import BusyMeter
 from nebulajax.engine.channels import Channels, Received
-from nebulajax.engine.host import CRASHED
 from nebulajax.engine.launcher import Launched, Launcher
+from nebulajax.engine.supervised_worker import NO_PROGRESS, SupervisedWorker
 from nebulajax.errors import ConfigError, EngineError
+from nebulajax.models.loading.lora import Adapter
+from nebulajax.models.loading.weights import Weights
 from nebulajax.protocol import messages, steps, traffic
 from nebulajax.protocol.messages import Role
+from nebulajax.protocol.start import Held, Hold
 from nebulajax.sched.interface import Drain, Event, HostLost, Joined, Lost, Move, Moved
 from nebulajax.text.progress import progress
 
 _log = logging.getLogger(__name__)
 
 TICK_S = 0.25  # How often timeouts are checked.
-_NO_PROGRESS = messages.Progress("starting", 0)
 _LONGEST_BACK_OFF_S = 60
 _START_STEP_JOBS = 6  # Compiling one program may take as long as so many jobs.
 _STEADY_S = 30  # A worker that has served so long starts again at once.
-
-
-@dataclasses.dataclass(eq=False)
-class SupervisedWorker:
-    """A worker, through all the processes that it has had."""
-
-    index: int
-    role: str
-    state: str = "starting"
-    launched: Launched | None = None  # Its latest process.
-    progress: messages.Progress = _NO_PROGRESS
-    silent_s: float = 0  # Since its last message.
-    stalled_s: float = 0  # Since its start last made progress.
-    ready_since_s: float | None = None
-    restart_at_s: float | None = None  # While it waits to be restarted.
-    recent_deaths: int = 0  # Since it last served steadily.
-    restarts: int = 0
-    has_hung: bool = False  # Whether that ended its latest process.
-    has_default_graphs: bool = False  # Since whole CUDA graphs may have ended one.
-    compiles_after_warmup: int = 0
-    busy: BusyMeter = dataclasses.field(default_factory=BusyMeter)
-    pending_add: Future[int] | None = None  # Until a new worker is ready.
-    pending_removal: Future[int] | None = None
-
-    @property
-    def is_warming_up(self) -> bool:
-        return self.progress.activity == messages.WARMING_UP
-
-    @property
-    def may_drop_graphs(self) -> bool:
-        assert self.launched
-        return self.launched.plan.start.wants_whole_graphs and not self.has_default_graphs
-
-    def __str__(self) -> str:
-        """How a message names it."""
-        role = "co-located" if self.role == "both" else self.role
-        name = f"The {role} worker {self.index}"
-        if not self.launched:
-            return name
-        return f"{name} (pid {self.launched.pid} on {self.launched.address})"
 
 
 class Supervisor:
@@ -89,6 +52,10 @@ class Supervisor:
             for index, plan in enumerate(launcher.plan.workers)
         }
         self.restarts = 0
+        self.is_asleep = False
+        self.holding = Hold()  # What every worker is to have, whenever it starts.
+        self.is_hold_tentative = False  # Then a worker may refuse it.
+        self.refusal = ""
         self._launcher = launcher
         self._config = config
         self._next_index = len(self.workers)
@@ -113,6 +80,62 @@ class Supervisor:
             for worker in self.workers.values()
         )
 
+    @property
+    def is_resizing(self) -> bool:
+        return any(worker.pending_add or worker.pending_removal for worker in self.workers.values())
+
+    @property
+    def do_all_hold(self) -> bool:
+        """Whether every worker that serves has `holding`. The others will start with it."""
+        serving = [w for w in self.workers.values() if w.state in ("ready", "draining")]
+        is_on_all = all(worker.held == self.holding.number for worker in serving)
+        return is_on_all and (self.has_target or self.is_asleep)
+
+    def hold(
+        self,
+        weights: dict[Role, Weights],
+        adapters: list[Adapter | None],
+        *,
+        is_tentative: bool = False,
+    ) -> None:
+        """A worker carries it out before any later step."""
+        self.holding = Hold(self.holding.number + 1, weights, adapters)
+        self.is_hold_tentative = is_tentative
+        self.refusal = ""
+        for worker in self.workers.values():
+            if worker.state in ("ready", "draining"):
+                self.channels.send(worker.index, self.holding)
+
+    def fall_asleep(self) -> Iterator[None]:
+        """Ends every process, and frees the stores. It yields until that is done."""
+        self.is_asleep = True
+        while awake := [worker for worker in self.workers.values() if worker.state != "asleep"]:
+            for worker in awake:
+                if worker.restart_at_s is None:
+                    self.kill(worker, None)
+                else:
+                    self._note_asleep(worker)
+            if any(worker.state != "asleep" for worker in awake):
+                yield
+        emptied: list[Future[Any]] = []
+        self.run_in_thread(self._launcher.empty_stores, emptied.append)
+        while not emptied:
+            yield
+
+    def wake_up(self) -> Iterator[None]:
+        """Starts the workers, and yields until all are ready. If one cannot, they all sleep on."""
+        if not self.is_asleep:
+            return
+        self.is_asleep = False
+        workers = self.workers.values()
+        for worker in workers:
+            self._launch(worker)
+        while not all(worker.state == "ready" for worker in workers):
+            if errors := [worker.last_error for worker in workers if worker.recent_deaths]:
+                yield from self.fall_asleep()
+                raise EngineError(f"{errors[0]} The engine is still asleep.")
+            yield
+
     def update(self, received: list[Received]) -> list[Event]:
         """Handles what `channels.poll` gave, and returns what the scheduler must know."""
         for index, message in received:
@@ -130,6 +153,7 @@ class Supervisor:
 
     def add(self, role: Role, done: Future[int]) -> None:
         """Starts a new worker on free devices."""
+        self._check_awake()
         worker = SupervisedWorker(self._next_index, role.value, pending_add=done)
         self.workers[worker.index] = worker
         self._next_index += 1
@@ -142,6 +166,7 @@ class Supervisor:
 
     def remove(self, index: int, done: Future[int]) -> None:
         """Ends a worker for good. One that is serving finishes its batches first."""
+        self._check_awake()
         worker = self._removable(index)
         worker.pending_removal = done
         if worker.state == "ready":
@@ -179,6 +204,10 @@ class Supervisor:
                 if pending:
                     pending.set_exception(EngineError("The engine was closed."))
 
+    def _check_awake(self) -> None:
+        if self.is_asleep:
+            raise ConfigError("An engine cannot be resized in its sleep; call wake_up first.")
+
     def _removable(self, index: int) -> SupervisedWorker:
         """The worker with this index, or a `ConfigError` that says why it cannot be removed."""
         staying = [worker.index for worker in self.workers.values() if not worker.pending_removal]
@@ -210,19 +239,41 @@ class Supervisor:
             worker.stalled_s = 0
         elif isinstance(message, messages.Ready):
             self._on_ready(worker)
+        elif isinstance(message, Held):
+            self._on_held(worker, message)
         elif isinstance(message, messages.Failed):
             self.kill(worker, f"failed with {message.reason}")
         else:  # Its connection ended.
             self.kill(worker, None)
+
+    def _on_held(self, worker: SupervisedWorker, held: Held) -> None:
+        if not held.error:
+            worker.held = held.number
+        elif held.number != self.holding.number:
+            pass  # It has been sent a later one.
+        elif self.is_hold_tentative:
+            self.refusal = f"{worker} failed with {held.error}"
+        else:
+            self.kill(worker, f"failed with {held.error}")
+
+    def _note_asleep(self, worker: SupervisedWorker) -> None:
+        worker.state = "asleep"
+        worker.restart_at_s = None
+        worker.ready_since_s = None
+        worker.recent_deaths = 0
 
     def _on_ready(self, worker: SupervisedWorker) -> None:
         assert worker.launched
         worker.state = "ready"
         worker.progress = messages.Progress("ready", 1)
         worker.ready_since_s = time.monotonic()
+        if self.holding.number:
+            self.channels.send(worker.index, self.holding)
         if self._has_started:
             self._events.append(Joined(worker.index, worker.launched.plan.lanes))
+        if worker.last_error or worker.pending_add:
             _log.warning("%s is ready.", str(worker))
+        worker.last_error = ""
         if done := worker.pending_add:
             worker.pending_add = None
             done.set_result(worker.index)
@@ -256,10 +307,13 @@ class Supervisor:
             self.kill(worker, f"made no progress in its start for {stall_limit_s:g} s")
 
     def _restart(self, worker: SupervisedWorker) -> None:
-        worker.state = "starting"
-        worker.restart_at_s = None
         worker.restarts += 1
         self.restarts += 1
+        self._launch(worker)
+
+    def _launch(self, worker: SupervisedWorker) -> None:
+        worker.state = "starting"
+        worker.restart_at_s = None
         launch = functools.partial(self._launcher.launch, worker.index)
         self.run_in_thread(launch, functools.partial(self._on_launched, worker))
 
@@ -280,9 +334,10 @@ class Supervisor:
         worker.launched = launched
         worker.silent_s = 0
         worker.stalled_s = 0
-        worker.progress = _NO_PROGRESS
+        worker.progress = NO_PROGRESS
         worker.has_hung = False
-        start = launched.plan.start
+        worker.held = 0
+        start = msgspec.structs.replace(launched.plan.start, weights=self.holding.weights)
         self.channels.open(worker.index, launched.connection)
         self.channels.send(
             worker.index, start.with_default_graphs() if worker.has_default_graphs else start
@@ -304,7 +359,9 @@ class Supervisor:
         elif worker.ready_since_s is not None:
             self._events.append(Lost(worker.index))
         error = EngineError(f"{worker} {cause or exit_status}.")
-        if exit_status and _may_be_due_to_graphs(worker, exit_status):
+        if self.is_asleep:
+            self._note_asleep(worker)
+        elif exit_status and worker.may_be_due_to_graphs(exit_status):
             _log.error("%s It restarts at once, with XLA's default CUDA graphs.", error)
             worker.has_default_graphs = True
             worker.ready_since_s = None
@@ -328,6 +385,7 @@ class Supervisor:
                 worker.recent_deaths = 0
             delay_s = _back_off_s(worker.recent_deaths)
             worker.recent_deaths += 1
+            worker.last_error = str(error)
             worker.restart_at_s = now_s + delay_s
             worker.ready_since_s = None
             _log.error("%s It restarts in %d s.", error, delay_s)
@@ -365,14 +423,6 @@ class Supervisor:
                 bar.set_postfix_str(", ".join(dict.fromkeys(activities)), refresh=False)
                 bar.n = sum(worker.progress.fraction for worker in workers)
                 bar.update(0)
-
-
-def _may_be_due_to_graphs(worker: SupervisedWorker, exit_status: str) -> bool:
-    """Loops and collectives in a CUDA graph are known to abort and to hang."""
-    if worker.pending_removal or not worker.may_drop_graphs:
-        return False
-    has_crashed = worker.has_hung or exit_status.startswith(CRASHED)
-    return worker.is_warming_up or (worker.ready_since_s is not None and has_crashed)
 
 
 def _back_off_s(recent_deaths: int) -> int:

@@ -32,6 +32,7 @@ class ProductOps:
 
     kernels: Kernels = dataclasses.field(metadata={"static": True})
     live_tokens: Int[Array, ""]
+    adapters: Int[Array, " tokens"] | None = None
 
     def embed(self, table: Matrix, token_ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
         return self.kernels.embed(table, token_ids)
@@ -53,6 +54,11 @@ class ProductOps:
         in_steps: Callable[[], Array],
     ) -> Float[Array, "tokens hidden"]:
         return self.kernels.mixture(spec, x, scored, weights, in_steps, self.live_tokens)
+
+    def for_adapters(self) -> tuple[Int[Array, " tokens"], Any]:
+        assert self.adapters is not None
+        ends = jnp.where(self.adapters > 0, 1 + jnp.arange(len(self.adapters)), 0)
+        return self.adapters, ProductOps(kernels=self.kernels, live_tokens=ends.max())
 
     def norm(self, x: Normed) -> Float[Array, "... size"]:
         return self.kernels.norm(x)

@@ -35,6 +35,12 @@ def create_store(pages: int, token_bytes: int, snapshot_bytes: int = 0) -> int:
     return descriptor
 
 
+def empty_store(descriptor: int) -> None:
+    """Gives its memory back, where the system can. No worker may have it."""
+    with mmap.mmap(descriptor, 0) as memory, contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_REMOVE)
+
+
 def read_pages(descriptor: int, token_bytes: int, pages: Sequence[int]) -> bytes:
     size = PAGE_TOKENS * token_bytes
     return b"".join(os.pread(descriptor, size, page * size) for page in pages)

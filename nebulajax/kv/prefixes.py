@@ -76,6 +76,10 @@ class SharedPages:
         while len(self._idle) > self._most_idle:
             self._evict()
 
+    def evict_idle(self) -> None:
+        while self._idle:
+            self._evict()
+
     def _evict(self) -> None:
         page, _ = self._idle.popitem(last=False)
         del self._by_digest[self._digests.pop(page)], self._users[page]

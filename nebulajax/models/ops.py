@@ -78,6 +78,9 @@ class Ops(Protocol):
         `in_steps` computes it from the other operations, for when nothing quicker is at hand.
         """
 
+    def for_adapters(self) -> tuple[Int[Array, " tokens"], "Ops"]:
+        """The place of each token's adapter, or 0, and operations that may skip those with 0."""
+
     def norm(self, x: Normed) -> Float[Array, "... size"]:
         """Where no matmul takes it as it is."""
 

@@ -314,6 +314,8 @@ def _allowance(
         )
     is_packed = config.kernels != "xla" and model.dtype != "float32"
     weight_bytes = model.weights.placed_bytes(shards, tuning.packed_tile if is_packed else (1, 1))
+    # One half of each is on every device. New ones are loaded beside the old.
+    weight_bytes += model.adapter_bytes * (shards + 1) // shards
     token_bytes = model.token_bytes // shards
     is_draft = role is Role.DRAFT
     logits = (rows if is_draft else max(round_tokens, tuning.scoring_tokens)) * spec.vocab_size * 4

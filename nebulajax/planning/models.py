@@ -13,6 +13,7 @@ from nebulajax.errors import ConfigError
 from nebulajax.models.loading.built_in import TINY_CONFIGS
 from nebulajax.models.loading.checkpoint import Checkpoint, open_checkpoint
 from nebulajax.models.loading.head_checkpoint import Paired, open_head
+from nebulajax.models.loading.lora import adaptable_shapes
 from nebulajax.models.loading.own_copy import rounded_copy
 from nebulajax.models.loading.translated_checkpoint import translated
 from nebulajax.models.loading.weights import Weights
@@ -35,10 +36,22 @@ class Model:
     # These two are as in `Limits`.
     lookup_depth: int = 0
     has_kv: bool = True
+    adapter_places: int = 0
+    adapter_rank: int = 0
 
     @functools.cached_property
     def weight_bytes(self) -> int:
-        return self.weights.nbytes
+        return self.weights.nbytes + self.adapter_bytes
+
+    @property
+    def adapter_dtype(self) -> str:
+        return "bfloat16" if self.dtype == "float32" and not self.is_exact else self.dtype
+
+    @property
+    def adapter_bytes(self) -> int:
+        shapes = adaptable_shapes(self.weights.spec).values() if self.adapter_places else []
+        values = self.adapter_places * self.adapter_rank * sum(map(sum, shapes))
+        return values * np.dtype(self.adapter_dtype).itemsize
 
     @property
     def token_bytes(self) -> int:
@@ -67,7 +80,7 @@ def open_models(config: Config) -> dict[Role, Model]:
         models[Role.DRAFT] = _model(config, Role.DRAFT, draft, depth := _head_depth(config, draft))
     elif _is_own_head(config):
         raise ConfigError(f"{config.model} has no MTP head that can be used; name another draft.")
-    elif name is not None and _is_in_target(config):
+    elif name is not None and is_in_target(config):
         models[Role.DRAFT] = _own_copy(config, target, depth)
     elif name is not None:
         draft = open_checkpoint(name, dummy=dummy)
@@ -75,7 +88,12 @@ def open_models(config: Config) -> dict[Role, Model]:
             draft = translated(draft, target)
         models[Role.DRAFT] = _model(config, Role.DRAFT, draft, depth)
     model = _model(config, Role.TARGET, target, depth)
-    models[Role.TARGET] = dataclasses.replace(model, lookup_depth=_lookup_depth(config, model))
+    models[Role.TARGET] = dataclasses.replace(
+        model,
+        lookup_depth=_lookup_depth(config, model),
+        adapter_places=config.max_loras if config.enable_lora else 0,
+        adapter_rank=config.max_lora_rank or 0,
+    )
     _check_shards(models[Role.TARGET].weights, config.target_devices)
     return models
 
@@ -119,12 +137,13 @@ def _is_own_head(config: Config) -> bool:
     return config.draft_model == OWN_HEAD and not Path(OWN_HEAD).is_dir()
 
 
-def _is_in_target(config: Config) -> bool:
+def is_in_target(config: Config) -> bool:
+    """Whether the draft is made from the target's own files."""
     return _is_own_head(config) or config.draft_model in (config.model, config.pinned_model)
 
 
 def _open_head(config: Config, target: Checkpoint) -> Paired | None:
-    is_target = _is_in_target(config)
+    is_target = is_in_target(config)
     dummy = config.load_format == "dummy"
     name = config.pinned_model if is_target else config.draft_model
     return open_head(name, target, is_target=is_target, dummy=dummy) if name else None

@@ -77,6 +77,7 @@ class Plan:
     workers: tuple[WorkerPlan, ...]
     settings: Settings
     prefilled: bool = False  # As in `Submit`, for emulated workers.
+    processes_logprobs: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -174,7 +175,14 @@ class Planner:
             shared_cores=is_one_device and takes_turns,
             copies_take_cores=not any(w.devices for w in workers if Role.TARGET in w.roles),
         )
-        return Plan(config.model, target, context, tuple(workers), settings)
+        return Plan(
+            config.adapter or config.model,
+            target,
+            context,
+            tuple(workers),
+            settings,
+            processes_logprobs=config.logprobs_mode == "processed_logprobs",
+        )
 
     def _sizes(
         self, host: HostState, models: Mapping[Role, Model], placements: Sequence[Placement]
@@ -279,6 +287,9 @@ def _setup(
         staging_buffers=budget.models[role].staging_buffers,
         vocabulary=model.checkpoint.vocabulary if role is Role.TARGET else None,
         source=models[Role.TARGET].source if is_head else None,
+        adapter_places=model.adapter_places,
+        adapter_rank=model.adapter_rank,
+        adapter_dtype=model.adapter_dtype,
         weight_cache_bytes=int(config.weight_cache_gb * 1e9) if is_on_cpu else 0,
         # A card must compile while it is empty, and find out whether its graphs work.
         compiles_behind=config.compile_behind and is_on_cpu and is_slow_to_compile,

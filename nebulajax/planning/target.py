@@ -16,12 +16,18 @@ _log = logging.getLogger(__name__)
 
 def open_target(config: Config) -> Checkpoint:
     """Enough to size it and to load it."""
-    return open_checkpoint(
+    target = open_checkpoint(
         config.pinned_model,
         dummy=config.load_format == "dummy",
         changes=config.hf_overrides,
         tokenizer=config.tokenizer,
     )
+    if config.weight_dtype == "auto":
+        return target
+    if target.weights.schemes:
+        raise ConfigError(f"{config.model} is quantized; leave weight_dtype out.")
+    weights = dataclasses.replace(target.weights, dtype=config.weight_dtype, other_dtypes={})
+    return dataclasses.replace(target, weights=weights)
 
 
 def open_for_requests(config: Config) -> Checkpoint:

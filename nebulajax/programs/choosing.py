@@ -15,6 +15,7 @@ from nebulajax.programs.loops import once_if
 from nebulajax.programs.slot_table import Field, Rows, SlotTable
 from nebulajax.sampling import masks, penalties
 from nebulajax.sampling.choice import Argmax, TargetIds, score
+from nebulajax.sampling.filters import transform
 from nebulajax.sampling.logprobs import Logprobs, logprobs_of, no_logprobs
 
 # If fewer of a draft's greedy rows have penalties or biases, it drafts without them. Applying them
@@ -154,10 +155,22 @@ class Chooser(NamedTuple):
             return Choices(chosen, None)
         logprobs = once_if(
             rows.ints(Field.WANTS_LOGPROBS).any(),
-            lambda _: logprobs_of(logits, chosen.token_ids),
+            lambda _: logprobs_of(_reported(logits, edited, rows), chosen.token_ids),
             no_logprobs(*logits.shape),
         )
         return Choices(chosen, logprobs)
+
+
+def _reported(
+    logits: Float[Array, "rows vocab"], edited: Float[Array, "rows vocab"], rows: Rows
+) -> Float[Array, "rows vocab"]:
+    """The model's own logits, or those that a row is sampled from, if it asks for them."""
+    is_processed = rows.ints(Field.PROCESSES_LOGPROBS)[:, None] > 0
+    return once_if(
+        is_processed.any(),
+        lambda logits: jnp.where(is_processed, transform(edited, rows.sampling), logits),
+        logits,
+    )
 
 
 def _has_edits(rows: Rows, positions: Int[Array, " rows"]) -> Bool[Array, " rows"]:

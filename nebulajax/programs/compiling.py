@@ -19,6 +19,7 @@ from nebulajax.kv.device import zeros_like
 from nebulajax.kv.transfer import RestoreChunk, RestoreChunks
 from nebulajax.models.decoder import Decoder
 from nebulajax.models.flax_import import nnx
+from nebulajax.programs.adapter_bank import AdapterBank
 from nebulajax.programs.cache import cached
 from nebulajax.programs.compiled import CompiledPrograms
 from nebulajax.programs.loading import outline_model
@@ -95,7 +96,11 @@ class Programs:
         sizes = limits.pages, (limits.state_pages, limits.state_capacity), limits.depth + 1
         self.layers = cache_shapes(model.spec, self.kernels, kv_dtype, *sizes)
         self.stored_dtype = self.kernels.stored_dtype(kv_dtype)
-        self.weights, self.cache = self.shards.outline((weights, self.layers), STACKED)
+        self.bank = AdapterBank(setup, self.kernels, self.shards)
+        adapters, self._bank_structure = jax.tree.flatten(self.bank.outline())
+        outlines = self.shards.outline((weights, adapters, self.layers), STACKED)
+        self.own_weights, adapters, self.cache = outlines
+        self.weights = self.own_weights + adapters  # As its programs take them.
 
     @property
     def compile_threads(self) -> int:
@@ -192,10 +197,15 @@ class Programs:
         """What a program that takes its weights or its cache depends on."""
         setup = self.setup
         model = (setup.role, setup.weights.spec, setup.dtype, setup.source)
-        limits = (setup.limits.context, setup.limits.state_pages)
+        limits = (setup.limits.context, setup.limits.state_pages, setup.adapter_rank)
         arrays = jax.tree.leaves((self.weights, self.cache))
         shapes = [(array.shape, array.dtype) for array in arrays]
         return model, limits, shapes, self._structure, self.device_facts
 
     def model(self, arrays: list[Array]) -> Decoder:
-        return nnx.merge(self._graph, jax.tree.unflatten(self._structure, arrays))
+        """`arrays` are its own, and then perhaps its adapters'."""
+        count = len(self.own_weights)
+        model = nnx.merge(self._graph, jax.tree.unflatten(self._structure, arrays[:count]))
+        if arrays[count:]:
+            self.bank.attach(model, jax.tree.unflatten(self._bank_structure, arrays[count:]))
+        return model

@@ -3,6 +3,7 @@
 Logits are a program of their own, with its own sizes, so that a large chunk pays for none.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -62,9 +63,9 @@ def forward(
         states = states._replace(chunks=_overwritten(states.chunks, hidden[: len(states.chunks)]))
         hidden = hidden.at[split + jnp.arange(bucket.samples)].get(mode="clip")
     else:
-        hidden, layers = model(
-            table.tokens_of(slots, batch, bucket.samples), positions, layers, ops
-        )
+        ops = dataclasses.replace(ops, adapters=table.adapters_of(slots, batch, bucket.samples))
+        token_ids = table.tokens_of(slots, batch, bucket.samples)
+        hidden, layers = model(token_ids, positions, layers, ops)
     return layers, states._replace(rows=_overwritten(states.rows, hidden))
 
 
@@ -110,8 +111,10 @@ def _with_chunks(
 
     both = jax.tree.map(lambda *parts: jnp.concatenate(parts), chunk_batch, row_ops.batch)
     positions, ops = ops_for(model.spec, layers, size, both, kernels, PREFILL_TILE_TOKENS)
+    slots = jnp.concatenate([chunks.slots, row_slots])
+    ops = dataclasses.replace(ops, adapters=table.adapters_of(slots, both, size))
     mixed_ops = MixedOps(**vars(ops), chunks=chunk_ops, rows=row_ops)
-    token_ids = table.tokens_of(jnp.concatenate([chunks.slots, row_slots]), both, size)
+    token_ids = table.tokens_of(slots, both, size)
     hidden, layers = model(token_ids, positions, layers, mixed_ops)
     return hidden, layers, chunk_ops.live_tokens
 

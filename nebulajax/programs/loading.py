@@ -54,7 +54,7 @@ def _load(
 ) -> Decoder:
     devices = shards or Shards(jax.devices()[:1])
     shapes = weights.spec.tensor_shapes()
-    sources = {name: stack for name, stack in _sources(weights).items() if name not in placed}
+    sources = {name: stack for name, stack in sources_of(weights).items() if name not in placed}
 
     def fused(names: list[str]) -> list[Any]:
         split = [devices.split(name, weights.read(name, shapes[name])) for name in names]
@@ -103,11 +103,11 @@ def outline_model(weights: Weights, kernels: Kernels, dtype: str, shards: int = 
             lambda array: jax.ShapeDtypeStruct((len(stack), *array.shape), array.dtype), first
         )
 
-    tensors = {name: stacked(stack) for name, stack in _sources(weights).items()}
+    tensors = {name: stacked(stack) for name, stack in sources_of(weights).items()}
     return build_model(spec, tensors | _kv_scales(weights), dtype)
 
 
-def _sources(weights: Weights) -> dict[str, list[list[str]]]:
+def sources_of(weights: Weights) -> dict[str, list[list[str]]]:
     """For each tensor on the device, the names in the checkpoint that it is made from.
 
     Matrices that take the same input are fused into one, if they are of one kind. So a tensor has

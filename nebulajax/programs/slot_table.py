@@ -50,6 +50,8 @@ class Field(enum.IntEnum):
     STOP_COUNT = enum.auto()
     BIAS_COUNT = enum.auto()
     WANTS_LOGPROBS = enum.auto()
+    PROCESSES_LOGPROBS = enum.auto()
+    ADAPTER = enum.auto()
 
 
 class SlotTable(NamedTuple):
@@ -77,6 +79,12 @@ class SlotTable(NamedTuple):
         token = spread(batch.counts, size)
         positions = batch.starts[token.row] + token.within + lag
         return self.tokens.at[slots[token.row], positions].get(mode="clip")
+
+    def adapters_of(
+        self, slots: Int[Array, " rows"], batch: Ragged, size: int
+    ) -> Int[Array, " tokens"]:
+        token = spread(batch.counts, size)
+        return jnp.where(token.live, self.fields[slots[token.row], Field.ADAPTER], 0)
 
     def with_tokens(
         self, slots: Int[Array, " rows"], starts: Int[Array, " rows"], tokens: Int[Array, "rows n"]

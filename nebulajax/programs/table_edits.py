@@ -149,6 +149,8 @@ def _fields_of(join: Join) -> list[int]:
         Field.STOP_COUNT: len(join.stop_token_ids),
         Field.BIAS_COUNT: len(options.logit_bias),
         Field.WANTS_LOGPROBS: int(options.logprobs is not None),
+        Field.PROCESSES_LOGPROBS: int(options.processes_logprobs),
+        Field.ADAPTER: join.adapter,
     }
     values.update(zip(floats, _float_bits(list(floats.values())), strict=True))
     return [values.get(field, 0) for field in Field]

@@ -22,6 +22,7 @@ from nebulajax import caches
 from nebulajax.kernels.cpu.native import CpuKernels, ask_for_huge_pages
 from nebulajax.programs.compiling import Programs, arrays_of
 from nebulajax.programs.loading import load_model
+from nebulajax.protocol.start import Setup
 from nebulajax.version import source_digest
 
 _log = logging.getLogger(__name__)
@@ -37,23 +38,25 @@ class Loaded(NamedTuple):
 
 
 def load_weights(
-    programs: Programs, placed: Mapping[str, Any], on_progress: Callable[[float], None]
+    programs: Programs,
+    setup: Setup,
+    placed: Mapping[str, Any],
+    on_progress: Callable[[float], None],
 ) -> Loaded:
-    """Maps a model's weights from the cache, or else packs them. `placed` is `load_model`'s."""
-    setup = programs.setup
+    """Maps the setup's weights from the cache, or else packs them. `placed` is `load_model`'s."""
 
     def pack() -> list[jax.Array]:
         arguments = setup.weights, programs.kernels, setup.dtype, on_progress, programs.shards
         has_float16_kv = setup.kv_dtype == "float16"
         return arrays_of(load_model(*arguments, has_float16_kv=has_float16_kv, placed=placed))
 
-    path = _path_for(programs, placed)
+    path = _path_for(programs, setup, placed)
     if path is None:
         return Loaded(pack())
     shared = _shared_arrays(programs, placed)
-    places = [place for place in range(len(programs.weights)) if place not in shared]
+    places = [place for place in range(len(programs.own_weights)) if place not in shared]
     setup.weights.require_unchanged()
-    if mapped := _map(path, [programs.weights[place] for place in places]):
+    if mapped := _map(path, [programs.own_weights[place] for place in places]):
         by_place = shared | dict(zip(places, jax.device_put(mapped), strict=True))
         return Loaded([by_place[place] for place in sorted(by_place)])
     arrays = pack()
@@ -67,9 +70,8 @@ def load_weights(
     return Loaded(arrays, keep)
 
 
-def _path_for(programs: Programs, placed: Mapping[str, Any]) -> Path | None:
+def _path_for(programs: Programs, setup: Setup, placed: Mapping[str, Any]) -> Path | None:
     """The weights' file, or None if they are not cached. Plain matrices pack quickly anyway."""
-    setup = programs.setup
     kernels = programs.kernels
     is_worth_it = setup.weights.schemes and (setup.weights.lender or setup.weights).files
     fits = _LEAST_BYTES <= setup.weights.nbytes <= setup.weight_cache_bytes
@@ -88,7 +90,7 @@ def _shared_arrays(programs: Programs, placed: Mapping[str, Any]) -> dict[int, j
     if not placed:
         return {}
     (embedding,) = placed.values()
-    numbered: Any = list(range(len(programs.weights)))
+    numbered: Any = list(range(len(programs.own_weights)))
     places = jax.tree.leaves(programs.model(numbered).embedding.matrix.get_value())
     return dict(zip(places, jax.tree.leaves(embedding), strict=True))
 

@@ -51,6 +51,7 @@ class LogitOptions(Record, frozen=True, kw_only=True):
     grammar: str = ""  # In llguidance's form.
     answer_grammar: str = ""  # Its part with no calls, if the model may call or answer.
     logprobs: int | None = None  # How many of the likeliest tokens to report.
+    processes_logprobs: bool = False  # Whether they are after all its options.
     prompt_logprobs: int | None = None
     bad_words: list[list[int]] = []  # Each one's last token is banned after its others.
     allowed: bytes = b""  # A bit for each token, if only some are.
@@ -75,7 +76,7 @@ class Sampling(Record, frozen=True):
 
 
 class Scored(Record, frozen=True):
-    """One token under the model's own distribution, and the likeliest at its position."""
+    """One token's log-probability, and the likeliest at its position."""
 
     logprob: float
     rank: int

@@ -1,8 +1,11 @@
-"""A worker's first message: the models that it is to load."""
+"""What a worker is to load: its first message, and those that change its weights or adapters."""
+
+from collections.abc import Mapping
 
 import msgspec
 
 from nebulajax.hardware.cards import Card
+from nebulajax.models.loading.lora import Adapter
 from nebulajax.models.loading.weights import Weights
 from nebulajax.protocol.messages import Limits, Message, Record, Role
 from nebulajax.text.grammar import Vocabulary
@@ -39,6 +42,9 @@ class Setup(Record, frozen=True, kw_only=True):
     staging_buffers: int = 2
     vocabulary: Vocabulary | None = None  # A target's, for grammars.
     source: Source | None = None
+    adapter_places: int = 0  # A target's.
+    adapter_rank: int = 0
+    adapter_dtype: str = "float32"
     weight_cache_bytes: int = 0  # The most that all models' packed weights may take on disk.
     compiles_behind: bool = False  # Whether it serves once its first programs are there.
 
@@ -55,6 +61,12 @@ class Setup(Record, frozen=True, kw_only=True):
         failed = tuple(dict.fromkeys([*self.failed_trials, *trials]))
         return msgspec.structs.replace(self, failed_trials=failed)
 
+    def with_weights(self, changed: Mapping[Role, Weights]) -> "Setup":
+        """Updated weights are soon replaced, so they are not worth keeping packed."""
+        if self.role not in changed:
+            return self
+        return msgspec.structs.replace(self, weights=changed[self.role], weight_cache_bytes=0)
+
     @property
     def token_bytes(self) -> int:
         return self.weights.kv_token_bytes(self.kv_dtype or self.dtype)
@@ -67,6 +79,7 @@ class Setup(Record, frozen=True, kw_only=True):
 
 class Start(Message, frozen=True):
     setups: list[Setup]
+    weights: dict[Role, Weights] = {}  # As in `Hold`.
 
     @property
     def limits(self) -> dict[Role, Limits]:
@@ -82,3 +95,16 @@ class Start(Message, frozen=True):
 
     def with_default_graphs(self) -> "Start":
         return msgspec.structs.replace(self, setups=[s.having_failed(GRAPHS) for s in self.setups])
+
+
+class Hold(Message, frozen=True):
+    """All that a worker is to hold from now on. It loads what differs, and answers `Held`."""
+
+    number: int = 0
+    weights: dict[Role, Weights] = {}  # Those that replace its setups'.
+    adapters: list[Adapter | None] = []  # By place.
+
+
+class Held(Message, frozen=True):
+    number: int
+    error: str = ""  # Then it still has what it had.

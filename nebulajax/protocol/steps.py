@@ -47,6 +47,7 @@ class Join(Record, frozen=True):
     calibration: float = 0.0  # The request's own, as `sched/speculation/acceptance.py` explains.
     awaited_tokens: int = 0  # Other requests may be waiting for so many to be saved.
     runs_alone: bool = False  # Until it commits a token, as it may be what kills workers.
+    adapter: int = 0  # Its place among the worker's, from 1.
 
 
 class Grant(Record, frozen=True):

@@ -1,4 +1,4 @@
-"""Log-probabilities under the model's own distribution, before any option changes it."""
+"""A token's log-probability and rank, with the likeliest tokens at its position."""
 
 from typing import NamedTuple
 

@@ -61,6 +61,13 @@ class Origin(NamedTuple):
     call: int | None = None  # With None it is a call of its own.
     salt: bytes = b""  # Prefixes are shared only between requests with the same.
     leader: int | None = None  # The sample that prefills their prompt for all of them.
+    weights: bytes = b""  # Tells apart the versions of the weights, and adapters.
+    adapter: int = 0  # As in `Join`.
+
+    @property
+    def cache_key(self) -> bytes:
+        """All that decides who may share its KV, besides the tokens."""
+        return b"%d:%b%b" % (len(self.weights), self.weights, self.salt)
 
 
 class Submit(NamedTuple):

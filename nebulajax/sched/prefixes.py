@@ -13,7 +13,7 @@ def digests_of(request: Request, store: Store) -> list[bytes]:
     """One for each of the request's whole pages in a store."""
     origin = request.origin
     family = request.id if origin.leader is None else origin.leader
-    salt = origin.salt if store.shares_prefixes else str(family).encode()
+    salt = origin.cache_key if store.shares_prefixes else str(family).encode()
     extend_digests(request.digests, request.tokens, salt)
     # A head's page depends on the token after it, and so takes the next page's digest.
     return request.digests[store.lag :] if store.lag else request.digests

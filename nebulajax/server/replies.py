@@ -53,6 +53,14 @@ class Reply:
         self._begun: set[int] = set()
         self._pieces: dict[int, list[Json]] = collections.defaultdict(list)
 
+    @property
+    def _source(self) -> Json:
+        """The model, and the version of its weights once they have been updated."""
+        return {key: self._head[key] for key in ("model", "weight_version") if key in self._head}
+
+    def rename(self, name: str) -> None:
+        self._head["model"] = name
+
     def add(self, delta: Delta) -> Json | None:
         """Returns the chunk to stream, unless the delta has nothing to show yet."""
         if delta.finish_reason == "timeout":
@@ -62,6 +70,8 @@ class Reply:
         if self._body.token_limit == 0:  # The prompt alone is wanted, but a request makes a token.
             nothing: Json = {"text": "", "token_ids": [], "logprobs": delta.logprobs and []}
             delta = dataclasses.replace(delta, finish_reason="length", **nothing)
+        if delta.weight_version:
+            self._head["weight_version"] = delta.weight_version
         index = delta.prompt_index * self._body.n + delta.index
         self._completion_tokens += len(delta.token_ids)
         self._accepted_tokens += delta.num_accepted_tokens

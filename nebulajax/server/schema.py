@@ -115,10 +115,14 @@ class DetokenizeBody(msgspec.Struct):
 
 
 def decode_fields(raw: bytes) -> Json:
+    return settle_fields(decode_object(raw))
+
+
+def decode_object(raw: bytes) -> Json:
     raw = raw.removeprefix(codecs.BOM_UTF8)
     _check_size(raw)
     try:
-        return settle_fields(msgspec.json.decode(raw, type=dict[str, Any]))
+        return msgspec.json.decode(raw, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError) as error:
         if _LONE_SURROGATE.search(raw.replace(b"\\\\", b"__")):
             raise RequestError(

@@ -12,10 +12,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from nebulajax.engine.changes.adapters import KeptAdapter
 from nebulajax.engine.fields import Json, Templated, convert
 from nebulajax.engine.llm import InternalLLM
 from nebulajax.engine.stream import Stream
-from nebulajax.errors import RequestError
+from nebulajax.errors import ConfigError, RequestError
 from nebulajax.server import schema
 from nebulajax.server.backlog import Backlog
 from nebulajax.server.errors import ErrorShape, openai_error
@@ -49,6 +50,8 @@ class Service:
     def __init__(
         self, llm: InternalLLM, names: list[str], monitor: Monitor, timeout_s: float | None
     ) -> None:
+        if taken := set(names) & set(llm.engine.adapters.named):
+            raise ConfigError(f"{min(taken)} names both the model and an adapter; rename one.")
         self.llm = llm
         self.names = names  # Replies carry the first.
         self.monitor = monitor
@@ -77,7 +80,7 @@ class Service:
             with contextlib.ExitStack() as preparing:
                 body, stream, reply, ignored = await self.uploads.prepare(
                     request,
-                    lambda raw: prepare(self._fields(raw)),
+                    lambda raw: self._for_its_model(prepare, schema.decode_fields(raw)),
                     on_arrival=lambda: preparing.enter_context(backlog.preparing(client.name)),
                 )
             stream.client, stream.tenant = client
@@ -142,18 +145,35 @@ class Service:
         limits = (body.timeout_s, self._timeout_s)
         return min((limit for limit in limits if limit is not None), default=None)
 
-    def check_name(self, name: str) -> None:
-        if name not in self.names:
-            message = f"The model {name!r:.200} is not served here; use {self.names[0]!r}."
-            raise HTTPException(404, message)
+    def adapter_named(self, name: str) -> KeptAdapter | None:
+        """None for one of the model's own names. Any other is a 404."""
+        if name in self.names:
+            return None
+        adapters = self.llm.engine.adapters.named
+        if name not in adapters:
+            known = " or ".join(map(repr, [self.names[0], *adapters][:_MOST_NAMED]))
+            raise HTTPException(404, f"The model {name!r:.200} is not served here; use {known}.")
+        return adapters[name]
+
+    def _for_its_model(self, prepare: Callable[[Json], Generation], fields: Json) -> Generation:
+        name = self._take_name(fields)
+        adapter = self.adapter_named(name)
+        generation = prepare(fields)
+        if adapter:
+            generation.stream.use_adapter(adapter)
+            generation.reply.rename(name)
+        return generation
 
     def _fields(self, raw: bytes) -> Json:
         fields = schema.decode_fields(raw)
+        self.adapter_named(self._take_name(fields))
+        return fields
+
+    def _take_name(self, fields: Json) -> str:
         name = fields.pop("model", "")
         if not isinstance(name, str):
             raise RequestError("model must be a string.", "model")
-        self.check_name(name or self.names[0])
-        return fields
+        return name or self.names[0]
 
 
 def ignored_fields(fields: Json, *used: msgspec.Struct, unused: Sequence[str] = ()) -> str:

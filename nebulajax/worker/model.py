@@ -14,11 +14,13 @@ from nebulajax.kv.direct import DirectLink
 from nebulajax.kv.host import HostStore, device_slots_of, host_slots_of
 from nebulajax.kv.pages import Span
 from nebulajax.kv.transfer import Link, RestoreChunks, StagedLink, pin, restore
+from nebulajax.models.loading.lora import Adapter
 from nebulajax.models.spec import EMBEDDING
 from nebulajax.programs.compiling import READ_STATE, WRITE_STATE, Programs, chunks_of, gather_sizes
 from nebulajax.programs.shards import BY_HEAD, STACKED
 from nebulajax.programs.weight_cache import load_weights
 from nebulajax.protocol.messages import Copied
+from nebulajax.protocol.start import Setup
 from nebulajax.worker.tasks import SnapshotLoad
 
 _log = logging.getLogger(__name__)
@@ -36,7 +38,10 @@ class DeviceModel:
 
     def __init__(self, programs: Programs) -> None:
         self.programs = programs
-        self.weights: list[jax.Array] = []
+        self.loaded: Setup | None = None  # With the weights that it has now.
+        self.adapters: Sequence[Adapter | None] = []
+        self.weights: list[jax.Array] = []  # Its own, and then its adapters'.
+        self._own_weights: list[jax.Array] = []
         self.keep_weights: Callable[[], None] = lambda: None  # On disk, for a later start.
         self.shareable: dict[str, Any] = {}  # Its arrays that its own copy may use, by name.
         self.cache = DeviceCache([])
@@ -44,16 +49,38 @@ class DeviceModel:
         self._gather_sizes = gather_sizes(programs.setup)
         self._snapshots: dict[int, jax.Array] = {}  # Taken and not yet saved, by index.
 
-    def load(self, on_progress: Callable[[float], None], offered: Mapping[str, Any]) -> None:
-        """Loads the weights, and makes an empty cache.
+    def load(
+        self, setup: Setup, on_progress: Callable[[float], None], offered: Mapping[str, Any]
+    ) -> None:
+        """Loads the setup's weights, in place of any. No round may be under way.
 
         `offered` has the arrays of a target on the same device.
         """
         programs = self.programs
-        placed = {name: offered[name] for name in self._setup.weights.shared if name in offered}
-        self.weights, self.keep_weights = load_weights(programs, placed, on_progress)
-        embedding = programs.model(self.weights).embedding
+        self.unload()
+        placed = {name: offered[name] for name in setup.weights.shared if name in offered}
+        self._own_weights, self.keep_weights = load_weights(programs, setup, placed, on_progress)
+        self.loaded = setup
+        embedding = programs.model(self._own_weights).embedding
         self.shareable = {EMBEDDING: embedding.matrix.get_value()}
+        self.load_adapters(self.adapters)
+
+    def unload(self) -> None:
+        """A device has no room for two versions."""
+        self.loaded = None
+        self.weights = self._own_weights = []
+        self.keep_weights = lambda: None
+        self.shareable = {}
+
+    def load_adapters(self, adapters: Sequence[Adapter | None]) -> None:
+        """A round that is dispatched meanwhile has all of the old ones, or all of the new."""
+        assert self.loaded
+        bank = self.programs.bank.load(adapters, self.loaded)
+        self.weights = self._own_weights + jax.tree.leaves(bank)
+        self.adapters = adapters
+
+    def make_cache(self) -> None:
+        programs = self.programs
         self.cache = DeviceCache(
             programs.zeros(programs.cache) if self._setup.limits.has_kv else []
         )

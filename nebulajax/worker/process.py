@@ -9,6 +9,7 @@ thread has an event steps the control logic itself, which saves a hand-over betw
 import concurrent.futures
 import contextlib
 import gc
+import itertools
 import os
 import signal
 import socket
@@ -24,7 +25,7 @@ from nebulajax.hardware.numa import interleave_memory
 from nebulajax.hardware.processes import exit_with_parent, trim_heap
 from nebulajax.protocol.framing import Unframer, frame
 from nebulajax.protocol.messages import Alive, Failed, Progress, Ready
-from nebulajax.protocol.start import Start
+from nebulajax.protocol.start import Held, Hold, Start
 from nebulajax.protocol.traffic import Command, FromWorker
 from nebulajax.worker import tasks
 from nebulajax.worker.control import WorkerControl
@@ -35,7 +36,7 @@ _BEAT_S = 0.25
 _THREADS = 3
 _COPYING_THREADS = {tasks.CopyIn: 1, tasks.WriteBack: 2}  # Every other task is for thread 0.
 
-Runner = Callable[[tasks.Task], tasks.Outcome | None]  # Returns when the task is done.
+Runner = Callable[[Any], Any]  # Performs a task or a `Hold`, and then returns any outcome.
 
 
 class Process:
@@ -56,7 +57,7 @@ class Process:
     def serve(self, start: type[Start], open_runner: Callable[[Any], Runner]) -> NoReturn:
         """`open_runner` is given the first message, which is a `start`."""
         try:
-            unframer: Unframer[Any] = Unframer(start | Command)
+            unframer: Unframer[Any] = Unframer(start | Command | Hold)
             while not (messages := unframer.feed(self._read())):
                 pass
             first = messages.pop()
@@ -67,7 +68,7 @@ class Process:
             trim_heap()
             self.send(Ready())
             while True:
-                self._handle(unframer.feed(self._read()))
+                self._receive(unframer.feed(self._read()))
         except Exception as error:
             self._fail(error)
 
@@ -84,6 +85,16 @@ class Process:
             if data := self._socket.recv(_READ_BYTES):
                 return data
         os._exit(0)
+
+    def _receive(self, messages: list[Any]) -> None:
+        """No later command is read until a `Hold` is done. Rounds go on meanwhile."""
+        for is_hold, alike in itertools.groupby(messages, lambda one: isinstance(one, Hold)):
+            if not is_hold:
+                self._handle(list(alike))
+                continue
+            for hold in alike:
+                held: Held = self._runner(hold)
+                self.send(held)
 
     def _handle(self, events: list[Command] | list[tasks.Outcome]) -> None:
         with self._stepping:
@@ -132,7 +143,7 @@ def main(arguments: list[str]) -> NoReturn:
         if start.setups[0].card.platform == "cpu":
             interleave_memory()
         setups = [with_tried_kernels(setup) for setup in start.setups]
-        return DeviceRunner(setups, process.stores, process.send)
+        return DeviceRunner(setups, process.stores, process.send, start.weights)
 
     process = Process(arguments)
     process.serve(Start, open_device)

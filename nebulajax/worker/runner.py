@@ -12,13 +12,15 @@ from typing import Any
 import numpy as np
 
 from nebulajax.kv.host import HostStore
+from nebulajax.models.loading.weights import Weights
 from nebulajax.programs.cache import CompileCounter
 from nebulajax.programs.compiling import Programs, compiler_options
 from nebulajax.programs.round_programs import RoundPrograms
 from nebulajax.protocol.messages import WARMING_UP, Copied, Progress, Role
-from nebulajax.protocol.start import Setup
+from nebulajax.protocol.start import Held, Hold, Setup
 from nebulajax.worker import tasks
 from nebulajax.worker.dispatch import Dispatcher
+from nebulajax.worker.holding import hold, load_models
 from nebulajax.worker.model import DeviceModel, Gathered
 from nebulajax.worker.results import PendingRound
 
@@ -28,9 +30,16 @@ _HEAD_START_S = 0.5  # For the first request, before the other programs take a c
 
 class DeviceRunner:
     def __init__(
-        self, setups: Sequence[Setup], stores: Sequence[int], report: Callable[[Progress], None]
+        self,
+        setups: Sequence[Setup],
+        stores: Sequence[int],
+        report: Callable[[Progress], None],
+        weights: Mapping[Role, Weights] | None = None,
     ) -> None:
-        """`stores` has a descriptor for each model with KV. A pooled head has the target's next."""
+        """`stores` has a descriptor for each model with KV. A pooled head has the target's next.
+
+        `weights` are as in `Hold`.
+        """
         self._report = report
         self._done = dict.fromkeys(_SHARES, 0.0)
         self._programs = RoundPrograms({setup.role: Programs(setup) for setup in setups})
@@ -42,7 +51,8 @@ class DeviceRunner:
                 stores[-1], setups[0].host_pages, shape, np.dtype(np.uint8)
             )
         whole_graphs = all(setup.wants_whole_graphs for setup in setups)
-        self._compile_and_load(compiler_options(setups[0].card.platform, whole_graphs=whole_graphs))
+        options = compiler_options(setups[0].card.platform, whole_graphs=whole_graphs)
+        self._compile_and_load(options, weights or {})
         self._with_kv = [setup.role for setup in setups if setup.limits.has_kv]
         for role, store in zip(self._with_kv, stores, strict=False):
             self.models[role].open_store(store)
@@ -68,9 +78,11 @@ class DeviceRunner:
         else:
             self._finish_starting()
 
-    def __call__(self, task: tasks.Task) -> tasks.Outcome | None:
+    def __call__(self, task: tasks.Task | Hold) -> tasks.Outcome | Held | None:
         """Returns when the task is done."""
         match task:
+            case Hold():
+                return hold(self.models, task)
             case tasks.Launch():
                 self._rounds.append((self._dispatcher.launch(task), time.monotonic_ns()))
             case tasks.Read():
@@ -88,7 +100,7 @@ class DeviceRunner:
                 return tasks.CopiedIn(copied)
         return None
 
-    def _compile_and_load(self, options: dict[str, Any]) -> None:
+    def _compile_and_load(self, options: dict[str, Any], weights: Mapping[Role, Weights]) -> None:
         main = self._programs.main
         self._compiled = main.to_compile(self._programs.recipes(), options)
         keys = self._programs.first_keys if main.setup.compiles_behind else self._compiled.missing
@@ -99,17 +111,10 @@ class DeviceRunner:
             )
             if main.setup.card.platform != "cpu":
                 compiling.result()  # While the device is empty: XLA tries its matmuls out on it.
-            self._load_models()
+            load_models(self.models, weights, functools.partial(self._note_progress, "loading"))
+            for model in self.models.values():
+                model.make_cache()
             compiling.result()
-
-    def _load_models(self) -> None:
-        def note(index: int, done: float) -> None:
-            self._note_progress("loading", (index + done) / len(self.models))
-
-        offered: Mapping[str, Any] = {}
-        for index, model in enumerate(reversed(self.models.values())):  # The target first.
-            model.load(functools.partial(note, index), offered)
-            offered = model.shareable
 
     def _note_progress(self, activity: str, done: float) -> None:
         self._done[activity] = done

@@ -86,7 +86,7 @@ def test_the_docs_have_the_table():
 @pytest.mark.parametrize(
     ("given", "named"),
     [
-        ({"enable_lora": True}, "enable_lora is not implemented"),
+        ({"cpu_offload_gb": 4}, "cpu_offload_gb is not implemented"),
         ({"speculative_config": {"method": "medusa", "model": "x"}}, "medusa"),
         ({"tensor_parallel_size": 2, "target_devices": 4}, "set twice"),
     ],

@@ -64,7 +64,7 @@ def test_packed_weights_are_mapped_again_unless_they_are_damaged_or_out_of_date(
         """Whether it packed, and the weights' bytes."""
         packs.clear()
         setup = plan_of(tmp_path / "m.gguf", None, **options).workers[0].start.setups[0]
-        loaded = weight_cache.load_weights(Programs(setup), {}, lambda _: None)
+        loaded = weight_cache.load_weights(Programs(setup), setup, {}, lambda _: None)
         loaded.keep()
         return bool(packs), [np.asarray(array).tobytes() for array in loaded.arrays]
 

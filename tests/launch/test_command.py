@@ -136,7 +136,7 @@ def test_a_script_for_vllm_runs(qwen, script):
     ("line", "said"),
     [
         ("srve m", "Did you mean serve?"),
-        ("serve m --enable-lora", "enable_lora is not implemented"),
+        ("serve m --cpu-offload-gb 4", "cpu_offload_gb is not implemented"),
         ("serve m --no-such-flag 3", "no-such-flag"),
         ("serve m n", "Unexpected argument 'n'"),
         ("serve m --allowed-origins example.com", "no origin"),

@@ -13,6 +13,7 @@ import safetensors.numpy
 from nebulajax import LLM
 from nebulajax.config import read_config
 from nebulajax.planning.profiles import read_profile
+from nebulajax.tools.selftest.page import page_of
 from tests.promises import surface
 from tests.promises.conftest import RELEASES
 from tests.promises.surface import broken, shape

@@ -135,6 +135,11 @@ class RayLauncher:
     def disks(self) -> dict[Role, Any]:
         return {}
 
+    def empty_stores(self) -> None:
+        for node in list(self._nodes.values()):
+            with contextlib.suppress(NebulaError):  # A lost host has no memory to give back.
+                self._call(node, node.agent.empty_stores.remote(), _CLAIM_S)
+
     def close(self) -> None:
         self._is_closed = True
         nodes = list(self._nodes.values())

@@ -1,6 +1,7 @@
 """Matrices and norms."""
 
 import itertools
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from nebulajax.models.flax_import import nnx
+from nebulajax.models.layers.adapters import Adapters
 from nebulajax.models.operands import Normed, Operand, computed
 from nebulajax.models.ops import Affine, Ops
 from nebulajax.models.quantization.quantized import Quantized
@@ -37,11 +39,19 @@ class Linear(nnx.Module):
         self.matrix = nnx.Param(tensors[f"{name}.weight"])
         self.bias = optional(tensors, f"{name}.bias")
         self.out_size = out_size
+        self.name = re.sub(r"^model\.layers\.\d+\.", "", name)  # Layers that are alike share it.
+        self.adapters: Adapters | None = nnx.data(None)
 
     def __call__(
         self, x: Operand, ops: Ops, chosen: Int[Array, "tokens k"] | None = None
     ) -> Float[Array, "rows out"]:
         """With `chosen`, it is a stack of experts' matrices."""
+        product = self._product(x, ops, chosen)
+        return product if self.adapters is None else product + self.adapters(x, ops)
+
+    def _product(
+        self, x: Operand, ops: Ops, chosen: Int[Array, "tokens k"] | None
+    ) -> Float[Array, "rows out"]:
         matrix = self.matrix.get_value()
         if isinstance(matrix, Quantized) and matrix.order is not None:
             x = ops.norm(x) if isinstance(x, Normed) else computed(x)

@@ -75,7 +75,10 @@ def digests_of(paths: Sequence[Path]) -> dict[str, str]:
         raise ConfigError(f"cannot read {name} ({error.strerror}); download it again") from None
 
 
-def find_weights(spec: ModelSpec, form: str, paths: Sequence[Path], settings: Settings) -> Weights:
+def find_weights(
+    spec: ModelSpec, form: str, paths: Sequence[Path], settings: Settings, *, is_whole: bool = False
+) -> Weights:
+    """With `is_whole`, no config vouches for the files, so a further layer is an error."""
     reader = FORMATS[form]
     headers = dict[str, tuple[tuple[int, ...], str | Scheme]]()
     files: dict[str, tuple[str, str]] = {}
@@ -106,7 +109,7 @@ def find_weights(spec: ModelSpec, form: str, paths: Sequence[Path], settings: Se
         unused = {stored for _, stored in files.values()} - {
             files[n][1] for n in used & files.keys()
         }
-        explain_unused(spec, unused, prefix, read)
+        explain_unused(spec, unused, prefix, read, is_whole=is_whole)
     return dataclasses.replace(
         weights,
         format=form,

@@ -9,7 +9,7 @@ from nebulajax.models.parts import Shapes
 from nebulajax.models.spec import HEAD, ModelSpec
 
 # Where a model that also sees keeps its text part.
-_PREFIXES = ("model.", "model.language_model.", "language_model.model.")
+PREFIXES = ("model.", "model.language_model.", "language_model.model.")
 _FUSIONS = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
@@ -63,7 +63,7 @@ def find_views(spec: ModelSpec, stored: Collection[str]) -> dict[str, View]:
         is_in_parts = view.name != view.module and view.module in modules
         return is_in_parts or view.name in stored or view.part("_blocks") in stored
 
-    prefixes = spec.head.prefixes if spec.head else _PREFIXES
+    prefixes = spec.head.prefixes if spec.head else PREFIXES
     prefix = next((each for each in prefixes if f"{each}norm.weight" in stored), prefixes[0])
 
     def renamed(view: View) -> Iterator[View]:

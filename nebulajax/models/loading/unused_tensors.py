@@ -28,7 +28,12 @@ _OF_OWN_KV = re.compile(r"self_attn\.[kv]_(proj|norm)\..*")
 
 
 def explain_unused(
-    spec: ModelSpec, names: Collection[str], prefix: str, read: Callable[[str], np.ndarray]
+    spec: ModelSpec,
+    names: Collection[str],
+    prefix: str,
+    read: Callable[[str], np.ndarray],
+    *,
+    is_whole: bool = False,
 ) -> None:
     """Refuses one that would change the text model's arithmetic, and names the others in the log.
 
@@ -40,6 +45,8 @@ def explain_unused(
         if _WITHOUT_EFFECT.fullmatch(name):
             continue
         is_beyond = layer and int(layer[1]) >= len(spec.layers)
+        if is_beyond and is_whole:
+            raise ConfigError(f"the model has no place for the tensor {name}")
         if is_beyond or not name.startswith((prefix, "lm_head.")):
             apart.append(name)
         elif not (layer and _reads_shared_kv(spec, layer)) and not _is_neutral(name, read):

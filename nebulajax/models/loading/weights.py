@@ -155,6 +155,8 @@ class Weights:
             return widen(tensor) if scheme and scheme.codebook != tensor.codebook else tensor
         elif self.spec.norm_offset and "norm" in name and "linear_attn" not in name:
             tensor = tensor.astype(np.float32) + np.float32(self.spec.norm_offset)
+        if tensor.ndim == 2 and not scheme:  # Its file may have another type than it is held in.
+            tensor = tensor.astype(self.other_dtypes.get(name, self.dtype), copy=False)
         if name in self.factors:
             widened = tensor.astype(np.float32) * np.float32(self.factors[name])
             tensor = widened if tensor.ndim == 1 else widened.astype(tensor.dtype)

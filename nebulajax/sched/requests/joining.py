@@ -23,6 +23,7 @@ def join(
         calibration=request.draft_state.calibration,
         awaited_tokens=awaited_tokens,
         runs_alone=runs_alone,
+        adapter=request.origin.adapter,
     )
     worker.slots.changes.joins.append(message)
     return slot

@@ -11,7 +11,8 @@ from nebulajax.server.service import Service
 
 def routes(service: Service) -> list[Route]:
     def describe(name: str) -> Json:
-        return {
+        is_adapter = service.adapter_named(name) is not None
+        return ({"parent": service.names[0]} if is_adapter else {}) | {
             "id": name,
             "object": "model",
             "created": service.started_s,
@@ -20,11 +21,10 @@ def routes(service: Service) -> list[Route]:
         }
 
     async def list_models(request: Request) -> Response:
-        return json_response({"object": "list", "data": list(map(describe, service.names))})
+        names = [*service.names, *service.llm.engine.adapters.named]
+        return json_response({"object": "list", "data": list(map(describe, names))})
 
     async def get_model(request: Request) -> Response:
-        name = request.path_params["name"]
-        service.check_name(name)
-        return json_response(describe(name))
+        return json_response(describe(request.path_params["name"]))
 
     return [Route("/v1/models", list_models), Route("/v1/models/{name:path}", get_model)]

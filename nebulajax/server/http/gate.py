@@ -13,6 +13,9 @@ from nebulajax.server.http.access import Access, Client, Headers, merge_headers
 _CLIENT = "nebulajax.client"  # Its key in a request's scope.
 # They need no key, and say nothing of any one tenant. The page asks for one.
 _OPEN_PATHS = re.compile(r"/|/page/[\w.]+|/health|/metrics|/version")
+_ADMIN_PATHS = re.compile(
+    r"/(workers|update_weights|sleep|wake_up|is_sleeping|reset_prefix_cache|v1/(un)?load_lora_adapter)"
+)
 _REFUSAL_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
@@ -55,9 +58,9 @@ class Gate:
             return 403, "This server does not answer to that host name; add it to --allowed_hosts."
         if not access.allows_origin(headers):
             return 403, "That web page may not call this server; add it to --allowed_origins."
-        if path.startswith("/workers"):
+        if _ADMIN_PATHS.match(path):
             if not access.admin_keys:
-                return 403, "Resizing is off; start the server with --admin_key."
+                return 403, "That route is off; start the server with --admin_key."
             if not access.is_admin(headers):
                 return 401, _lacks_key("admin")
         elif client is None and not _OPEN_PATHS.fullmatch(path):

@@ -35,7 +35,7 @@ _LAUNCH_NS = 2_500
 _LOGIT_BYTES = 4
 
 
-class Emulation(Start, frozen=True):
+class Emulation(Start, kw_only=True, frozen=True):
     profile: Profile
     acceptance: float
     seed: int

@@ -209,7 +209,7 @@ class MessagesReply(ItemReply):
 
     def _reply(self) -> Json:
         head = {"id": f"msg_{self._head['id'].partition('-')[2]}", "type": "message"}
-        head |= {"role": "assistant", "model": self._head["model"]}
+        head |= {"role": "assistant", **self._source}
         return (
             head | {"content": [*map(_block, self._items)], "usage": self._counts()} | self._why()
         )

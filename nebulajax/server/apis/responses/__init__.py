@@ -220,7 +220,7 @@ class ResponsesReply(ItemReply):
             "id": self._id("resp"),
             "object": "response",
             "created_at": self._head["created"],
-            "model": self._head["model"],
+            **self._source,
             "status": {None: "in_progress", "length": "incomplete"}.get(reason, "completed"),
             "incomplete_details": {"reason": "max_output_tokens"} if reason == "length" else None,
             "error": None,

@@ -1,0 +1,1 @@
+"""Changes to an engine that is serving: new weights, adapters, and sleep."""

@@ -1,0 +1,1 @@
+"""For trainers: a model to differentiate, and a rollout class for Tunix."""
