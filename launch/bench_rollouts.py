@@ -15,7 +15,7 @@ from nebulajax.tools.bench import rollouts
 _KNOWN_PARTS = ("update", "sleep", "adapters", "tunix")
 
 _ENGINE_OPTIONS = common.define_engine_flags()
-_PARTS = flags.DEFINE_list("parts", _KNOWN_PARTS[:3], f"any of {', '.join(_KNOWN_PARTS)}")
+_PARTS = flags.DEFINE_list("parts", "update,sleep,adapters", f"any of {', '.join(_KNOWN_PARTS)}")
 _REQUESTS = flags.DEFINE_integer("requests", 16, "in one batch", 1)
 _MAX_TOKENS = flags.DEFINE_integer("max_tokens", 64, "new tokens for each request", 1)
 _REPEATS = flags.DEFINE_integer("repeats", 5, "runs of each, which take turns", 1)
@@ -24,7 +24,7 @@ _JSON = flags.DEFINE_bool("json", False, "print one JSON object")
 
 def main() -> None:
     parts = set(_PARTS.value)
-    options = {"compile_behind": False} | _ENGINE_OPTIONS()
+    options: dict[str, Any] = {"compile_behind": False} | _ENGINE_OPTIONS()
     if not parts or parts - set(_KNOWN_PARTS) or "model" not in options:
         raise ConfigError(f"Name a model, and --parts from {', '.join(_KNOWN_PARTS)}.")
     workload = _REQUESTS.value, _MAX_TOKENS.value, _REPEATS.value
@@ -36,7 +36,7 @@ def main() -> None:
     if parts - {"tunix"}:
         with InternalLLM(**options) as llm:
             if "adapters" in parts:
-                room = {"max_loras": rollouts.ADAPTERS, "max_lora_rank": rollouts.RANK}
+                room: Any = {"max_loras": rollouts.ADAPTERS, "max_lora_rank": rollouts.RANK}
                 with InternalLLM(enable_lora=True, **room | options) as adapted:
                     results["adapters"] = rollouts.measure_adapters(llm, adapted, *workload)
             if "update" in parts:

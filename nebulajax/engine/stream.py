@@ -12,6 +12,7 @@ from nebulajax.engine.prompts import CheckedPrompt
 from nebulajax.engine.samples import Deliver, Sample
 from nebulajax.engine.submits import make_samples
 from nebulajax.outputs import CompletionOutput, Delta, RequestOutput
+from nebulajax.sched.interface import Origin
 from nebulajax.text.progress import progress
 
 _DELTAS_A_TURN = 32  # A call with many outputs must not keep its event loop from others.
@@ -39,7 +40,7 @@ class Stream:
 
     async def __aiter__(self) -> AsyncGenerator[Delta, None]:
         inbox = LoopInbox(self.rest_s)
-        with self._running(inbox.put) as unfinished:
+        with self._running(inbox.put, is_streamed=True) as unfinished:
             while unfinished:
                 updates = await inbox.take()
                 for count, (delta, sample) in enumerate(_deltas(updates, unfinished), 1):
@@ -55,7 +56,7 @@ class Stream:
         results = self._empty_results()
         generated_tokens = 0
         with (
-            self._running(inbox.put) as unfinished,
+            self._running(inbox.put, is_streamed=False) as unfinished,
             progress("Generating", total=len(unfinished), disable=not use_tqdm) as bar,
         ):
             while unfinished:
@@ -91,9 +92,10 @@ class Stream:
         ]
 
     @contextlib.contextmanager
-    def _running(self, deliver: Deliver) -> Iterator[dict[int, Sample]]:
+    def _running(self, deliver: Deliver, *, is_streamed: bool) -> Iterator[dict[int, Sample]]:
         """Submits the samples and gives them by request. On leaving, it cancels the unfinished."""
-        samples = make_samples(self._prompts, self._engine.plan, deliver, self.client, self.tenant)
+        caller = Origin(self.client, is_streamed=is_streamed)
+        samples = make_samples(self._prompts, self._engine.plan, deliver, caller, self.tenant)
         try:
             self._engine.submit(samples)
             self.has_started = True

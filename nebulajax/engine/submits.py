@@ -22,11 +22,11 @@ _ids = itertools.count()  # Of calls and requests.
 
 
 def make_samples(
-    prompts: Sequence[CheckedPrompt], plan: Plan, deliver: Deliver, client: str, tenant: str
+    prompts: Sequence[CheckedPrompt], plan: Plan, deliver: Deliver, caller: Origin, tenant: str
 ) -> list[Sample]:
     """The samples of one call: `n` for each prompt."""
     model = plan.target
-    call = next(_ids)
+    caller = caller._replace(call=next(_ids))
     samples = []
     for prompt_index, prompt in enumerate(prompts):
         params = prompt.params
@@ -34,7 +34,7 @@ def make_samples(
         new_detokenizer = functools.partial(
             Detokenizer, model.tokenizer, prompt.token_ids, params, is_chat=prompt.is_chat
         )
-        for index, submit in enumerate(_submits(prompt, plan, call, client, tenant)):
+        for index, submit in enumerate(_submits(prompt, plan, caller, tenant)):
             sample = Sample(
                 submit=submit,
                 prompt_index=prompt_index,
@@ -53,9 +53,7 @@ def make_samples(
     return samples
 
 
-def _submits(
-    prompt: CheckedPrompt, plan: Plan, call: int, client: str, tenant: str
-) -> Iterator[Submit]:
+def _submits(prompt: CheckedPrompt, plan: Plan, caller: Origin, tenant: str) -> Iterator[Submit]:
     """A request for each sample of one prompt."""
     model = plan.target
     params = prompt.params
@@ -67,7 +65,7 @@ def _submits(
     has_work_to_share = len(prompt.token_ids) > PAGE_TOKENS or params.prompt_logprobs is not None
     leader = requests[0] if params.n > 1 and has_work_to_share else None
     cache_salt = f"{tenant}\0{params.cache_salt or ''}".encode(errors="surrogatepass")
-    origin = Origin(client, call, cache_salt, leader)
+    origin = caller._replace(salt=cache_salt, leader=leader)
 
     for index, request in enumerate(requests):
         logit_options = _logit_options(prompt, plan, request, stop_token_ids, is_first=index == 0)

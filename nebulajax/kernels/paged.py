@@ -19,7 +19,7 @@ from nebulajax.kv.features import write_features
 from nebulajax.kv.pages import PAGE_TOKENS
 from nebulajax.kv.recurrent import Recurrent
 from nebulajax.models.operands import Normed, Operand
-from nebulajax.models.ops import DeltaWeights, Matrix, MixtureWeights, Sight
+from nebulajax.models.ops import DeltaWeights, LowRanks, Matrix, MixtureWeights, Sight
 from nebulajax.models.parts import Attention, DeltaNet, Experts
 from nebulajax.models.rotary import Heads, Projected
 from nebulajax.models.spec import ModelSpec
@@ -32,7 +32,7 @@ class ProductOps:
 
     kernels: Kernels = dataclasses.field(metadata={"static": True})
     live_tokens: Int[Array, ""]
-    adapters: Int[Array, " tokens"] | None = None
+    adapters: Int[Array, " tokens"] | None = None  # The place of each token's, from 1, or 0.
 
     def embed(self, table: Matrix, token_ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
         return self.kernels.embed(table, token_ids)
@@ -55,10 +55,11 @@ class ProductOps:
     ) -> Float[Array, "tokens hidden"]:
         return self.kernels.mixture(spec, x, scored, weights, in_steps, self.live_tokens)
 
-    def for_adapters(self) -> tuple[Int[Array, " tokens"], Any]:
+    def adapt(
+        self, x: Operand, product: Float[Array, "tokens out"], adapters: LowRanks
+    ) -> Float[Array, "tokens out"]:
         assert self.adapters is not None
-        ends = jnp.where(self.adapters > 0, 1 + jnp.arange(len(self.adapters)), 0)
-        return self.adapters, ProductOps(kernels=self.kernels, live_tokens=ends.max())
+        return self.kernels.adapt(x, product, adapters, self.adapters)
 
     def norm(self, x: Normed) -> Float[Array, "... size"]:
         return self.kernels.norm(x)

@@ -27,7 +27,7 @@ from nebulajax.kv.device import (
 from nebulajax.kv.recurrent import Recurrent
 from nebulajax.models.loading.weights import Tensor
 from nebulajax.models.operands import Normed, Operand, add_then_norm, computed
-from nebulajax.models.ops import DeltaWeights, Matrix, MixtureWeights, Sight
+from nebulajax.models.ops import DeltaWeights, LowRanks, Matrix, MixtureWeights, Sight
 from nebulajax.models.parts import Attention, DeltaNet, Experts
 from nebulajax.models.quantization.quantized import FLOAT8, Quantized
 from nebulajax.models.rotary import Heads, Projected, split_heads
@@ -139,6 +139,24 @@ class Kernels:
             return out.at[rows].set(product, mode="drop")
 
         return jax.lax.fori_loop(0, tiles.live.sum(), multiply, jnp.zeros((tokens * each, outputs)))
+
+    def adapt(
+        self,
+        x: Operand,
+        product: Float[Array, "tokens out"],
+        adapters: LowRanks,
+        places: Int[Array, " tokens"],
+    ) -> Float[Array, "tokens out"]:
+        """As `Ops.adapt`. A token meets every adapter, so that nothing has to be sorted."""
+        x = computed(x)
+        count, rank, _ = adapters.ups.shape
+        lowered = _product("ti,ari->tar", x, widen(adapters.downs, x.dtype))
+        is_own = places[:, None, None] == 1 + jnp.arange(count)[:, None]
+        own = jnp.where(is_own, lowered, 0).astype(x.dtype).reshape(len(x), count, -1, rank)
+        cuts = np.cumsum(adapters.part_sizes[:-1], dtype=int)
+        ups = jnp.split(widen(adapters.ups, x.dtype), cuts, axis=2)
+        added = [_product("tar,aro->to", own[:, :, part], up) for part, up in enumerate(ups)]
+        return product + jnp.concatenate(added, axis=1)
 
     def mixture(
         self,

@@ -53,7 +53,7 @@ def computed(operand: Operand) -> Float[Array, "... size"]:
     return operand.compute() if isinstance(operand, Normed | Gated) else operand
 
 
-def dtype_of(operand: Operand) -> Any:
+def dtype_of(operand: Array | Normed) -> Any:
     return operand.x.dtype if isinstance(operand, Normed) else operand.dtype
 
 

@@ -1,10 +1,11 @@
 """The operations that a model is given. It knows nothing of batches, pages or packing."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from nebulajax.models.operands import Normed, Operand
 from nebulajax.models.parts import Attention, DeltaNet, Experts
@@ -48,6 +49,16 @@ class MixtureWeights(NamedTuple):
     expert_scales: Float[Array, " experts"] | None
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LowRanks:
+    """Several adapters of one matrix. Each part of a fused one has its own rows of `downs`."""
+
+    downs: Shaped[Array, "adapters parts*rank in"]
+    ups: Shaped[Array, "adapters rank out"]
+    part_sizes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+
 class Ops(Protocol):
     """Must be a pytree. A matrix is `[out, in]`, or any packing of it that these understand."""
 
@@ -78,8 +89,10 @@ class Ops(Protocol):
         `in_steps` computes it from the other operations, for when nothing quicker is at hand.
         """
 
-    def for_adapters(self) -> tuple[Int[Array, " tokens"], "Ops"]:
-        """The place of each token's adapter, or 0, and operations that may skip those with 0."""
+    def adapt(
+        self, x: Operand, product: Float[Array, "tokens out"], adapters: LowRanks
+    ) -> Float[Array, "tokens out"]:
+        """Adds to a matrix's product with `x` that of each token's adapter, if it has one."""
 
     def norm(self, x: Normed) -> Float[Array, "... size"]:
         """Where no matmul takes it as it is."""

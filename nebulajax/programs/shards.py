@@ -80,7 +80,7 @@ class Shards:
         cuts = [functools.partial(rows, index=index) for index in range(self.count)]
         return [tensor.map(cut) if isinstance(tensor, Quantized) else cut(tensor) for cut in cuts]
 
-    def stack(self, place: Callable[[Any], Any], parts: Sequence[Tensor]) -> Any:
+    def stack(self, place: Callable[[Any], Any], parts: Sequence[Any]) -> Any:
         """Puts each part on its device with `place`, and joins them as one `STACKED` array."""
         if self.count == 1:
             return place(parts[0])

@@ -1,19 +1,21 @@
 """Tunix's rollouts, on this engine."""
 
+import collections
 import random
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
-from tunix.rl import common
 from tunix.rl.rollout import base_rollout
 
 from nebulajax.engine.llm import LLM
-from nebulajax.errors import RequestError
+from nebulajax.errors import ConfigError, RequestError
 from nebulajax.models.flax_import import nnx
-from nebulajax.params import SamplingParams
+from nebulajax.outputs import CompletionOutput
+from nebulajax.params import MAX_SAMPLES, SamplingParams
 
 
 class TunixRollout(base_rollout.BaseRollout):
@@ -32,15 +34,14 @@ class TunixRollout(base_rollout.BaseRollout):
         mesh: Any = None,
         **options: Any,
     ) -> None:
-        self._actor = rollout_actor
         self._tokenizer = tokenizer
         self._seeds = random.Random(options.get("seed", 0))
         params = nnx.state(rollout_actor, nnx.Param)
+        longest = rollout_config.max_prompt_length + rollout_config.max_tokens_to_generate
         defaults = {
             "logprobs_mode": "processed_logprobs",
             "generation_config": "none",
-            "max_model_len": rollout_config.max_prompt_length
-            + rollout_config.max_tokens_to_generate,
+            "max_model_len": longest + 1,  # Scoring a text takes a token more.
         }
         if all(array.dtype == np.float32 for array in jax.tree.leaves(params)):
             defaults["weight_dtype"] = "float32"
@@ -54,13 +55,14 @@ class TunixRollout(base_rollout.BaseRollout):
         prompt_token_ids: Sequence[Sequence[int]] | None = None,
         **_: Any,
     ) -> base_rollout.RolloutOutput:
-        given = map(self._tokenize, prompts or ()) if prompt_token_ids is None else prompt_token_ids
-        token_ids = [list(map(int, prompt)) for prompt in given]
+        if prompt_token_ids is None:
+            assert prompts is not None
+            prompt_token_ids = [self._tokenize(text) for text in prompts]
+        token_ids = [list(map(int, prompt)) for prompt in prompt_token_ids]
         width = rollout_config.max_prompt_length
         if (longest := max(map(len, token_ids))) > width:
             raise RequestError(f"A prompt has {longest} tokens; raise max_prompt_length={width}.")
-        params = self._params_for(rollout_config, len(token_ids))
-        outputs = [r.outputs[0] for r in self.llm.generate(token_ids, params, use_tqdm=False)]
+        outputs = self._answer(token_ids, rollout_config)
         if errors := [output.error for output in outputs if output.error]:
             raise RequestError(errors[0])
 
@@ -87,18 +89,26 @@ class TunixRollout(base_rollout.BaseRollout):
         prompt_tokens: Int[Array, "batch prompt"],
         completion_tokens: Int[Array, "batch completion"],
     ) -> Float[Array, "batch completion"]:
-        return common.compute_per_token_logps(
-            *nnx.split(self._actor),
-            prompt_tokens=prompt_tokens,
-            completion_tokens=completion_tokens,
-            pad_id=self.pad_id(),
-            eos_id=self.eos_id(),
-        )
+        """Prompts are padded on the left, and completions on the right. Padding gets 0."""
+        pad_id = self.pad_id()
+        prompts = [_without_padding(row, pad_id, "f") for row in np.asarray(prompt_tokens)]
+        completions = [_without_padding(row, pad_id, "b") for row in np.asarray(completion_tokens)]
+        texts = [prompt + tokens for prompt, tokens in zip(prompts, completions, strict=True)]
+        params = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
+        logprobs = np.zeros(completion_tokens.shape, np.float32)
+        for row, result in enumerate(self.llm.generate(texts, params, use_tqdm=False)):
+            scores = (result.prompt_logprobs or [])[len(prompts[row]) :]
+            for column, (token, entries) in enumerate(zip(completions[row], scores, strict=True)):
+                logprobs[row, column] = entries[token].logprob if entries else 0
+        return jnp.asarray(logprobs)
 
     def update_params(self, params: Any, filter_types: Any = None) -> None:
-        nnx.update(self._actor, params)
+        if not jax.tree.leaves(params):  # When it offloads, Tunix hands back `model()`'s.
+            return
+        if filter_types and nnx.LoRAParam in filter_types:
+            raise ConfigError("Tunix's LoRA is not implemented; train all the weights.")
         with jax.transfer_guard_device_to_host("allow"):  # Tunix forbids it on a CPU.
-            self.llm.update_weights(nnx.state(self._actor, nnx.Param))
+            self.llm.update_weights(params)
 
     def pad_id(self) -> int:
         return self._tokenizer.pad_id()
@@ -106,31 +116,51 @@ class TunixRollout(base_rollout.BaseRollout):
     def eos_id(self) -> int:
         return self._tokenizer.eos_id()
 
-    def model(self) -> Any:
-        return self._actor
+    def model(self) -> None:
+        """If it were the actor, Tunix would see no need to send any update."""
 
     def _tokenize(self, text: str) -> list[int]:
         """As Tunix's own sampler does."""
         start = [self._tokenizer.bos_id()] if self._tokenizer.bos_id() else []
-        return self._tokenizer.dedup_bos_ids(start + list(self._tokenizer.encode(text)))
+        return self._tokenizer.dedup_bos_ids(start + list(self._tokenizer.encode(str(text))))
 
-    def _params_for(self, config: base_rollout.RolloutConfig, count: int) -> list[SamplingParams]:
-        """Each has its own seed, since Tunix repeats a prompt to get a group of answers."""
+    def _answer(
+        self, prompts: list[list[int]], config: base_rollout.RolloutConfig
+    ) -> list[CompletionOutput]:
+        """Tunix repeats a prompt to get a group of answers. As samples, they share its prefill."""
+        counts = collections.Counter(map(tuple, prompts))
+        groups = [
+            (prompt, min(count - first, MAX_SAMPLES))
+            for prompt, count in counts.items()
+            for first in range(0, count, MAX_SAMPLES)
+        ]
         seeds = self._seeds
         if config.seed is not None:
             seeds = random.Random(SamplingParams(seed=config.seed).seed)
-        return [
-            SamplingParams(
-                max_tokens=config.max_tokens_to_generate,
-                # Tunix's sampler is greedy with no `top_p`.
-                temperature=0 if config.top_p is None else config.temperature,
-                top_p=config.top_p,
-                top_k=config.top_k,
-                stop_token_ids=list(config.eos_tokens or [self.eos_id()]),
-                ignore_eos=True,
-                logprobs=0 if config.return_logprobs else None,
-                detokenize=False,
-                seed=seeds.getrandbits(63),
-            )
-            for _ in range(count)
-        ]
+        params = [_params_of(config, self.eos_id(), n, seeds.getrandbits(63)) for _, n in groups]
+        results = self.llm.generate([prompt for prompt, _ in groups], params, use_tqdm=False)
+        unclaimed = collections.defaultdict[tuple[int, ...], list[CompletionOutput]](list)
+        for (prompt, _), result in zip(groups, results, strict=True):
+            unclaimed[prompt] += result.outputs
+        return [unclaimed[tuple(prompt)].pop() for prompt in prompts]
+
+
+def _without_padding(row: Int[np.ndarray, " tokens"], pad_id: int, side: Any) -> list[int]:
+    return (np.trim_zeros(row - pad_id, side) + pad_id).tolist()
+
+
+def _params_of(
+    config: base_rollout.RolloutConfig, eos_id: int, n: int, seed: int
+) -> SamplingParams:
+    return SamplingParams(
+        max_tokens=config.max_tokens_to_generate,
+        temperature=0 if config.top_p is None else config.temperature,  # As in Tunix's sampler.
+        top_p=config.top_p,
+        top_k=config.top_k,
+        stop_token_ids=list(config.eos_tokens or [eos_id]),
+        ignore_eos=True,
+        logprobs=0 if config.return_logprobs else None,
+        detokenize=False,
+        n=n,
+        seed=seed,
+    )

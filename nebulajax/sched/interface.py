@@ -63,6 +63,7 @@ class Origin(NamedTuple):
     leader: int | None = None  # The sample that prefills their prompt for all of them.
     weights: bytes = b""  # Tells apart the versions of the weights, and adapters.
     adapter: int = 0  # As in `Join`.
+    is_streamed: bool = True  # Otherwise its caller waits for the end, and minds no pause.
 
     @property
     def cache_key(self) -> bytes:

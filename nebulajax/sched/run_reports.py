@@ -104,8 +104,11 @@ class RunReports:
 
         verify_tokens = rows + sum(report.columns.proposed)
         round_ns = speculation.round_ns(rows)
+        has_streams = any(member.request.origin.is_streamed for member in run.members.values())
         sizes = {
             role: chunk_tokens_beside(lane, round_ns, verify_tokens if role is Role.TARGET else 0)
+            if has_streams
+            else lane.limits.prefill_tokens
             for role, lane in worker.lanes.items()
         }
         if sizes != run.chunk_tokens:

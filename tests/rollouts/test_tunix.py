@@ -23,6 +23,7 @@ from tunix.rl.rollout import base_rollout, vanilla_rollout  # noqa: E402
 
 from nebulajax.rollouts.tunix import TunixRollout  # noqa: E402
 
+THETA = 1_000_000  # Tunix's Qwen3 uses no other.
 PROMPTS = ["Once upon a time", "Hi"]
 SIZES = {"max_tokens_to_generate": 10, "max_prompt_length": 32, "kv_cache_size": 64}
 
@@ -36,13 +37,15 @@ def actor_of(folder):
         num_heads=6,
         head_dim=16,
         num_kv_heads=2,
-        rope_theta=10000,
+        rope_theta=THETA,
         norm_eps=1e-6,
     )
     return qwen3_params.create_model_from_safe_tensors(str(folder), config, dtype=np.float32)
 
 
-def test_tunix_trains_through_it_and_its_rollouts_stay_those_of_tunixs_sampler(qwen):
+def test_tunix_trains_through_it_and_its_rollouts_stay_those_of_tunixs_sampler(tmp_path):
+    rope = {"rope_type": "default", "rope_theta": THETA}
+    qwen = hf.save(hf.random_model("qwen3", rope_parameters=rope), tmp_path)
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]).reshape(1, 1), ("fsdp", "tp"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(qwen)
     tokenizer.eos_token = tokenizer.convert_ids_to_tokens(hf.EOS_TOKEN_ID)
@@ -67,7 +70,9 @@ def test_tunix_trains_through_it_and_its_rollouts_stay_those_of_tunixs_sampler(q
 
     algorithm = grpo_learner.GRPOConfig(num_generations=4, beta=0.0)
     with mesh:
-        grpo_learner.GRPOLearner(cluster, algorithm, reward).train([{"prompts": PROMPTS}] * 2)
+        grpo_learner.GRPOLearner(cluster, algorithm, reward).train(
+            [{"prompts": np.array(PROMPTS)}] * 2
+        )
 
     trained = nnx.clone(cluster.actor_trainer.model)
     cache = base_rollout.CacheConfig(cache_size=64, num_layers=2, num_kv_heads=2, head_dim=16)
@@ -81,8 +86,8 @@ def test_tunix_trains_through_it_and_its_rollouts_stay_those_of_tunixs_sampler(q
 
     sampled = ours.generate(PROMPTS[:1] * 2, config.rollout_config)
     assert sampled.text[0] != sampled.text[1]
-    scores = theirs.get_per_token_logps(
-        sampled.left_padded_prompt_tokens[:1], sampled.tokens[0][None]
-    )
+    tokens = sampled.left_padded_prompt_tokens[:1], sampled.tokens[0][None]
+    scores = theirs.get_per_token_logps(*tokens)
     np.testing.assert_allclose(sampled.logprobs[0], scores[0], atol=1e-4)
+    np.testing.assert_allclose(ours.get_per_token_logps(*tokens), scores, atol=1e-4)
     ours.llm.close()

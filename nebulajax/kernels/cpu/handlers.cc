@@ -218,6 +218,31 @@ ffi::Error RecurHandler(ffi::AnyBuffer, ffi::AnyBuffer, ffi::AnyBuffer, FloatsR2
   return ffi::Error::Success();
 }
 
+// The first operand is the product, and the same buffer as the result. `norm_scale` may be empty.
+ffi::Error AdaptHandler(FloatsR2, FloatsR2 x, FloatsR1 norm_scale, ffi::AnyBuffer downs,
+                        ffi::AnyBuffer ups, IntsR1 places, ffi::ResultBufferR2<ffi::F32> out,
+                        int64_t instruction_set, ffi::Span<const int64_t> part_sizes,
+                        ffi::Span<const float> gating, float epsilon) {
+  const InstructionSet& set = sets.at(instruction_set);
+  const bool is_gated = gating.size() * sizeof(float) == sizeof(Activation);
+  const int64_t count = ups.dimensions()[0], rows = places.element_count();
+  const Adaptation problem{
+      x.typed_data(), downs.untyped_data(), ups.untyped_data(), out->typed_data(),
+      x.dimensions()[1] >> is_gated, out->dimensions()[1], ups.dimensions()[1],
+      static_cast<int64_t>(part_sizes.size()), part_sizes.begin(),
+      norm_scale.element_count() ? norm_scale.typed_data() : nullptr, epsilon,
+      is_gated ? reinterpret_cast<const Activation*>(gating.begin()) : nullptr};
+  const bool is_narrow = ups.element_type() == ffi::U16;
+  const ffi::DataType type = is_narrow ? ffi::U16 : ffi::F32;
+  if (!Holds(downs, type, count * problem.parts * problem.rank * problem.inner) ||
+      !Holds(ups, type, count * problem.rank * problem.columns) || out->dimensions()[0] != rows) {
+    return ffi::Error::InvalidArgument("adapt: the operands' sizes or types disagree");
+  }
+  const std::vector<AdapterTile> tiles = TilesByAdapter(places.typed_data(), rows, count);
+  threads->Run(tiles.size(), [&](int64_t at) { set.add_low_rank[is_narrow](problem, tiles[at]); });
+  return ffi::Error::Success();
+}
+
 ffi::Error BestHandler(FloatsR2 scores, ffi::BufferR0<ffi::S32> live_rows, ffi::Result<IntsR1> tokens,
                        ffi::Result<FloatsR1> peaks, ffi::Result<FloatsR1> confidences,
                        int64_t instruction_set) {
@@ -356,6 +381,16 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaAttention, AttentionHandler,
                                   .Attr<int64_t>("window")
                                   .Attr<float>("cap")
                                   .Attr<bool>("is_exact"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaAdapt, AdaptHandler,
+                              ffi::Ffi::Bind()
+                                  .Arg<FloatsR2>().Arg<FloatsR2>().Arg<FloatsR1>()
+                                  .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<IntsR1>()
+                                  .Ret<FloatsR2>()
+                                  .Attr<int64_t>("instruction_set")
+                                  .Attr<ffi::Span<const int64_t>>("part_sizes")
+                                  .Attr<ffi::Span<const float>>("gating")
+                                  .Attr<float>("epsilon"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaBest, BestHandler,
                               ffi::Ffi::Bind()

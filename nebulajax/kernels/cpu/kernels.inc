@@ -14,6 +14,7 @@
 #include "attention_blocks.inc"
 #include "attention.inc"
 #include "recurrence.inc"
+#include "adapters.inc"
 #include "best.inc"
 #include "limit.inc"
 
@@ -91,7 +92,8 @@ inline Attender ChooseAttender(int dots, Format cache, bool is_exact, int64_t he
 
 inline InstructionSet With(const char* name, int dots) {
   return {name, dots, kLanes, kPanel, ChooseMultiplier, ChooseAttender, JoinSegments, Normalize,
-          Gate, Recur, FindBest, {WriteKv<float>, WriteKv<Float16>}, MultiplyAtTheLimit};
+          Gate, Recur, FindBest, {WriteKv<float>, WriteKv<Float16>}, MultiplyAtTheLimit,
+          {AddLowRank<float>, AddLowRank<BFloat16>}};
 }
 
 #undef TARGET

@@ -24,7 +24,7 @@ from nebulajax.kv.device import LayerCache, Layers, Layout, Tokens, widen
 from nebulajax.kv.recurrent import Recurrent
 from nebulajax.models.loading.weights import Tensor
 from nebulajax.models.operands import Gated, Normed, Operand, computed
-from nebulajax.models.ops import DeltaWeights, Matrix, Sight
+from nebulajax.models.ops import DeltaWeights, LowRanks, Matrix, Sight
 from nebulajax.models.parts import Attention, DeltaNet
 from nebulajax.models.quantization.codebooks import GRIDS, LEVELS, Codebook
 from nebulajax.models.quantization.quantized import FLOAT8, GROUP, Quantized
@@ -46,6 +46,7 @@ def load(path: Path) -> ctypes.CDLL:
         "WriteKv",
         "Attention",
         "Recur",
+        "Adapt",
         "Best",
         "Gather",
         "Scatter",
@@ -169,17 +170,7 @@ class CpuKernels(Kernels):
         chosen: Int[Array, "tokens k"] | None,
         live_tokens: Int[Array, ""],
     ) -> Float[Array, "tokens*k out"]:
-        scale = None
-        epsilon = 0.0
-        gating = tuple[float, ...]()
-        if isinstance(x, Normed) and _is_fusable(x.x.shape[1], x.x.dtype):
-            scale = x.scale.astype(jnp.float32)
-            epsilon = x.epsilon
-            x = x.x
-        elif isinstance(x, Gated) and _is_fusable(x.x.shape[1] // 2, x.dtype):
-            gating = dataclasses.astuple(x.activation)
-            x = x.x
-        x = computed(x).astype(jnp.float32)
+        x, scale, attributes = _as_fused(x)
         matrix = stack if isinstance(stack, Quantized) else Quantized(stack, None)
         weights = matrix.codes
         factors = [matrix.scales, matrix.fine_scales, matrix.offsets, matrix.fine_offsets]
@@ -194,9 +185,28 @@ class CpuKernels(Kernels):
             instruction_set=self.instruction_set,
             present=sum(1 << bit for bit, each in enumerate(optional) if each is not None),
             is_exact=self.is_exact,
-            gating=np.array(gating, np.float32),
             grid_unit=np.float32(GRIDS[matrix.codebook].unit if matrix.codebook in GRIDS else 1),
-            epsilon=np.float32(epsilon),
+            **attributes,
+        )
+
+    def adapt(
+        self,
+        x: Operand,
+        product: Float[Array, "tokens out"],
+        adapters: LowRanks,
+        places: Int[Array, " tokens"],
+    ) -> Float[Array, "tokens out"]:
+        """Each token meets its own adapter alone."""
+        if math.gcd(adapters.downs.shape[2], *adapters.part_sizes) % self.instructions.lanes:
+            return super().adapt(x, product, adapters, places)
+        x, scale, attributes = _as_fused(x)
+        call = jax.ffi.ffi_call("NebulaAdapt", product, input_output_aliases={0: 0})
+        return call(
+            *(product, x, jnp.zeros(0) if scale is None else scale),
+            *(adapters.downs, adapters.ups, places),
+            instruction_set=self.instruction_set,
+            part_sizes=np.array(adapters.part_sizes, np.int64),
+            **attributes,
         )
 
     def norm(self, normed: Normed) -> Float[Array, "... size"]:
@@ -315,6 +325,22 @@ def _codebook_operands(codebook: Codebook | None) -> list[np.ndarray | None]:
     if codebook in GRIDS:
         return [None, GRIDS[codebook].table, GRIDS[codebook].fields]
     return [np.array(LEVELS[codebook], np.int8) if codebook else None, None, None]
+
+
+def _as_fused(x: Operand) -> tuple[Array, Array | None, dict[str, Any]]:
+    """For a kernel that can normalize or gate it: the array, the norm's scale, and the settings."""
+    scale = None
+    epsilon = 0.0
+    gating = tuple[float, ...]()
+    if isinstance(x, Normed) and _is_fusable(x.x.shape[1], x.x.dtype):
+        scale = x.scale.astype(jnp.float32)
+        epsilon = x.epsilon
+        x = x.x
+    elif isinstance(x, Gated) and _is_fusable(x.x.shape[1] // 2, x.dtype):
+        gating = dataclasses.astuple(x.activation)
+        x = x.x
+    attributes = {"gating": np.array(gating, np.float32), "epsilon": np.float32(epsilon)}
+    return computed(x).astype(jnp.float32), scale, attributes
 
 
 def _is_fusable(inputs: int, dtype: Any) -> bool:

@@ -107,6 +107,21 @@ inline void RunRouted(Threads& threads, const InstructionSet& set, Format format
   RunMatmuls(threads, set, format, is_exact, std::move(problems));
 }
 
+// `places` count from 1, and a row with 0 has no adapter.
+inline std::vector<AdapterTile> TilesByAdapter(const int32_t* places, int64_t rows, int64_t count) {
+  std::vector<AdapterTile> tiles;
+  for (int64_t place = 0; place < count; ++place) {
+    for (int64_t row = 0; row < rows; ++row) {
+      if (places[row] != place + 1) continue;
+      if (tiles.empty() || tiles.back().place != place || tiles.back().count == kAdapterRows) {
+        tiles.push_back({place, 0});
+      }
+      tiles.back().rows[tiles.back().count++] = row;
+    }
+  }
+  return tiles;
+}
+
 inline void RunRecurrence(Threads& threads, const InstructionSet& set, const Recurrence& problem,
                           const std::vector<RecurrentRow>& rows) {
   threads.Run(rows.size() * problem.key_heads, [&](int64_t task) {

@@ -175,6 +175,22 @@ struct RecurrentRow {
   int64_t request, first_token, start, end, settled, now_settled;
 };
 
+// As `Kernels.adapt`. Its `x` may have to be normalized or gated, as a `Matmul`'s.
+struct Adaptation {
+  const float* x;
+  const void *downs, *ups;  // [places, parts * rank, inner] and [places, rank, columns]
+  float* out;               // [rows, columns], which it adds to.
+  int64_t inner, columns, rank, parts;
+  const int64_t* part_sizes;
+  const float* norm_scale;
+  float epsilon;
+  const Activation* gating;
+};
+
+constexpr int kAdapterRows = 6;
+
+struct AdapterTile { int64_t place, count, rows[kAdapterRows]; };
+
 struct Best { int32_t token; float score, confidence; };
 
 // The dot products that a processor may have, besides its vectors.
@@ -194,4 +210,5 @@ struct InstructionSet {
   Best (*best)(const float* scores, int64_t size);
   void (*write_kv[2])(const Projections&, int64_t token);  // For a cache of float32, and of float16.
   int64_t (*multiply_at_the_limit)(int dots, int64_t steps);
+  void (*add_low_rank[2])(const Adaptation&, const AdapterTile&);  // For float32, and bfloat16.
 };

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from nebulajax.models.flax_import import nnx
-from nebulajax.models.layers.adapters import Adapters
 from nebulajax.models.operands import Normed, Operand, computed
 from nebulajax.models.ops import Affine, Ops
 from nebulajax.models.quantization.quantized import Quantized
@@ -40,14 +39,16 @@ class Linear(nnx.Module):
         self.bias = optional(tensors, f"{name}.bias")
         self.out_size = out_size
         self.name = re.sub(r"^model\.layers\.\d+\.", "", name)  # Layers that are alike share it.
-        self.adapters: Adapters | None = nnx.data(None)
+        self.adapters: nnx.Param | None = nnx.data(None)
 
     def __call__(
         self, x: Operand, ops: Ops, chosen: Int[Array, "tokens k"] | None = None
     ) -> Float[Array, "rows out"]:
         """With `chosen`, it is a stack of experts' matrices."""
         product = self._product(x, ops, chosen)
-        return product if self.adapters is None else product + self.adapters(x, ops)
+        if self.adapters is None:
+            return product
+        return ops.adapt(x, product, self.adapters.get_value())
 
     def _product(
         self, x: Operand, ops: Ops, chosen: Int[Array, "tokens k"] | None

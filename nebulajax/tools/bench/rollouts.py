@@ -1,5 +1,6 @@
 """What a trainer pays: for an update, for sleep, and for adapters."""
 
+import dataclasses
 import json
 import shutil
 import statistics
@@ -113,7 +114,7 @@ def measure_adapters(
         in_turn = [adapters[index % ADAPTERS] for index in range(requests)]
 
         def run(llm: InternalLLM, lora_request: Sequence[LoRARequest] | None) -> None:
-            salted = SamplingParams(**vars(params) | {"cache_salt": str(time.time_ns())})
+            salted = dataclasses.replace(params, cache_salt=str(time.time_ns()))
             llm.chat(chats(requests), salted, lora_request=lora_request, use_tqdm=False)
 
         runs = {"adapters": lambda: run(adapted, in_turn), "base": lambda: run(base, None)}

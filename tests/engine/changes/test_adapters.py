@@ -149,8 +149,15 @@ def test_an_adapter_whose_base_is_elsewhere_says_how_to_name_it(qwen, tmp_path):
 
 
 @pytest.mark.slow
-def test_in_pools_with_a_target_on_two_devices(qwen, tuned):
-    options = {"target_devices": 2, "policy": "paper", "depth": 3, "enable_lora": True}
+@pytest.mark.parametrize("kernels", ["auto", "xla"])
+def test_in_pools_with_a_target_on_two_devices(qwen, tuned, kernels):
+    options = {
+        "target_devices": 2,
+        "kernels": kernels,
+        "policy": "paper",
+        "depth": 3,
+        "enable_lora": True,
+    }
     with engines.start(qwen, qwen, **options) as llm:
         run_mixed(llm, tuned)
 
