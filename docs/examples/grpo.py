@@ -1,6 +1,6 @@
 """Teaches SmolLM2-135M to subtract, by GRPO (arXiv 2402.03300). nebulajax makes the rollouts.
 
-python docs/examples/grpo.py --steps=40
+python docs/examples/grpo.py --steps=30
 """
 
 import random
@@ -11,26 +11,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from absl import app, flags
+from absl import app, flags, logging
 
 from nebulajax import LLM, CompletionOutput, RequestOutput, SamplingParams
 from nebulajax.rollouts.policy import Params, Policy
 
 MODEL = flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "the model to train")
-STEPS = flags.DEFINE_integer("steps", 40, "how many updates to make")
+STEPS = flags.DEFINE_integer("steps", 30, "how many updates to make")
 
-QUESTIONS_A_STEP = 4
+QUESTIONS_A_STEP = 8
+TRAINED_GROUPS = 3  # Of those, the ones whose rewards vary most. Equal rewards teach nothing.
 GROUP = 8  # Answers to each question.
 HELD_OUT = 200
-NEW_TOKENS = 12
-LENGTH = 48  # Of a prompt with its answer, at most.
+NEW_TOKENS = 32
+LENGTH = 60  # Of a prompt with its answer, at most.
 
 Question = tuple[int, int]
 
 
 def ask(llm: LLM, questions: list[Question], params: SamplingParams) -> list[RequestOutput]:
     system = {"role": "system", "content": "Be brief."}
-    chats = [[system, {"role": "user", "content": f"Take {b} from {a}."}] for a, b in questions]
+    chats = [[system, {"role": "user", "content": f"What is {a} - {b}?"}] for a, b in questions]
     return llm.chat(chats, params, use_tqdm=False)
 
 
@@ -46,9 +47,12 @@ def evaluate(llm: LLM, questions: list[Question]) -> float:
 
 
 def as_batch(questions: list[Question], results: list[RequestOutput]) -> dict[str, np.ndarray]:
+    groups = [
+        (np.array([reward(question, answer) for answer in result.outputs]), result)
+        for question, result in zip(questions, results, strict=True)
+    ]
     rows = []
-    for question, result in zip(questions, results, strict=True):
-        rewards = np.array([reward(question, answer) for answer in result.outputs])
+    for rewards, result in sorted(groups, key=lambda group: group[0].std())[-TRAINED_GROUPS:]:
         advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
         for answer, advantage in zip(result.outputs, advantages, strict=True):
             tokens = result.prompt_token_ids + answer.token_ids
@@ -66,6 +70,7 @@ def as_batch(questions: list[Question], results: list[RequestOutput]) -> dict[st
 
 
 def main(_: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
     questions = [(a, b) for a in range(10, 100) for b in range(1, 10)]
     generator = random.Random(0)
     generator.shuffle(questions)

@@ -36,6 +36,7 @@ _SLOT_OPTION_BYTES = 10 * 1024  # With its reference.
 _STAGING_SHARE = 0.02  # Of a device, at most. Less where weights nearly fill it.
 _MOST_PINNED_BYTES = 16 * GIB  # For each store. Pinning commits it, and takes seconds.
 _CPU_KV_TOKENS = 8192  # A CPU worker has KV for so many, or for one whole context if that is more.
+_CPU_STAGING_BUFFERS = 8  # Each is in use until the rounds that were launched before it have run.
 _LEAST_TOKENS = 256
 _CPU_STATE_BYTES = 2 * GIB
 _SNAPSHOTS_A_REQUEST = 4
@@ -53,7 +54,7 @@ class Allowance:
     weight_bytes: int
     prefill_tokens: int  # The largest chunk.
     job_bytes: int = 0  # Its slots and logits, and on an accelerator its jobs' temporaries.
-    staging_buffers: int = 2
+    staging_buffers: int
     staging_bytes: int = 0
     state_plan: StatePages
 
@@ -310,6 +311,7 @@ def _allowance(
             weight_bytes=model.weight_bytes,
             prefill_tokens=chunk_tokens,
             job_bytes=job_bytes,
+            staging_buffers=_CPU_STAGING_BUFFERS,
             state_plan=state_plan,
         )
     is_packed = config.kernels != "xla" and model.dtype != "float32"

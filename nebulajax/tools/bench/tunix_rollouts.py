@@ -47,7 +47,7 @@ def measure_tunix(model: str, requests: int, tokens: int, repeats: int) -> dict[
 
     def prompts() -> list[str]:
         first = 10 + next(rounds) // 2 * 7 % 80
-        texts = [f"Take {index // _GROUP % 9 + 1} from {first}." for index in range(requests)]
+        texts = [f"What is {first} - {index // _GROUP % 9 + 1}?" for index in range(requests)]
         chats = [[_SYSTEM, {"role": "user", "content": text}] for text in texts]
         return loaded.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
 
