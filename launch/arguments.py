@@ -132,4 +132,4 @@ def _is_switch(name: str) -> bool:
 
 def _is_list(name: str) -> bool:
     is_list_flag = name in flags.FLAGS and isinstance(flags.FLAGS[name].parser, flags.ListParser)
-    return is_list_flag or name == "lora_modules"
+    return is_list_flag or name in ("lora_modules", "allowed_media_domains")

@@ -5,8 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from nebulajax.errors import ConfigError, EngineError, NebulaError, RequestError
 from nebulajax.inputs import LoRARequest, TextPrompt, TokensPrompt
-from nebulajax.outputs import CompletionOutput, Delta, Logprob, RequestOutput
-from nebulajax.params import SamplingParams, StructuredOutputsParams
+from nebulajax.outputs import (
+    CompletionOutput,
+    Delta,
+    EmbeddingRequestOutput,
+    Logprob,
+    RequestOutput,
+    ScoringRequestOutput,
+)
+from nebulajax.params import PoolingParams, SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from nebulajax.engine.llm import LLM
@@ -19,13 +26,16 @@ __all__ = [
     "CompletionOutput",
     "ConfigError",
     "Delta",
+    "EmbeddingRequestOutput",
     "EngineError",
     "LoRARequest",
     "Logprob",
     "NebulaError",
+    "PoolingParams",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",

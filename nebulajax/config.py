@@ -7,6 +7,7 @@ import dataclasses
 import difflib
 import json
 import os
+import re
 import tomllib
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -74,6 +75,32 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     ] = 4
     max_lora_rank: Annotated[
         Annotated[int, Meta(ge=1, le=512)] | None, _help("an adapter's largest rank, 1 to 512")
+    ] = None
+    language_model_only: Annotated[
+        bool, _help("whether to refuse images, and leave any vision tower out: true or false")
+    ] = False
+    mmproj: Annotated[_Name | None, _help("the file with a GGUF model's vision tower")] = None
+    mm_processor_kwargs: Annotated[
+        _Object | None, _help("changes to the image processor's settings, as a JSON object")
+    ] = None
+    max_images: Annotated[int, Meta(ge=0), _help("images in one prompt, 0 or more")] = 100
+    allowed_media_domains: Annotated[
+        tuple[_Name, ...] | None, _help("the hosts that images may be fetched from, with commas")
+    ] = None
+    allowed_local_media_path: Annotated[
+        _Name | None, _help("the folder whose images a file: URL may name")
+    ] = None
+    image_cache_gb: Annotated[
+        float, Meta(ge=0, le=1e9), _help("host memory for encoded images, in GB, 0 or more")
+    ] = 2
+    runner: Annotated[
+        Literal["auto", "generate", "pooling"],
+        _help("whether the model generates, or embeds and scores: auto, generate or pooling"),
+    ] = "auto"
+    embedding_model: Annotated[_Name | None, _help("a model to serve embeddings beside it")] = None
+    rerank_model: Annotated[_Name | None, _help("a cross-encoder to serve scores beside it")] = None
+    client_tokenizer: Annotated[
+        _Name | None, _help("the tokenizer of clients that send token ids to be embedded")
     ] = None
     mode: Annotated[
         Literal["pooled", "paired", "colocated", "plain", "auto"],
@@ -296,6 +323,8 @@ def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
             plain = _as_number(value)
         if name == "worker_devices" and isinstance(value, str):
             plain = [_as_number(each.strip().lower()) for each in value.split(",")]
+        if name == "allowed_media_domains" and isinstance(value, str):
+            plain = re.findall(r"""[^\s,"']+""", value.strip("[] "))
         try:
             if isinstance(value, str) and OPTION_TYPES[name].__origin__ == _Object | None:
                 plain = msgspec.json.decode(value)

@@ -2,11 +2,12 @@
 
 import dataclasses
 import os
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 
 class TextPrompt(TypedDict):
     prompt: str
+    multi_modal_data: NotRequired[dict[str, Any]]  # Its `image` is one image, or a list.
     cache_salt: NotRequired[str]
 
 

@@ -1,4 +1,4 @@
-"""What generation returns."""
+"""What generating, embedding and scoring return."""
 
 import dataclasses
 
@@ -74,3 +74,25 @@ class Delta:
     prompt_logprobs: list[Logprobs | None] | None = None  # On an output's first.
     error: str | None = None
     stop_reason: str | int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclasses.dataclass(frozen=True)
+class EmbeddingRequestOutput:
+    outputs: EmbeddingOutput
+    prompt_token_ids: list[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class ScoringOutput:
+    score: float
+
+
+@dataclasses.dataclass(frozen=True)
+class ScoringRequestOutput:
+    outputs: ScoringOutput
+    prompt_token_ids: list[int]

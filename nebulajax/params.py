@@ -226,6 +226,30 @@ class SamplingParams:
         return [self.stop] if self.stop and isinstance(self.stop, str) else self.stop or ()
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PoolingParams:
+    """For `embed` and `score`.
+
+    Attributes:
+      dimensions: Keeps only so many first values. It suits models that were trained for it.
+      normalize: Whether an embedding has length 1. By default it is as the model declares.
+      truncate_prompt_tokens: Cuts off what a text has beyond so many tokens, or with -1 beyond the
+        model's limit. Without it, a text that is too long is refused.
+    """
+
+    dimensions: int | None = None
+    normalize: bool | None = None
+    truncate_prompt_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, others in (("dimensions", [None]), ("truncate_prompt_tokens", [None, -1])):
+            value = getattr(self, name)
+            if value not in others and not (_is(value, numbers.Integral) and value > 0):
+                raise RequestError(
+                    f"{name} must be a whole number above 0, not {value!r:.40}.", name
+                )
+
+
 def without_arrays(value: Any) -> Any:
     """Arrays of JAX, NumPy or PyTorch become Python's numbers and lists, in a list too."""
     if isinstance(value, list | tuple) and value and hasattr(value[0], "tolist"):

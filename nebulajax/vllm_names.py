@@ -71,6 +71,20 @@ def _speculation(value: Any) -> Options:
     return options
 
 
+def _media_limits(value: Any) -> Options:
+    limit = _object("limit_mm_per_prompt", value).get("image")
+    count = limit.get("count") if isinstance(limit, Mapping) else limit
+    return {} if count is None else {"max_images": count}
+
+
+def _task(value: Any) -> Options:
+    if value in ("embed", "embedding", "score"):
+        return {"runner": "pooling"}
+    if value not in ("auto", "none", "generate"):
+        raise ConfigError(f"The task {value!r:.40} is not implemented; use embed or score.")
+    return {"runner": value} if value == "generate" else {}
+
+
 def _each(names: str, here: str, neutral: tuple[Any, ...] | None = None) -> dict[str, Meaning]:
     return dict.fromkeys(names.split(), Meaning(here, None, neutral))
 
@@ -86,6 +100,10 @@ NAMES = {
         "`ngram` sets `lookup`, and `mtp` takes the target's own head.",
         _speculation,
     ),
+    "limit_mm_per_prompt": Meaning("Its `image` sets `max_images`.", _media_limits),
+    "mm_processor_cache_gb": _renamed("image_cache_gb"),
+    "task": Meaning("`embed` and `score` set `runner` to `pooling`.", _task),
+    "convert": Meaning("As `task`.", _task),
     "rope_scaling": Meaning(
         "Sets that in `hf_overrides`.",
         lambda value: {"hf_overrides": {"rope_scaling": _object("rope_scaling", value)}},
@@ -122,7 +140,8 @@ NAMES = {
         "There is one way to do that here.",
     ),
     **_each(
-        "limit_mm_per_prompt language_model_only mm_processor_cache_gb", "Only text is served."
+        "mm_processor_cache_type mm_encoder_tp_mode skip_mm_profiling",
+        "A tower runs in a process of its own.",
     ),
     **_each(
         "disable_log_requests enable_log_requests disable_log_stats uvicorn_log_level max_log_len "
@@ -136,15 +155,15 @@ NAMES = {
     ),
     **_each("pipeline_parallel_size", "Use `tensor_parallel_size`.", (1,)),
     **_each("cpu_offload_gb", "Use a quantized model, or more devices.", (0,)),
-    **_each("task runner", "Only generation is implemented.", ("auto", "generate")),
+    **_each("pooler_config", "The checkpoint's own pooling is used.", ()),
     **_each("ssl_keyfile ssl_certfile root_path uds middleware", "Use a proxy for that.", ()),
 }
 SHORT_FLAGS = {"tp": "tensor_parallel_size", "dp": "data_parallel_size", "q": "quantization"}
 SHORT_FLAGS |= {"pp": "pipeline_parallel_size", "sc": "speculative_config"}
 # As flags, these take no value.
 SWITCH = re.compile(
-    r"(enable|disable|allow)_.*|trust_remote_code|enforce_eager|async_scheduling|language_model_only"
-    r"|fully_sharded_loras"
+    r"(enable|disable|allow)_.*|trust_remote_code|enforce_eager|async_scheduling"
+    r"|fully_sharded_loras|skip_mm_profiling"
 )
 
 

@@ -44,7 +44,7 @@ class RunSettings:
         }
         # These are recorded only where they are set, as earlier results lack them.
         defaults = Config(model=config.model)
-        for name in ("weight_dtype", "logprobs_mode"):
+        for name in ("weight_dtype", "logprobs_mode", "mmproj", "mm_processor_kwargs"):
             if getattr(config, name) != getattr(defaults, name):
                 self._settings[name] = getattr(config, name)
         adapters = {"": config.adapter, **(config.lora_modules or {})}

@@ -135,8 +135,9 @@ class DiskPrefixes:
     def _start_reading(self, submit: Submit) -> bool:
         """Returns False if the disk has nothing for this prompt that memory lacks."""
         digests: list[bytes] = []
-        extend_digests(digests, submit.prompt, submit.origin.cache_key)
-        planned = [_plan_load(tiers, digests, submit.prompt) for tiers in self._tiers]
+        prompt = submit.keyed_prompt
+        extend_digests(digests, prompt, submit.origin.cache_key)
+        planned = [_plan_load(tiers, digests, prompt) for tiers in self._tiers]
         loads = [load for load in planned if load]
         if not loads:
             return False

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
+from nebulajax.engine.image_prompts import SeenPrompt
 from nebulajax.engine.llm import InternalLLM
 from nebulajax.errors import RequestError
 from nebulajax.params import MAX_BIASES, SamplingParams, StructuredOutputsParams
@@ -171,13 +172,13 @@ class Templated(msgspec.Struct, kw_only=True):
         if len(self.messages or ()) > MAX_MESSAGES:
             raise ValueError(f"There are more than {MAX_MESSAGES} messages; drop the oldest")
 
-    def prompt_for(self, llm: InternalLLM, params: SamplingParams) -> list[int]:
-        """The prompt's token ids. A long one is refused early, unless `params` will truncate it."""
+    def prompt_for(self, llm: InternalLLM, params: SamplingParams) -> SeenPrompt:
+        """A long one is refused early, unless `params` will truncate it."""
         return self._encode(llm, must_fit=True, is_truncated=bool(params.truncate_prompt_tokens))
 
     def token_ids(self, llm: InternalLLM) -> list[int]:
         """The prompt's token ids, for counting. They may be more than the context holds."""
-        return self._encode(llm)
+        return self._encode(llm).token_ids
 
     def unused_fields(self, tokenizer: Tokenizer) -> list[str]:
         """The fields that this model ignores. Agents always send an effort, so it is allowed."""
@@ -187,7 +188,7 @@ class Templated(msgspec.Struct, kw_only=True):
             is_heeded = any(map(tokenizer.template_reads, ("reasoning_effort", "thinking")))
         return [] if is_heeded else ["reasoning_effort"]
 
-    def _encode(self, llm: InternalLLM, **options: bool) -> list[int]:
+    def _encode(self, llm: InternalLLM, **options: bool) -> SeenPrompt:
         tokenizer = llm.engine.plan.target.tokenizer
         if self.documents and not tokenizer.template_reads("documents"):
             message = "This model's chat template takes no documents; put them in a message."
@@ -205,10 +206,9 @@ class Templated(msgspec.Struct, kw_only=True):
             variables["reasoning_effort"] = effort
             thinks = self.chat_template_kwargs.get("enable_thinking", effort != "none")
             variables["enable_thinking"] = thinks
-        return tokenizer.encode_chat(
+        return llm.image_prompts.for_chat(
             self.messages or [],
             self.chat_template_kwargs | variables,
-            llm.max_model_len,
             add_special_tokens=self.add_special_tokens,
             **options,
         )

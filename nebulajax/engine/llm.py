@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import itertools
 import numbers
 import os
@@ -12,10 +13,13 @@ from typing import Any, Self, cast
 
 from nebulajax import vllm_names
 from nebulajax.config import Config
+from nebulajax.engine.adapters import KeptAdapter
 from nebulajax.engine.autoconfig import resolve_config
-from nebulajax.engine.changes.adapters import KeptAdapter
 from nebulajax.engine.changes.gate import ChangeGate
 from nebulajax.engine.cluster import connection
+from nebulajax.engine.encoders.alone import resolve_pooling_config
+from nebulajax.engine.encoders.pooling import Encoders
+from nebulajax.engine.image_prompts import ImagePrompts, SeenPrompt
 from nebulajax.engine.launcher import Launcher, LocalLauncher
 from nebulajax.engine.loop import Engine
 from nebulajax.engine.prompts import CheckedPrompt, Prompt, PromptChecker, check_ids, text_of
@@ -23,11 +27,20 @@ from nebulajax.engine.spare import SpareWorker
 from nebulajax.engine.stream import Stream
 from nebulajax.errors import ConfigError, RequestError
 from nebulajax.hardware.discovery import Machine, may_have_accelerators
+from nebulajax.images.sources import ImageSources
 from nebulajax.inputs import LoRARequest
 from nebulajax.models.loading.checkpoint import opening_each_once
-from nebulajax.outputs import RequestOutput
-from nebulajax.params import SamplingParams, without_arrays
+from nebulajax.outputs import (
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
+from nebulajax.params import PoolingParams, SamplingParams, without_arrays
+from nebulajax.planning.encoders import plan_encoders
 from nebulajax.planning.plan import Planner
+from nebulajax.planning.vision import eyes_of
 from nebulajax.protocol.messages import Role
 from nebulajax.text.chat.messages import Turn
 
@@ -56,33 +69,46 @@ class LLM:
         overrides = vllm_names.translate({"model": model, **options})
         is_on_cpu = overrides.get("platform") == "cpu" or not may_have_accelerators()
         with _starting(has_spare=is_on_cpu and not overrides.get("ray_address")) as spare:
-            settled, machine = resolve_config(config, overrides)
+            settled, machine = resolve_pooling_config(config, overrides) or resolve_config(
+                config, overrides
+            )
             self._start(Planner(settled), machine, spare)
 
     def _start(self, planner: Planner, machine: Machine, spare: SpareWorker | None = None) -> None:
-        launcher: Launcher
-        if address := planner.config.ray_address:
-            planner = planner.pinned()
-            connection.connect(address)
-            from nebulajax.engine.cluster.launcher import RayLauncher  # Ray is optional.
-
-            launcher = RayLauncher(planner)
-        else:
-            launcher = LocalLauncher(planner, machine, spare)
-        self._engine = Engine(launcher, planner.config)
+        config = planner.config
+        self._config = config
+        self._generator: Engine | None = None
+        sources = ImageSources(config.allowed_media_domains or (), config.allowed_local_media_path)
+        with contextlib.ExitStack() as started:
+            self._encoders = Encoders(plan_encoders(config, machine), config)
+            started.callback(self._encoders.close)
+            if config.runner != "pooling":
+                engine = Engine(_launcher_for(planner, machine, spare), self._encoders, config)
+                started.callback(engine.close)
+                self._generator = engine
+                self._image_prompts = ImagePrompts(engine.plan, config, eyes_of(config), sources)
+            self._encoders.wait_until_ready()
+            self._close = weakref.finalize(self, started.pop_all().close)
         self._request_ids = itertools.count()
-        self._seeds = random.Random(planner.config.seed)  # For the requests that bring none.
-        self._close = weakref.finalize(self, self._engine.close)
+        self._seeds = random.Random(config.seed)  # For the requests that bring none.
+
+    @property
+    def _engine(self) -> Engine:
+        if not self._generator:
+            raise RequestError(f"{self.model} does not generate; use embed or score.", "model")
+        return self._generator
 
     @property
     def model(self) -> str:
         """The target model's id or folder."""
-        return self._engine.plan.model
+        return self._generator.plan.model if self._generator else self._config.model
 
     @property
     def max_model_len(self) -> int:
         """The most tokens in a prompt and its output."""
-        return self._engine.plan.context
+        if not self._generator:
+            return self._encoders.text_models[0].max_tokens
+        return self._generator.plan.context
 
     def generate(
         self,
@@ -160,14 +186,48 @@ class LLM:
         """As `chat`, but checks now and yields each `Delta` under `async for`."""
         variables = _variables(tools, chat_template_kwargs)
 
-        def render(conversation: Conversation, params: SamplingParams) -> list[int]:
-            plan = self._engine.plan
+        def render(conversation: Conversation, params: SamplingParams) -> SeenPrompt:
             is_truncated = bool(params.truncate_prompt_tokens)
-            encode = plan.target.tokenizer.encode_chat
-            return encode(conversation, variables, plan.context, is_truncated=is_truncated)
+            return self._image_prompts.for_chat(conversation, variables, is_truncated=is_truncated)
 
         batch = _as_batch(conversations, Mapping)
         return self._open(batch, params, lora_request, render, is_chat=True)
+
+    def embed(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: bool = True,
+    ) -> list[EmbeddingRequestOutput]:
+        """Each text's embedding, from `embedding_model`, or from the model if it is such a one."""
+        params = _pooling_params(pooling_params, truncate_prompt_tokens)
+        call = self._encoders.embedding(_as_batch(prompts, numbers.Integral), params)
+        return [
+            EmbeddingRequestOutput(EmbeddingOutput(vector.tolist()), token_ids)
+            for vector, token_ids in zip(call.wait(use_tqdm), call.token_ids, strict=True)
+        ]
+
+    def score(
+        self,
+        data_1: str | Sequence[str],
+        data_2: str | Sequence[str],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: bool = True,
+    ) -> list[ScoringRequestOutput]:
+        """How well each text of `data_2` answers the query in `data_1`, or its own there.
+
+        That is a reranker's score, or with only an embedding model, the cosine of the two.
+        """
+        params = _pooling_params(pooling_params, truncate_prompt_tokens)
+        call = self._encoders.scoring(data_1, data_2, params)
+        return [
+            ScoringRequestOutput(ScoringOutput(score), token_ids)
+            for score, token_ids in zip(call.wait(use_tqdm), call.token_ids, strict=True)
+        ]
 
     def tokenize(
         self,
@@ -183,7 +243,7 @@ class LLM:
         if isinstance(prompt, str) and chat_template_kwargs is None:
             return tokenizer.encode(prompt, context, add_special_tokens=add_special_tokens)
         variables = _variables(tools, chat_template_kwargs)
-        return tokenizer.encode_chat(cast(Conversation, prompt), variables, context)
+        return self._image_prompts.for_chat(cast(Conversation, prompt), variables).token_ids
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         """Special tokens included."""
@@ -193,7 +253,8 @@ class LLM:
 
     def get_tokenizer(self) -> Any:
         """Transformers' own. It is a copy, since padding or truncating would change it."""
-        return copy.deepcopy(self._engine.plan.target.tokenizer.loaded)
+        owner = self._generator.plan.target if self._generator else self._encoders.text_models[0]
+        return copy.deepcopy(owner.tokenizer.loaded)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """With the model's own settings filled in."""
@@ -201,7 +262,8 @@ class LLM:
 
     def stats(self) -> dict[str, Any]:
         """Counters since the start, and each worker's state."""
-        return self._engine.stats()
+        stats = self._generator.stats() if self._generator else {}
+        return stats | {"encoders": self._encoders.stats()}
 
     def add_worker(self, role: str) -> int:
         """Starts another `draft` or `target` worker. Returns its index, once it serves."""
@@ -257,7 +319,7 @@ class LLM:
         items: list[Any],
         params: Params,
         lora_request: Adapters = None,
-        render: Callable[[Any, SamplingParams], Prompt] | None = None,
+        render: Callable[[Any, SamplingParams], SeenPrompt] | None = None,
         *,
         is_chat: bool = False,
     ) -> Stream:
@@ -265,7 +327,9 @@ class LLM:
         self._engine.check_running()
         plan = self._engine.plan
         prompts = []
-        checker = PromptChecker(plan.target, plan.context, self._engine.grammars, is_chat=is_chat)
+        checker = PromptChecker(
+            plan.target, plan.context, self._engine.grammars, self._image_prompts, is_chat=is_chat
+        )
         pairs = zip(items, _one_each(params, len(items)), strict=True)
         for index, (item, item_params) in enumerate(pairs):
             try:
@@ -311,9 +375,31 @@ class InternalLLM(LLM):
     def engine(self) -> Engine:
         return self._engine
 
-    def open_chat(self, token_ids: list[int], params: SamplingParams) -> Stream:
+    @property
+    def generates(self) -> bool:
+        return self._generator is not None
+
+    @property
+    def encoders(self) -> Encoders:
+        return self._encoders
+
+    @property
+    def image_prompts(self) -> ImagePrompts:
+        return self._image_prompts
+
+    def open_chat(self, prompt: SeenPrompt, params: SamplingParams) -> Stream:
         """As `stream_chat`, for a conversation that is tokenized already."""
-        return self._open([token_ids], params, is_chat=True)
+        return self._open([prompt], params, is_chat=True)
+
+
+def _launcher_for(planner: Planner, machine: Machine, spare: SpareWorker | None) -> Launcher:
+    if not (address := planner.config.ray_address):
+        return LocalLauncher(planner, machine, spare)
+    planner = planner.pinned()
+    connection.connect(address)
+    from nebulajax.engine.cluster.launcher import RayLauncher  # Ray is optional.
+
+    return RayLauncher(planner)
 
 
 @contextlib.contextmanager
@@ -322,6 +408,14 @@ def _starting(*, has_spare: bool) -> Iterator[SpareWorker | None]:
     spare = contextlib.closing(SpareWorker()) if has_spare else contextlib.nullcontext()
     with spare as worker, opening_each_once():
         yield worker
+
+
+def _pooling_params(given: PoolingParams | None, truncation: int | None) -> PoolingParams:
+    if not isinstance(params := given or PoolingParams(), PoolingParams):
+        raise RequestError("pooling_params must be one PoolingParams.", "pooling_params")
+    if truncation is None:
+        return params
+    return dataclasses.replace(params, truncate_prompt_tokens=truncation)
 
 
 def _variables(tools: Tools, chat_template_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -14,10 +14,11 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from nebulajax.config import Config
-from nebulajax.engine.changes.adapters import AdapterLibrary
-from nebulajax.engine.changes.gate import ASLEEP, ChangeGate, Waits
+from nebulajax.engine.adapters import AdapterLibrary
+from nebulajax.engine.changes.gate import ChangeGate, Waits
 from nebulajax.engine.changes.new_weights import prepare_weights
 from nebulajax.engine.disk_prefixes import DiskPrefixes
+from nebulajax.engine.encoders.pooling import ASLEEP, Encoders
 from nebulajax.engine.grammars import Grammars
 from nebulajax.engine.launcher import Launcher
 from nebulajax.engine.samples import Sample
@@ -53,7 +54,7 @@ class _Resize(NamedTuple):
 class Engine:
     """Owns the scheduler and the workers. Its public methods are safe from any thread."""
 
-    def __init__(self, launcher: Launcher, config: Config) -> None:
+    def __init__(self, launcher: Launcher, encoders: Encoders, config: Config) -> None:
         self.plan = launcher.plan
         self.grammars = Grammars(self.plan.target)
         self.stopped_because: str | None = None
@@ -65,7 +66,8 @@ class Engine:
         self._supervisor = Supervisor(launcher, config)
         self._channels = self._supervisor.channels
         self._disk = DiskPrefixes(launcher.disks(), self._scheduler.fleet, self._in_thread)
-        self._gate = ChangeGate(self, self._supervisor, config)
+        self._gate = ChangeGate(self, self._supervisor, encoders, config)
+        self._encoders = encoders
         self._pid = os.getpid()
 
         self._lock = threading.RLock()  # Reentrant, as a finalizer may cancel at any moment.
@@ -137,7 +139,7 @@ class Engine:
     def update_weights(self, source: Any) -> Future[int]:
         """It blocks while they are copied and checked. The future has their version."""
         self.check_running()
-        weights = prepare_weights(source, self.plan, self._config)
+        weights = prepare_weights(source, self.plan, self._config, self._encoders.tower_weights)
         return self.change(lambda gate: gate.update_weights(weights))
 
     def change(self, change: Callable[[ChangeGate], Waits]) -> Future[int]:

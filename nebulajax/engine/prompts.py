@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nebulajax.engine.changes.adapters import KeptAdapter
+from nebulajax.engine.adapters import KeptAdapter
 from nebulajax.engine.grammars import Grammars
+from nebulajax.engine.image_prompts import ImagePrompts, PlacedImage, SeenPrompt
 from nebulajax.errors import RequestError
 from nebulajax.models.loading.checkpoint import Checkpoint
 from nebulajax.params import SamplingParams, StructuredOutputsParams, without_arrays
@@ -18,7 +19,7 @@ from nebulajax.text.tokenizer import UNBOUNDED
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 
-_PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt", "type"}
+_PROMPT_KEYS = {"prompt", "prompt_token_ids", "multi_modal_data", "cache_salt", "type"}
 _MASK_WORD_BITS = 32
 
 
@@ -34,6 +35,7 @@ class CheckedPrompt(NamedTuple):
     prediction: Sequence[int] = ()
     seed: int = 0  # Its own, or one that was drawn for it.
     adapter: KeptAdapter | None = None
+    images: Sequence[PlacedImage] = ()
 
 
 def text_of(prompt: Prompt) -> str | None:
@@ -46,18 +48,25 @@ class PromptChecker:
     """Checks the prompts of one call. Params and grammars that they share are prepared once."""
 
     def __init__(
-        self, model: Checkpoint, context: int, grammars: Grammars, *, is_chat: bool
+        self,
+        model: Checkpoint,
+        context: int,
+        grammars: Grammars,
+        images: ImagePrompts,
+        *,
+        is_chat: bool,
     ) -> None:
         self._model = model
         self._tokenizer = model.tokenizer
         self._context = context
         self._grammars = grammars
+        self._images = images
         self._is_chat = is_chat
         # Both are keyed by the identity of the caller's object.
         self._checked_params: dict[int, CheckedPrompt] = {}
         self._made_grammars: dict[tuple[int, str], Grammar] = {}
 
-    def check(self, prompt: Prompt, params: SamplingParams) -> CheckedPrompt:
+    def check(self, prompt: Prompt | SeenPrompt, params: SamplingParams) -> CheckedPrompt:
         """Raises `RequestError` if the prompt or its params are invalid."""
         if id(params) not in self._checked_params:
             self._checked_params[id(params)] = self._check_params(params.clone())
@@ -70,9 +79,18 @@ class PromptChecker:
             if cache_salt := prompt.get("cache_salt"):
                 salted = dataclasses.replace(checked.params, cache_salt=cache_salt)
                 checked = checked._replace(params=salted)
+            media = prompt.get("multi_modal_data")
             prompt = prompt.get("prompt_token_ids", prompt.get("prompt", ""))
+            prompt = self._images.for_text(prompt, media, must_fit=True) if media else prompt
+        if isinstance(prompt, SeenPrompt):
+            checked = checked._replace(images=prompt.images)
+            prompt = prompt.token_ids
 
-        token_ids = self._fit_to_context(self._tokenize(prompt, checked.params), checked.params)
+        whole = self._tokenize(prompt, checked.params)
+        token_ids = self._fit_to_context(whole, checked.params)
+        if checked.images and len(token_ids) < len(whole):
+            message = "A prompt with images cannot be truncated; drop its oldest turns."
+            raise RequestError(message, "truncate_prompt_tokens")
         check_ids(token_ids, self._model, "prompt")
         checked = checked._replace(token_ids=list(map(int, token_ids)))
         if params.structured_outputs is None:

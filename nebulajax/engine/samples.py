@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from nebulajax.engine.changes.adapters import KeptAdapter
+from nebulajax.engine.adapters import KeptAdapter
+from nebulajax.engine.image_prompts import PlacedImage
 from nebulajax.models.loading.checkpoint import Checkpoint
 from nebulajax.outputs import Delta, Logprob, Logprobs
 from nebulajax.protocol.messages import Scored
@@ -52,6 +53,7 @@ class Sample:
     submitted_s: float = dataclasses.field(default_factory=time.monotonic)
     prompt_scores: PromptScores | None = None
     adapter: KeptAdapter | None = None
+    images: Sequence[PlacedImage] = ()
     weight_version: int = 0  # It is settled when the scheduler gets it.
 
     @property

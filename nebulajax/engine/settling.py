@@ -32,6 +32,8 @@ def settle_config(
     given = check_options(overrides)
     options = given if source is None else read_config(source) | given
     options = with_lora_options(options)
+    if options.get("runner") == "pooling":
+        raise ConfigError("runner=pooling is for `serve` and `LLM`, with a model's real weights.")
     if options.get("ray_address"):
         options |= _cluster_options(options)
         machine = machine or inspect_machine("cpu")

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 from collections.abc import AsyncGenerator, Iterator
 
-from nebulajax.engine.changes.adapters import KeptAdapter
+from nebulajax.engine.adapters import KeptAdapter
 from nebulajax.engine.inboxes import LoopInbox, ThreadInbox, Update
 from nebulajax.engine.loop import Engine
 from nebulajax.engine.prompts import CheckedPrompt

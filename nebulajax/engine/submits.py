@@ -48,6 +48,7 @@ def make_samples(
                 stop_token_ids=params.stop_token_ids or (),
                 keeps_stop_token=params.include_stop_str_in_output,
                 adapter=prompt.adapter,
+                images=prompt.images,
             )
             samples.append(sample)
     return samples

@@ -24,6 +24,7 @@ class Tuning:
     scoring_tokens: int  # Of a prompt, at a time.
     smallest_gather: int  # The tokens of KV that leave the device in one piece.
     chunk_bytes: int  # Of one restore.
+    encoder_tokens: int  # In a pass of several texts.
     page_table_entries: int = 2**30  # The most that a job's table may have.
     # Experts and quantized matrices take whole ones.
     packed_tile: tuple[int, int] = (1, 1)
@@ -43,6 +44,7 @@ _CPU = Tuning(
     scoring_tokens=12,
     smallest_gather=4,
     chunk_bytes=4 * MIB,
+    encoder_tokens=512,
 )
 _GPU = Tuning(
     defaults={"max_draft_batch": 128, "max_target_batch": 32},
@@ -58,6 +60,7 @@ _GPU = Tuning(
     scoring_tokens=128,
     smallest_gather=16,
     chunk_bytes=32 * MIB,
+    encoder_tokens=8192,
     packed_tile=(64, 256),
 )
 # The attention kernel keeps the page table in a chip's 1 MiB of scalar memory.

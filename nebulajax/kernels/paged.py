@@ -190,7 +190,7 @@ def block_ops_for(
 
 
 def _kind(spec: Attention) -> tuple[int, ...]:
-    return spec.heads, spec.kv_heads, spec.head_dim, spec.window or 0
+    return spec.heads, spec.kv_heads, spec.head_dim, spec.window or 0, spec.looks_ahead
 
 
 def ring_pages_of(layers: Layers) -> int:
@@ -205,9 +205,9 @@ def ops_for(
     arranged = {}
     for layer, cache in zip(spec.layers, layers, strict=False):  # Features may follow.
         if (own := layer.attention) and _kind(own) not in arranged:
-            seen = batch
+            seen = batch if own.looks_ahead else batch._replace(reaches=None)
             if own.window:
-                seen = within_window(batch, size, own.window, ring_pages, kernels.ALIGNED_PAGES)
+                seen = within_window(seen, size, own.window, ring_pages, kernels.ALIGNED_PAGES)
             queries = (size, own.kv_heads, own.heads // own.kv_heads, own.head_dim)
             arranged[_kind(own)] = kernels.arrange(queries, pages_of(cache), seen, tile_tokens)
     positions, slots = locate(batch, size, ring_pages)

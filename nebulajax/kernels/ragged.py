@@ -7,16 +7,32 @@ from jaxtyping import Array, Bool, Int
 
 from nebulajax.kv.pages import PAGE_TOKENS, SPARE_PAGE, pages_for
 
+WHOLE_ROW = 1 << 20  # As a reach.
+
 
 class Ragged(NamedTuple):
     starts: Int[Array, " rows"]  # The position of each row's first token.
     counts: Int[Array, " rows"]  # 0 for padding.
     page_table: Int[Array, "rows pages"]
+    # How far beyond itself a token sees, within its row, in the layers that look ahead.
+    reaches: Int[Array, " rows"] | None = None
+    shifts: Int[Array, " rows"] | None = None  # From a token's position to its rotary position.
 
     @property
     def offsets(self) -> Int[Array, " rows"]:
         """Where each row begins on the axis of tokens."""
         return jnp.cumsum(self.counts) - self.counts
+
+    def reach_of(self, rows: Int[Array, " items"]) -> Int[Array, " items"]:
+        return jnp.zeros_like(rows) if self.reaches is None else self.reaches[rows]
+
+    def keys_seen(
+        self, rows: Int[Array, " tiles"], ends: Int[Array, " tiles"]
+    ) -> Int[Array, " tiles"]:
+        """Where the keys end, for each tile of queries that ends at one of `ends`."""
+        if self.reaches is None:
+            return ends
+        return jnp.minimum(ends + self.reaches[rows], (self.starts + self.counts)[rows])
 
 
 class Spread(NamedTuple):
@@ -43,13 +59,14 @@ def tile(counts: Int[Array, " rows"], total: int, tile_size: int) -> Spread:
 def locate(
     batch: Ragged, size: int, ring_pages: int
 ) -> tuple[Int[Array, " tokens"], Int[Array, "2 tokens"]]:
-    """Each token's position in its sequence, and its `kv.device.Slots`."""
+    """Each token's rotary position, and its `kv.device.Slots`."""
     token = spread(batch.counts, size)
     positions = batch.starts[token.row] + token.within
     columns = positions // PAGE_TOKENS
     columns = jnp.stack([columns, columns % ring_pages if ring_pages else columns])
     pages = jnp.where(token.live, batch.page_table[token.row, columns], SPARE_PAGE)
-    return positions, pages * PAGE_TOKENS + positions % PAGE_TOKENS
+    slots = pages * PAGE_TOKENS + positions % PAGE_TOKENS
+    return positions if batch.shifts is None else positions + batch.shifts[token.row], slots
 
 
 def within_window(
@@ -65,4 +82,4 @@ def within_window(
     columns = passed[:, None] + jnp.arange(width)
     columns = columns % ring_pages if ring_pages else columns
     pages = jnp.take_along_axis(batch.page_table, columns, axis=1, mode="clip")
-    return Ragged(batch.starts - passed * PAGE_TOKENS, batch.counts, pages)
+    return batch._replace(starts=batch.starts - passed * PAGE_TOKENS, page_table=pages)

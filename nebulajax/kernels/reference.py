@@ -35,7 +35,6 @@ from nebulajax.sampling.choice import Argmax, argmax
 
 MASKED = -1e30  # Finite, so that a query which sees nothing yields no NaN.
 _BLOCK_PAGES = 8
-_MOST_TILE_TOKENS = 16  # Every row is padded to whole tiles.
 _EXPERT_TILE_TOKENS = 64
 
 Queries = Float[Array, "tokens kv_heads group head_dim"]
@@ -57,6 +56,7 @@ class Kernels:
     TRIED: ClassVar[tuple[str, ...]] = ()  # Its own kernels that `kernels.trials` must pass first.
     # Attention gives the same bits only if a window skips a multiple of so many pages.
     ALIGNED_PAGES: ClassVar[int] = 1
+    MOST_TILE_TOKENS: ClassVar[int] = 16  # The reference pads every row to whole tiles.
 
     @property
     def is_interpreted(self) -> bool:
@@ -216,13 +216,15 @@ class Kernels:
         sight: Sight,
         sinks: Sinks = None,
     ) -> Queries:
-        """Causal attention over `cache`, which already holds these tokens' own keys and values.
+        """Attention over `cache`, which already holds these tokens' own keys and values.
+
+        It is causal, but for the batch's `reaches`.
 
         Up to `tile_tokens` queries of a row share one read of its pages. Padding gives zeros, and
         what the cache holds beyond a row's last token, NaN included, has no effect.
         """
         tokens = len(queries)
-        tile_tokens = min(tile_tokens, _MOST_TILE_TOKENS)
+        tile_tokens = min(tile_tokens, self.MOST_TILE_TOKENS)
         tiles = tile(batch.counts, tokens, tile_tokens)
         in_row = tiles.within[:, None] * tile_tokens + jnp.arange(tile_tokens)
         tiled = queries.at[batch.offsets[tiles.row, None] + in_row].get(mode="clip")
@@ -232,6 +234,7 @@ class Kernels:
             batch.page_table[tiles.row],
             positions=batch.starts[tiles.row, None] + in_row,
             contexts=jnp.where(tiles.live, (batch.starts + batch.counts)[tiles.row], 0),
+            reaches=batch.reach_of(tiles.row),
             sight=sight,
             sinks=sinks,
         )
@@ -257,10 +260,10 @@ def by_expert(
     return jnp.argsort(flat), (flat[:, None] == jnp.arange(count)).sum(axis=0)
 
 
-def scored(products: Array, distances: Array, sight: Sight) -> Array:
-    """`distances` are how far each key lies before its query."""
+def scored(products: Array, distances: Array, sight: Sight, reach: Array, is_key: Array) -> Array:
+    """`distances` are how far each key lies before its query. Padding is no key."""
     scores = products * sight.scale
-    is_seen = distances >= 0
+    is_seen = (distances >= -reach) & is_key if sight.looks_ahead else distances >= 0
     scores = sight.cap * jnp.tanh(scores / sight.cap) if sight.cap else scores
     return jnp.where(
         is_seen & (distances < sight.window) if sight.window else is_seen, scores, MASKED
@@ -273,6 +276,7 @@ def _attend_tiles(
     page_table: Int[Array, "tiles pages"],
     positions: Int[Array, "tiles tokens"],
     contexts: Int[Array, " tiles"],
+    reaches: Int[Array, " tiles"],
     sight: Sight,
     sinks: Sinks,
 ) -> Float[Array, "tiles tokens kv_heads group head_dim"]:
@@ -285,9 +289,12 @@ def _attend_tiles(
         pages = page_table.at[:, block * _BLOCK_PAGES + jnp.arange(_BLOCK_PAGES)].get(mode="clip")
         kv = widen(cache[pages], queries.dtype).reshape(tiles, block_tokens, kv_heads, 2, head_dim)
         key_positions = block * block_tokens + jnp.arange(block_tokens)
-        kv = jnp.where((key_positions < contexts[:, None])[..., None, None, None], kv, 0)
+        is_key = key_positions < contexts[:, None]
+        kv = jnp.where(is_key[..., None, None, None], kv, 0)
         products = _product("tqhgd,tkhd->tqhgk", queries, kv[..., 0, :])
-        scores = scored(products, positions[..., None, None, None] - key_positions, sight)
+        distances = positions[..., None, None, None] - key_positions
+        reach = reaches.reshape(tiles, 1, 1, 1, 1)
+        scores = scored(products, distances, sight, reach, is_key[:, None, None, None])
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         decay = jnp.exp(peak - new_peak)
         weights = jnp.exp(scores - new_peak)

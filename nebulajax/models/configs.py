@@ -43,7 +43,8 @@ class _Watched:
 def read_config(given: dict[str, Any]) -> tuple[Any, ModelSpec]:
     """As transformers reads it, and as we do. Of a model that also sees, we take the text part."""
     try:
-        config = _as_transformers_has_it(given)
+        _family(given.get("model_type", ""), (given.get("architectures") or [None])[0])
+        config = as_transformers_has_it(given)
         text = config.get_text_config()
         watched = _Watched(text)
         spec = _family(text.model_type, None).read_spec(watched)
@@ -94,8 +95,8 @@ def _family(kind: str, architecture: str | None) -> Any:
     return family
 
 
-def _as_transformers_has_it(given: dict[str, Any]) -> Any:
-    _family(kind := given.get("model_type", ""), (given.get("architectures") or [None])[0])
+def as_transformers_has_it(given: dict[str, Any]) -> Any:
+    kind = given["model_type"]
     # A model that sees, saved with or without its other parts, may have either of its two types.
     whole = kind.removesuffix("_text")
     if {whole, f"{whole}_text"} <= FAMILIES.keys():

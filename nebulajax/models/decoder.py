@@ -15,13 +15,14 @@ from jaxtyping import Array, Float, Int
 from nebulajax.models.flax_import import nnx
 from nebulajax.models.layers.attention import SelfAttention
 from nebulajax.models.layers.delta_net import GatedDeltaNet
+from nebulajax.models.layers.images import Shown
 from nebulajax.models.layers.linear import Linear, RMSNorm, Tensors, normed, optional, optional_norm
 from nebulajax.models.layers.mlp import GatedMlp, Mixture
 from nebulajax.models.layers.taps import Projector
 from nebulajax.models.operands import Gated, Normed
 from nebulajax.models.ops import LayerState, Ops
 from nebulajax.models.parts import Attention
-from nebulajax.models.rotary import Rotation, rotation_of
+from nebulajax.models.rotary import Positions, Rotation, rotation_of
 from nebulajax.models.spec import ModelSpec
 
 SHARDS = "shards"  # The mesh axis of a model that spans devices.
@@ -29,7 +30,7 @@ SHARDS = "shards"  # The mesh axis of a model that spans devices.
 Hidden = Float[Array, "tokens hidden"]
 
 
-def rotations(positions: Int[Array, " tokens"]) -> Callable[[Attention | None], Rotation | None]:
+def rotations(positions: Positions) -> Callable[[Attention | None], Rotation | None]:
     """Layers that are alike share one."""
     of_rope = functools.cache(functools.partial(rotation_of, positions=positions))
     return lambda own: of_rope(own.rope, own.head_dim) if own and own.rope else None
@@ -168,7 +169,18 @@ class Decoder(nnx.Module):
         caches: Sequence[LayerState],
         ops: Ops,
     ) -> tuple[Hidden, list[LayerState]]:
-        states, caches = self.states(token_ids, positions, caches, ops)
+        return self.showing(None, token_ids, positions, caches, ops)
+
+    def showing(
+        self,
+        shown: Shown | None,
+        token_ids: Int[Array, " tokens"],
+        positions: Positions,
+        caches: Sequence[LayerState],
+        ops: Ops,
+    ) -> tuple[Hidden, list[LayerState]]:
+        """A pass in which some tokens may be images'."""
+        states, caches = self.states(token_ids, positions, caches, ops, shown=shown)
         if self.projector and self.spec.taps:
             features = self.projector(self.tapped(states, self.spec.taps.layers, ops), ops)
             caches[len(self.layers) :] = ops.keep(features, caches[len(self.layers) :])
@@ -177,15 +189,19 @@ class Decoder(nnx.Module):
     def states(
         self,
         token_ids: Int[Array, " tokens"],
-        positions: Int[Array, " tokens"],
+        positions: Positions,
         caches: Sequence[LayerState],
         ops: Ops,
         x: Hidden | None = None,
+        shown: Shown | None = None,
     ) -> tuple[list[Hidden], list[LayerState]]:
         """Each layer's input, and the last one's output. `x` replaces the tokens' embedding."""
         # The other model may have more padding rows, and may pick one. Verification repairs it.
         token_ids = jnp.minimum(token_ids, self.spec.vocab_size - 1)
         x = self.embed(token_ids, ops) if x is None else x
+        if shown and self.spec.images:
+            x = shown.in_place_of(x)
+            token_ids = jnp.where(shown.is_image, self.spec.images.blank_token, token_ids)
         inputs = self.layer_embedding(token_ids, x, ops) if self.layer_embedding else None
         rotation_for = rotations(positions)
         caches = list(caches)
@@ -198,6 +214,7 @@ class Decoder(nnx.Module):
             x, branch, caches[owner] = layer(
                 x, branch, rotation_for(own), own_input, caches[owner], ops
             )
+            x = shown.added_after(index, x) if shown else x
             states.append(x if branch is None else x + branch.astype(x.dtype))
         return states, caches
 

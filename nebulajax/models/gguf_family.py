@@ -129,6 +129,8 @@ def _rope_parameters(settings: GgufSettings) -> Config:
         rope |= {"rope_type": scaling, "factor": factor}
     if scaling == "yarn":
         rope |= yarn
+    if sections := settings.get("rope.dimension_sections"):
+        rope["mrope_section"] = sections[:3]
 
     # The converter writes either of two settings under one key. `attention_factor` replaces YaRN's
     # own, which is above 1, and `attn_factor` scales that down.

@@ -25,10 +25,11 @@ class Sight(NamedTuple):
     scale: float
     window: int | None = None
     cap: float | None = None
+    looks_ahead: bool = False
 
     @classmethod
     def of(cls, spec: Attention) -> "Sight":
-        return cls(spec.scale or spec.head_dim**-0.5, spec.window, spec.cap)
+        return cls(spec.scale or spec.head_dim**-0.5, spec.window, spec.cap, spec.looks_ahead)
 
 
 class DeltaWeights(NamedTuple):
@@ -114,7 +115,7 @@ class Ops(Protocol):
         cache: LayerState,
         sinks: Float[Array, " heads"] | None,
     ) -> Heads:
-        """Causal attention, over a cache that has these tokens' own keys and values."""
+        """Attention, over a cache that has these tokens' own keys and values."""
 
     def keep(self, features: Float[Array, "tokens size"], stores: list[Any]) -> list[Any]:
         """For a head. `stores` are the states that follow the last layer's."""

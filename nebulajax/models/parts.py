@@ -38,6 +38,7 @@ class Attention:
     has_sinks: bool = False  # A score for each head, which joins only the softmax's sum.
     is_gated: bool = False  # Each query comes with a gate for its head's output.
     values_from_keys: bool = False
+    looks_ahead: bool = False  # A token may see later ones too, as in an encoder or an image.
     shares: int | None = None  # The earlier layer whose KV it reads, having none of its own.
 
     DIVIDED = ("kv_heads", "heads")
@@ -128,7 +129,8 @@ class Experts(Mlp):
     renormalizes: bool = True  # The softmax is over the chosen ones alone.
     gates_mlp: bool = False  # The layer's ordinary MLP is weighted by a sigmoid.
     has_own_norms: bool = False  # As in Gemma 4, where the router has scales too.
-    is_interleaved: bool = False  # A checkpoint's are transposed, with gates and the rest in turn.
+    is_transposed: bool = False  # In a checkpoint that has them in one stack.
+    is_interleaved: bool = False  # It has gates and the rest in turn.
 
     def shapes(self, hidden: int) -> Shapes:
         shapes: Shapes = {"mlp.router.weight": (self.count, hidden)}

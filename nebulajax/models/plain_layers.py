@@ -1,5 +1,6 @@
 """Reads the settings that most configs share. A family starts from this, and says what differs."""
 
+import dataclasses
 from typing import Any
 
 from nebulajax.errors import ConfigError
@@ -25,7 +26,7 @@ def plain_spec(config: Any, mlp_size: int | None = None) -> ModelSpec:
         vocab_size=config.vocab_size,
         max_positions=max([config.max_position_embeddings, *stretched]),
         norm_epsilon=config.rms_norm_eps,
-        tied_embeddings=config.tie_word_embeddings,
+        tied_embeddings=getattr(config, "tie_word_embeddings", False),
     )
 
 
@@ -40,6 +41,14 @@ def _attention(config: Any, index: int) -> Attention:
         head_dim=getattr(own, "head_dim", None) or config.hidden_size // own.num_attention_heads,
         rope=read_rope(rope, config.max_position_embeddings),
         biased="qkvo" if getattr(config, "attention_bias", False) else "",
+    )
+
+
+def with_sections(spec: ModelSpec, usual: tuple[int, int, int]) -> ModelSpec:
+    """For a family whose positions have three axes. A config need not give their sections."""
+    ropes = [attention.rope for attention in spec.attentions if attention.rope]
+    return spec.with_attention(
+        rope=[dataclasses.replace(r, sections=r.sections or usual) for r in ropes]
     )
 
 

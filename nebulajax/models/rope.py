@@ -7,8 +7,7 @@ from typing import Any
 
 from nebulajax.errors import ConfigError
 
-# Text has one position, whichever of its three a multimodal rotation takes.
-_WITHOUT_EFFECT = ("type", "mrope_section", "mrope_interleaved", "max_position_embeddings")
+_WITHOUT_EFFECT = ("type", "mrope_interleaved", "max_position_embeddings")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,6 +31,10 @@ class Rope:
     rotated_share: float = 1.0  # Of a head, from its start.
     moving_share: float = 1.0  # Of the frequencies. The lower ones are zero.
     query_growth: float = 0.0  # Queries grow with the logarithm of the original contexts passed.
+    # A position may have several axes. In a Qwen it has a time, a row and a column, which take the
+    # pairs in turn until each has its section. Text has the same number in all three.
+    sections: tuple[int, ...] = ()
+    is_axial: bool = False  # In a tower, each of two axes has half of the pairs.
 
     @property
     def stretched_positions(self) -> int:
@@ -40,6 +43,8 @@ class Rope:
 
     def frequencies(self, head_dim: int) -> list[float]:
         """Radians per position for each pair of dimensions that is rotated."""
+        if self.is_axial:
+            return 2 * dataclasses.replace(self, is_axial=False).frequencies(head_dim // 2)
         scaled = []
         head_dim = int(head_dim * self.rotated_share)
         for pair in range(head_dim // 2):
@@ -49,6 +54,13 @@ class Rope:
             slowed = min(max(self._slowed_share(pair, frequency, head_dim), 0.0), 1.0)
             scaled.append(frequency * (1 - slowed + slowed / self.factor))
         return scaled
+
+    def axes(self, head_dim: int) -> list[int]:
+        """The axis of a position that each rotated pair follows."""
+        pairs = range(len(self.frequencies(head_dim)))
+        if self.is_axial:
+            return [2 * pair // len(pairs) for pair in pairs]
+        return [pair % 3 if pair // 3 < self.sections[pair % 3] else 0 for pair in pairs]
 
     def _slowed_share(self, pair: int, frequency: float, head_dim: int) -> float:
         if self.scaling == "linear":
@@ -79,6 +91,7 @@ def read_rope(given: Mapping[str, Any], positions: int) -> Rope:
         theta=float(settings.pop("rope_theta")),
         original_positions=settings.pop("original_max_position_embeddings", positions),
         query_growth=settings.pop("llama_4_scaling_beta", 0.0),
+        sections=tuple(settings.pop("mrope_section", ())),
         **{share: settings.pop("partial_rotary_factor", 1.0)},
     )
     stretch = settings.pop("factor", None if scaling in ("yarn", "longrope") else 1)

@@ -14,6 +14,7 @@ from nebulajax.models.rope import Rope
 
 Heads = Float[Array, "tokens heads head_dim"]
 KVHeads = Float[Array, "tokens kv_heads head_dim"]
+Positions = Int[Array, " tokens"] | Int[Array, "tokens axes"]
 
 
 class Rotation(NamedTuple):
@@ -37,9 +38,11 @@ class Projected(NamedTuple):
     kv_scales: Float[Array, " 2"] | None  # The cache has keys and values divided by these.
 
 
-def rotation_of(rope: Rope, head_dim: int, positions: Int[Array, " tokens"]) -> Rotation:
+def rotation_of(rope: Rope, head_dim: int, positions: Positions) -> Rotation:
     def compute() -> Rotation:
-        places = positions.astype(jnp.float32)[:, None, None]
+        places = positions.astype(jnp.float32).reshape(len(positions), 1, -1)
+        if positions.ndim > 1:
+            places = places[:, :, rope.axes(head_dim)]
         angles = places * jnp.asarray(rope.frequencies(head_dim), jnp.float32)
         gain = None
         if rope.query_growth:
@@ -54,7 +57,7 @@ def rotation_of(rope: Rope, head_dim: int, positions: Int[Array, " tokens"]) -> 
     # Left alone, XLA computes these again for every head of every layer. On the CPU, JAX 0.10
     # fuses through a barrier, but not through a branch.
     return jax.lax.platform_dependent(
-        cpu=lambda: jax.lax.cond(positions[0] >= 0, compute, compute),
+        cpu=lambda: jax.lax.cond(positions.ravel()[0] >= 0, compute, compute),
         default=lambda: jax.lax.optimization_barrier(compute()),
     )
 

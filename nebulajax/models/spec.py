@@ -71,6 +71,16 @@ class LayerInputs:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class ImageUse:
+    """How a model reads the vectors that stand for an image in its prompt."""
+
+    deep_layers: int = 0  # A further vector is added after each of so many first layers.
+    has_grid_positions: bool = False  # Each vector's position has its row and its column.
+    blank_token: int = 0  # It stands for them in `LayerInputs`.
+    whole_tokens: int = 0  # If an image's tokens see each other, the most that it has.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     layers: tuple[LayerSpec, ...]
     hidden_size: int
@@ -88,6 +98,7 @@ class ModelSpec:
     head: HeadSpec | None = None  # If it is one.
     taps: Taps | None = None  # If a head reads it.
     target_vocab_size: int | None = None  # If it drafts for a model with another tokenizer.
+    images: ImageUse | None = None  # If it is a target that may be shown any.
 
     def __post_init__(self) -> None:
         sizes = [("layers", len(self.layers))]
@@ -188,6 +199,10 @@ class ModelSpec:
     def feature_rows(self) -> int:
         """They come last."""
         return self.taps.rows if self.taps else 0
+
+    @property
+    def image_vector_size(self) -> int:
+        return (1 + self.images.deep_layers) * self.hidden_size if self.images else 0
 
     @property
     def block(self) -> int:

@@ -24,7 +24,7 @@ from nebulajax.planning.models import Model
 from nebulajax.planning.placement import Placement
 from nebulajax.planning.state_pages import StatePages, plan_state_pages
 from nebulajax.protocol.messages import DRAFT_CATCH_UP, Role, saved_chunk_tokens
-from nebulajax.protocol.steps import MOST_SNAPSHOTS
+from nebulajax.protocol.steps import LAZY_SAVE_TOKENS, MOST_SNAPSHOTS
 
 _PROCESS_BYTES = 600 * MIB  # Python, JAX, compiled programs and activations.
 _ACCELERATOR_PROCESS_BYTES = 2 * GIB  # With the driver's libraries, and a tensor on its way.
@@ -266,7 +266,8 @@ def _share_accelerator(
         elif weights + _SPAN_BYTES + GIB // 2 < usable:
             remedy = "Lower max_target_batch, max_draft_batch or depth."
         if free_bytes < 0.9 * card.memory_bytes:
-            remedy += f" Other programs hold {(card.memory_bytes - free_bytes) / GIB:.1f} GiB."
+            held_gib = (card.memory_bytes - free_bytes) / GIB
+            remedy += f" Other programs hold {held_gib:.1f} GiB, with any encoder of ours."
         raise _too_little(usable, shortfall, f"each {card.name}", remedy)
     pages = (config.kv_tokens or min(room // token_bytes, useful)) // PAGE_TOKENS
     unused = room - pages * PAGE_TOKENS * token_bytes
@@ -297,6 +298,8 @@ def _allowance(
     chunk_tokens = chunk_tokens or tuning.prefill_tokens
     if role is Role.DRAFT:
         chunk_tokens = min(chunk_tokens, _MOST_DRAFT_CHUNK)
+    elif spec.images and spec.images.whole_tokens:  # A ring must also hold what is not yet saved.
+        chunk_tokens = max(chunk_tokens, spec.images.whole_tokens + LAZY_SAVE_TOKENS + PAGE_TOKENS)
     round_tokens = rows * (model.depth + 1)
     shards = placement.shards if placement.devices else 1
     # A chunk that is piggybacked on a verify job is no larger than one that runs alone.
@@ -328,7 +331,7 @@ def _allowance(
     if not is_draft:  # Its passes have both.
         pass_tokens = chunk_tokens + round_tokens
     widest = max(_widest_activations(layer, spec.hidden_size) for layer in spec.layers)
-    activations = 4 * pass_tokens * (widest + 4 * spec.hidden_size)
+    activations = 4 * pass_tokens * (widest + 4 * spec.hidden_size + spec.image_vector_size)
     snapshots = (BANKS * MOST_SNAPSHOTS + 1) * state_plan.state_bytes
     # Each bank has a save on its way to the host.
     new_kv = (

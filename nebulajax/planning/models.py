@@ -21,6 +21,7 @@ from nebulajax.models.quantization.quantized import FLOAT8
 from nebulajax.models.spec import split_axis
 from nebulajax.planning.modes import roles_of
 from nebulajax.planning.target import open_target
+from nebulajax.planning.vision import eyes_of
 from nebulajax.protocol.messages import Role
 from nebulajax.protocol.start import Source
 
@@ -88,6 +89,9 @@ def open_models(config: Config) -> dict[Role, Model]:
             draft = translated(draft, target)
         models[Role.DRAFT] = _model(config, Role.DRAFT, draft, depth)
     model = _model(config, Role.TARGET, target, depth)
+    if tower := eyes_of(config).tower:
+        weights = dataclasses.replace(model.weights, spec=tower.vision.seeing(model.weights.spec))
+        model = dataclasses.replace(model, weights=weights)
     models[Role.TARGET] = dataclasses.replace(
         model,
         lookup_depth=_lookup_depth(config, model),

@@ -15,6 +15,7 @@ from nebulajax.kv.banks import BANKS
 from nebulajax.kv.pages import PAGE_TOKENS
 from nebulajax.models.loading.checkpoint import Checkpoint
 from nebulajax.planning import modes
+from nebulajax.planning.encoders import without_encoders_room
 from nebulajax.planning.memory import Budget, Sizes, plan_memory
 from nebulajax.planning.models import Model, open_models
 from nebulajax.planning.placement import Placement, place_workers
@@ -192,7 +193,8 @@ class Planner:
         if host.context:
             config = msgspec.structs.replace(config, max_model_len=host.context)
         host_pages = host.store.pages if host.store else None
-        return plan_memory(config, host.machine, models, placements, max_active, host_pages)
+        machine = without_encoders_room(config, host.machine, models)
+        return plan_memory(config, machine, models, placements, max_active, host_pages)
 
 
 def make_plan(config: Config, machine: Machine) -> Plan:

@@ -16,6 +16,7 @@ from nebulajax.kernels.reference import Kernels
 from nebulajax.kv.device import Layers
 from nebulajax.models.decoder import Decoder
 from nebulajax.programs.buckets import PREFILL_TILE_TOKENS, TargetBucket
+from nebulajax.programs.image_inputs import ChunkImages
 from nebulajax.programs.loops import once_if
 from nebulajax.programs.passes import logits_of
 from nebulajax.programs.round_inputs import Chunks
@@ -46,6 +47,7 @@ def forward(
     table: SlotTable,
     proposals: Proposals,
     chunks: Chunks,
+    images: ChunkImages | None,
     bucket: TargetBucket,
 ) -> tuple[Layers, FinalStates]:
     model, layers, kernels, limits = target
@@ -55,11 +57,15 @@ def forward(
     batch = Ragged(
         jnp.where(counts > 0, rows.lengths - 1, 0), counts, table.pages[Role.TARGET][slots]
     )
+    if images:
+        batch = batch._replace(reaches=0 * counts, shifts=rows.ints(Field.POSITION_SHIFT))
     width = limits.most_proposals + 1
     positions, ops = ops_for(model.spec, layers, bucket.samples, batch, kernels, width)
 
     if bucket.takes_chunks:
-        hidden, layers, split = _with_chunks(target, table, slots, ops, chunks, bucket.tokens)
+        hidden, layers, split = _with_chunks(
+            target, table, slots, ops, chunks, images, bucket.tokens
+        )
         states = states._replace(chunks=_overwritten(states.chunks, hidden[: len(states.chunks)]))
         hidden = hidden.at[split + jnp.arange(bucket.samples)].get(mode="clip")
     else:
@@ -101,11 +107,14 @@ def _with_chunks(
     row_slots: Int[Array, " rows"],
     row_ops: PagedOps,
     chunks: Chunks,
+    images: ChunkImages | None,
     size: int,
 ) -> tuple[Float[Array, "tokens hidden"], Layers, Int[Array, ""]]:
     """Reads the weights once for both. Also returns where the rows' tokens begin."""
     model, layers, kernels, limits = target
     chunk_batch = Ragged(chunks.starts, chunks.sizes, table.pages[Role.TARGET][chunks.slots])
+    if images:
+        chunk_batch = chunk_batch._replace(reaches=images.places.reaches, shifts=0 * chunks.sizes)
     most = min(limits.prefill_tokens, size)
     _, chunk_ops = ops_for(model.spec, layers, most, chunk_batch, kernels, PREFILL_TILE_TOKENS)
 
@@ -115,7 +124,9 @@ def _with_chunks(
     ops = dataclasses.replace(ops, adapters=table.adapters_of(slots, both, size))
     mixed_ops = MixedOps(**vars(ops), chunks=chunk_ops, rows=row_ops)
     token_ids = table.tokens_of(slots, both, size)
-    hidden, layers = model(token_ids, positions, layers, mixed_ops)
+    shown = images.shown(model.spec, size) if images else None
+    rotary = images.positions(model.spec, positions) if images else positions
+    hidden, layers = model.showing(shown, token_ids, rotary, layers, mixed_ops)
     return hidden, layers, chunk_ops.live_tokens
 
 

@@ -91,7 +91,7 @@ def propose(
     ends = rows.lengths - limits.lag
     counts = jnp.where(is_drafting, jnp.maximum(ends - valid, 1), 0)
     starts = jnp.where(is_drafting, ends - counts, 0)
-    unread = Ragged(starts, counts, kv.page_table)
+    unread = Ragged(starts, counts, kv.page_table, shifts=kv.shifts)
     size = bucket.rows * limits.catch_up
     chooser = Chooser(table, draft.kernels, bucket.slice_size, _target_ids(draft.model))
 
@@ -133,6 +133,7 @@ class _DraftKV(NamedTuple):
     page_table: Int[Array, "rows pages"]
     valid: Int[Array, " rows"]
     capacities: Int[Array, " rows"]
+    shifts: Int[Array, " rows"] | None = None  # As in `Ragged`.
 
 
 def _own_kv(table: SlotTable, rows: Rows) -> _DraftKV:
@@ -143,7 +144,8 @@ def _own_kv(table: SlotTable, rows: Rows) -> _DraftKV:
 def _targets_kv(table: SlotTable, rows: Rows) -> _DraftKV:
     """The target's KV, for its own copy. That writes only positions that are not yet valid."""
     page_table = table.pages[Role.TARGET][rows.slots]
-    return _DraftKV(page_table, rows.lengths - 1, rows.ints(Field.TARGET_CAPACITY))
+    capacities = rows.ints(Field.TARGET_CAPACITY)
+    return _DraftKV(page_table, rows.lengths - 1, capacities, rows.ints(Field.POSITION_SHIFT))
 
 
 def _room(

@@ -14,7 +14,7 @@ from jaxtyping import Array
 
 from nebulajax.hardware.tuning import tuning_for
 from nebulajax.kv.device import Layers
-from nebulajax.programs import commit, forward, propose, select
+from nebulajax.programs import commit, forward, image_inputs, propose, select
 from nebulajax.programs.buckets import Buckets, DraftBucket, TargetBucket
 from nebulajax.programs.choosing import Chooser
 from nebulajax.programs.compiling import Programs, Recipe
@@ -73,6 +73,16 @@ class RoundPrograms:
         array = self._outline(jax.ShapeDtypeStruct(shape, np.uint32))
         return commit.MaskTable(array, array)
 
+    @property
+    def images(self) -> image_inputs.ChunkImages | None:
+        """None unless it has a target that sees."""
+        setup = self.main.setup
+        if not (setup.role is Role.TARGET and setup.weights.spec.images):
+            return None
+        vectors: Any = image_inputs.vectors_shape(setup.weights.spec, setup.limits, setup.dtype)
+        places = image_inputs.ImagePlaces.for_text(setup.limits)
+        return self._outline(image_inputs.ChunkImages(vectors, places))
+
     def recipes(self) -> dict[Key, Recipe]:
         """Every program, the largest of each kind last."""
         recipes = {}
@@ -99,6 +109,9 @@ class RoundPrograms:
             add("commit", 0, self._trace_commit)
             add("write masks", 0, self._trace_write_masks)
             add("score prompt", 0, self._trace_score_prompt, main.facts)
+        if images := self.images:
+            trace = functools.partial(self._trace_write_vectors, images.vectors)
+            add("write vectors", 0, trace, main.facts)
         return recipes
 
     @property
@@ -227,11 +240,11 @@ class RoundPrograms:
 
         def program(weights: list[Array], layers: Layers, *inputs: Any) -> Any:
             target = forward.Target(model.model(weights), layers, model.kernels, limits)
-            states, table, proposals, chunks = inputs
-            return forward.forward(target, states, table, proposals, chunks, bucket)
+            states, table, proposals, chunks, images = inputs
+            return forward.forward(target, states, table, proposals, chunks, images, bucket)
 
         chunks = self._outline(pack_chunks([], limits))
-        inputs = (self.final_states, self.table, self._proposals, chunks)
+        inputs = (self.final_states, self.table, self._proposals, chunks, self.images)
         layouts = (STACKED, STACKED, *[WHOLE] * len(inputs))
         spread = model.shards.spread(program, layouts, (STACKED, WHOLE))
         return jax.jit(spread, donate_argnums=(1, 2)).trace(model.weights, model.cache, *inputs)
@@ -265,6 +278,10 @@ class RoundPrograms:
         return self._trace_whole(
             commit.write_masks, self.mask_table, padded([], MASKS_A_WRITE), bits
         )
+
+    def _trace_write_vectors(self, vectors: Any) -> jax.stages.Traced:
+        some = jax.ShapeDtypeStruct((image_inputs.VECTORS_A_WRITE, vectors.shape[1]), vectors.dtype)
+        return self._trace_whole(image_inputs.write_vectors, vectors, np.int32(0), some)
 
     def _trace_score_prompt(self) -> jax.stages.Traced:
         model = self.main

@@ -52,6 +52,7 @@ class Field(enum.IntEnum):
     WANTS_LOGPROBS = enum.auto()
     PROCESSES_LOGPROBS = enum.auto()
     ADAPTER = enum.auto()
+    POSITION_SHIFT = enum.auto()  # Of the tokens that follow all its images.
 
 
 class SlotTable(NamedTuple):

@@ -151,6 +151,7 @@ def _fields_of(join: Join) -> list[int]:
         Field.WANTS_LOGPROBS: int(options.logprobs is not None),
         Field.PROCESSES_LOGPROBS: int(options.processes_logprobs),
         Field.ADAPTER: join.adapter,
+        Field.POSITION_SHIFT: sum([span.position_shift for span in join.images]),
     }
     values.update(zip(floats, _float_bits(list(floats.values())), strict=True))
     return [values.get(field, 0) for field in Field]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nebulajax.kernels.paged import ProductOps, folded_attention
-from nebulajax.kernels.ragged import Ragged, within_window
+from nebulajax.kernels.ragged import WHOLE_ROW, Ragged, within_window
 from nebulajax.kernels.reference import Kernels
 from nebulajax.kv import device
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
@@ -90,6 +90,8 @@ def _attention(setup: Setup, spec: Attention, counts: list[int], context: int) -
     batch = Ragged(
         *(jnp.array(column) for column in (context - 3 * np.arange(rows) % context, counts, table))
     )
+    if spec.looks_ahead:
+        batch = batch._replace(reaches=jnp.arange(1, rows + 1) % 2 * WHOLE_ROW)
     batch = within_window(batch, tokens, spec.window, 0) if spec.window else batch
     sight = Sight.of(spec)._replace(scale=3 * spec.head_dim**-0.5)  # So a few keys decide.
 

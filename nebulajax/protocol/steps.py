@@ -15,6 +15,7 @@ number is also the version of the KV that it writes to the host store.
 from typing import NamedTuple
 
 from nebulajax.params import MAX_STOPS
+from nebulajax.protocol.images import ImageSpan, ImageVectors
 from nebulajax.protocol.messages import (
     Copied,
     Message,
@@ -48,6 +49,7 @@ class Join(Record, frozen=True):
     awaited_tokens: int = 0  # Other requests may be waiting for so many to be saved.
     runs_alone: bool = False  # Until it commits a token, as it may be what kills workers.
     adapter: int = 0  # Its place among the worker's, from 1.
+    images: list[ImageSpan] = []
 
 
 class Grant(Record, frozen=True):
@@ -136,6 +138,7 @@ class Step(Message, frozen=True):
     depths: dict[int, int] = {}  # By slot: the most to draft in each round.
     chunk_tokens: dict[Role, int] = {}  # The most prefill in a round, beside rows that decode.
     leaves: list[Leave] = []
+    vectors: list[ImageVectors] = []  # For either kind.
 
 
 class Feed(Message, frozen=True):

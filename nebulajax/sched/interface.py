@@ -11,6 +11,7 @@ import msgspec
 
 from nebulajax.config import LOOKUP_DEPTH
 from nebulajax.protocol import messages, steps, traffic
+from nebulajax.protocol.images import PromptImage, keyed_tokens
 from nebulajax.protocol.messages import Role, Workload
 from nebulajax.sched.cost.profile import ModelProfile
 
@@ -82,6 +83,11 @@ class Submit(NamedTuple):
     prefilled: bool = False  # For timed devices only: the host is taken to hold the prompt's KV.
     origin: Origin = Origin()
     prediction: Sequence[int] = ()  # What its output is expected to be like.
+    images: Sequence[PromptImage] = ()
+
+    @property
+    def keyed_prompt(self) -> list[int]:
+        return keyed_tokens(self.prompt, [image.span for image in self.images])
 
 
 class Cancel(NamedTuple):

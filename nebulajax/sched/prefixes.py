@@ -14,6 +14,6 @@ def digests_of(request: Request, store: Store) -> list[bytes]:
     origin = request.origin
     family = request.id if origin.leader is None else origin.leader
     salt = origin.cache_key if store.shares_prefixes else str(family).encode()
-    extend_digests(request.digests, request.tokens, salt)
+    extend_digests(request.digests, request.keyed_tokens, salt)
     # A head's page depends on the token after it, and so takes the next page's digest.
     return request.digests[store.lag :] if store.lag else request.digests

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Generic, TypeVar
 
+from nebulajax.protocol.images import ImageVectors
 from nebulajax.protocol.messages import Role
 from nebulajax.protocol.steps import (
     Grant,
@@ -26,6 +27,7 @@ class Slot(Generic[RequestT]):
     capacity: int = 0  # The tokens that the pages of its last grant hold.
     granted_pages: dict[Role, int] = dataclasses.field(default_factory=dict)
     reference: list[int] | None = None  # The last that it was sent.
+    images_sent: int = 0  # It has the vectors of so many of the request's last images.
 
 
 @dataclasses.dataclass(slots=True)
@@ -41,6 +43,7 @@ class Changes:
     depths: dict[int, int] = dataclasses.field(default_factory=dict)
     chunk_tokens: dict[Role, int] = dataclasses.field(default_factory=dict)
     leaves: list[Leave] = dataclasses.field(default_factory=list)
+    vectors: list[ImageVectors] = dataclasses.field(default_factory=list)
 
 
 class SlotPool(Generic[RequestT]):
@@ -80,4 +83,5 @@ class SlotPool(Generic[RequestT]):
             changes.depths,
             changes.chunk_tokens,
             changes.leaves,
+            changes.vectors,
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -11,6 +12,7 @@ import msgspec
 from nebulajax.kv.banks import BANKS
 from nebulajax.kv.prefixes import SharedPages
 from nebulajax.kv.snapshots import Snapshot, Snapshots
+from nebulajax.protocol.images import ImageSpan, PromptImage, keyed_tokens
 from nebulajax.protocol.messages import STAGES, Job, Role, Sampling, Scored, Workload
 from nebulajax.sched.cost.model import CostModel
 from nebulajax.sched.draft_state import DraftState
@@ -66,6 +68,7 @@ class Request:
     sampling: Sampling
     stop_token_ids: frozenset[int]
     origin: Origin = dataclasses.field(default_factory=Origin)
+    images: Sequence[PromptImage] = ()
     submitted_ns: int = 0
     # Its user is told these two of its first admission.
     queued_ns: int = 0
@@ -103,6 +106,7 @@ class Request:
             sampling=self.sampling,
             stop_token_ids=self.stop_token_ids,
             origin=self.origin,
+            images=self.images,
             queued_ns=self.queued_ns,
             cached_tokens=self.cached_tokens,
             was_preempted=True,
@@ -121,6 +125,14 @@ class Request:
         if store:
             store.requests[self] = None
         kv.destination = store
+
+    @property
+    def image_spans(self) -> list[ImageSpan]:
+        return [image.span for image in self.images]
+
+    @property
+    def keyed_tokens(self) -> list[int]:
+        return keyed_tokens(self.tokens, self.image_spans)
 
     @property
     def scores_prompt(self) -> bool:

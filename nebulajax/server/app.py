@@ -11,12 +11,14 @@ from starlette.routing import Route
 
 from nebulajax.errors import NebulaError
 from nebulajax.server.apis import APIS, error_shape_for
+from nebulajax.server.base_service import BaseService
 from nebulajax.server.http.sending import error_response
-from nebulajax.server.service import Service
 
 
-def create_app(service: Service) -> Starlette:
-    routes = [route for api in APIS for route in api.routes(service)]
+def create_app(service: BaseService) -> Starlette:
+    generates = service.llm.generates
+    apis = [api for api in APIS if generates or not getattr(api, "NEEDS_GENERATING", True)]
+    routes = [route for api in apis for route in api.routes(service)]
     known = ", ".join(map(_describe, routes))
 
     async def refuse_unknown_route(scope: Any, *_: Any) -> None:

@@ -113,23 +113,38 @@ class Monitor(Collector):
 
     def collect(self) -> Iterator[Metric]:
         stats = self._stats()
-        workers = stats["workers"]
-        queued = stats["queued_requests"]
-
-        def family(kind: Any, name: str, text: str, values: Any, *labels: str) -> Metric:
-            metric = kind(name, text, labels=["model_name", *labels])
-            for own, value in values if labels else [((), values)]:
-                metric.add_metric([self._model, *map(str, own)], value)
-            return metric
-
+        family = self._family
         counter = CounterMetricFamily
         gauge = GaugeMetricFamily
-        for name, (key, text) in _COUNTERS.items():
-            yield family(counter, name, text, stats[key])
         yield family(counter, "nebulajax:requests_refused", "With 429.", self.backlog.refused)
         statuses = [((status,), count) for status, count in self._statuses.copy().items()]
         yield family(counter, "nebulajax:http_responses", "By status.", statuses, "status")
         yield family(gauge, "nebulajax:memory_bytes", "Workers included.", self._memory.read())
+        for kind, key, text in [
+            (counter, "jobs", "Images or texts encoded."),
+            (counter, "tokens", "Their tokens."),
+            (counter, "restarts", "Times that its process died."),
+            (gauge, "waiting_tokens", "In jobs that have yet to begin."),
+        ]:
+            values = [((encoder["name"],), encoder[key]) for encoder in stats["encoders"]]
+            yield family(kind, f"nebulajax:encoder_{key}", text, values, "encoder")
+        if "workers" in stats:
+            yield from self._of_generating(stats)
+
+    def _family(self, kind: Any, name: str, text: str, values: Any, *labels: str) -> Metric:
+        metric = kind(name, text, labels=["model_name", *labels])
+        for own, value in values if labels else [((), values)]:
+            metric.add_metric([self._model, *map(str, own)], value)
+        return metric
+
+    def _of_generating(self, stats: Stats) -> Iterator[Metric]:
+        workers = stats["workers"]
+        queued = stats["queued_requests"]
+        family = self._family
+        counter = CounterMetricFamily
+        gauge = GaugeMetricFamily
+        for name, (key, text) in _COUNTERS.items():
+            yield family(counter, name, text, stats[key])
         running = stats["active_requests"] - queued
         drafts = stats["proposed_by_position"][0]
         yield family(counter, "vllm:spec_decode_num_drafts", "Rounds with proposals.", drafts)
@@ -167,6 +182,8 @@ class Monitor(Collector):
         statuses = self._statuses - self._logged_statuses
         self._logged_statuses = self._statuses.copy()
         refusals = [f"{statuses[status]} with {status}" for status in statuses if status >= 400]
+        if "workers" not in after:
+            return f"refused {', '.join(refusals)}" if refusals else None
         if not (gain("generated_tokens") or after["active_requests"] or refusals):
             return None
         busy: dict[str, list[float]] = {}

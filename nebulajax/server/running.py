@@ -18,6 +18,7 @@ from nebulajax.errors import ConfigError, EngineError
 from nebulajax.server.apis import error_shape_for
 from nebulajax.server.app import create_app
 from nebulajax.server.backlog import Backlog
+from nebulajax.server.base_service import BaseService
 from nebulajax.server.http.access import Access
 from nebulajax.server.http.access_log import AccessLog
 from nebulajax.server.http.connection import Connection
@@ -71,9 +72,10 @@ class Server(uvicorn.Server):
         self._llm = llm
         self._name = names[0]
         self._drain_s = drain_s
-        backlog = Backlog(max_queued, lambda: llm.engine.backlog)
+        backlog = Backlog(max_queued, lambda: llm.engine.backlog if llm.generates else (0, 0))
         self._monitor = Monitor(names[0], llm.stats, backlog)
-        app = create_app(Service(llm, names, self._monitor, timeout_s))
+        service = Service if llm.generates else BaseService
+        app = create_app(service(llm, names, self._monitor, timeout_s))
         self._gate = Gate(app, access, error_shape_for)
         self._drain_ends_s: float | None = None
         self._failure: str | None = None
@@ -122,7 +124,8 @@ class Server(uvicorn.Server):
         await super().startup(sockets)
         _log.info("The context is %d tokens.", self._llm.max_model_len)
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        _log.info("To chat and to watch the workers, open %s in a browser.", url)
+        if self._llm.generates:
+            _log.info("To chat and to watch the workers, open %s in a browser.", url)
         _log.info("Serving %s at %s/v1", self._name, url)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -134,7 +137,7 @@ class Server(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         now = time.monotonic()
         gate = self._gate
-        if reason := self._llm.engine.stopped_because:
+        if self._llm.generates and (reason := self._llm.engine.stopped_because):
             self._failure = reason
             return True
         if now >= self._next_log_s:

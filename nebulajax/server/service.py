@@ -1,4 +1,4 @@
-"""What every API's routes are built from: the engine, and the steps from a body to a reply."""
+"""What the generating routes are built from: the engine, and the steps from a body to a reply."""
 
 import contextlib
 import re
@@ -7,29 +7,27 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 import msgspec
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from nebulajax.engine.changes.adapters import KeptAdapter
+from nebulajax.engine.adapters import KeptAdapter
 from nebulajax.engine.fields import Json, Templated, convert
 from nebulajax.engine.llm import InternalLLM
 from nebulajax.engine.stream import Stream
-from nebulajax.errors import ConfigError, RequestError
+from nebulajax.errors import ConfigError
 from nebulajax.server import schema
 from nebulajax.server.backlog import Backlog
+from nebulajax.server.base_service import MOST_NAMED, BaseService, not_served
 from nebulajax.server.errors import ErrorShape, openai_error
 from nebulajax.server.http.access_log import add_to_log
 from nebulajax.server.http.gate import client_for
 from nebulajax.server.http.sending import EventStream, json_response, whole_response
-from nebulajax.server.http.uploads import Uploads
 from nebulajax.server.monitor import Monitor
 from nebulajax.server.proposers import by_proposer
 from nebulajax.server.replies import ChatReply, Reply
 from nebulajax.server.tool_choice import offer_tools, with_instruction
 
-_MOST_NAMED = 32
 # Several times what a chunk costs. With many streams their chunks then grow, and the event loop has
 # time left to accept and to refuse.
 _REST_S = 0.0004
@@ -44,7 +42,7 @@ class Generation(NamedTuple):
     ignored: str  # The fields that mean nothing here.
 
 
-class Service:
+class Service(BaseService):
     """A route's function is given the body's fields in a thread, as tokenizing can take a while."""
 
     def __init__(
@@ -52,13 +50,8 @@ class Service:
     ) -> None:
         if taken := set(names) & set(llm.engine.adapters.named):
             raise ConfigError(f"{min(taken)} names both the model and an adapter; rename one.")
-        self.llm = llm
-        self.names = names  # Replies carry the first.
-        self.monitor = monitor
+        super().__init__(llm, names, monitor, timeout_s)
         self.target = llm.engine.plan.target
-        self.uploads = Uploads()
-        self.started_s = int(time.time())
-        self._timeout_s = timeout_s  # The longest deadline.
         if not any(worker.start.compiles_behind for worker in llm.engine.plan.workers):
             self.target.token_bytes(0)  # The first takes a second, in which streams would wait.
 
@@ -67,6 +60,15 @@ class Service:
         """For a job in this process, which needs no bound on its queue and no deadline."""
         backlog = Backlog(2**31, lambda: llm.engine.backlog)
         return cls(llm, names, Monitor(names[0], llm.stats, backlog), None)
+
+    @property
+    def models(self) -> dict[str, Json]:
+        models = super().models
+        adapter = {"parent": self.names[0]} | models[self.names[0]]
+        return models | dict.fromkeys(self.llm.engine.adapters.named, adapter)
+
+    def check_serving(self) -> None:
+        self.llm.engine.check_serving()
 
     def generating_route(
         self, path: str, prepare: Callable[[Json], Generation], shape: ErrorShape = openai_error
@@ -142,7 +144,7 @@ class Service:
 
     def deadline_for(self, body: schema.GenerationBody) -> float | None:
         """The shorter of the request's own timeout and the server's."""
-        limits = (body.timeout_s, self._timeout_s)
+        limits = (body.timeout_s, self.timeout_s)
         return min((limit for limit in limits if limit is not None), default=None)
 
     def adapter_named(self, name: str) -> KeptAdapter | None:
@@ -151,12 +153,11 @@ class Service:
             return None
         adapters = self.llm.engine.adapters.named
         if name not in adapters:
-            known = " or ".join(map(repr, [self.names[0], *adapters][:_MOST_NAMED]))
-            raise HTTPException(404, f"The model {name!r:.200} is not served here; use {known}.")
+            raise not_served(name, [self.names[0], *adapters])
         return adapters[name]
 
     def _for_its_model(self, prepare: Callable[[Json], Generation], fields: Json) -> Generation:
-        name = self._take_name(fields)
+        name = self.take_name(fields)
         adapter = self.adapter_named(name)
         generation = prepare(fields)
         if adapter:
@@ -166,18 +167,12 @@ class Service:
 
     def _fields(self, raw: bytes) -> Json:
         fields = schema.decode_fields(raw)
-        self.adapter_named(self._take_name(fields))
+        self.adapter_named(self.take_name(fields))
         return fields
-
-    def _take_name(self, fields: Json) -> str:
-        name = fields.pop("model", "")
-        if not isinstance(name, str):
-            raise RequestError("model must be a string.", "model")
-        return name or self.names[0]
 
 
 def ignored_fields(fields: Json, *used: msgspec.Struct, unused: Sequence[str] = ()) -> str:
     """The header that names what had no effect."""
     known = {name for struct in used for name in struct.__struct_fields__}
-    names = [name for name in fields if name not in known or name in unused][:_MOST_NAMED]
+    names = [name for name in fields if name not in known or name in unused][:MOST_NAMED]
     return ", ".join(re.sub(r"[^\w.-]", "?", name[:64], flags=re.ASCII) or "?" for name in names)

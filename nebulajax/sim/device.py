@@ -13,6 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from nebulajax.kv.pages import PAGE_TOKENS
+from nebulajax.protocol.images import keyed_tokens
 from nebulajax.protocol.messages import NOT_FINITE, Limits, Role
 from nebulajax.protocol.steps import (
     HIGHEST_CHANCE,
@@ -38,6 +39,7 @@ class FakeSlot:
     def __init__(self, join: Join) -> None:
         self.join = join
         self.tokens = list(join.tokens)
+        self.vectors: dict[int, bytes] = {}  # By the start of an image.
         self.stop_tokens = {NOT_FINITE, *join.stop_token_ids}
         self.max_length = join.max_length  # 0 once it has ended.
         self.calibration = join.calibration
@@ -45,6 +47,10 @@ class FakeSlot:
         self.reference: list[int] = []
         self.pages: dict[Role, list[int]] = {role: [] for role in Role}
         self.capacity = dict.fromkeys(Role, 0)
+
+    @property
+    def keyed_tokens(self) -> list[int]:
+        return keyed_tokens(self.tokens, self.join.images)
 
 
 class Models(Protocol):
@@ -118,6 +124,8 @@ class FakeDevice:
                 self.slots[restore.slot].draft_valid = restore.next_to_read
         for reference in step.references:
             self.slots[reference.slot].reference = reference.tokens
+        for sent in step.vectors:
+            self.slots[sent.slot].vectors[sent.start] = sent.vectors
         if step.guidance:
             self._guidance = step.guidance
             self._round_ns = []

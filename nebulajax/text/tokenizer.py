@@ -11,7 +11,7 @@ import xxhash
 from nebulajax.caches import remembered
 from nebulajax.errors import ConfigError, ContextError, RequestError, one_line
 from nebulajax.text.chat.messages import Turn
-from nebulajax.text.chat.prompt import render_chat
+from nebulajax.text.chat.prompt import ChatPrompt, render_chat
 from nebulajax.text.markups import markup_of
 from nebulajax.text.transformers_import import load_transformers
 from nebulajax.version import source_digest
@@ -129,10 +129,13 @@ class Tokenizer:
         **options: bool,
     ) -> list[int]:
         """The prompt for the assistant's next turn. `options` are `encode`'s."""
-        variables = _with_granites_name(self._variables) | _with_granites_name(variables)
-        prompt = render_chat(self.loaded, messages, variables)
+        prompt = self.render_chat(messages, variables)
         token_ids = self.encode(prompt.text, context, **{"add_special_tokens": False} | options)
         return prompt.token_ids or token_ids
+
+    def render_chat(self, messages: Sequence[Turn], variables: Mapping[str, Any]) -> ChatPrompt:
+        variables = _with_granites_name(self._variables) | _with_granites_name(variables)
+        return render_chat(self.loaded, messages, variables)
 
     def first_difference(self, other: "Tokenizer") -> str | None:
         """Describes a token that the two map differently. Either may have extra ids at the end."""

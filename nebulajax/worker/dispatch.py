@@ -18,6 +18,7 @@ from nebulajax.programs.buckets import DraftBucket, TargetBucket
 from nebulajax.programs.commit import UNCONSTRAINED, ConstrainedRows
 from nebulajax.programs.compiled import CompiledPrograms
 from nebulajax.programs.forward import PromptSlice
+from nebulajax.programs.image_inputs import VECTORS_A_WRITE, ChunkImages, ImagePlaces
 from nebulajax.programs.round_inputs import (
     Drafts,
     pack_chunks,
@@ -32,6 +33,7 @@ from nebulajax.programs.shards import WHOLE
 from nebulajax.programs.table_edits import EDIT_SIZES, TableEdits, no_cells
 from nebulajax.protocol.messages import LogitOptions, Role
 from nebulajax.protocol.steps import Columns, Feed, Guidance, Step
+from nebulajax.worker.images import SlotImages
 from nebulajax.worker.masks import Masks
 from nebulajax.worker.model import DeviceModel
 from nebulajax.worker.results import PendingRound, PendingScores
@@ -76,6 +78,11 @@ class Dispatcher:
             self._no_drafts = self._on_device(pack_drafts([], [], self._limits))
             self._no_chunks = self._on_device(pack_chunks([], self._limits))
             self._no_masks = self._on_device(self._unconstrained_rows())
+        self._slot_images = SlotImages(programs.main.setup)
+        self._images: ChunkImages | None = None  # As for chunks that have only text.
+        if images := programs.images:
+            places = self._on_device(ImagePlaces.for_text(self._limits))
+            self._images = ChunkImages(programs.main.zeros(images.vectors), places)
 
     def launch(self, launch: Launch) -> PendingRound:
         self._apply(launch.changes)
@@ -166,6 +173,8 @@ class Dispatcher:
             self._table = self._run(Key("edit", cells.shape[1]), self._table, cells)
         if Role.TARGET in self._models:
             self._masks.note(changes)
+        if self._images:
+            self._slot_images.note(changes)
         for change in changes:
             if isinstance(change, Feed):
                 continue
@@ -240,9 +249,10 @@ class Dispatcher:
                 array.copy_to_host_async()
 
         packed = pack_chunks(chunks, self._limits) if chunks else self._no_chunks
+        images = self._images_of(chunks)
         with target.cache.lent() as layers:
             layers[:], self._states = self._compiled.get(Key("forward", bucket.tokens))(
-                target.weights, layers, self._states, self._table, proposals, packed
+                target.weights, layers, self._states, self._table, proposals, packed, images
             )
         given = target.weights, self._logits, self._states.rows, self._table, proposals
         self._logits, argmax = self._run(Key("logits", samples), *given)
@@ -256,6 +266,18 @@ class Dispatcher:
         )
         judged = proposals, self._logits, argmax, self._mask_table, masks
         self._table, pending.committed = self._run(Key("commit"), self._table, *judged)
+
+    def _images_of(self, chunks: Sequence[Chunk]) -> ChunkImages | None:
+        """Writes their vectors to the device."""
+        if not (self._images and self._slot_images.concerns(chunks)):
+            return self._images
+        places, writes = self._slot_images.pack(chunks)
+        vectors = self._images.vectors
+        for count, some in enumerate(writes):
+            first = np.int32(count * VECTORS_A_WRITE)
+            vectors = self._run(Key("write vectors"), vectors, first, some)
+        self._images = self._images._replace(vectors=vectors)
+        return ChunkImages(vectors, places)
 
     def _forced_tokens(self, constrained_rows: list[int], slots: list[int]) -> Drafts:
         """What the rows' grammars leave no choice about. It waits for the last round's tokens."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from nebulajax.kv.banks import BANKS
 from nebulajax.kv.pages import Span
+from nebulajax.protocol.images import end_of_chunk
 from nebulajax.protocol.messages import Job, Limits, Role, Workload
 from nebulajax.protocol.steps import MOST_CHUNKS, MOST_SNAPSHOTS, Columns, Feed, Guidance, JobDone
 from nebulajax.worker.slots import SlotState
@@ -189,7 +190,7 @@ class RoundPlanner:
         most_chunks = min(MOST_CHUNKS, self._limits[role].batch_rows)
         chunks: list[Chunk] = []
         for slot, goal in goals:
-            if not room or len(chunks) == most_chunks:
+            if room <= 0 or len(chunks) == most_chunks:
                 break
             kv = slot.kv[role]
             end = min(goal, kv.planned_to + room, kv.writable)
@@ -197,6 +198,12 @@ class RoundPlanner:
                 if self.snapshots_on_device >= BANKS * MOST_SNAPSHOTS:
                     continue
                 end = min(end, kv.snapshots_to_take[0].position)
+            if slot.images and role is Role.TARGET:
+                # A whole image may exceed the room, if it is the round's first chunk.
+                furthest = min(kv.planned_to + room, kv.writable) if chunks else kv.writable
+                end = end_of_chunk(slot.images, kv.planned_to, end)
+                if end > furthest:
+                    continue
             if end <= kv.planned_to:
                 continue
             chunks.append(Chunk(slot.number, kv.planned_to, end - kv.planned_to))

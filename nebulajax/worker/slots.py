@@ -46,6 +46,7 @@ class SlotState:
         self.depth = 0  # The most to draft in a round.
         self.runs_alone = join.runs_alone
         self.awaited_tokens = join.awaited_tokens
+        self.images = join.images
         self.next_save_length = 0  # In a run, it is due to be saved once the target has so much KV.
         self.snapshots_to_save: list[TakeSnapshot] = []
 

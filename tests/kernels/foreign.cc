@@ -170,7 +170,7 @@ void CheckAttention(Format format, int head_dim, int first, int tokens, bool is_
   const Attention problem{queries.data(), pool.data(), out.data(), kv_heads, group, head_dim,
                           1 / std::sqrt(static_cast<float>(head_dim))};
   const Attender attend = set.attender(set.dots, format, is_exact, head_dim);
-  RunAttention(threads, set, attend, problem, {{pages.data(), 0, first, tokens}});
+  RunAttention(threads, set, attend, problem, {{pages.data(), 0, first, tokens, 0, first + tokens}});
   for (int query = 0; query < tokens * heads; ++query) {
     std::vector<double> sums(head_dim);
     double total = 0;

@@ -49,7 +49,8 @@ std::vector<float> Results(Threads& threads) {
   std::vector<int32_t> pages(kPages);
   std::iota(pages.rbegin(), pages.rend(), 0);
   const Attention attention{queries.data(), cache.data(), attended.data(), kKvHeads, kGroup, kSize, 0.3};
-  const std::vector<QueryTile> rows = {{pages.data(), 0, 5200, 1}, {pages.data(), 1, 2020, 60}};
+  const std::vector<QueryTile> rows = {{pages.data(), 0, 5200, 1, 0, 5201},
+                                       {pages.data(), 1, 2020, 60, 40, 2080}};
   for (const auto& batch : {rows, {rows[0]}}) {
     RunAttention(threads, set, set.attender(0, Format::kFloat32, true, kSize), attention, batch);
     results.insert(results.end(), attended.begin(), attended.end());

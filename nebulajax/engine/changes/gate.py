@@ -11,15 +11,15 @@ from concurrent.futures import Future
 from typing import NamedTuple, Protocol
 
 from nebulajax.config import Config
-from nebulajax.engine.changes.adapters import KeptAdapter
+from nebulajax.engine.adapters import KeptAdapter
+from nebulajax.engine.changes.images import EncodedImages
 from nebulajax.engine.changes.new_weights import NewWeights
 from nebulajax.engine.changes.places import AdapterPlaces
+from nebulajax.engine.encoders.pooling import ASLEEP, Encoders
 from nebulajax.engine.samples import Sample
 from nebulajax.engine.supervisor import Supervisor
 from nebulajax.errors import ConfigError, EngineError, NebulaError
 from nebulajax.sched.interface import Origin, Submit
-
-ASLEEP = "The engine is asleep; call wake_up first."
 
 Waits = Iterator[None]
 
@@ -46,7 +46,9 @@ class _Change(NamedTuple):
 
 
 class ChangeGate:
-    def __init__(self, behind: Behind, supervisor: Supervisor, config: Config) -> None:
+    def __init__(
+        self, behind: Behind, supervisor: Supervisor, encoders: Encoders, config: Config
+    ) -> None:
         self.weight_version = 0
         self._behind = behind
         self._supervisor = supervisor
@@ -57,6 +59,10 @@ class ChangeGate:
         self._places = AdapterPlaces(config.max_loras)
         self._placing: Waits | None = None
         self._adapters: list[KeptAdapter | None] = []  # As the workers have them.
+        self._encoders = encoders
+        self._images = encoders.tower and EncodedImages(
+            encoders.tower, int(config.image_cache_gb * 1e9), supervisor.channels.wake
+        )
 
     def add_sample(self, sample: Sample) -> None:
         self._queue.append(sample)
@@ -66,12 +72,20 @@ class ChangeGate:
 
     def release(self) -> list[Submit]:
         """The requests that may go to the scheduler now."""
-        passing = []
+        arrived = []
         while self._queue and isinstance(sample := self._queue[0], Sample):
             self._queue.popleft()
             if self._supervisor.is_asleep:
                 self._behind.fail(sample, EngineError(ASLEEP))
-            elif sample.adapter:
+            elif sample.images and self._images:
+                self._images.add(sample)
+            else:
+                arrived.append(sample)
+        if self._images:
+            arrived += self._images.take_ready(self._behind.is_wanted, self._behind.fail)
+        passing = []
+        for sample in arrived:
+            if sample.adapter:
                 self._places.add(sample)
             else:
                 passing.append((sample, 0))
@@ -86,6 +100,8 @@ class ChangeGate:
             if _has_ended(self._placing):
                 self._placing = None
                 return True
+            return False
+        if self._images and self._images.has_waiting:
             return False
         if not (self._queue and isinstance(change := self._queue[0], _Change)):
             return False
@@ -126,10 +142,14 @@ class ChangeGate:
         while self._supervisor.is_resizing:
             yield
         yield from self.reset_prefix_cache()
+        rests = self._encoders.fall_asleep()
         yield from self._supervisor.fall_asleep()
+        while not all(rest.done() for rest in rests):
+            yield
 
     def wake_up(self) -> Waits:
         yield from self._supervisor.wake_up()
+        self._encoders.is_asleep = False
 
     def _drain(self) -> Waits:
         while not self._behind.is_idle():
@@ -178,7 +198,8 @@ class ChangeGate:
         adapter = sample.adapter.adapter.fingerprint if sample.adapter else ""
         key = f"{self._cache_resets} {weights} {adapter}".encode()
         origin = sample.submit.origin._replace(weights=key, adapter=place)
-        return sample.submit._replace(origin=origin)
+        images = self._images.of(sample) if sample.images and self._images else ()
+        return sample.submit._replace(origin=origin, images=images)
 
 
 def _has_ended(waits: Waits) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,13 +12,16 @@ import numpy as np
 
 from nebulajax.config import Config
 from nebulajax.engine.changes.arrays import write_arrays
-from nebulajax.engine.changes.copies import OwnCopy
+from nebulajax.engine.file_copies import OwnCopy
 from nebulajax.errors import ConfigError
 from nebulajax.hardware.processes import python_command, worker_environment
 from nebulajax.models.configs import overridden, read_config
 from nebulajax.models.loading.declared_quantization import quantization_of
+from nebulajax.models.loading.encoder_weights import EncoderWeights
 from nebulajax.models.loading.folder import Folder
+from nebulajax.models.loading.formats import FORMATS
 from nebulajax.models.loading.inventory import find_weights
+from nebulajax.models.loading.tower_checkpoint import TOWER_TENSORS
 from nebulajax.models.loading.weights import Weights
 from nebulajax.models.spec import ModelSpec
 from nebulajax.planning.models import is_in_target
@@ -35,13 +39,17 @@ class NewWeights(NamedTuple):
     copy: OwnCopy
 
 
-def prepare_weights(source: Any, plan: Plan, config: Config) -> NewWeights:
+def prepare_weights(
+    source: Any, plan: Plan, config: Config, tower: EncoderWeights | None
+) -> NewWeights:
     """Copies and checks them. It raises `ConfigError` unless they fit the model."""
     is_named = isinstance(source, str | os.PathLike)
     try:
         copy = OwnCopy(is_for_a_cluster=bool(config.ray_address))
         new = _open(source, plan.target.weights.spec, config, copy)
         _check_types(new, plan.target.weights, config)
+        if tower:
+            _require_same_tower(new, tower)
     except ConfigError as error:
         origin = f" from {os.fspath(source)}" if is_named else ""
         raise ConfigError(f"Cannot take the new weights{origin}: {error}.") from None
@@ -104,6 +112,24 @@ def _check_types(new: Weights, served: Weights, config: Config) -> None:
                 f"{name} is {given}, and would be rounded to {held}; start the engine with "
                 f"weight_dtype=float32 to keep it, or with weight_dtype=bfloat16 to round it"
             )
+
+
+def _require_same_tower(new: Weights, tower: EncoderWeights) -> None:
+    """The tower is not updated, so any of its tensors that come along must be as they were."""
+    given = [
+        (name, place) for name, place in (new.files or {}).items() if re.search(TOWER_TENSORS, name)
+    ]
+    served = [part for source in tower.sources.values() for part in source.parts]
+    by_name = {_without_wrappers(part.name): part for part in served}
+    for name, place in given:
+        part = by_name.get(_without_wrappers(name))
+        old = FORMATS[tower.format].read_tensor(part.path, part.name) if part else None
+        if old is not None and not np.array_equal(FORMATS[new.format].read_tensor(*place), old):
+            raise ConfigError(f"{name} has changed, and a vision tower cannot be updated")
+
+
+def _without_wrappers(name: str) -> str:
+    return re.sub(r"^model\.|\bvision_model\.", "", name)
 
 
 def _for_each_role(

@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Collection
 
-from nebulajax.engine.changes.adapters import KeptAdapter
+from nebulajax.engine.adapters import KeptAdapter
 from nebulajax.engine.samples import Sample
 
 

@@ -1,4 +1,4 @@
-// Causal attention that reads KV pages in place, a block of keys at a time.
+// Attention that reads KV pages in place, a block of keys at a time.
 //
 // Blocks are merged into segments, and segments into the whole, always in order. So the result is
 // the same to the last bit whether one thread takes a context, or several share its segments.
@@ -168,9 +168,9 @@ class TileAttention {
 
   // The keys of a block that a token of the tile sees. There may be none.
   Keys SeenBy(int token, const Block& block) const {
-    const int64_t end = tile_.first_position + token + 1 - block.position;
-    return {int(std::clamp<int64_t>(end - problem_.window, 0, kBlockKeys)),
-            int(std::clamp<int64_t>(end, 0, kBlockKeys))};
+    const int64_t first = tile_.first_position + token + 1 - problem_.window;
+    return {int(std::clamp<int64_t>(first - block.position, 0, kBlockKeys)),
+            int(std::clamp<int64_t>(tile_.EndKeyOf(token) - block.position, 0, kBlockKeys))};
   }
 
   // The keys that some consecutive queries need, in whole vectors of words.

@@ -100,7 +100,8 @@ ffi::Error NormHandler(ffi::Buffer<ffi::F32> x, ffi::BufferR1<ffi::F32> scale,
 
 ffi::Error AttentionHandler(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer cache,
                             ffi::BufferR2<ffi::S32> page_table, ffi::BufferR1<ffi::S32> starts,
-                            ffi::BufferR1<ffi::S32> counts, ffi::RemainingArgs optional,
+                            ffi::BufferR1<ffi::S32> counts, ffi::BufferR1<ffi::S32> reaches,
+                            ffi::RemainingArgs optional,
                             ffi::ResultBufferR3<ffi::F32> out, int64_t instruction_set, float scale,
                             int64_t window, float cap, bool is_exact) {
   const InstructionSet& set = sets.at(instruction_set);
@@ -125,7 +126,8 @@ ffi::Error AttentionHandler(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer cach
         std::any_of(pages, pages + used, [&](int32_t p) { return p < 0 || p >= shape[0]; })) {
       return ffi::Error::InvalidArgument("attention: a row lies outside its pages or tokens");
     }
-    live_rows.push_back({pages, token, start, count});
+    const int64_t reach = row < reaches.dimensions()[0] ? std::max(reaches.typed_data()[row], 0) : 0;
+    live_rows.push_back({pages, token, start, count, reach, start + count});
     token += count;
   }
   const int64_t kv_heads = shape[1];
@@ -372,6 +374,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaAttention, AttentionHandler,
                                   .Arg<ffi::BufferR3<ffi::F32>>()
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<ffi::BufferR2<ffi::S32>>()
+                                  .Arg<ffi::BufferR1<ffi::S32>>()
                                   .Arg<ffi::BufferR1<ffi::S32>>()
                                   .Arg<ffi::BufferR1<ffi::S32>>()
                                   .RemainingArgs()

@@ -271,7 +271,8 @@ class CpuKernels(Kernels):
             return super().attention(queries, cache, batch, tile_tokens, sight, sinks)
         flat = queries.astype(jnp.float32).reshape(len(queries), -1, queries.shape[3])
         call = jax.ffi.ffi_call("NebulaAttention", jax.ShapeDtypeStruct(flat.shape, flat.dtype))
-        operands = (flat, cache, batch.page_table, batch.starts, batch.counts)
+        reaches = np.zeros(0, np.int32) if batch.reaches is None else batch.reaches
+        operands = (flat, cache, batch.page_table, batch.starts, batch.counts, reaches)
         attended = call(
             *operands,
             *([] if sinks is None else [sinks]),

@@ -31,7 +31,8 @@ inline std::vector<QueryTile> CutIntoTiles(const Attention& problem,
     const int64_t count = (row.tokens - 1) / most_tokens + 1;
     for (int64_t at = 0; at < count; ++at) {
       const int64_t first = at * row.tokens / count, end = (at + 1) * row.tokens / count;
-      tiles.push_back({row.pages, row.first_token + first, row.first_position + first, end - first});
+      tiles.push_back({row.pages, row.first_token + first, row.first_position + first, end - first,
+                       row.reach, row.row_end});
     }
   }
   return tiles;

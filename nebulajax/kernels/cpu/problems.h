@@ -120,9 +120,11 @@ struct Projections {
 struct QueryTile {
   const int32_t* pages;
   int64_t first_token, first_position, tokens;
+  int64_t reach, row_end;     // A token sees so many later ones, up to the end of its row.
   float* segments = nullptr;  // If threads share its context: [kv_heads, segments] softmaxes.
 
-  int64_t EndKey() const { return first_position + tokens; }
+  int64_t EndKeyOf(int64_t token) const { return std::min(first_position + token + 1 + reach, row_end); }
+  int64_t EndKey() const { return EndKeyOf(tokens - 1); }
   int64_t EndSegment() const { return (EndKey() - 1) / kSegmentKeys + 1; }
 };
 

@@ -31,7 +31,7 @@ _CONVERTED_VALUES = 32 * THREADS  # At a time.
 
 
 class Arranged(NamedTuple):
-    spans: Int[Array, "6 spans"]
+    spans: Int[Array, "8 spans"]
     parts: Int[Array, "3 tokens"]
     page_table: Int[Array, "rows pages"]
 
@@ -139,7 +139,7 @@ def _attend_span(
     dtype = queries.dtype
     (*_, keys, head_dim) = scratch.stored.shape
     span = Spans(*(spans[column, index] for column in range(len(Spans._fields))))
-    context = span.first_position + span.tokens
+    context = span.context
     layout = gpu.sums_layout(dtype)
     start, shift = first_lane(kv_head, span.first_token)
     # `mma` holds its right side in each warp's registers, so it takes narrow pieces.
@@ -174,7 +174,11 @@ def _attend_span(
         )
         # In lanes, which spares a division.
         distances = lane - key * group - ((first_key - span.first_position) * group + shift)
-        scores = jnp.where(distances >= 0, scores, MASKED)
+        if sight.looks_ahead:
+            scores = jnp.where(distances >= -span.reach * group, scores, MASKED)
+            scores = jnp.where(key < context - first_key, scores, MASKED)
+        else:
+            scores = jnp.where(distances >= 0, scores, MASKED)
         scores = (
             jnp.where(distances < sight.window * group, scores, MASKED) if sight.window else scores
         )

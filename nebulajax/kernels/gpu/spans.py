@@ -12,9 +12,11 @@ class Spans(NamedTuple):
     """Each is some blocks of the context of a tile, which is some of one row's queries."""
 
     row: Int[Array, " spans"]
-    first_token: Int[Array, " spans"]  # Of its tile, as are the next two.
+    first_token: Int[Array, " spans"]  # Of its tile, as are the next four.
     first_position: Int[Array, " spans"]
     tokens: Int[Array, " spans"]
+    context: Int[Array, " spans"]
+    reach: Int[Array, " spans"]
     first_block: Int[Array, " spans"]
     blocks: Int[Array, " spans"]  # 0 for padding.
 
@@ -35,7 +37,8 @@ def cut(
     done = tiles.within * tile_tokens
     first_position = batch.starts[tiles.row] + done
     count = jnp.minimum(batch.counts[tiles.row] - done, tile_tokens)
-    blocks = jnp.where(tiles.live, -(-(first_position + count) // block_keys), 0)
+    context = batch.keys_seen(tiles.row, first_position + count)
+    blocks = jnp.where(tiles.live, -(-context // block_keys), 0)
     span_blocks = jnp.maximum(-(-blocks.sum() // wanted), 1)
     cuts = -(-blocks // span_blocks)
 
@@ -46,6 +49,8 @@ def cut(
         first_token=(batch.offsets[tiles.row] + done)[span.row],
         first_position=first_position[span.row],
         tokens=count[span.row],
+        context=context[span.row],
+        reach=batch.reach_of(tiles.row)[span.row],
         first_block=first_block,
         blocks=jnp.where(span.live, jnp.minimum(span_blocks, blocks[span.row] - first_block), 0),
     )

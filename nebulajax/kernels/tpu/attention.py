@@ -39,6 +39,7 @@ class _Tiles(NamedTuple):
     first_position: Int[Array, " tiles"]
     context: Int[Array, " tiles"]  # 0 for padding, which comes last.
     first_step: Int[Array, " tiles"]  # How many blocks the earlier ones have.
+    reach: Int[Array, " tiles"]
 
 
 class _Arranged(NamedTuple):
@@ -72,10 +73,11 @@ class TpuKernels(Kernels):
         done = tiles.within * tile_tokens
         first_position = batch.starts[tiles.row] + done
         count = jnp.where(tiles.live, jnp.minimum(batch.counts[tiles.row] - done, tile_tokens), 0)
-        context = jnp.where(tiles.live, first_position + count, 0)
+        context = jnp.where(tiles.live, batch.keys_seen(tiles.row, first_position + count), 0)
         blocks = -(-context // (_block_pages(cache) * cache.shape[1]))
         table_start = tiles.row * batch.page_table.shape[1]
-        columns = (table_start, first_position, context, jnp.cumsum(blocks) - blocks)
+        first_step = jnp.cumsum(blocks) - blocks
+        columns = (table_start, first_position, context, first_step, batch.reach_of(tiles.row))
         token = spread(count, shape[0])
         return _Arranged(
             tiles=_Tiles(*(jnp.pad(column, (0, 1)) for column in columns)),
@@ -155,6 +157,7 @@ def _attend_tile(
     _, block_pages, page_tokens, _ = buffers.shape
     block_keys = block_pages * page_tokens
     context = tiles.context[index]
+    reach = tiles.reach[index] * group
     blocks = pl.cdiv(context, block_keys)
     dot = functools.partial(
         jax.lax.dot_general,
@@ -191,7 +194,8 @@ def _attend_tile(
             # Beyond the context a buffer may hold NaN, which a weight of 0 would not cancel.
             values = jnp.where(stored, values.astype(jnp.float32), 0).astype(values.dtype)
             products = dot(queries[head], keys, (((1,), (1,)), ((), ())))
-            scores = scored(products, distances, sight._replace(window=(sight.window or 0) * group))
+            in_lanes = sight._replace(window=(sight.window or 0) * group)
+            scores = scored(products, distances, in_lanes, reach, first_key + key < context)
             new_peak = jnp.maximum(peak, scores.max(axis=1, keepdims=True))
             decay = jnp.exp(peak - new_peak)
             weights = jnp.exp(scores - new_peak)

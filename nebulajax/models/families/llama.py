@@ -1,4 +1,4 @@
-"""Llama, and those that share its architecture, such as SmolLM2."""
+"""Llama, and those that share its architecture, such as SmolLM2 and SmolVLM's language model."""
 
 from typing import Any
 
@@ -12,7 +12,11 @@ from nebulajax.models.gguf_family import (
 from nebulajax.models.plain_layers import plain_spec
 from nebulajax.models.spec import ModelSpec
 
-ARCHITECTURES = {"llama": "LlamaForCausalLM"}
+ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "idefics3": "Idefics3ForConditionalGeneration",
+    "smolvlm": "SmolVLMForConditionalGeneration",
+}
 
 
 def read_spec(config: Any) -> ModelSpec:

@@ -4,9 +4,10 @@ import dataclasses
 from typing import Any
 
 from nebulajax.models.conversions import Conversion
+from nebulajax.models.families.qwen3_moe import experts_from_gguf
 from nebulajax.models.gguf_family import Config, GgufFamily, GgufSettings, plain_config
 from nebulajax.models.parts import DeltaNet, Experts
-from nebulajax.models.plain_layers import activation_of, layer_types, plain_spec
+from nebulajax.models.plain_layers import activation_of, layer_types, plain_spec, with_sections
 from nebulajax.models.spec import LayerSpec, ModelSpec
 
 ARCHITECTURES = {
@@ -27,7 +28,7 @@ def read_spec(config: Any) -> ModelSpec:
     spec = plain_spec(
         config, mlp_size=config.shared_expert_intermediate_size if has_experts else None
     )
-    spec = spec.with_attention(normed="qk", is_gated=True)
+    spec = with_sections(spec.with_attention(normed="qk", is_gated=True), usual=(11, 11, 10))
     if has_experts:
         experts = Experts(
             count=config.num_experts,
@@ -60,7 +61,6 @@ def _from_gguf(settings: GgufSettings) -> Config:
     period = settings.get("full_attention_interval", 4)
     usual = [(layer + 1) % period != 0 for layer in range(layers)]
     is_recurrent = settings.get("attention.recurrent_layers", usual)[:layers]
-    settings.ignore("rope.dimension_sections")
     rotated_share = settings["rope.dimension_count"] / config["head_dim"]
     value_heads = settings["ssm.time_step_rank"]
     return config | {
@@ -78,10 +78,8 @@ def _from_gguf(settings: GgufSettings) -> Config:
 
 def _with_experts_from_gguf(settings: GgufSettings) -> Config:
     return _from_gguf(settings) | {
+        **experts_from_gguf(settings),
         "model_type": "qwen3_5_moe_text",
-        "num_experts": settings["expert_count"],
-        "num_experts_per_tok": settings["expert_used_count"],
-        "moe_intermediate_size": settings["expert_feed_forward_length"],
         "shared_expert_intermediate_size": settings["expert_shared_feed_forward_length"],
     }
 

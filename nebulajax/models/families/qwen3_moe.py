@@ -13,12 +13,16 @@ ARCHITECTURES = {"qwen3_moe": "Qwen3MoeForCausalLM"}
 
 def read_spec(config: Any) -> ModelSpec:
     spec = plain_spec(config).with_attention(normed="qk", window=config.sliding_window)
+    return with_experts(spec, config, renormalizes=config.norm_topk_prob)
+
+
+def with_experts(spec: ModelSpec, config: Any, **settings: bool) -> ModelSpec:
     experts = Experts(
         count=config.num_experts,
         chosen=config.num_experts_per_tok,
         size=config.moe_intermediate_size,
         activation=activation_of(config),
-        renormalizes=config.norm_topk_prob,
+        **settings,
     )
     dense = config.mlp_only_layers
     step = config.decoder_sparse_step
@@ -31,13 +35,17 @@ def read_spec(config: Any) -> ModelSpec:
     return spec.replace(layers=tuple(layers), renames=(("mlp.router", "mlp.gate"),))
 
 
-def _from_gguf(settings: GgufSettings) -> Config:
-    return plain_config(settings, "qwen3_moe") | {
+def experts_from_gguf(settings: GgufSettings) -> Config:
+    return {
         "num_experts": settings["expert_count"],
         "num_experts_per_tok": settings["expert_used_count"],
         "moe_intermediate_size": settings["expert_feed_forward_length"],
-        "norm_topk_prob": True,
     }
+
+
+def _from_gguf(settings: GgufSettings) -> Config:
+    experts = experts_from_gguf(settings)
+    return plain_config(settings, "qwen3_moe") | experts | {"norm_topk_prob": True}
 
 
 GGUF = {"qwen3moe": GgufFamily(read_config=_from_gguf)}

@@ -4,9 +4,9 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import llguidance
 
@@ -40,6 +40,8 @@ from nebulajax.models.loading.weights import Weights
 from nebulajax.models.spec import ModelSpec, is_delicate
 from nebulajax.text.grammar import Vocabulary
 from nebulajax.text.tokenizer import TOKENIZER_FILES, UNBOUNDED, Tokenizer, read_tokenizer
+
+OpenedT = TypeVar("OpenedT")
 
 SAMPLING_NAMES = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -98,19 +100,28 @@ class Checkpoint:
         return tokens.decode_bytes([token])
 
 
-_opened = contextvars.ContextVar[dict[str, Checkpoint]]("opened")
+_opened = contextvars.ContextVar[dict[str, Any]]("opened")
 
 
 @contextlib.contextmanager
 def opening_each_once() -> Iterator[None]:
-    """Memoizes `open_checkpoint` for one start. A later start must see what has changed since."""
-    opened: dict[str, Checkpoint] = {}
+    """For one start, which opens each model many times. A later one must see what has changed."""
+    opened: dict[str, Any] = {}
     token = _opened.set(opened)
     try:
         yield
     finally:
         opened.clear()  # A thread that was started meanwhile may have inherited it.
         _opened.reset(token)
+
+
+def opened_once(facts: object, open_it: Callable[[], OpenedT]) -> OpenedT:
+    """Within `opening_each_once`, it gives again what it gave for the same `facts`."""
+    opened = _opened.get({})
+    key = repr(facts)
+    if key not in opened:
+        opened[key] = open_it()
+    return opened[key]
 
 
 def open_checkpoint(
@@ -125,11 +136,8 @@ def open_checkpoint(
     A dummy has the model's shape and type, with random weights and a token for each byte.
     `changes` are to its `config.json`, and `tokenizer` names a folder or id to take that from.
     """
-    opened = _opened.get({})
-    key = repr((name, dummy, changes, tokenizer))
-    if key not in opened:
-        opened[key] = _open(name, changes, tokenizer, dummy=dummy)
-    return opened[key]
+    facts = (name, dummy, changes, tokenizer)
+    return opened_once(facts, lambda: _open(name, changes, tokenizer, dummy=dummy))
 
 
 def _open(
@@ -193,6 +201,16 @@ def _text(folder: Folder, spec: ModelSpec, config: Any = None) -> tuple[Tokenize
     tokenizer = read_tokenizer(folder.path, config, template, names_its_class=names_its_class)
     generation = folder.read_json("generation_config.json", optional=True)
     return tokenizer, _endings(spec, {"eos_token_id": tokenizer.loaded.eos_token_id}, generation)
+
+
+def open_tokenizer(name: str) -> Tokenizer:
+    """That of a folder or an id, which need have no model."""
+    try:
+        folder = Folder(name, "tokenizer_config.json")
+        folder.fetch("config.json", *TOKENIZER_FILES)
+        return read_tokenizer(folder.path, None, None, names_its_class=False)
+    except ConfigError as error:
+        raise ConfigError(f"Cannot load the tokenizer {name!r}: {error}.") from None
 
 
 def _borrowed_text(name: str, spec: ModelSpec) -> tuple[Tokenizer, frozenset[int]]:

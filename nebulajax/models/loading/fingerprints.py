@@ -8,12 +8,13 @@ import concurrent.futures
 import functools
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import xxhash
 
 from nebulajax.caches import remembered
+from nebulajax.errors import ConfigError
 from nebulajax.hardware.allowance import usable_threads
 
 _SMALL_FILE_BYTES = 64 << 20
@@ -35,6 +36,20 @@ def digest_file(path: str) -> str:
     if is_small(path):
         return _read_digest(path)
     return _remembered_digest(path, version_of(path))
+
+
+def require_unchanged(digests: Mapping[str, str]) -> None:
+    """`digests` are by path, from when the engine started."""
+    for path, digest in digests.items():
+        try:
+            is_same = digest_file(path) == digest
+        except OSError:
+            is_same = False
+        if not is_same:
+            raise ConfigError(
+                f"{path} has changed or gone since the engine started; put it back, or start "
+                "the engine again to serve the new weights"
+            )
 
 
 def version_of(path: str) -> tuple[object, ...]:

@@ -57,25 +57,27 @@ class Folder:
         except ConfigError as error:
             raise ConfigError(f"for its {name}, {error}") from None
 
-    def read_json(self, name: str, *, optional: bool = False) -> dict[str, Any]:
+    def read_json(self, name: str, *, optional: bool = False, kind: type = dict) -> Any:
         if not (path := self.path / name).exists():
             if optional:
-                return {}
+                return kind()
             raise ConfigError(f"it has no {name}; name the folder that holds the model's files")
         try:
             content = json.loads(path.read_bytes())
         except (OSError, ValueError) as error:
             raise ConfigError(f"cannot read {name} ({error}); repair or replace it") from None
-        if not isinstance(content, dict):
-            raise ConfigError(f"{name} is not a JSON object; repair or replace it")
+        if not isinstance(content, kind):
+            wanted = "object" if kind is dict else "array"
+            raise ConfigError(f"{name} is not a JSON {wanted}; repair or replace it")
         return content
 
-    def weight_files(self) -> tuple[str, list[Path]]:
+    def weight_files(self, within: str = "") -> tuple[str, list[Path]]:
         """Their format, and the one file or the shards."""
         for form, reader in BESIDE_CONFIG.items():
-            self.fetch(reader.FILE, index := f"{reader.FILE}.index.json")
-            if (self.path / reader.FILE).exists():
-                return form, [self.path / reader.FILE]
+            name = str(Path(within, reader.FILE))
+            self.fetch(name, index := f"{name}.index.json")
+            if (self.path / name).exists():
+                return form, [self.path / name]
             if shards := set(self.read_json(index, optional=True).get("weight_map", {}).values()):
                 self.fetch(*sorted(shards))
                 return form, [self.path / shard for shard in sorted(shards)]

@@ -19,6 +19,7 @@ class GgufFiles:
 
     def __init__(self, sampling_defaults: Mapping[str, Any] | None = None) -> None:
         self.sampling_defaults = dict(sampling_defaults or {})  # They replace the file's own.
+        self.projectors: list[GgufFiles] = []  # The files beside it that may have its tower.
 
     def headers(self) -> list[Header]:
         raise NotImplementedError

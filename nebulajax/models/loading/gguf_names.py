@@ -21,13 +21,17 @@ _log = logging.getLogger(__name__)
 _BESIDE = re.compile(r"mmproj|imatrix\.gguf$|(^|/)(mtp|dflash|dspark|eagle3)-[^/]*$")  # No models.
 _ANY = "latest"  # The tag by which llama.cpp and Ollama ask for a repository's usual file.
 _USUAL_TYPES = ("Q4_K_M", "Q4_K_XL", "Q4_K_S", "MXFP4", "MXFP4_MOE", "IQ4_XS", "Q4_0", "Q8_0")
+_PROJECTOR_TYPES = ("BF16", "F16", "F32")
 
 
 def find_gguf(name: str) -> GgufFiles | None:
     """None if `name` is of another kind of checkpoint."""
     path = Path(name).expanduser()
     if path.is_file():
-        return LocalFiles([path.with_name(shard) for shard in _shards_of(path.name)])
+        model = LocalFiles([path.with_name(shard) for shard in _shards_of(path.name)])
+        beside = _projectors([file.name for file in path.parent.glob("*.gguf")])
+        model.projectors = [LocalFiles([path.with_name(name)]) for name in beside]
+        return model
     if path.is_dir():
         names = [file.name for file in path.iterdir()]
         return _in_folder(path, "") if _has_only_gguf(names) else None
@@ -97,7 +101,9 @@ def _cached_files(repo: str, revision: str | None) -> list[str]:
 
 def _in_folder(folder: Path, tag: str) -> LocalFiles:
     names = [str(file.relative_to(folder)) for file in folder.glob("**/*.gguf")]
-    return LocalFiles([folder / name for name in _choose(names, tag)])
+    model = LocalFiles([folder / name for name in _choose(names, tag)])
+    model.projectors = [LocalFiles([folder / name]) for name in _projectors(names)]
+    return model
 
 
 @functools.cache  # A process keeps to one revision, as with any model.
@@ -110,7 +116,20 @@ def _on_hub(repo: str, tag: str, revision: str | None) -> GgufFiles:
             with contextlib.suppress(ConfigError):
                 return _in_folder(folder, tag)
         names = _list_files(repo, revision)
-    return HubFiles(repo, revision, _choose(names, tag))
+    model = HubFiles(repo, revision, _choose(names, tag))
+    model.projectors = [HubFiles(repo, revision, [name]) for name in _projectors(names)[:1]]
+    return model
+
+
+def _projectors(names: Sequence[str]) -> list[str]:
+    """The best first."""
+
+    def rank(name: str) -> int:
+        places = (at for at, kind in enumerate(_PROJECTOR_TYPES) if kind in name.upper())
+        return next(places, len(_PROJECTOR_TYPES))
+
+    found = [name for name in names if "mmproj" in name.lower() and name.endswith(".gguf")]
+    return sorted(sorted(found), key=rank)
 
 
 def _choose(names: Sequence[str], tag: str) -> list[str]:

@@ -55,11 +55,11 @@ def declared_schemes(
 
 
 def has_quantized_tensors(form: str, paths: Sequence[Path]) -> bool:
-    names = (name for path in paths for name in _read_header(form, path))
+    names = (name for path in paths for name in read_header(form, path))
     return any(name.endswith((".qweight", ".weight_scale")) for name in names)
 
 
-def _read_header(form: str, path: Path) -> Headers:
+def read_header(form: str, path: Path) -> Headers:
     try:
         return FORMATS[form].read_header(str(path))
     except Exception as error:  # Each format has its own.
@@ -84,7 +84,7 @@ def find_weights(
     files: dict[str, tuple[str, str]] = {}
     digests = digests_of(paths)
     for path in paths:
-        headers |= (header := _read_header(form, path))
+        headers |= (header := read_header(form, path))
         files |= {name: (str(path), name) for name in header}
     for name, other in other_names(headers).items():
         headers[other] = headers[name]

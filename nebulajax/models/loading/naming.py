@@ -8,8 +8,8 @@ from nebulajax.models.conversions import Conversion
 from nebulajax.models.parts import Shapes
 from nebulajax.models.spec import HEAD, ModelSpec
 
-# Where a model that also sees keeps its text part.
-PREFIXES = ("model.", "model.language_model.", "language_model.model.")
+# A model that also sees keeps its text part elsewhere, and an embedding model has no prefix.
+PREFIXES = ("model.", "model.language_model.", "language_model.model.", "model.text_model.", "")
 _FUSIONS = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
@@ -98,5 +98,5 @@ def _forms(spec: ModelSpec, shapes: Shapes, name: str) -> Iterator[View]:
             view = dataclasses.replace(view, rows=(int(part == "up_proj"), view.shape[0], 2))
         stack = f"{found[1]}.{fused or part}" + "_bias" * (leaf == "bias")
         yield View(
-            stack, view.shape, view.rows, int(found[3]), experts.count, experts.is_interleaved
+            stack, view.shape, view.rows, int(found[3]), experts.count, experts.is_transposed
         )

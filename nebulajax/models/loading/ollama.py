@@ -72,6 +72,7 @@ def _open(store: Path, manifest: Path) -> LocalFiles:
         raise ConfigError("Ollama has no GGUF file for it, as with a cloud model")
 
     files = LocalFiles([layers["model"]], defaults)
+    files.projectors = [LocalFiles([layers["projector"]])] if "projector" in layers else []
     _require_llama_cpp_layout(files)
     _log.warning("Reading Ollama's file %s.", layers["model"])
     for layer in _NOT_APPLIED.keys() & layers.keys():

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nebulajax.errors import ConfigError
-from nebulajax.models.loading.fingerprints import digest_file, digest_of
+from nebulajax.models.loading.fingerprints import digest_of, require_unchanged
 from nebulajax.models.loading.formats import FORMATS
 from nebulajax.models.loading.formats.random import random_quantized, random_tensor
 from nebulajax.models.loading.naming import View
@@ -57,16 +57,7 @@ class Weights:
 
     def require_unchanged(self) -> None:
         """New weights must never meet the KV of the old, or share a pool with them."""
-        for path, digest in self.digests.items():
-            try:
-                is_same = digest_file(path) == digest
-            except OSError:
-                is_same = False
-            if not is_same:
-                raise ConfigError(
-                    f"{path} has changed or gone since the engine started; put it back, or start "
-                    "the engine again to serve the new weights"
-                )
+        require_unchanged(self.digests)
         if self.lender:
             self.lender.require_unchanged()
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from nebulajax.kernels.ragged import Ragged, spread
+from nebulajax.kernels.ragged import spread
 from nebulajax.kernels.reference import Kernels
 from nebulajax.kv.device import Layers
 from nebulajax.models.decoder import Decoder
@@ -52,7 +52,7 @@ def _one_pass(
     is_first = drafting.counts == 0
     counts = jnp.where(is_first, unread.counts, 1) * going
     ends = unread.starts + unread.counts + drafting.counts
-    batch = Ragged((ends - counts) * going, counts, unread.page_table)
+    batch = unread._replace(starts=(ends - counts) * going, counts=counts)
 
     token = spread(counts, width * rows)
     is_given = is_first[token.row]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import msgspec
 
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
+from nebulajax.protocol.images import end_between_images
 from nebulajax.protocol.messages import Job, Role
 from nebulajax.sched.fleet import Fleet
 from nebulajax.sched.interface import Settings
@@ -85,6 +86,8 @@ def _end_of_next_chunk(request: Request, lane: Lane) -> int:
     for mark in kv.marks:  # A recurrent state can be saved only between two chunks.
         if mark > kv.valid:
             end = min(end, mark)
+    if request.images and lane.role is Role.TARGET:
+        return end_between_images(request.image_spans, kv.valid, end)
     return end
 
 
@@ -108,12 +111,13 @@ class Fit:
         return len(self.rows) >= self._max_rows
 
     def allows(self, need: Need) -> bool:
-        """Whether one more row with this need would fit."""
+        """Whether one more row with this need would fit. A whole image may exceed the chunk."""
+        prefill_tokens = self.prefill_tokens + need.prefill_tokens
         return (
             len(self.rows) < self._max_rows
             and self.pages + need.pages <= self._max_pages
             and self._state_pages + need.state_pages <= self._max_state_pages
-            and self.prefill_tokens + need.prefill_tokens <= self._max_prefill_tokens
+            and (prefill_tokens <= self._max_prefill_tokens or not self.prefill_tokens)
             and not (need.must_run_alone and self.rows)
         )
 

@@ -2,6 +2,7 @@
 
 from nebulajax.kv.pages import PAGE_TOKENS
 from nebulajax.kv.snapshots import Snapshot
+from nebulajax.protocol.images import ImageVectors
 from nebulajax.protocol.messages import Role
 from nebulajax.protocol.steps import Grant, Join, Reference, Restore
 from nebulajax.sched.slots import Slot
@@ -24,6 +25,7 @@ def join(
         awaited_tokens=awaited_tokens,
         runs_alone=runs_alone,
         adapter=request.origin.adapter,
+        images=request.image_spans,
     )
     worker.slots.changes.joins.append(message)
     return slot
@@ -76,4 +78,15 @@ def restore(lane: Lane, slot: Slot[Request], *, keeps_kv: bool) -> Snapshot | No
     copy.is_stale = False
     message = Restore(slot.number, lane.role, start, kv.valid, kv.version, replay)
     lane.worker.slots.changes.restores.append(message)
+    if request.images and lane.role is Role.TARGET:
+        _send_vectors(lane.worker, slot, message.next_to_read)
     return snapshot
+
+
+def _send_vectors(worker: Worker, slot: Slot[Request], next_to_read: int) -> None:
+    """Those that the slot lacks, of the images that it will read."""
+    images = slot.request.images
+    for span, vectors in images[: len(images) - slot.images_sent]:
+        if span.end > next_to_read:
+            worker.slots.changes.vectors.append(ImageVectors(slot.number, span.start, vectors))
+            slot.images_sent += 1

@@ -69,6 +69,7 @@ class Requests:
             sampling=submit.sampling,
             stop_token_ids=submit.stop_token_ids,
             origin=submit.origin,
+            images=submit.images,
             submitted_ns=now,
         )
         if self._speculation.references:

@@ -85,11 +85,11 @@ class RecurrentKind(Paged):
 
 
 def _latest_snapshot(request: Request, store: Store, length: int) -> Snapshot | None:
-    return store.snapshots.find(digests_of(request, store), request.tokens, length)
+    return store.snapshots.find(digests_of(request, store), request.keyed_tokens, length)
 
 
 def _reserve(request: Request, store: Store, position: int) -> Snapshot | None:
-    return store.snapshots.reserve(digests_of(request, store), request.tokens, position)
+    return store.snapshots.reserve(digests_of(request, store), request.keyed_tokens, position)
 
 
 KIND = RecurrentKind()

@@ -1,7 +1,8 @@
 """A file or a folder for each API. Any that is put here is found and served.
 
 Each has `routes(service)`, which lists its routes. One whose clients do not read OpenAI's errors
-also has `ERROR_SHAPES`, with its own shape for the paths that begin with each key.
+also has `ERROR_SHAPES`, with its own shape for the paths that begin with each key. One that
+also serves where the model only embeds or scores sets `NEEDS_GENERATING` to false.
 """
 
 import importlib

@@ -9,24 +9,26 @@ from starlette.routing import Route
 
 from nebulajax.engine.fields import convert
 from nebulajax.protocol.messages import Role
+from nebulajax.server.base_service import BaseService
 from nebulajax.server.http.sending import json_response
 from nebulajax.server.schema import WorkerBody, decode_fields
-from nebulajax.server.service import Service
 from nebulajax.version import package_version, source_digest
 
+NEEDS_GENERATING = False
 
-def routes(service: Service) -> list[Route]:
-    engine = service.llm.engine
+
+def routes(service: BaseService) -> list[Route]:
+    llm = service.llm
 
     async def health(request: Request) -> Response:
-        engine.check_serving()
+        service.check_serving()
         return json_response({"status": "ok"})
 
     async def version(request: Request) -> Response:
         return json_response({"version": package_version(), "source": source_digest()[:12]})
 
     async def stats(request: Request) -> Response:
-        return json_response(engine.stats())
+        return json_response(llm.stats())
 
     async def metrics(request: Request) -> Response:
         text = await asyncio.to_thread(prometheus_client.generate_latest, service.monitor.registry)
@@ -34,11 +36,11 @@ def routes(service: Service) -> list[Route]:
 
     async def add_worker(request: Request) -> Response:
         body = convert(await service.uploads.prepare(request, decode_fields), WorkerBody)
-        index = await asyncio.wrap_future(engine.add_worker(Role(body.role)))
+        index = await asyncio.wrap_future(llm.engine.add_worker(Role(body.role)))
         return json_response({"index": index}, 201)
 
     async def remove_worker(request: Request) -> Response:
-        index = await asyncio.wrap_future(engine.remove_worker(request.path_params["index"]))
+        index = await asyncio.wrap_future(llm.engine.remove_worker(request.path_params["index"]))
         return json_response({"index": index})
 
     return [

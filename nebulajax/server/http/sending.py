@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Coroutine, Iterator
 from typing import Any
 
 import msgspec
@@ -72,15 +72,20 @@ async def whole_response(request: Request, deltas: _Deltas, reply: Reply) -> Res
                 return StreamingResponse(_in_turns(bytes(content), pieces), media_type=_JSON)
         return Response(bytes(content), media_type=_JSON)
 
-    # With the body read, the only message that can still come is the client's disconnect.
-    generating, leaving = asyncio.create_task(generate()), asyncio.ensure_future(request.receive())
+    return await while_connected(request, generate())
+
+
+async def while_connected(request: Request, work: Coroutine[Any, Any, Response]) -> Response:
+    """Cancels the work if its client goes away. With the body read, nothing else can come."""
+    working = asyncio.create_task(work)
+    leaving = asyncio.ensure_future(request.receive())
     try:
-        await asyncio.wait([generating, leaving], return_when=asyncio.FIRST_COMPLETED)
-        if not generating.done():
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
             raise ClientDisconnect
-        return generating.result()
+        return working.result()
     finally:
-        generating.cancel()
+        working.cancel()
         leaving.cancel()
 
 

@@ -16,8 +16,8 @@ from nebulajax.engine.fields import STRUCTURES
 from nebulajax.errors import NebulaError
 from nebulajax.server.http.gate import client_for
 
-MAX_BODY_BYTES = 16 << 20
-MAX_HELD_BYTES = 96 << 20
+MAX_BODY_BYTES = 32 << 20
+MAX_HELD_BYTES = 128 << 20
 BODY_SILENCE_S = 20
 BODY_S = 300
 

@@ -46,8 +46,9 @@ class Cluster(World):
         number = request.request
         self.requests[number] = request
         self.outputs[number] = []
-        self.truth[number] = request.prompt + plain_decoding(request)
-        self.entries[number] = entries_of(self.truth[number])
+        output = plain_decoding(request)
+        self.truth[number] = request.prompt + output
+        self.entries[number] = entries_of(request.keyed_prompt + output)
         self.at(time_ns, self.inbox.append, request)
 
     def cancel(self, time_ns: int, request: int) -> None:

@@ -30,7 +30,7 @@ def choice(entry: int, key: int) -> int:
 
 
 def plain_decoding(request: Submit) -> list[int]:
-    entry = entries_of(request.prompt)[-1]
+    entry = entries_of(request.keyed_prompt)[-1]
     output: list[int] = []
     while len(output) < request.max_tokens and request.stop_token_ids.isdisjoint(output[-1:]):
         output.append(choice(entry, request.request))
@@ -53,14 +53,17 @@ class HashModels:
 
     def read(self, role: Role, slot: FakeSlot, start: int, end: int) -> None:
         lag = self._limits[role].lag
+        if role is Role.TARGET:
+            _check_images(slot, start, end)
         if start < end:
             entry = self._before(role, Job.PREFILL, slot, start, end)
-            self._write(role, slot, start, entries_of(slot.tokens[start + lag : end + lag], entry))
+            tokens = slot.keyed_tokens[start + lag : end + lag]
+            self._write(role, slot, start, entries_of(tokens, entry))
 
     def draft(self, slot: FakeSlot, start: int, count: int) -> list[int]:
         world = self._world
         limits = self._limits[Role.DRAFT]
-        unread = slot.tokens[start + limits.lag :]
+        unread = slot.keyed_tokens[start + limits.lag :]
         assert len(unread) <= limits.catch_up
         owner = Role.DRAFT if limits.has_kv else Role.TARGET
         entry = self._before(owner, Job.DRAFT, slot, start, start + len(unread))
@@ -125,6 +128,15 @@ class HashModels:
             state = cache.states.get(pages[0], State())
             context = cache.context(pages, start)
             cache.states[pages[0]] = state.advanced(context, entries, limits.depth + 1)
+
+
+def _check_images(slot: FakeSlot, start: int, end: int) -> None:
+    """A fake image's vectors are its digest."""
+    for span in slot.join.images:
+        if span.start < end and start < span.end:
+            assert slot.vectors.get(span.start) == span.digest, "a chunk lacks an image's vectors"
+            is_alone = span.start <= start and end == span.end
+            assert is_alone or not span.is_whole, "a chunk cut through a whole image"
 
 
 def _cache_for(limits: Limits) -> Memory:

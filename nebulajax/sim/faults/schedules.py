@@ -8,6 +8,7 @@ from typing import Any
 from nebulajax.kv.banks import BankState
 from nebulajax.kv.pages import pages_for
 from nebulajax.planning import modes
+from nebulajax.protocol.images import DIGEST_BYTES, ImageSpan, PromptImage
 from nebulajax.protocol.messages import Job, Limits, Role, Sampling
 from nebulajax.sched.cost.profile import ModelProfile, Point
 from nebulajax.sched.interface import LaneSpec, Origin, Settings, StoreSpec, Submit
@@ -187,8 +188,9 @@ def _draw_requests(pick: random.Random, cluster: Cluster) -> None:
         samples = pick.choice([1, 1, 1, 1, 1, 2, 6])
         origin = {"client": pick.choice("aab"), "call": pick.choice([None, None, 0])}
         origin |= {"leader": index, "call": index} if samples > 1 else {}
+        images = _draw_images(cluster, index, len(prompt))
         for own in range(index, index + samples):
-            request = submit(own, prompt, max_tokens, stops, **origin)
+            request = submit(own, prompt, max_tokens, stops, **origin)._replace(images=images)
             if (luck := pick.random()) < 0.25:
                 cluster.cancel(
                     arrival_ns + 1 + pick.randint(0, pick.choice([5, 100, 600]) * MS), own
@@ -200,6 +202,25 @@ def _draw_requests(pick: random.Random, cluster: Cluster) -> None:
             elif luck < 0.36:
                 cluster.undecided.add(own)
             cluster.submit(arrival_ns, request)
+
+
+def _draw_images(cluster: Cluster, index: int, prompt_length: int) -> list[PromptImage]:
+    """In every third schedule, all prompts have images in the same places, and few differ."""
+    if cluster.seed % 3:
+        return []
+    limits = cluster.settings.workers[-1][Role.TARGET].limits
+    places = random.Random(cluster.seed)
+    contents = random.Random(f"{cluster.seed} {index}")
+    is_whole = not limits.is_recurrent and places.random() < 0.5
+    images: list[PromptImage] = []
+    end = 0
+    while True:
+        start = end + places.randint(1, 30)
+        end = start + places.randint(1, limits.prefill_tokens if is_whole else 40)
+        if end >= prompt_length:
+            return images
+        digest = contents.choice([b"a", b"a", b"a", b"b"]) * DIGEST_BYTES
+        images.append(PromptImage(ImageSpan(start, end, digest, is_whole=is_whole), digest))
 
 
 def _strike(pick: random.Random, cluster: Cluster) -> None:

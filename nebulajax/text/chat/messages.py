@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nebulajax.errors import RequestError
+from nebulajax.text.chat.images import IMAGE_PARTS
 from nebulajax.text.markups import Markup
 from nebulajax.text.reply_parser import ReplyParser
 from nebulajax.text.tool_calls import split_call
@@ -20,7 +21,7 @@ REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 _OTHER_ROLE_NAMES = {"developer": "system", "function": "tool"}
 _READ_FIELDS = {"role", "content", "refusal", "tool_calls", "function_call", "tool_call_id"}
-_MEDIA = {"image", "image_url", "input_image", "file", "input_file", "document"}
+_MEDIA = {*IMAGE_PARTS, "file", "input_file", "document"}
 _MEDIA |= {"audio", "audio_url", "input_audio", "video", "video_url"}
 
 
@@ -128,6 +129,8 @@ def _read_content(fields: Turn, role: str, *, may_skip_media: bool) -> tuple[str
             thoughts.append(_read_content(inner, "assistant", may_skip_media=True)[0])
         elif kind in _MEDIA and may_skip_media:
             texts.append(UNSEEN)
+        elif kind in IMAGE_PARTS:
+            raise RequestError("This model takes no images.", "image")
         elif role == "tool" and not (
             isinstance(text, str) and (kind.endswith("text") or len(part) == 1)
         ):

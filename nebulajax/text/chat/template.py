@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+from nebulajax.text.chat.images import as_parts, has_images
 from nebulajax.text.chat.marks import Marks
 from nebulajax.text.chat.messages import MISTRAL_ID_LENGTH, REASONING_FIELDS, Call, ChatMessage
 from nebulajax.text.markups import markup_of
@@ -48,8 +49,7 @@ class ChatTemplate:
             return None
 
     def tokenize(self, messages: Sequence[ChatMessage], variables: Variables) -> list[int]:
-        turns = [_as_turn(message, at, self.reasoning_form) for at, message in enumerate(messages)]
-        return self._apply(turns, tokenize=True, **variables)
+        return self._apply(self._turns(messages, self.reasoning_form), tokenize=True, **variables)
 
     @functools.cached_property
     def shows_tools(self) -> bool:
@@ -85,9 +85,37 @@ class ChatTemplate:
     def _render(
         self, messages: Sequence[ChatMessage], variables: Variables, form: ReasoningForm
     ) -> str:
-        turns = [_as_turn(message, at, form) for at, message in enumerate(messages)]
-        prompt = self._apply(turns, tokenize=False, **variables)
+        prompt = self._apply(self._turns(messages, form), tokenize=False, **variables)
         return self._with_spliced_texts(prompt, messages)
+
+    def _turns(self, messages: Sequence[ChatMessage], form: ReasoningForm) -> list[dict[str, Any]]:
+        turns = [_as_turn(message, at, form) for at, message in enumerate(messages)]
+        for turn in turns:
+            if isinstance(content := turn["content"], str):
+                shows_image = turn["role"] == "user" and has_images(content) and self._shows_images
+                if shows_image or self._needs_parts:
+                    turn["content"] = as_parts(content)
+        return turns
+
+    @functools.cached_property
+    def _needs_parts(self) -> bool:
+        """Whether it loses a content that is a string, as the first ones for images do."""
+        text = Marks().new()
+        return text not in self._asking(text) and text in self._asking(as_parts(text))
+
+    @functools.cached_property
+    def _shows_images(self) -> bool:
+        parts = as_parts(text := Marks().new())
+        prompt = self._asking([{"type": "image"}, *parts])
+        is_printed_raw = re.search(r"""type["']""", prompt)
+        return text in prompt and prompt != self._asking(parts) and not is_printed_raw
+
+    def _asking(self, content: Any) -> str:
+        """The prompt for one message, or nothing if the template refuses it."""
+        try:
+            return self._apply([{"role": "user", "content": content}], tokenize=False)
+        except Exception:  # A template may raise anything.
+            return ""
 
     def _with_spliced_texts(self, prompt: str, messages: Sequence[ChatMessage]) -> str:
         """Puts each text that the template had no place for before its calls, as a model does."""

@@ -58,6 +58,19 @@ class _Text(msgspec.Struct, tag="text"):
     text: str
 
 
+class _ImageSource(msgspec.Struct):
+    data: str = ""
+    url: str | None = None
+
+
+class _Image(msgspec.Struct, tag="image"):
+    source: _ImageSource = msgspec.field(default_factory=_ImageSource)
+
+    @property
+    def url(self) -> str | None:
+        return f"data:;base64,{self.source.data}" if self.source.data else self.source.url
+
+
 class _Thinking(msgspec.Struct, tag="thinking"):
     thinking: str
 
@@ -70,13 +83,13 @@ class _ToolUse(msgspec.Struct, tag="tool_use"):
 
 class _ToolResult(msgspec.Struct, tag="tool_result"):
     tool_use_id: str
-    content: str | list[_Text] | None = None
+    content: str | list[_Text | _Image] | None = None
     is_error: bool | None = None
 
 
 class _Turn(msgspec.Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_Text | _Thinking | _ToolUse | _ToolResult]
+    content: str | list[_Text | _Image | _Thinking | _ToolUse | _ToolResult]
 
 
 class _Tool(msgspec.Struct):
@@ -157,6 +170,20 @@ def _joined(content: str | list[Any] | None) -> str:
     return content or ""
 
 
+def _content_of(content: str | list[Any] | None, opening: str = "") -> str | list[Json]:
+    """A chat's parts, if it has any image."""
+    blocks = content if isinstance(content, list) else []
+    if not any(isinstance(block, _Image) for block in blocks):
+        return opening + _joined(content)
+    return [{"type": "text", "text": opening}] * bool(opening) + [
+        {"type": "image_url", "image_url": block.url}
+        if isinstance(block, _Image)
+        else {"type": "text", "text": block.text}
+        for block in blocks
+        if isinstance(block, _Text | _Image)
+    ]
+
+
 def _tool_of(tool: _Tool) -> Json:
     described = {"description": tool.description} if tool.description else {}
     function = {"name": tool.name, **described, "parameters": tool.input_schema}
@@ -169,12 +196,12 @@ def _turns_of(turn: _Turn) -> list[Json]:
         {
             "role": "tool",
             "tool_call_id": each.tool_use_id,
-            "content": "Error: " * bool(each.is_error) + _joined(each.content),
+            "content": _content_of(each.content, opening="Error: " * bool(each.is_error)),
         }
         for each in blocks
         if isinstance(each, _ToolResult)
     ]
-    own: Json = {"role": turn.role, "content": _joined(turn.content)}
+    own: Json = {"role": turn.role, "content": _content_of(turn.content)}
     if thoughts := [each.thinking for each in blocks if isinstance(each, _Thinking)]:
         own["reasoning_content"] = "\n".join(thoughts)
     if calls := [call_of(e.id, e.name, e.input) for e in blocks if isinstance(e, _ToolUse)]:

@@ -1,4 +1,4 @@
-"""Reduces the many kinds of block in Anthropic's messages to text, reasoning, calls and results."""
+"""Reduces the many kinds of block in Anthropic's messages to a few."""
 
 from typing import Any
 
@@ -6,9 +6,9 @@ from nebulajax.engine.fields import Json
 from nebulajax.errors import RequestError
 from nebulajax.text.chat.messages import UNSEEN
 
-_PLAIN = ("text", "thinking", "tool_use")
+_PLAIN = ("text", "image", "thinking", "tool_use")
 _HOSTED = ("tool_search", "web_search", "web_fetch", "code_execution", "advisor")
-_MEDIA = ("image", "document", "container_upload")
+_MEDIA = ("document", "container_upload")
 
 
 class PlainBlocks:
@@ -103,5 +103,9 @@ class PlainBlocks:
         texts = []
         for part in parts:
             blocks = self._plain_blocks(part, is_new=False) if isinstance(part, list) else []
-            texts += [part, *(block.get("text") for block in blocks if isinstance(block, dict))]
+            texts += [part, *(_text_in(block) for block in blocks if isinstance(block, dict))]
         return "\n".join(text for text in texts if isinstance(text, str) and text)
+
+
+def _text_in(block: Json) -> Any:
+    return UNSEEN if block.get("type") == "image" else block.get("text")

@@ -19,6 +19,7 @@ from nebulajax.server.apis.responses.tools import (
 )
 from nebulajax.server.item_replies import Events, Item, ItemReply, call_of, refuse
 from nebulajax.server.service import Generation, Service
+from nebulajax.text.chat.messages import UNSEEN
 
 _ECHOED: Json = {
     "instructions": None,
@@ -36,8 +37,15 @@ _GROWING = {
 
 
 class _Part(msgspec.Struct):
-    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
-    text: str
+    type: Literal[
+        "input_text", "output_text", "text", "reasoning_text", "summary_text", "input_image"
+    ]
+    text: str | None = None
+    image_url: str | Json | None = None
+
+    def __post_init__(self) -> None:
+        if self.text is None and self.type != "input_image":
+            raise ValueError("Object missing required field `text`")
 
 
 class _Message(msgspec.Struct, tag="message"):
@@ -143,17 +151,31 @@ def as_chat(given: Json) -> Json:
 
 
 def _joined(content: str | list[_Part] | None) -> str:
-    return "\n".join(each.text for each in content) if isinstance(content, list) else content or ""
+    if isinstance(content, list):
+        return "\n".join(UNSEEN if part.text is None else part.text for part in content)
+    return content or ""
+
+
+def _content_of(content: str | list[_Part] | None) -> str | list[Json]:
+    """A chat's parts, if it has any image."""
+    if not isinstance(content, list) or all(part.type != "input_image" for part in content):
+        return _joined(content)
+    return [
+        {"type": "image_url", "image_url": part.image_url}
+        if part.type == "input_image"
+        else {"type": "text", "text": part.text}
+        for part in content
+    ]
 
 
 def _add(turns: list[Json], item: _Item) -> None:
     """The assistant's reasoning, text and calls are items apart, but one turn of a chat."""
     if isinstance(item, _CallOutput):
         turns.append(
-            {"role": "tool", "tool_call_id": item.call_id, "content": _joined(item.output)}
+            {"role": "tool", "tool_call_id": item.call_id, "content": _content_of(item.output)}
         )
     elif isinstance(item, _Message) and item.role != "assistant":
-        turns.append({"role": item.role, "content": _joined(item.content)})
+        turns.append({"role": item.role, "content": _content_of(item.content)})
     elif not isinstance(item, _Reasoning) or item.content or item.summary:
         if not turns or turns[-1]["role"] != "assistant":
             turns.append({"role": "assistant", "content": ""})

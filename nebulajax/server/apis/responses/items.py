@@ -8,7 +8,7 @@ from nebulajax.text.chat.messages import UNSEEN
 
 _CALLS = ("function_call", "custom_tool_call")
 _RESULTS = ("function_call_output", "custom_tool_call_output")
-_MEDIA = ("input_image", "input_file", "input_audio", "input_video")
+_MEDIA = ("input_file", "input_audio", "input_video")
 _RUNNABLE_TOOLS = ("function", "custom", "namespace")
 # The calls of OpenAI's own tools that a client runs, with the field that has their arguments.
 _BUILT_IN_CALLS = {
@@ -39,7 +39,7 @@ class PlainItems:
         return plain
 
     def _plain(self, item: Json, *, is_new: bool) -> list[Json]:
-        """`is_new` for what the user has just sent, where an image is refused."""
+        """`is_new` for what the user has just sent, where a file is refused."""
         kind = item.get("type") or (
             "item_reference" if item.keys() <= {"id", "type"} else "message"
         )

@@ -35,6 +35,10 @@ def _header_of(path: str, version: tuple[object, ...]) -> Header:
     return read() if is_small(path) else remembered((version, source_digest()), Header, read)
 
 
+def read_header(path: str) -> dict[str, tuple[tuple[int, ...], str | Scheme]]:
+    return describe(open_header(path))
+
+
 def describe(header: Header) -> dict[str, tuple[tuple[int, ...], str | Scheme]]:
     """Each tensor's shape and type."""
     _require_tiling(header)

@@ -6,7 +6,7 @@ import threading
 from typing import NamedTuple
 
 from nebulajax.config import Config
-from nebulajax.engine.changes.copies import OwnCopy
+from nebulajax.engine.file_copies import OwnCopy
 from nebulajax.errors import ConfigError, RequestError
 from nebulajax.inputs import LoRARequest
 from nebulajax.models.loading.fingerprints import version_of

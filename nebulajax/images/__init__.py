@@ -1,0 +1,1 @@
+"""Images as users give them: where they may come from, and reading their files."""
