@@ -8,6 +8,7 @@ git diff | nebulajax chat ./model-Q4_K_M.gguf --prompt="Write a commit message f
 import contextlib
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from absl import flags
@@ -15,6 +16,7 @@ from absl import flags
 from launch import common, prompt_flags, sampling_flags
 from nebulajax import ConfigError, RequestError, SamplingParams
 from nebulajax.config import decode_text
+from nebulajax.images.sources import as_data_url, read_file
 from nebulajax.terminal.conversation import Conversation
 from nebulajax.terminal.models import ChatModel, LocalModel, RemoteModel
 from nebulajax.terminal.prompting import converse
@@ -24,14 +26,15 @@ _ENGINE_OPTIONS = common.define_engine_flags()
 _URL = flags.DEFINE_string("url", None, "a running server to talk to: any with OpenAI's API")
 _API_KEY = flags.DEFINE_string("api_key", None, "that server's key; or NEBULAJAX_API_KEY")
 _PROMPT = flags.DEFINE_string("prompt", None, "one message to answer; what is piped in follows it")
+_IMAGES = flags.DEFINE_multi_string("image", [], "an image file for the first message; may repeat")
 _SYSTEM = prompt_flags.define_system_flag()
 _VARIABLES = prompt_flags.define_template_variables_flag()
 _HISTORY = flags.DEFINE_bool("history", True, "keep typed messages in ~/.local/state/nebulajax")
 _SAMPLING = sampling_flags.define_sampling_flags(max_tokens=None)
 
 _MOST_USED = (
-    "model url api_key system prompt temperature max_tokens chat_template_kwargs max_model_len "
-    "quantization"
+    "model url api_key system prompt image temperature max_tokens chat_template_kwargs "
+    "max_model_len"
 )
 
 
@@ -77,8 +80,10 @@ def main() -> None:
     fields = _fields()
     message = _single_message()
     view = ScreenView() if sys.stdout.isatty() else PipeView()
+    images = [as_data_url(read_file(Path(name))) for name in _IMAGES.value]
     with _model() as model:
         conversation = Conversation(model, view, _SYSTEM.value, fields)
+        conversation.images = images
         if message is None:
             converse(conversation, keeps_history=_HISTORY.value)
         else:

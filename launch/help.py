@@ -16,8 +16,8 @@ GROUPS = {
     "Sampling": "max_tokens min_tokens temperature top_p top_k min_p presence_penalty "
     "frequency_penalty repetition_penalty seed stop ignore_eos n logprobs logprobs_mode "
     "json_schema choices",
-    "Images": "language_model_only mmproj mm_processor_kwargs max_images allowed_media_domains "
-    "allowed_local_media_path image_cache_gb",
+    "Images": "image language_model_only mmproj mm_processor_kwargs max_images "
+    "allowed_media_domains allowed_local_media_path image_cache_gb",
     "Embeddings": "embedding_model rerank_model runner client_tokenizer",
     "LoRA": "enable_lora lora_modules adapter max_loras max_lora_rank",
     "Connections and access": "url host port served_model_name api_key admin_key allowed_origins "

@@ -129,8 +129,7 @@ class Experts(Mlp):
     renormalizes: bool = True  # The softmax is over the chosen ones alone.
     gates_mlp: bool = False  # The layer's ordinary MLP is weighted by a sigmoid.
     has_own_norms: bool = False  # As in Gemma 4, where the router has scales too.
-    is_transposed: bool = False  # In a checkpoint that has them in one stack.
-    is_interleaved: bool = False  # It has gates and the rest in turn.
+    is_interleaved: bool = False  # A checkpoint's are transposed, with gates and the rest in turn.
 
     def shapes(self, hidden: int) -> Shapes:
         shapes: Shapes = {"mlp.router.weight": (self.count, hidden)}

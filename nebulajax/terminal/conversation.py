@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import time
+from pathlib import Path
 
+from nebulajax.images.sources import as_data_url, read_file
 from nebulajax.terminal.models import ChatModel, Json
 from nebulajax.terminal.views import View
 
@@ -20,11 +22,19 @@ class Conversation:
         self.view = view
         self.system = system
         self.turns: list[Json] = []
+        self.images: list[str] = []  # Data URLs, for the next message.
         self._fields = fields
+
+    def attach(self, path: Path) -> None:
+        """It raises `RequestError` unless the file is an image that can be read."""
+        self.images.append(as_data_url(read_file(path)))
 
     def ask(self, text: str) -> None:
         """Shows the reply. After Ctrl-C or an error, the turn is kept if some answer had come."""
-        turn = {"role": "user", "content": text}
+        images = [{"type": "image_url", "image_url": {"url": url}} for url in self.images]
+        self.images = []
+        parts = [*images, {"type": "text", "text": text}]
+        turn = {"role": "user", "content": parts if images else text}
         opening = [{"role": "system", "content": self.system}] if self.system else []
         fields = self._fields | _STREAMED | {"messages": [*opening, *self.turns, turn]}
         reply = _Reply(self.view)

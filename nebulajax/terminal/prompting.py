@@ -1,7 +1,9 @@
 """The interactive chat: reads lines, with editing and history, until the user leaves."""
 
+import contextlib
 import os
 import re
+import shlex
 from pathlib import Path
 
 from prompt_toolkit import PromptSession
@@ -12,12 +14,13 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from nebulajax.errors import NebulaError
 from nebulajax.terminal.conversation import Conversation
 
-_COMMANDS = ("/clear", "/system", "/help", "/bye")
+_COMMANDS = ("/clear", "/system", "/image", "/help", "/bye")
 _LEAVING = ("/bye", "/exit", "/quit")
 _COMMAND = re.compile(r"(/[a-z?]+)(?:\s+(.*))?", re.DOTALL)
 _HELP = """\
 /clear        Forget the conversation
 /system TEXT  Set the system prompt
+/image FILE   Send an image with the next message
 /bye          Leave, as Ctrl-D does
 Ctrl-C stops a reply. Alt-Enter starts a new line. Up and Ctrl-R find earlier messages.
 To send a message that looks like a command, begin it with a space."""
@@ -60,12 +63,26 @@ def _take_line(conversation: Conversation, line: str) -> None:
             conversation.ask(line.strip())
     elif command[1] == "/clear":
         conversation.turns.clear()
+        conversation.images.clear()
         view.note("The conversation is forgotten.")
     elif command[1] == "/system":
         conversation.system = command[2]
         view.note("The system prompt is set." if command[2] else "The system prompt is removed.")
+    elif command[1] == "/image" and command[2]:
+        conversation.attach(_path_of(command[2].strip()))
+        view.note("The image goes with your next message.")
     else:
-        view.note(_HELP if command[1] in ("/help", "/?") else f"There is no {command[1]}.\n{_HELP}")
+        view.note(
+            _HELP if command[1] in (*_COMMANDS, "/?") else f"There is no {command[1]}.\n{_HELP}"
+        )
+
+
+def _path_of(typed: str) -> Path:
+    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    with contextlib.suppress(ValueError):
+        if len(words := shlex.split(typed)) == 1 and not os.path.exists(typed):
+            return Path(words[0])
+    return Path(typed)
 
 
 def _key_bindings() -> KeyBindings:

@@ -107,12 +107,12 @@ def random_model(name, seed=0, **changes):
     model.tie_weights()
     generator = torch.Generator().manual_seed(seed)
     for own, tensor in model.state_dict().items():
-        low, high = _bounds(own, tensor, is_offset=kind.startswith(("gemma2", "gemma3", "qwen3_5")))
+        low, high = bounds(own, tensor, is_offset=kind.startswith(("gemma2", "gemma3", "qwen3_5")))
         tensor.uniform_(low, high, generator=generator)
     return model.eval()
 
 
-def _bounds(name, tensor, is_offset):
+def bounds(name, tensor, is_offset):
     if "A_log" in name:  # It forgets slowly, so that a wrong state shows for long.
         return -5.0, -2.0
     if "bias" in name:

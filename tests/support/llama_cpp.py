@@ -31,11 +31,15 @@ def _convert_here(folder, output, kind, *switches):
     import conversion
     import gguf
 
-    (architecture,) = json.loads(Path(folder, "config.json").read_text())["architectures"]
-    converter = conversion.get_model_class(architecture)
+    config = json.loads(Path(folder, "config.json").read_text())
+    is_tower = Path(output).name.startswith("mmproj")
+    text = {} if is_tower else config.get("text_config", {})
+    (architecture,) = text.get("architectures") or config["architectures"]
+    converter = conversion.get_model_class(architecture, mmproj=is_tower)
     file_type = gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"]
     options = dict.fromkeys(switches, True)
-    converter.no_mtp = converter.supports_mtp_export and b"mtp.fc" not in _header(folder)
+    if not is_tower:
+        converter.no_mtp = converter.supports_mtp_export and b"mtp.fc" not in _header(folder)
     model = converter(Path(folder), file_type, Path(output), **options)
     getattr(model, "impl", model).set_vocab = lambda: None
     model.write()

@@ -83,7 +83,7 @@ class Vision(abc.ABC):
     @classmethod
     @abc.abstractmethod
     def from_gguf(cls, file: Mmproj, text: ModelSpec) -> Self:
-        """Where the file says nothing of a setting, it takes that of the published models."""
+        """With only those of its processor's settings that the file has."""
 
     @property
     @abc.abstractmethod
@@ -104,6 +104,14 @@ class Vision(abc.ABC):
     @abc.abstractmethod
     def patches(self, image: Any) -> list[Patches]:
         """For each run of the layout of an RGB image."""
+
+    @abc.abstractmethod
+    def usual_settings(self) -> Settings:
+        """Those of the published models' processors, for a model that has no file of them."""
+
+    def with_usual_settings(self) -> Self:
+        settings = self.usual_settings() | self.processor_settings
+        return dataclasses.replace(self, processor_settings=settings)
 
     @property
     def most_patches(self) -> int:

@@ -25,7 +25,6 @@ def read_spec(config: Any) -> ModelSpec:
         size=config.intermediate_size,
         activation=Activation(linear=steepness, shift=1.0, limit=limit),
         has_biases=True,
-        is_transposed=True,
         is_interleaved=True,
     )
     spec = plain_spec(config).with_attention(window=windows_of(config), has_sinks=True)

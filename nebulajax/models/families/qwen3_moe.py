@@ -16,13 +16,13 @@ def read_spec(config: Any) -> ModelSpec:
     return with_experts(spec, config, renormalizes=config.norm_topk_prob)
 
 
-def with_experts(spec: ModelSpec, config: Any, **settings: bool) -> ModelSpec:
+def with_experts(spec: ModelSpec, config: Any, *, renormalizes: bool = True) -> ModelSpec:
     experts = Experts(
         count=config.num_experts,
         chosen=config.num_experts_per_tok,
         size=config.moe_intermediate_size,
         activation=activation_of(config),
-        **settings,
+        renormalizes=renormalizes,
     )
     dense = config.mlp_only_layers
     step = config.decoder_sparse_step

@@ -17,7 +17,7 @@ ARCHITECTURES = {
 
 def read_spec(config: Any) -> ModelSpec:
     spec = with_sections(plain_spec(config).with_attention(normed="qk"), usual=(24, 20, 20))
-    return with_experts(spec, config, is_transposed=True) if "moe" in config.model_type else spec
+    return with_experts(spec, config) if "moe" in config.model_type else spec
 
 
 def _from_gguf(settings: GgufSettings) -> Config:

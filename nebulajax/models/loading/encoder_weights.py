@@ -14,6 +14,7 @@ from nebulajax.errors import ConfigError
 from nebulajax.models.encoders.spec import Naming
 from nebulajax.models.loading.fingerprints import require_unchanged
 from nebulajax.models.loading.formats import FORMATS
+from nebulajax.models.loading.formats.random import random_tensor
 from nebulajax.models.loading.inventory import digests_of, read_header
 from nebulajax.models.loading.weights import Tensor
 from nebulajax.models.parts import Shapes
@@ -47,9 +48,14 @@ class Source(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class EncoderWeights:
-    format: str
+    format: str  # With none, they are random.
     sources: dict[str, Source]
     digests: dict[str, str]  # As in `Weights`.
+
+    @classmethod
+    def random(cls, shapes: Shapes, dtype: str) -> "EncoderWeights":
+        parts = {name: (Stored("", name, shape, dtype),) for name, shape in shapes.items()}
+        return cls("", {name: Source(shapes[name], parts[name], None) for name in shapes}, {})
 
     @property
     def dtype(self) -> str:
@@ -68,6 +74,8 @@ class EncoderWeights:
 
     def read(self, name: str) -> list[Tensor]:
         """Its parts, as they are stored."""
+        if not self.format:
+            return [random_tensor(name, self.sources[name].shape, np.dtype(self.dtype))]
         read = FORMATS[self.format].read_tensor
         return [read(part.path, part.name) for part in self.sources[name].parts]
 

@@ -12,7 +12,13 @@ import numpy as np
 from nebulajax.errors import ConfigError, one_line
 from nebulajax.models.loading.fingerprints import digest_files
 from nebulajax.models.loading.formats import FORMATS
-from nebulajax.models.loading.naming import View, find_views, other_names
+from nebulajax.models.loading.naming import (
+    Headers,
+    View,
+    find_views,
+    has_transposed_stacks,
+    other_names,
+)
 from nebulajax.models.loading.unused_tensors import explain_unused
 from nebulajax.models.loading.weights import Weights
 from nebulajax.models.quantization.methods import METHODS
@@ -25,7 +31,6 @@ _KV_SCALE = re.compile(
     r"((\w+\.)?(?P<part>k|v|kv)_(cache_)?scale|(?P<projection>k|v)_proj\.output_scale)"
 )
 
-Headers = Mapping[str, tuple[tuple[int, ...], str | Scheme]]
 Settings = dict[str, Any] | None
 
 
@@ -93,7 +98,8 @@ def find_weights(
     def read(name: str) -> np.ndarray:
         return reader.read_tensor(*files[name])
 
-    views = find_views(spec.replace(tied_embeddings=False), headers)
+    is_transposed = has_transposed_stacks(spec, headers)
+    views = find_views(spec.replace(tied_embeddings=False), headers, is_transposed=is_transposed)
     embedding, head = (views[name].name if name in views else name for name in (EMBEDDING, HEAD))
     if spec.tied_embeddings and head in files:
         # It may be stored in place of the embedding. If it differs, it is the true head.

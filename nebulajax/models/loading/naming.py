@@ -2,11 +2,14 @@
 
 import dataclasses
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from nebulajax.models.conversions import Conversion
 from nebulajax.models.parts import Shapes
+from nebulajax.models.quantization.quantized import Scheme
 from nebulajax.models.spec import HEAD, ModelSpec
+
+Headers = Mapping[str, tuple[tuple[int, ...], str | Scheme]]  # Each tensor's shape and type.
 
 # A model that also sees keeps its text part elsewhere, and an embedding model has no prefix.
 PREFIXES = ("model.", "model.language_model.", "language_model.model.", "model.text_model.", "")
@@ -54,8 +57,13 @@ def other_names(stored: Collection[str]) -> dict[str, str]:
     return {name: other for name, other in others.items() if other not in stored}
 
 
-def find_views(spec: ModelSpec, stored: Collection[str]) -> dict[str, View]:
-    """For those that are stored otherwise than under their own names."""
+def find_views(
+    spec: ModelSpec, stored: Collection[str], *, is_transposed: bool = False
+) -> dict[str, View]:
+    """For those that are stored otherwise than under their own names.
+
+    `is_transposed` is of the stacks of experts.
+    """
     # A quantized matrix is several tensors, named after its module.
     modules = {name.rpartition(".")[0] for name in stored}
 
@@ -76,14 +84,30 @@ def find_views(spec: ModelSpec, stored: Collection[str]) -> dict[str, View]:
     views = {}
     shapes = spec.tensor_shapes()
     for name, shape in shapes.items():
-        candidates = [each for view in _forms(spec, shapes, name) for each in renamed(view)]
+        forms = _forms(spec, shapes, name, is_transposed=is_transposed)
+        candidates = [each for view in forms for each in renamed(view)]
         view = next((each for each in candidates if is_stored(each)), candidates[0])
         if view != View(name, shape):
             views[name] = view
     return views
 
 
-def _forms(spec: ModelSpec, shapes: Shapes, name: str) -> Iterator[View]:
+def has_transposed_stacks(spec: ModelSpec, stored: Headers) -> bool:
+    """Qwen3-VL's experts were published so, and transformers saves them either way."""
+    experts = next((layer.experts for layer in spec.layers if layer.experts), None)
+    if not experts:
+        return False
+    hidden = spec.hidden_size
+    plain = {"gate_up_proj": (2 * experts.size, hidden), "down_proj": (hidden, experts.size)}
+    stacks = [(name, shape[1:]) for name, (shape, _) in stored.items() if len(shape) == 3]
+    return any(
+        shape != wanted and shape[::-1] == wanted
+        for name, shape in stacks
+        if (wanted := plain.get(name.rpartition(".experts.")[2]))
+    )
+
+
+def _forms(spec: ModelSpec, shapes: Shapes, name: str, *, is_transposed: bool) -> Iterator[View]:
     yield (view := View(name, shapes[name]))
     *module, part, leaf = name.split(".")
     if fused := _FUSED_INTO.get(part):
@@ -98,5 +122,10 @@ def _forms(spec: ModelSpec, shapes: Shapes, name: str) -> Iterator[View]:
             view = dataclasses.replace(view, rows=(int(part == "up_proj"), view.shape[0], 2))
         stack = f"{found[1]}.{fused or part}" + "_bias" * (leaf == "bias")
         yield View(
-            stack, view.shape, view.rows, int(found[3]), experts.count, experts.is_transposed
+            stack,
+            view.shape,
+            view.rows,
+            int(found[3]),
+            experts.count,
+            is_transposed or experts.is_interleaved,
         )

@@ -51,13 +51,16 @@ def open_tower(
 
 def _from_folder(name: str, target: Checkpoint) -> OpenTower | None:
     family = next((v for v in VISIONS if target.config.get("model_type") in v.MODEL_TYPES), None)
-    if not (family and target.folder and target.config.get("vision_config")):
+    if not (family and target.config.get("vision_config")):
         return None
+    config = as_transformers_has_it(target.config).to_dict()
+    if not target.folder:  # A dummy.
+        vision = family(config, target.weights.spec, {}).with_usual_settings()
+        return OpenTower(vision, EncoderWeights.random(vision.spec.shapes(), target.weights.dtype))
     folder = Folder(name)
     stored = StoredTensors(*folder.weight_files(), TOWER_TENSORS)
     if not stored:
         return None
-    config = as_transformers_has_it(target.config).to_dict()
     vision = family(config, target.weights.spec, _processor_settings(folder))
     return OpenTower(vision, stored.weights_for(vision.spec.shapes(), vision.naming))
 
@@ -94,6 +97,7 @@ def _from_gguf(name: str, target: Checkpoint, mmproj: str | None) -> OpenTower |
     shapes = {tensor: entry.shape for tensor, entry in header.entries.items()}
     with naming_damage():
         vision = family.from_gguf(Mmproj(header.metadata, shapes), target.weights.spec)
+        vision = vision.with_usual_settings()
     paths = file.fetch()
     weights = StoredTensors("gguf", paths).weights_for(vision.spec.shapes(), vision.gguf_naming)
     if not mmproj:

@@ -14,6 +14,7 @@ from nebulajax.models.encoders.vision import (
     Layout,
     Mmproj,
     Run,
+    Settings,
     Vision,
     seeing_images_whole,
     siglip_patches,
@@ -35,10 +36,14 @@ class Gemma3(Vision):
     @classmethod
     def from_gguf(cls, file: Mmproj, text: ModelSpec) -> Self:
         vision = file.siglip_config()
-        pixels = vision["image_size"]
-        side = pixels // vision["patch_size"] // file.setting("projector.scale_factor", 4)
-        settings = {"size": {"height": pixels, "width": pixels}} | file.normalization()
-        return cls({"vision_config": vision, "mm_tokens_per_image": side**2}, text, settings)
+        patches = vision["image_size"] // vision["patch_size"]
+        side = patches // file.setting("projector.scale_factor", 4)
+        config = {"vision_config": vision, "mm_tokens_per_image": side**2}
+        return cls(config, text, file.normalization())
+
+    def usual_settings(self) -> Settings:
+        pixels = self.config["vision_config"]["image_size"]
+        return {"size": {"height": pixels, "width": pixels}}
 
     @property
     def spec(self) -> TowerSpec:

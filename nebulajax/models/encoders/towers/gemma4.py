@@ -57,8 +57,10 @@ class Gemma4(Vision):
             "use_clipped_linears": "v.blk.0.attn_q.input_min" in file.shapes,
             "standardize": "v.std_bias" in file.shapes,
         }
-        settings = {name: vision[name] for name in ("patch_size", "pooling_kernel_size")}
-        return cls({"vision_config": vision, "text_config": _text_config(text)}, text, settings)
+        return cls({"vision_config": vision, "text_config": _text_config(text)}, text, {})
+
+    def usual_settings(self) -> Settings:
+        return {"patch_size": self.spec.patch_size, "pooling_kernel_size": self.spec.group_side}
 
     @property
     def spec(self) -> TowerSpec:
@@ -261,8 +263,8 @@ class Gemma4Unified(Gemma4):
     @functools.cached_property
     def processor(self) -> Any:
         """Its own needs PyTorch. The other kind's does the same, if it is given large patches."""
-        settings = {"patch_size": self.spec.patch_size, "pooling_kernel_size": 1}
-        return getattr(load_transformers(), self.PROCESSOR)(**self.processor_settings | settings)
+        settings = self.processor_settings | self.usual_settings()
+        return getattr(load_transformers(), self.PROCESSOR)(**settings)
 
     def patches(self, image: Any) -> list[Patches]:
         return [self._patches_in_range(image)]

@@ -16,7 +16,7 @@ from nebulajax.models.encoders.spec import (
     in_layers,
     plain_attention,
 )
-from nebulajax.models.encoders.vision import GGUF_NAMES, Layout, Mmproj, Run, Vision
+from nebulajax.models.encoders.vision import GGUF_NAMES, Layout, Mmproj, Run, Settings, Vision
 from nebulajax.models.rope import Rope
 from nebulajax.models.spec import ImageUse, ModelSpec
 
@@ -47,9 +47,11 @@ class Qwen3Vl(Vision):
             "num_position_embeddings": file.shapes["v.position_embd.weight"][0],
             "deepstack_visual_indexes": [layer for layer, so in enumerate(is_deep) if so],
         }
-        sizes = {"patch_size": vision["patch_size"], "merge_size": vision["spatial_merge_size"]}
-        settings = sizes | {"size": dict(_USUAL_SIZE)} | file.normalization()
-        return cls({"vision_config": vision}, text, settings)
+        return cls({"vision_config": vision}, text, file.normalization())
+
+    def usual_settings(self) -> Settings:
+        spec = self.spec
+        return {"patch_size": spec.patch_size, "merge_size": spec.group_side, "size": _USUAL_SIZE}
 
     @property
     def spec(self) -> TowerSpec:

@@ -10,6 +10,7 @@ from nebulajax.models.encoders.vision import (
     Layout,
     Mmproj,
     Run,
+    Settings,
     Vision,
     siglip_patches,
     siglip_spec,
@@ -31,10 +32,13 @@ class SmolVlm(Vision):
     def from_gguf(cls, file: Mmproj, text: ModelSpec) -> Self:
         vision = file.siglip_config()
         config = {"vision_config": vision, "scale_factor": file.setting("projector.scale_factor")}
-        longest = file.setting("preproc_image_size", 4 * vision["image_size"])
-        sizes = {"size": longest, "max_image_size": vision["image_size"]}
-        settings = {name: {"longest_edge": size} for name, size in sizes.items()}
+        longest = file.setting("preproc_image_size", 0)
+        settings = {"size": {"longest_edge": longest}} if longest else {}
         return cls(config, text, settings | file.normalization())
+
+    def usual_settings(self) -> Settings:
+        tile = self.config["vision_config"]["image_size"]
+        return {"size": {"longest_edge": 4 * tile}, "max_image_size": {"longest_edge": tile}}
 
     @property
     def spec(self) -> TowerSpec:

@@ -2,6 +2,7 @@
 
 import { chatChunks } from "./api.js";
 import { byId, element, percent } from "./dom.js";
+import { attachedImages, setImages, startImages, thumbnail } from "./images.js";
 import { ProposedText } from "./markdown.js";
 
 const FOLLOW_WITHIN_PIXELS = 60;
@@ -10,6 +11,7 @@ let messages = [];
 let running = null;  // The AbortController of the reply under way.
 
 export function startChat() {
+  startImages();
   byId("composer").addEventListener("submit", (event) => {
     event.preventDefault();
     if (running) running.abort();
@@ -26,6 +28,7 @@ export function startChat() {
   byId("clear").addEventListener("click", () => {
     running?.abort();
     messages = [];
+    setImages([]);
     byId("turns").replaceChildren(byId("welcome"));
     byId("welcome").hidden = false;
   });
@@ -33,13 +36,16 @@ export function startChat() {
 
 async function send() {
   const content = byId("message").value;
-  if (!content.trim()) return;
+  const images = attachedImages();
+  if (!content.trim() && !images.length) return;
   const conversation = messages;  // A new chat may begin before this reply has ended.
-  const turn = { role: "user", content };
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  const turn = { role: "user", content: parts.length ? [...parts, { type: "text", text: content }] : content };
   const reply = new Reply();
   byId("message").value = "";
+  setImages([]);
   byId("welcome").hidden = true;
-  byId("turns").append(element("p", "user", content), reply.node);
+  byId("turns").append(element("p", "user", ...images.map(thumbnail), content), reply.node);
   byId("turns").scrollTop = byId("turns").scrollHeight;
   running = new AbortController();
   byId("send").textContent = "Stop";
@@ -50,7 +56,10 @@ async function send() {
     reply.end();
   } catch (error) {
     reply.end(running.signal.aborted ? null : error.message);
-    if (!reply.answer.text && conversation === messages) byId("message").value ||= content;
+    if (!reply.answer.text && conversation === messages) {
+      byId("message").value ||= content;
+      if (!attachedImages().length) setImages(images);
+    }
   }
   if (reply.answer.text) conversation.push(turn, { role: "assistant", content: reply.answer.text });
   running = null;

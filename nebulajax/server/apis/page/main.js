@@ -24,7 +24,9 @@ async function poll() {
 
 async function refresh() {
   if (!isModelKnown) {
-    byId("model").textContent = (await get("v1/models")).data[0].id;
+    const [model] = (await get("v1/models")).data;
+    byId("model").textContent = model.id;
+    byId("attach").hidden = !model.input_modalities?.includes("image");
     isModelKnown = true;
   }
   showStats(await get("stats"));
