@@ -25,9 +25,9 @@ _GROUPS = {
     },
 }
 _FOR_DEVELOPERS = (
-    *("faults", "soak", "reproduce", "bench-cpu", "bench-divergence", "bench-limits"),
-    *("bench-options", "bench-padding", "bench-rollouts", "bench-rounds", "bench-server"),
-    *("bench-start", "bench-step"),
+    *("faults", "soak", "reproduce", "bench-cpu", "bench-divergence", "bench-embeddings"),
+    *("bench-images", "bench-limits", "bench-options", "bench-padding", "bench-rollouts"),
+    *("bench-rounds", "bench-server", "bench-start", "bench-step"),
 )
 JOBS = (*(job for jobs in _GROUPS.values() for job in jobs), *_FOR_DEVELOPERS)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
-from nebulajax.kernels.ragged import Ragged, within_window
+from nebulajax.kernels.ragged import WHOLE_ROW, Ragged, within_window
 from nebulajax.kernels.tpu.attention import TpuKernels
 from nebulajax.models.ops import Sight
 from tests.support.kernels import NATIVE, NATIVE_NAMES, NATIVE_WIDTHS, kernels_named
@@ -46,17 +46,19 @@ def attend(kernels, tile_tokens, queries, kv, batch, sight=None, sinks=None):
 
 
 def oracle(queries, cache, batch, sight=None, sinks=None):
-    scale, window, cap = sight or (cache.shape[3] ** -0.5, None, None)
+    scale, window, cap, _ = sight or Sight(cache.shape[3] ** -0.5)
     sunk = (
         np.zeros(queries.shape[1:3]) if sinks is None else np.exp(sinks).reshape(queries.shape[1:3])
     )
     queries, cache = queries.astype(np.float64), cache.astype(np.float64)
     out, token = np.zeros_like(queries), 0
-    for start, count, pages in zip(*batch, strict=True):
+    reaches = np.zeros_like(batch.counts) if batch.reaches is None else batch.reaches
+    for start, count, pages, reach in zip(*batch[:3], reaches, strict=True):
         kv = cache[pages].reshape(-1, *cache.shape[2:])
         for position in range(start, start + count):
             for head, group in enumerate(queries[token]):
-                seen = kv[: position + 1][-(window or 0) :]
+                first = max(position + 1 - window, 0) if window else 0
+                seen = kv[first : min(position + 1 + reach, start + count)]
                 scores = group @ seen[:, 2 * head].T * scale
                 weights = np.exp(cap * np.tanh(scores / cap) if cap else scores)
                 total = weights.sum(axis=1) + sunk[head]
@@ -113,6 +115,24 @@ def test_windows_caps_and_sinks(name, longest, sight):
     attention = functools.partial(attend, kernels_named(name), min(longest, 64), sight=sight)
     out = jax.jit(attention)(*case, sinks=sinks)
     np.testing.assert_allclose(out, oracle(*case, sight, sinks), atol=2e-5)
+
+
+def looking_ahead(case, reach):
+    """Every other row, and the longest."""
+    queries, cache, batch = case
+    looks = (np.arange(5) % 2 == 0) | (batch.counts == batch.counts.max())
+    return queries, cache, batch._replace(reaches=np.int32(reach * looks))
+
+
+@pytest.mark.parametrize("name", ["xla", *NATIVE_WIDTHS, "tpu"])
+@pytest.mark.parametrize(("window", "reach"), [(None, WHOLE_ROW), (9, 8)])
+def test_some_rows_look_ahead(name, window, reach):
+    sight = Sight(0.1, window, looks_ahead=True)
+    causal = random_case(np.random.default_rng(0), 2, 3, 64, jnp.float32, 70)
+    case = looking_ahead(causal, reach)
+    out = jax.jit(functools.partial(attend, kernels_named(name), 32, sight=sight))(*case)
+    np.testing.assert_allclose(out, oracle(*case, sight), atol=2e-5)
+    assert np.abs(out - oracle(*causal, sight)).max() > 0.1
 
 
 @pytest.mark.parametrize(("name", "is_tuned"), [("auto", False), ("tpu", True)])

@@ -22,7 +22,7 @@ from nebulajax.models.rope import Rope
 from nebulajax.models.rotary import Projected, rotation_of
 from nebulajax.programs.trial_cases import cases_for
 from nebulajax.tools.check.run import plan_absent
-from tests.kernels.test_attention import attend, oracle, random_case
+from tests.kernels.test_attention import attend, looking_ahead, oracle, random_case
 from tests.kernels.test_matmul import SCHEMES, matrix_named, random_matrix
 
 interpreted = pytest.mark.skipif(not mosaic.HAS_INTERPRETER, reason="this JAX has no interpreter")
@@ -52,12 +52,14 @@ def kernels_with(unit, cores=1):
         ("wgmma", (2, 1, 64), 2, FP8, Sight(0.2, 37, 3.0)),
         ("wgmma", (1, 2, 256), 1, BF16, Sight(0.05)),
         ("mma", (1, 2, 256), 1, BF16, Sight(0.05, 20)),
+        ("mma", (1, 4, 64), 20, BF16, Sight(0.1, 30, looks_ahead=True)),
     ],
 )
 def test_attention(unit, heads, longest, kv_dtype, sight):
     rng = np.random.default_rng(0)
     queries, cache, batch = random_case(rng, *heads, BF16, longest)
     case = queries[: batch.counts.sum() + 1], cache.astype(kv_dtype), batch
+    case = looking_ahead(case, reach=17) if sight.looks_ahead else case
     sinks = rng.normal(size=heads[0] * heads[1]).astype("f") if sight.cap else None
     attention = functools.partial(attend, kernels_with(unit, cores=2), longest, sight=sight)
     out = jax.jit(attention)(*case, sinks=sinks)

@@ -17,8 +17,8 @@ def serving(model, *more_flags, **options):
     options = (
         engines.SMALL | {"model": model, "draft_model": model, "depth": 5, "port": 0} | options
     )
-    command = [sys.executable, "-m", "launch.serve", *(f"--{k}={v}" for k, v in options.items())]
-    command += more_flags
+    flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
+    command = [sys.executable, "-m", "launch.serve", *flags, *more_flags]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as process:
         process.log = Path(log.name).read_text
         try:

@@ -141,6 +141,19 @@ def save(name, folder, seed=0, **text_changes):
     return folder
 
 
+def save_text_part(source, folder):
+    """That of Qwen3-VL, as a Qwen3."""
+    whole = load(source)
+    settings = whole.config.text_config.to_dict()
+    del settings["model_type"], settings["rope_parameters"]["mrope_section"]
+    model = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**settings))
+    model.model.load_state_dict(whole.model.language_model.state_dict())
+    model.lm_head.load_state_dict(whole.lm_head.state_dict())
+    model.save_pretrained(folder)
+    transformers.PreTrainedTokenizerFast.from_pretrained(source).save_pretrained(folder)
+    return folder
+
+
 def _as_published(kind, tensors):
     if kind == "qwen3_vl_moe":
         return tensors | {n: t.mT.contiguous() for n, t in tensors.items() if ".experts." in n}

@@ -3,12 +3,10 @@
 import dataclasses
 import json
 import shutil
-import statistics
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import psutil
@@ -22,8 +20,7 @@ from nebulajax.models.spec import ModelSpec
 from nebulajax.params import SamplingParams
 from nebulajax.programs.compiling import Programs
 from nebulajax.programs.weight_cache import load_weights
-
-Facts = dict[str, Any]
+from nebulajax.tools.bench.turns import Facts, by_turns
 
 ADAPTERS = 4
 RANK = 16
@@ -35,19 +32,6 @@ _ASKS = ("Explain {} to a child.", "Write a short story about {}.")
 def chats(count: int) -> list[list[dict[str, str]]]:
     texts = [ask.format(topic) for ask in _ASKS for topic in _TOPICS]
     return [[{"role": "user", "content": texts[n % len(texts)]}] for n in range(count)]
-
-
-def by_turns(runs: Mapping[str, Callable[[], object]], repeats: int) -> Facts:
-    """The median seconds of each, after one run to warm up, and the second's over the first's."""
-    seconds: dict[str, list[float]] = {name: [] for name in runs}
-    for repeat in range(repeats + 1):
-        for name, run in runs.items():
-            began_s = time.perf_counter()
-            run()
-            seconds[name] += [time.perf_counter() - began_s] if repeat else []
-    ratios = [second / first for first, second in zip(*seconds.values(), strict=True)]
-    medians = {f"{name}_s": statistics.median(times) for name, times in seconds.items()}
-    return medians | {"ratio": statistics.median(ratios), "least": min(ratios), "most": max(ratios)}
 
 
 def measure_update(llm: InternalLLM, repeats: int) -> Facts:

@@ -12,7 +12,7 @@ from tunix.rl.rollout import base_rollout, vanilla_rollout
 from nebulajax.errors import ConfigError
 from nebulajax.models.loading.checkpoint import open_checkpoint
 from nebulajax.rollouts.tunix import TunixRollout
-from nebulajax.tools.bench.rollouts import by_turns
+from nebulajax.tools.bench.turns import by_turns
 
 _GROUP = 8
 _SYSTEM = {"role": "system", "content": "Be brief."}
