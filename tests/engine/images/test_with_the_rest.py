@@ -79,7 +79,7 @@ def test_a_draft_that_cannot_see_proposes_and_deaths_change_nothing(llm, folder)
     for parts, result in zip(prompts, asyncio.run(run()), strict=True):
         vision.assert_as_transformers(folder, parts, result)
     after = llm.stats()
-    assert after["accepted_tokens"] > before["accepted_tokens"]
+    assert after["proposed_tokens"] > before["proposed_tokens"]
     eventually(lambda: llm.stats()["restarts"] == before["restarts"] + 2)
 
 
