@@ -260,6 +260,12 @@ def by_expert(
     return jnp.argsort(flat), (flat[:, None] == jnp.arange(count)).sum(axis=0)
 
 
+def zeros_after(source: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """Plain zeros wait for nothing, so XLA would make every layer's at the start, and hold them."""
+    zero, _ = jax.lax.optimization_barrier((jnp.zeros((), dtype), source))
+    return jnp.broadcast_to(zero, shape)
+
+
 def scored(products: Array, distances: Array, sight: Sight, reach: Array, is_key: Array) -> Array:
     """`distances` are how far each key lies before its query. Padding is no key."""
     scores = products * sight.scale
@@ -306,7 +312,8 @@ def _attend_tiles(
 
     zeros = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
     peak = MASKED if sinks is None else sinks.reshape(kv_heads, -1, 1)
-    start = (zeros + peak, zeros + (sinks is not None), jnp.zeros(queries.shape, jnp.float32))
+    nothing = zeros_after(queries, queries.shape, jnp.float32)
+    start = (zeros + peak, zeros + (sinks is not None), nothing)
     _, total, weighted = jax.lax.fori_loop(0, -(-contexts.max() // block_tokens), add_block, start)
     return weighted / jnp.maximum(total, 1e-30)
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, Int
 
 from nebulajax.kernels.paged import ProductOps
 from nebulajax.kernels.ragged import WHOLE_ROW, Ragged, locate
-from nebulajax.kernels.reference import Kernels, Sinks
+from nebulajax.kernels.reference import Kernels, Sinks, zeros_after
 from nebulajax.kv.device import LayerCache
 from nebulajax.kv.pages import PAGE_TOKENS, pages_for
 from nebulajax.models.ops import Sight
@@ -41,7 +41,7 @@ class WholeOps(ProductOps):
         if cache is None:
             pages = 1 + pages_for(len(self.slots)) + len(self.batch.counts)
             shape = self.kernels.cache_shape(pages, spec.kv_heads, size, given.dtype)
-            cache = jnp.zeros(shape.shape, shape.dtype)
+            cache = zeros_after(given.joined, shape.shape, shape.dtype)
         return self.kernels.write_kv(spec, given, cache, self.slots)
 
     def attend(self, spec: Attention, queries: Heads, cache: LayerCache, sinks: Sinks) -> Heads:

@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 _NICER_THAN_WORKERS = 5  # Where they share cores, streams keep three quarters of the time.
 _PROCESS_BYTES = GIB  # On a card: the context, code and workspaces.
-_MOST_PLANNED_TOKENS = 16384  # A longer sequence takes whatever the card has left.
+_LEAST_PLANNED_TOKENS = 16384  # Where room is short, a longer pass takes what the card has left.
 _MOST_SHARE = 0.5  # Of what a card's weights leave.
 
 
@@ -52,6 +52,17 @@ class EncoderPlans(NamedTuple):
 class _Room(NamedTuple):
     device: int | None  # With none, they have the CPU.
     nbytes: int = 0
+
+
+class _Need(NamedTuple):
+    weight_bytes: int
+    tokens: int  # In its longest pass.
+    hidden_size: int
+    mlp_size: int
+
+    def nbytes(self, tokens: int) -> int:
+        activation_bytes = tokens * 4 * (8 * self.hidden_size + 2 * self.mlp_size)
+        return _PROCESS_BYTES + self.weight_bytes + activation_bytes
 
 
 def plan_encoders(config: Config, machine: Machine) -> EncoderPlans:
@@ -145,12 +156,12 @@ def _room_for(config: Config, machine: Machine, models: Mapping[Role, Model]) ->
     pooling = list(_pooling_checkpoints(config).values())
     if config.runner == "pooling":
         return _Room(0 if machine.platform == "gpu" or len(pooling) == 1 else None)
-    nbytes = sum(map(_pooling_bytes, pooling))
+    needs = list(map(_pooling_need, pooling))
     if tower := eyes_of(config).tower:
         stack = tower.vision.spec.stack
         sizes = tower.vision.most_patches, stack.hidden_size, stack.mlp_size
-        nbytes += _process_bytes(tower.weights.nbytes, *sizes)
-    if not nbytes or machine.platform != "gpu":
+        needs.append(_Need(tower.weights.nbytes, *sizes))
+    if not needs or machine.platform != "gpu":
         return _Room(None)
     placements = [placement for placement in place_workers(config, machine) if placement.devices]
     if not placements:
@@ -158,21 +169,18 @@ def _room_for(config: Config, machine: Machine, models: Mapping[Role, Model]) ->
     device = placements[0].devices[0]
     sharing = [placement for placement in placements if device in placement.devices]
     weight_bytes = sum(models[role].weight_bytes // p.shards for p in sharing for role in p.rows)
-    room = _MOST_SHARE * (machine.devices[device].free_bytes - weight_bytes)
-    return _Room(device, nbytes) if nbytes <= room else _Room(None)
+    room = int(_MOST_SHARE * (machine.devices[device].free_bytes - weight_bytes))
+    if sum(need.nbytes(min(need.tokens, _LEAST_PLANNED_TOKENS)) for need in needs) > room:
+        return _Room(None)
+    return _Room(device, min(sum(need.nbytes(need.tokens) for need in needs), room))
 
 
-def _pooling_bytes(checkpoint: PoolingCheckpoint) -> int:
+def _pooling_need(checkpoint: PoolingCheckpoint) -> _Need:
     tokens = max(checkpoint.max_tokens, tuning_for("gpu").encoder_tokens)
     weights = checkpoint.weights
     if isinstance(weights, Weights):
         mlp_size = max(layer.mlp.size if layer.mlp else 0 for layer in weights.spec.layers)
-        return _process_bytes(weights.nbytes, tokens, weights.spec.hidden_size, mlp_size)
+        return _Need(weights.nbytes, tokens, weights.spec.hidden_size, mlp_size)
     assert checkpoint.spec
     stack = checkpoint.spec.stack
-    return _process_bytes(weights.nbytes, tokens, stack.hidden_size, stack.mlp_size)
-
-
-def _process_bytes(weight_bytes: int, tokens: int, hidden_size: int, mlp_size: int) -> int:
-    activations = min(tokens, _MOST_PLANNED_TOKENS) * 4 * (8 * hidden_size + 2 * mlp_size)
-    return _PROCESS_BYTES + weight_bytes + activations
+    return _Need(weights.nbytes, tokens, stack.hidden_size, stack.mlp_size)

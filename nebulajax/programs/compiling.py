@@ -32,7 +32,9 @@ READ_STATE = "read state"
 WRITE_STATE = "write state"
 
 _GRAPH_OPTION = "xla_gpu_enable_command_buffer"
-_GRAPH_KINDS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE,COLLECTIVES"
+_GRAPH_KINDS = (
+    "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE,COLLECTIVES,DYNAMIC_SLICE_FUSION"
+)
 _MOST_COMPILE_THREADS = 16
 _MOST_CPU_COMPILE_THREADS = 4  # Each takes hundreds of megabytes, which a CPU's host may lack.
 _MOST_CHUNK_TOKENS = 1024  # Each page of a paged chunk is an argument of its program.

@@ -120,11 +120,11 @@ class EncoderPrograms:
             return model.weights.spec, state, functools.partial(_decode, graph)
         tensors = _place(model.weights, self._kernels, self._setup)
         if isinstance(model, TowerModel):
-            return model.vision.spec, tensors, functools.partial(_see, model.vision.spec, dtype)
+            return model.vision.spec, tensors, functools.partial(see, model.vision.spec, dtype)
         return model.spec, tensors, functools.partial(_read, model.spec, dtype)
 
 
-def _see(spec: TowerSpec, dtype: str, tensors: Tensors, patches: Patches, ops: Any) -> jax.Array:
+def see(spec: TowerSpec, dtype: str, tensors: Tensors, patches: Patches, ops: Any) -> jax.Array:
     group_ops = dataclasses.replace(ops, live_tokens=ops.live_tokens // spec.group)
     return Tower(spec, tensors, dtype)(patches, ops, group_ops)
 
