@@ -32,7 +32,7 @@ def main() -> None:
     if "tunix" in parts:
         from nebulajax.tools.bench.tunix_rollouts import measure_tunix  # Tunix is optional.
 
-        results["tunix"] = measure_tunix(options["model"], *workload)
+        results["tunix"] = measure_tunix(*workload, **options)
     if parts - {"tunix"}:
         with InternalLLM(**options) as llm:
             if "adapters" in parts:

@@ -98,6 +98,7 @@ def main(_: list[str]) -> None:
 
     sampling = SamplingParams(max_tokens=NEW_TOKENS, n=GROUP, temperature=1, logprobs=0)
     options = {"weight_dtype": "float32", "generation_config": "none", "max_model_len": 64}
+    options["max_target_batch"] = QUESTIONS_A_STEP * GROUP
     with LLM(MODEL.value, seed=0, gpu_memory_utilization=0.2, **options) as llm:
         print(f"Held out, before: {evaluate(llm, held_out):.0%} right")
         began_s = time.monotonic()

@@ -41,6 +41,7 @@ class TunixRollout(base_rollout.BaseRollout):
         defaults = {
             "logprobs_mode": "processed_logprobs",
             "generation_config": "none",
+            "max_target_batch": 64,  # Nobody reads along, so only the whole batch's time counts.
             "max_model_len": longest + 1,  # Scoring a text takes a token more.
         }
         if all(array.dtype == np.float32 for array in jax.tree.leaves(params)):

@@ -18,7 +18,9 @@ _GROUP = 8
 _SYSTEM = {"role": "system", "content": "Be brief."}
 
 
-def measure_tunix(model: str, requests: int, tokens: int, repeats: int) -> dict[str, Any]:
+def measure_tunix(
+    requests: int, tokens: int, repeats: int, *, model: str, **options: Any
+) -> dict[str, Any]:
     """Groups of answers to the example's questions, in float32. The ratio is of Tunix's time."""
     checkpoint = open_checkpoint(model)
     if checkpoint.config["model_type"] != "llama" or not checkpoint.folder:
@@ -62,7 +64,7 @@ def measure_tunix(model: str, requests: int, tokens: int, repeats: int) -> dict[
         rollout_actor=actor,
         tokenizer=tokenizer,
         rollout_config=settings,
-        compile_behind=False,
+        **options,
     )
 
     def run(rollout: base_rollout.BaseRollout) -> None:
