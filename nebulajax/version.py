@@ -6,7 +6,7 @@ import importlib.metadata
 from pathlib import Path
 
 # Not the compiled kernels, which differ from host to host for the same source.
-_SUFFIXES = (".py", ".cc", ".h", ".inc", ".json", ".typed")
+_SUFFIXES = (".py", ".cc", ".h", ".inc", ".json", ".typed", ".html", ".css", ".js")
 
 
 def package_version() -> str:

@@ -14,7 +14,7 @@ import optax
 from absl import app, flags, logging
 
 from nebulajax import LLM, CompletionOutput, RequestOutput, SamplingParams
-from nebulajax.rollouts.policy import Params, Policy
+from nebulajax.rollouts.policy import Params, PolicyModel
 
 MODEL = flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "the model to train")
 STEPS = flags.DEFINE_integer("steps", 30, "how many updates to make")
@@ -77,7 +77,7 @@ def main(_: list[str]) -> None:
     held_out = questions[:HELD_OUT]
     training = questions[HELD_OUT:]
 
-    policy = Policy(MODEL.value)
+    policy = PolicyModel(MODEL.value)
     params = policy.initial_params()
     optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adam(1e-5))
     state = optimizer.init(params)

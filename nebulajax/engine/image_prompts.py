@@ -8,7 +8,7 @@ from nebulajax.config import Config
 from nebulajax.errors import RequestError, one_line
 from nebulajax.images.files import checked_size
 from nebulajax.images.sources import ImageSources
-from nebulajax.models.encoders.vision import Layout, Run
+from nebulajax.models.encoders.vision import Layout, TokenRun
 from nebulajax.models.loading.tower_checkpoint import OpenTower
 from nebulajax.planning.plan import Plan
 from nebulajax.planning.vision import Eyes
@@ -145,7 +145,7 @@ class ImagePrompts:
                 which = f"Image {number}: " if len(sources) > 1 else ""
                 raise RequestError(which + one_line(error), "image") from None
             images.append(_Image(content, layout))
-            tokens += sum(piece.tokens for piece in layout if isinstance(piece, Run))
+            tokens += sum(piece.tokens for piece in layout if isinstance(piece, TokenRun))
             if must_fit and tokens > self._context:  # The rest need not be decoded.
                 raise self._tokenizer.too_long(self._context, f"{tokens} tokens of images")
         return images

@@ -29,7 +29,7 @@ def open_stream() -> cuda.CopyStream:
 
 
 class DirectLink:
-    """A `Link`. Its `programs` are as for a staged one, but a gather fills the buffer it is given.
+    """A `KvLink`. Its `programs` are as for a staged one, but a gather fills a given buffer.
 
     `gather_buffers` has how many to make of each size. More are made if they run out.
     """

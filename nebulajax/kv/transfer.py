@@ -51,7 +51,7 @@ def padded_slots(targets: DeviceSlots, chunk: RestoreChunk) -> DeviceSlots:
     return slots
 
 
-class Link(Protocol):
+class KvLink(Protocol):
     """Carries one model's KV between its store and its cache. Each method has a thread of its own.
 
     Restores go in bounded chunks (appendix E.5). A chunk's scatter queues behind the running job,
@@ -71,7 +71,7 @@ class Link(Protocol):
         """Runs each scatter, into the spare page."""
 
 
-def restore(link: Link, store: HostStore, spans: Sequence[Span], ring_pages: int = 0) -> Copied:
+def restore(link: KvLink, store: HostStore, spans: Sequence[Span], ring_pages: int = 0) -> Copied:
     """Any program that is dispatched afterwards sees the restored KV."""
     if not spans:
         return Copied()

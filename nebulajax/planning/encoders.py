@@ -67,6 +67,8 @@ class _Need(NamedTuple):
 
 def plan_encoders(config: Config, machine: Machine) -> EncoderPlans:
     """They run beside the front end, even where the workers are on a cluster."""
+    if config.runner != "pooling" and not config.ray_address:
+        place_workers(config, machine)  # So that too few devices are refused before any download.
     pooling = _pooling_checkpoints(config)
     tower = None if config.runner == "pooling" else eyes_of(config).tower
     if not (pooling or tower):

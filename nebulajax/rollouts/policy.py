@@ -16,7 +16,7 @@ from nebulajax.models.loading.checkpoint import open_checkpoint
 Params = Mapping[str, Array]
 
 
-class Policy:
+class PolicyModel:
     """Its weights are float32, under Hugging Face's names, as `LLM.update_weights` takes them."""
 
     def __init__(self, model: str) -> None:

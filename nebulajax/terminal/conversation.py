@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nebulajax.images.sources import as_data_url, read_file
 from nebulajax.terminal.models import ChatModel, Json
-from nebulajax.terminal.views import View
+from nebulajax.terminal.views import ChatView
 
 _STREAMED = {
     "stream": True,
@@ -16,7 +16,7 @@ _STREAMED = {
 
 
 class Conversation:
-    def __init__(self, model: ChatModel, view: View, system: str | None, fields: Json) -> None:
+    def __init__(self, model: ChatModel, view: ChatView, system: str | None, fields: Json) -> None:
         """`fields` go into every request."""
         self.model = model
         self.view = view
@@ -50,7 +50,7 @@ class Conversation:
 
 
 class _Reply:
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: ChatView) -> None:
         self.answer = ""
         self._view = view
         self._finish_reason: str | None = None

@@ -12,7 +12,7 @@ from nebulajax.text.printing import harmless, write_now
 Part = Literal["reasoning", "content"]
 
 
-class View(Protocol):
+class ChatView(Protocol):
     def begin(self) -> None:
         """A reply has been asked for."""
 

@@ -13,7 +13,7 @@ from nebulajax.kv.device import DeviceCache
 from nebulajax.kv.direct import DirectLink
 from nebulajax.kv.host import HostStore, device_slots_of, host_slots_of
 from nebulajax.kv.pages import Span
-from nebulajax.kv.transfer import Link, RestoreChunks, StagedLink, pin, restore
+from nebulajax.kv.transfer import KvLink, RestoreChunks, StagedLink, pin, restore
 from nebulajax.models.loading.lora import Adapter
 from nebulajax.models.spec import EMBEDDING
 from nebulajax.programs.compiling import READ_STATE, WRITE_STATE, Programs, chunks_of, gather_sizes
@@ -104,7 +104,7 @@ class DeviceModel:
             self.copies.compile(self.copies.missing, programs.compile_threads, lambda _: None)
             self._link.warm_up()
 
-    def _direct_link(self, chunks: RestoreChunks) -> Link:
+    def _direct_link(self, chunks: RestoreChunks) -> KvLink:
         *smaller, largest = self._gather_sizes
         # A save takes the largest pieces that it fills, and then up to four of each smaller size.
         counts = dict.fromkeys(smaller, 4) | {largest: self._setup.limits.save_tokens // largest}
@@ -118,7 +118,7 @@ class DeviceModel:
             pinned_pages=self._setup.pinned_pages,
         )
 
-    def _staged_link(self, chunks: RestoreChunks) -> Link:
+    def _staged_link(self, chunks: RestoreChunks) -> KvLink:
         link = StagedLink(
             self.store,
             self.cache,

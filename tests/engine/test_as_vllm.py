@@ -30,7 +30,7 @@ def test_prompts_as_dicts_and_ids_of_requests(plain):
     assert [each.prompt for each in results] == ["Hello", "Hello", None]
     assert [int(each.request_id) - int(results[0].request_id) for each in results] == [0, 1, 2]
     with pytest.raises(RequestError, match="multi_modal_data"):
-        plain.generate({"prompt": "Hi", "multi_modal_data": {}})
+        plain.generate({"prompt": "Hi", "multi_modal_data": {"audio": b""}})
 
 
 def test_params_can_be_assigned_to_and_a_call_keeps_its_own(plain):

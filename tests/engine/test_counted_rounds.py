@@ -22,7 +22,7 @@ def rig(qwen):
     [None, LogitOptions(request=1, prompt_length=9, logprobs=3, logit_bias={0: -1e-6})],
     ids=["plain", "with options"],
 )
-def test_a_steady_round_is_four_dispatches_one_read_and_one_report(rig, qwen, options, monkeypatch):
+def test_a_steady_round_is_five_dispatches_one_read_and_one_report(rig, qwen, options, monkeypatch):
     def call(self, *arguments, original=jax.stages.Compiled.__call__):
         rig.log.append("dispatch")
         return original(self, *arguments)
@@ -34,7 +34,7 @@ def test_a_steady_round_is_four_dispatches_one_read_and_one_report(rig, qwen, op
     rig.run()
     assert rig.output(number) == hf.greedy(qwen, prompt, 300, ignore_eos=True)
     turns = " ".join(rig.log).split("Read ")[2:-3]
-    assert collections.Counter(turns)["Ran Launch " + "dispatch " * 4] > 0.7 * len(turns)
+    assert collections.Counter(turns)["Ran Launch " + "dispatch " * 5] > 0.7 * len(turns)
     # The second round is launched before the first is read, and so is every later one.
     assert [name for name in rig.log if name in ("Launch", "Read")][:3] == ["Launch"] * 2 + ["Read"]
 

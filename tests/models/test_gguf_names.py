@@ -43,7 +43,7 @@ def hub(file, tmp_path, monkeypatch):
             raise httpx.ConnectError("no network")
         return state.names
 
-    def download(repo, name, revision):
+    def download(repo, name, revision, **_):
         if name not in listing(repo, revision):
             response = httpx.Response(404, request=httpx.Request("GET", "http://127.0.0.1"))
             raise RemoteEntryNotFoundError("absent", response=response)

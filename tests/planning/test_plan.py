@@ -328,7 +328,7 @@ def test_a_rounded_draft_need_not_be_exact_beside_an_exact_target():
 
 def test_fp8_halves_the_kv_and_the_layers_but_spares_the_tables():
     def target(**options):
-        return setups(planned(gpus(1), model="Qwen/Qwen3-8B", **options))[0]
+        return setups(planned(gpus(1), model="Qwen/Qwen3-8B", max_model_len=4096, **options))[0]
 
     usual, narrow, rounded = target(), target(kv_cache_dtype="fp8"), target(quantization="fp8")
     assert narrow.limits.pages >= 2 * usual.limits.pages

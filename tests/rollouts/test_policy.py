@@ -5,13 +5,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from nebulajax.rollouts.policy import Policy
+from nebulajax.rollouts.policy import PolicyModel
 from tests.support import adapters, hf
 from tests.support.engines import random_prompt
 
 
 def test_its_logprobs_are_those_of_transformers(qwen):
-    policy = Policy(qwen)
+    policy = PolicyModel(qwen)
     token_ids = np.array([random_prompt(20, seed) for seed in range(2)])
     positions = np.array([[1, 7], [12, 19]])
     expected = [

@@ -146,7 +146,9 @@ def drafting():
     """A scheduler whose one request has been given to the draft worker."""
     scheduler = Scheduler(settings())
     prefill, _ = commands(scheduler.step(0, [submit(0, [7], 20)]))
-    first_token = Columns([0], [[8]], [1], [0], proposed=[0], accepted=[0], calibrations=[0])
+    first_token = Columns(
+        [0], [[8]], [1], [0], draft_hits=[0], proposed=[0], accepted=[0], calibrations=[0]
+    )
     number = prefill.number
     done = [Started(number, 0), Ran(number, 0, first_token), Saved(number, 0)]
     step, feed = commands(scheduler.step(1, done))

@@ -249,7 +249,7 @@ def test_errors_are_the_sdks_own(http, claude):
         stranger.messages.create(model="m", messages=ASKED, max_tokens=1)
     reply = http.post("/v1/responses", json={"input": "Hi", "previous_response_id": "resp_1"})
     assert reply.json()["error"]["param"] == "previous_response_id"
-    assert "POST /v1/messages," in http.get("/v1/embeddings").json()["error"]["message"]
+    assert "POST /v1/messages," in http.get("/v1/audio").json()["error"]["message"]
 
 
 @pytest.mark.parametrize("origin", [ORIGIN, "https://other.example"])

@@ -150,7 +150,7 @@ def test_a_stream_is_data_lines_that_end_in_done(http):
         ),
         ("completions", {"prompt": [1] * 300, "min_tokens": 21, "max_tokens": 99}, 400, "21 more"),
         ("chat/completions", {"messages": HELLO, "documents": [{"a": "b"}]}, 400, "no documents"),
-        ("completions", b" " * (17 << 20), 413, "16 MiB"),
+        ("completions", b" " * (33 << 20), 413, "32 MiB"),
         ("completions", {}, 400, "prompt"),
         ("completions", {"prompt": "", "stream": True}, 400, "empty"),
         ("completions", {"prompt": "x" * 400, "stream": True}, 400, "max_model_len"),
@@ -172,7 +172,8 @@ def test_a_stream_is_data_lines_that_end_in_done(http):
         ("completions", {"prompt": "a", "model": "gpt-4"}, 404, "gpt-4"),
         ("chat/completions", {"messages": []}, 400, "one or more messages"),
         ("chat/completions", {"messages": [{"role": "user", "content": 1}]}, 400, "content"),
-        ("embeddings", {}, 404, "use POST /v1/completions"),
+        ("embeddings", {"input": "a"}, 400, "embedding_model"),
+        ("moderations", {}, 404, "POST /v1/completions"),
     ],
     ids=lambda value: str(value)[:24],
 )

@@ -38,7 +38,15 @@ def test_a_pipe_gets_the_answer_alone_and_the_next_turn_has_no_reasoning(capsys)
     assert [turn["content"] for turn in model.asked[1]] == ["Be brief.", "Is it?", "Yes.", "Sure?"]
 
 
-def test_a_stopped_reply_is_kept_and_a_refused_turn_is_not(capsys):
+@pytest.fixture
+def interruptible():
+    """A job that a shell runs in the background would ignore Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_a_stopped_reply_is_kept_and_a_refused_turn_is_not(capsys, interruptible):
     async def interrupt():
         signal.raise_signal(signal.SIGINT)
         await asyncio.sleep(60)

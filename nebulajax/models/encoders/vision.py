@@ -26,14 +26,14 @@ from nebulajax.text.transformers_import import load_transformers
 Settings = dict[str, Any]
 
 
-class Run(NamedTuple):
+class TokenRun(NamedTuple):
     """Consecutive tokens that stand for an image, or for one of its tiles."""
 
     tokens: int
     columns: int = 0  # As in `ImageSpan`.
 
 
-Layout = list[str | Run]  # What takes the place of an image in a prompt.
+Layout = list[str | TokenRun]  # What takes the place of an image in a prompt.
 
 
 class Mmproj(NamedTuple):

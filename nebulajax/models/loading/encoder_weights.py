@@ -31,7 +31,7 @@ class Stored(NamedTuple):
     kind: str | Scheme
 
 
-class Source(NamedTuple):
+class TensorSource(NamedTuple):
     """What one of an encoder's tensors is made from."""
 
     shape: tuple[int, ...]
@@ -49,13 +49,13 @@ class Source(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class EncoderWeights:
     format: str  # With none, they are random.
-    sources: dict[str, Source]
+    sources: dict[str, TensorSource]
     digests: dict[str, str]  # As in `Weights`.
 
     @classmethod
     def random(cls, shapes: Shapes, dtype: str) -> "EncoderWeights":
         parts = {name: (Stored("", name, shape, dtype),) for name, shape in shapes.items()}
-        return cls("", {name: Source(shapes[name], parts[name], None) for name in shapes}, {})
+        return cls("", {name: TensorSource(shapes[name], parts[name], None) for name in shapes}, {})
 
     @property
     def dtype(self) -> str:
@@ -118,11 +118,11 @@ class StoredTensors:
             raise ConfigError(f"{stored.name} is {stored.kind}, and an encoder takes only floats")
         return stored
 
-    def _source_of(self, name: str, shape: tuple[int, ...], naming: Naming) -> Source:
+    def _source_of(self, name: str, shape: tuple[int, ...], naming: Naming) -> TensorSource:
         convert = naming.conversions.get(_LAYER_NUMBER.sub("{}", name))
         candidates = list(_candidates(name, naming))
         present = [
-            Source(shape, tuple(map(self._stored, endings)), convert)
+            TensorSource(shape, tuple(map(self._stored, endings)), convert)
             for endings in candidates
             if all(ending in self for ending in endings)
         ]

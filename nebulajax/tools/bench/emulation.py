@@ -26,9 +26,6 @@ _USUAL_VOCAB_SIZE = 151_936  # Qwen3's, for the time of options. A profile does 
 class _Emulator(Planner):
     scenario: Scenario
 
-    def check(self) -> None:
-        pass
-
     def plan_workers(self, host: HostState, placements: Sequence[Placement]) -> list[WorkerPlan]:
         scenario = self.scenario
         profile = scenario.effective_profile
@@ -79,6 +76,7 @@ class EmulatedLLM(InternalLLM):
         config = Config(
             model="emulated",
             platform="cpu",
+            language_model_only=True,
             mode=scenario.mode if has_draft else "pooled",  # type: ignore[arg-type]
             draft_workers=scenario.draft_workers * has_draft,
             target_workers=scenario.target_workers,

@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from nebulajax import ConfigError, EngineError, SamplingParams
-from nebulajax.engine.changes import copies
+from nebulajax.engine.file_copies import OwnCopy
 from nebulajax.engine.supervisor import Supervisor
 from nebulajax.models.flax_import import nnx
 from tests.support import engines, hf
@@ -267,7 +267,7 @@ def test_copies_go_with_their_owner_and_those_of_a_killed_process_with_the_next(
     abandoned = tmp_path / f"nebulajax-weights-{os.getuid()}-x"
     abandoned.mkdir()
     (abandoned / "in-use").touch()
-    kept = [copies.OwnCopy(), copies.OwnCopy()]
+    kept = [OwnCopy(is_for_a_cluster=False), OwnCopy(is_for_a_cluster=False)]
     assert set(tmp_path.iterdir()) == {copy.path for copy in kept}
     kept.clear()
     gc.collect()

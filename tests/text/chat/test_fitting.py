@@ -193,7 +193,7 @@ def test_a_role_that_the_template_would_drop_is_refused():
 
 def test_an_image_is_refused_only_in_what_the_user_has_just_sent():
     picture = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
-    with pytest.raises(RequestError, match="image_url"):
+    with pytest.raises(RequestError, match="takes no images"):
         prompt_of(template(), [picture])
     assert "cannot read" in prompt_of(template(), [picture, TURNS[4], TURNS[3]])
 

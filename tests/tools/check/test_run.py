@@ -87,8 +87,10 @@ def test_the_roofline_is_the_bytes_read_over_the_bandwidth_or_else_the_arithmeti
     target = plan_absent("rtx4090x4", {}, ["h100"]).workers[-1].start.setups[0]
     read_bytes = 2 * (8_190_735_360 - 151_936 * 4096) + 32 * 1005 * 147_456
     assert roofline_ms(target, Job.VERIFY, 1000) == pytest.approx(read_bytes / 3352e6)
-    flops = 2 * 512 * (8_190_735_360 - 2 * 151_936 * 4096)
-    assert 1 < roofline_ms(target, Job.PREFILL, 0) / (flops / 989e9) < 1.1
+    tokens = target.limits.prefill_tokens
+    flops = 2 * tokens * (8_190_735_360 - 2 * 151_936 * 4096)
+    flops += 4 * 36 * 4096 * tokens**2 / 2  # Attention's.
+    assert roofline_ms(target, Job.PREFILL, 0) == pytest.approx(flops / 989e9, rel=0.02)
 
 
 @pytest.mark.parametrize(

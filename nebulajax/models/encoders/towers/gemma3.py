@@ -13,8 +13,8 @@ from nebulajax.models.encoders.vision import (
     SIGLIP_NAMES,
     Layout,
     Mmproj,
-    Run,
     Settings,
+    TokenRun,
     Vision,
     seeing_images_whole,
     siglip_patches,
@@ -78,7 +78,7 @@ class Gemma3(Vision):
         return seeing_images_whole(spec, ImageUse(whole_tokens=self._tokens), only_in_windows=False)
 
     def layout(self, width: int, height: int) -> Layout:
-        return ["\n\n<start_of_image>", Run(self._tokens), "<end_of_image>\n\n"]
+        return ["\n\n<start_of_image>", TokenRun(self._tokens), "<end_of_image>\n\n"]
 
     def patches(self, image: Any) -> list[Patches]:
         return [siglip_patches(self.spec, self.process(image)["pixel_values"][0])]

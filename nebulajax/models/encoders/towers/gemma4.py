@@ -18,8 +18,8 @@ from nebulajax.models.encoders.spec import (
 from nebulajax.models.encoders.vision import (
     Layout,
     Mmproj,
-    Run,
     Settings,
+    TokenRun,
     Vision,
     seeing_images_whole,
 )
@@ -164,7 +164,11 @@ class Gemma4(Vision):
         height, width = sizing.get_aspect_ratio_preserving_size(
             height, width, spec.patch_size, self.most_patches, spec.group_side
         )
-        return ["<|image>", Run(height * width // spec.patch_size**2 // spec.group), "<image|>"]
+        return [
+            "<|image>",
+            TokenRun(height * width // spec.patch_size**2 // spec.group),
+            "<image|>",
+        ]
 
     def patches(self, image: Any) -> list[Patches]:
         patches = self._patches_in_range(image)

@@ -16,7 +16,7 @@ from nebulajax.models.encoders.spec import (
     in_layers,
     plain_attention,
 )
-from nebulajax.models.encoders.vision import GGUF_NAMES, Layout, Mmproj, Run, Settings, Vision
+from nebulajax.models.encoders.vision import GGUF_NAMES, Layout, Mmproj, Settings, TokenRun, Vision
 from nebulajax.models.rope import Rope
 from nebulajax.models.spec import ImageUse, ModelSpec
 
@@ -136,7 +136,7 @@ class Qwen3Vl(Vision):
         height, width = sizing.smart_resize(
             height, width, side, min_pixels=size.shortest_edge, max_pixels=size.longest_edge
         )
-        return [Run(height * width // side**2, columns=width // side)]
+        return [TokenRun(height * width // side**2, columns=width // side)]
 
     def patches(self, image: Any) -> list[Patches]:
         processed = self.process(image)

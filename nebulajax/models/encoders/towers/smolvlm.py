@@ -9,8 +9,8 @@ from nebulajax.models.encoders.vision import (
     SIGLIP_NAMES,
     Layout,
     Mmproj,
-    Run,
     Settings,
+    TokenRun,
     Vision,
     siglip_patches,
     siglip_spec,
@@ -58,7 +58,7 @@ class SmolVlm(Vision):
 
     def layout(self, width: int, height: int) -> Layout:
         _, rows, columns = self.processor.get_number_of_image_patches(height, width, {})
-        tile = Run(self.spec.position_rows // self.spec.group)
+        tile = TokenRun(self.spec.position_rows // self.spec.group)
         layout: Layout = []
         for row in range(1, rows + 1):
             for column in range(1, columns + 1):
