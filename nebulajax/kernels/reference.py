@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, UInt32
 
 from nebulajax.kernels.dequantize import codes_of, dequantize
 from nebulajax.kernels.ragged import Ragged, spread, tile
@@ -32,6 +32,7 @@ from nebulajax.models.parts import Attention, DeltaNet, Experts
 from nebulajax.models.quantization.quantized import FLOAT8, Quantized
 from nebulajax.models.rotary import Heads, Projected, split_heads
 from nebulajax.sampling.choice import Argmax, argmax
+from nebulajax.sampling.noise import TargetIds, add_noise
 
 MASKED = -1e30  # Finite, so that a query which sees nothing yields no NaN.
 _BLOCK_PAGES = 8
@@ -200,6 +201,15 @@ class Kernels:
 
     def argmax(self, scores: Float[Array, "rows vocab"], live_rows: Int[Array, ""]) -> Argmax:
         return argmax(scores)
+
+    def add_noise(
+        self,
+        scores: Float[Array, "rows vocab"],
+        keys: UInt32[Array, "rows 2"],
+        positions: Int[Array, " rows"],
+        target_ids: TargetIds | None,
+    ) -> Float[Array, "rows vocab"]:
+        return add_noise(scores, keys, positions, target_ids)
 
     def arrange(
         self, shape: tuple[int, ...], cache: LayerCache, batch: Ragged, tile_tokens: int

@@ -14,9 +14,10 @@ from nebulajax.kernels.reference import Kernels
 from nebulajax.programs.loops import once_if
 from nebulajax.programs.slot_table import Field, Rows, SlotTable
 from nebulajax.sampling import masks, penalties
-from nebulajax.sampling.choice import Argmax, TargetIds, score
+from nebulajax.sampling.choice import Argmax, score
 from nebulajax.sampling.filters import transform
 from nebulajax.sampling.logprobs import Logprobs, logprobs_of, no_logprobs
+from nebulajax.sampling.noise import TargetIds
 
 # If fewer of a draft's greedy rows have penalties or biases, it drafts without them. Applying them
 # in each of its passes would cost the other rows more than those few gain in acceptance.
@@ -149,7 +150,9 @@ class Chooser(NamedTuple):
                 lambda logits: masks.apply(logits, table[indexes], is_constrained),
                 edited,
             )
-        scores = score(edited, samples.positions, rows.sampling, self.target_ids)
+        scores = score(
+            edited, samples.positions, rows.sampling, self.target_ids, self.kernels.add_noise
+        )
         chosen = self.kernels.argmax(scores, jnp.int32(len(scores)))
         if allowed is None:
             return Choices(chosen, None)

@@ -20,7 +20,8 @@ from nebulajax.programs.round_inputs import Chunks, Drafts, GuidanceArrays
 from nebulajax.programs.slot_table import Field, Rows, SlotTable
 from nebulajax.protocol.messages import Limits, Role
 from nebulajax.protocol.steps import SURE_CHANCE
-from nebulajax.sampling.choice import Argmax, TargetIds
+from nebulajax.sampling.choice import Argmax
+from nebulajax.sampling.noise import TargetIds
 
 
 class Features(NamedTuple):

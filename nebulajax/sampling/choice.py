@@ -1,20 +1,15 @@
 """Scores every token for a position, and picks the best."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from nebulajax.sampling import noise
 from nebulajax.sampling.filters import SamplingRows, transform
-from nebulajax.sampling.noise import gumbel_noise
-
-
-class TargetIds(NamedTuple):
-    """What the tokens of a draft with another tokenizer stand for."""
-
-    token_ids: Int[Array, " vocab"]
-    vocab_size: int  # The target's.
+from nebulajax.sampling.noise import TargetIds
 
 
 def score(
@@ -22,17 +17,13 @@ def score(
     positions: Int[Array, " rows"],
     rows: SamplingRows,
     target_ids: TargetIds | None = None,
+    add_noise: Callable[..., Array] = noise.add_noise,
 ) -> Float[Array, "rows vocab"]:
-    """Scores whose argmax is the token for each of `positions`. Noise goes by the target's ids."""
-
-    def noise() -> Float[Array, "rows vocab"]:
-        if target_ids is None:
-            return gumbel_noise(rows.key, positions, logits.shape[1])
-        in_target_order = gumbel_noise(rows.key, positions, target_ids.vocab_size)
-        return in_target_order.at[:, target_ids.token_ids].get(mode="clip")
+    """Scores whose argmax is the token for each of `positions`."""
 
     def perturbed() -> Float[Array, "rows vocab"]:
-        return jnp.where(rows.temperature[:, None] > 0, transform(logits, rows) + noise(), logits)
+        noisy = add_noise(transform(logits, rows), rows.key, positions, target_ids)
+        return jnp.where(rows.temperature[:, None] > 0, noisy, logits)
 
     return jax.lax.cond(jnp.any(rows.temperature > 0), perturbed, lambda: logits)
 

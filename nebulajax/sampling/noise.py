@@ -1,11 +1,33 @@
 """The Gumbel noise that a draft and its target share."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt32
 
 
-def gumbel_noise(
+class TargetIds(NamedTuple):
+    """What the tokens of a draft with another tokenizer stand for."""
+
+    token_ids: Int[Array, " vocab"]
+    vocab_size: int  # The target's.
+
+
+def add_noise(
+    scores: Float[Array, "rows vocab"],
+    keys: UInt32[Array, "rows 2"],
+    positions: Int[Array, " rows"],
+    target_ids: TargetIds | None,
+) -> Float[Array, "rows vocab"]:
+    """The noise goes by the target's ids."""
+    if target_ids is None:
+        return scores + _gumbel_noise(keys, positions, scores.shape[1])
+    in_target_order = _gumbel_noise(keys, positions, target_ids.vocab_size)
+    return scores + in_target_order.at[:, target_ids.token_ids].get(mode="clip")
+
+
+def _gumbel_noise(
     keys: UInt32[Array, "rows 2"], positions: Int[Array, " rows"], vocab_size: int
 ) -> Float[Array, "rows vocab"]:
     """A value for each token id, which depends on nothing but the key and the position."""

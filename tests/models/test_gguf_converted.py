@@ -102,7 +102,9 @@ def test_a_file_gives_the_logits_of_its_checkpoint(converted, name):
 
 def test_every_architecture_has_a_file(converted):
     headers = [open_header(str(folder.with_suffix(".gguf"))) for _, folder in converted.values()]
-    assert {header.metadata["general.architecture"] for header in headers} == set(GGUF_FAMILIES)
+    architectures = {header.metadata["general.architecture"] for header in headers}
+    with_towers = {"qwen3vl", "qwen3vlmoe"}  # The tests of images convert those.
+    assert architectures | with_towers == set(GGUF_FAMILIES)
 
 
 def test_longropes_long_factors_are_read_too(converted):

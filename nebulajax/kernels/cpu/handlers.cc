@@ -259,6 +259,27 @@ ffi::Error BestHandler(FloatsR2 scores, ffi::BufferR0<ffi::S32> live_rows, ffi::
   return ffi::Error::Success();
 }
 
+// As `Kernels.add_noise`. The scores are the same buffer as the result.
+ffi::Error NoiseHandler(FloatsR2, ffi::BufferR2<ffi::U32> keys, IntsR1 positions, IntsR1 ids,
+                        ffi::ResultBufferR2<ffi::F32> out, int64_t instruction_set) {
+  constexpr int64_t kPiece = 2048;
+  const InstructionSet& set = sets.at(instruction_set);
+  const int64_t rows = out->dimensions()[0], size = out->dimensions()[1];
+  if (keys.dimensions()[0] != rows || keys.dimensions()[1] != 2 ||
+      positions.dimensions()[0] != rows || ids.dimensions()[0] != size) {
+    return ffi::Error::InvalidArgument("noise: the operands' sizes disagree");
+  }
+  const int64_t pieces = (size + kPiece - 1) / kPiece;
+  threads->Run(rows * pieces, [&](int64_t task) {
+    const int64_t row = task / pieces, first = task % pieces * kPiece;
+    const NoisyRow noisy{out->typed_data() + row * size, ids.typed_data(),
+                         keys.typed_data() + 2 * row,
+                         static_cast<uint32_t>(positions.typed_data()[row])};
+    set.add_noise(noisy, first, std::min(first + kPiece, size));
+  });
+  return ffi::Error::Success();
+}
+
 // As `Kernels.gather`.
 ffi::Error GatherHandler(IntsR1 slots, ffi::RemainingArgs caches, ffi::Result<ffi::AnyBuffer> out) {
   const auto shape = out->dimensions();
@@ -399,6 +420,13 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaBest, BestHandler,
                               ffi::Ffi::Bind()
                                   .Arg<FloatsR2>().Arg<ffi::BufferR0<ffi::S32>>()
                                   .Ret<IntsR1>().Ret<FloatsR1>().Ret<FloatsR1>()
+                                  .Attr<int64_t>("instruction_set"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaNoise, NoiseHandler,
+                              ffi::Ffi::Bind()
+                                  .Arg<FloatsR2>().Arg<ffi::BufferR2<ffi::U32>>()
+                                  .Arg<IntsR1>().Arg<IntsR1>()
+                                  .Ret<FloatsR2>()
                                   .Attr<int64_t>("instruction_set"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(NebulaWriteKv, WriteKvHandler,

@@ -16,6 +16,7 @@
 #include "recurrence.inc"
 #include "adapters.inc"
 #include "best.inc"
+#include "noise.inc"
 #include "limit.inc"
 
 #if defined(HAS_X86_CONVERSIONS) && LANES == 16
@@ -93,7 +94,7 @@ inline Attender ChooseAttender(int dots, Format cache, bool is_exact, int64_t he
 inline InstructionSet With(const char* name, int dots) {
   return {name, dots, kLanes, kPanel, ChooseMultiplier, ChooseAttender, JoinSegments, Normalize,
           Gate, Recur, FindBest, {WriteKv<float>, WriteKv<Float16>}, MultiplyAtTheLimit,
-          {AddLowRank<float>, AddLowRank<BFloat16>}};
+          {AddLowRank<float>, AddLowRank<BFloat16>}, AddNoise};
 }
 
 #undef TARGET

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, Shaped, UInt8
+from jaxtyping import Array, Float, Int, Shaped, UInt8, UInt32
 
 from nebulajax.hardware.allowance import usable_threads
 from nebulajax.kernels.cpu.library import Dots, InstructionSet, instruction_sets
@@ -30,6 +30,7 @@ from nebulajax.models.quantization.codebooks import GRIDS, LEVELS, Codebook
 from nebulajax.models.quantization.quantized import FLOAT8, GROUP, Quantized
 from nebulajax.models.rotary import Heads, Projected
 from nebulajax.sampling.choice import Argmax
+from nebulajax.sampling.noise import TargetIds
 
 _STREAMS, _MOST_HEAD_SIZE = 2, 512  # As in `problems.h`, which also has the layouts.
 
@@ -48,6 +49,7 @@ def load(path: Path) -> ctypes.CDLL:
         "Recur",
         "Adapt",
         "Best",
+        "Noise",
         "Gather",
         "Scatter",
         "Zeros",
@@ -257,6 +259,21 @@ class CpuKernels(Kernels):
         outs = [jax.ShapeDtypeStruct((len(scores),), each) for each in ("i4", "f4", "f4")]
         call = jax.ffi.ffi_call("NebulaBest", outs)
         return Argmax(*call(scores, live_rows, instruction_set=self.instruction_set))
+
+    def add_noise(
+        self,
+        scores: Float[Array, "rows vocab"],
+        keys: UInt32[Array, "rows 2"],
+        positions: Int[Array, " rows"],
+        target_ids: TargetIds | None,
+    ) -> Float[Array, "rows vocab"]:
+        """XLA would take several times as long, and on one core."""
+        ids = jnp.arange(scores.shape[1], dtype=jnp.int32)
+        if target_ids is not None:
+            ids = jnp.minimum(target_ids.token_ids, target_ids.vocab_size - 1).astype(jnp.int32)
+        out = jax.ShapeDtypeStruct(scores.shape, scores.dtype)
+        call = jax.ffi.ffi_call("NebulaNoise", out, input_output_aliases={0: 0})
+        return call(scores, keys, positions, ids, instruction_set=self.instruction_set)
 
     def attention(
         self,

@@ -195,6 +195,13 @@ struct AdapterTile { int64_t place, count, rows[kAdapterRows]; };
 
 struct Best { int32_t token; float score, confidence; };
 
+struct NoisyRow {
+  float* scores;
+  const int32_t* ids;  // The token that each score is for.
+  const uint32_t* key;
+  uint32_t position;
+};
+
 // The dot products that a processor may have, besides its vectors.
 enum Dots { kByteDots = 1, kPairDots = 2, kTileDots = 4, kTileByteDots = 8 };
 
@@ -213,4 +220,5 @@ struct InstructionSet {
   void (*write_kv[2])(const Projections&, int64_t token);  // For a cache of float32, and of float16.
   int64_t (*multiply_at_the_limit)(int dots, int64_t steps);
   void (*add_low_rank[2])(const Adaptation&, const AdapterTile&);  // For float32, and bfloat16.
+  void (*add_noise)(const NoisyRow&, int64_t first, int64_t end);
 };
