@@ -69,6 +69,7 @@ def _params() -> SamplingParams:
         if _SCHEMA.value:
             raise ConfigError("Pass --choices or --json_schema, and not both.")
         given["structured_outputs"] = StructuredOutputsParams(choice=_CHOICES.value)
+        given["temperature"] = given["temperature"] or 0  # A label is not to be drawn by lot.
     return SamplingParams(**given)
 
 

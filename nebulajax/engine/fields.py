@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
+from nebulajax.config import OPTION_TYPES
 from nebulajax.engine.image_prompts import SeenPrompt
 from nebulajax.engine.llm import InternalLLM
 from nebulajax.errors import RequestError
@@ -222,7 +223,8 @@ def settle_fields(given: Json) -> Json:
             continue
         if name in LACKING:
             if value not in LACKING[name]:
-                raise RequestError(f"{name} is not implemented; leave it out.", name)
+                remedy = "it is an option of the engine" if name in OPTION_TYPES else "leave it out"
+                raise RequestError(f"{name} is not implemented in a request; {remedy}.", name)
         elif name not in ALIASES or given.get(ALIASES[name]) is None:
             is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**63
             fields[ALIASES.get(name, name)] = int(value) if is_whole else value

@@ -139,7 +139,7 @@ class Engine:
     def update_weights(self, source: Any) -> Future[int]:
         """It blocks while they are copied and checked. The future has their version."""
         self.check_running()
-        weights = prepare_weights(source, self.plan, self._config, self._encoders.tower_weights)
+        weights = prepare_weights(source, self.plan, self._config, self._encoders.vision)
         return self.change(lambda gate: gate.update_weights(weights))
 
     def change(self, change: Callable[[ChangeGate], Waits]) -> Future[int]:
@@ -366,5 +366,6 @@ class Engine:
             unfinished = self._samples
             self._samples = {}
         self.grammars.close()
+        self.adapters.close()
         for sample in unfinished.values():
             sample.deliver(EngineError(self.stopped_because))

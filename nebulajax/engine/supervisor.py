@@ -27,7 +27,7 @@ from nebulajax.models.loading.lora import Adapter
 from nebulajax.models.loading.weights import Weights
 from nebulajax.protocol import messages, steps, traffic
 from nebulajax.protocol.messages import Role
-from nebulajax.protocol.start import Held, Hold
+from nebulajax.protocol.start import JOBS_A_LOAD, Held, Hold
 from nebulajax.sched.interface import Drain, Event, HostLost, Joined, Lost, Move, Moved
 from nebulajax.text.progress import progress
 
@@ -35,7 +35,6 @@ _log = logging.getLogger(__name__)
 
 TICK_S = 0.25  # How often timeouts are checked.
 _LONGEST_BACK_OFF_S = 60
-_START_STEP_JOBS = 6  # Compiling one program may take as long as so many jobs.
 _STEADY_S = 30  # A worker that has served so long starts again at once.
 
 
@@ -63,6 +62,7 @@ class Supervisor:
         self._callbacks: collections.deque[Callable[[], None]] = collections.deque()
         self._last_tick_s = time.monotonic()
         self._has_started = False
+        self._died_holding: set[int] = set()  # The workers that did, before they had `holding`.
         try:
             for worker in self.workers.values():
                 self._connect(worker, launcher.launch(worker.index))
@@ -102,6 +102,7 @@ class Supervisor:
         self.holding = Hold(self.holding.number + 1, weights, adapters)
         self.is_hold_tentative = is_tentative
         self.refusal = ""
+        self._died_holding.clear()
         for worker in self.workers.values():
             if worker.state in ("ready", "draining"):
                 self.channels.send(worker.index, self.holding)
@@ -297,9 +298,9 @@ class Supervisor:
         # Loading a driver's libraries can hold up every thread of a starting worker.
         option = "job_timeout_s" if is_starting else "worker_timeout_s"
         silence_limit_s = getattr(self._config, option)
-        stall_limit_s = _START_STEP_JOBS * self._config.job_timeout_s
+        stall_limit_s = JOBS_A_LOAD * self._config.job_timeout_s
         if worker.is_warming_up and worker.may_drop_graphs:
-            stall_limit_s = _START_STEP_JOBS * self._config.worker_timeout_s
+            stall_limit_s = JOBS_A_LOAD * self._config.worker_timeout_s
         if worker.silent_s > silence_limit_s:
             worker.has_hung = True
             self.kill(worker, f"was silent for over {option}={silence_limit_s:g}")
@@ -359,6 +360,10 @@ class Supervisor:
         elif worker.ready_since_s is not None:
             self._events.append(Lost(worker.index))
         error = EngineError(f"{worker} {cause or exit_status}.")
+        if self.is_hold_tentative and worker.held != self.holding.number:
+            if worker.index in self._died_holding:  # So it is the load that kills it.
+                self.refusal = f"For the second time in this load, {worker} {cause or exit_status}"
+            self._died_holding.add(worker.index)
         if self.is_asleep:
             self._note_asleep(worker)
         elif exit_status and worker.may_be_due_to_graphs(exit_status):

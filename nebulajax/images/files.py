@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterator
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from nebulajax.errors import RequestError, one_line
 
@@ -14,7 +14,17 @@ MAX_PIXELS = 80_000_000
 MAX_ASPECT_RATIO = 200
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
-_SIDEWAYS = (5, 6, 7, 8)  # Among EXIF's orientations.
+# By EXIF's orientation. Pillow's own function also rewrites the EXIF data, and fails on an odd tag.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_SIDEWAYS = (5, 6, 7, 8)
 
 
 def checked_size(content: bytes) -> tuple[int, int]:
@@ -29,7 +39,7 @@ def checked_size(content: bytes) -> tuple[int, int]:
 
 def decode_image(content: bytes) -> Image.Image:
     with _opened(content) as image:
-        return _in_rgb(ImageOps.exif_transpose(image))
+        return _in_rgb(_upright(image))
 
 
 def as_file(image: Image.Image) -> bytes:
@@ -37,7 +47,7 @@ def as_file(image: Image.Image) -> bytes:
     _check_size(*image.size)
     file = io.BytesIO()
     with _naming_damage():
-        _in_rgb(ImageOps.exif_transpose(image)).save(file, "PNG", compress_level=1)
+        _in_rgb(_upright(image)).save(file, "PNG", compress_level=1)
     return file.getvalue()
 
 
@@ -85,6 +95,12 @@ def _check_size(width: int, height: int) -> None:
 
 def _too_large() -> RequestError:
     return RequestError(f"The image has more than {MAX_PIXELS:,} pixels; shrink it.", "image")
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()  # A PNG's EXIF data may follow its pixels.
+    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
 
 
 def _in_rgb(image: Image.Image) -> Image.Image:

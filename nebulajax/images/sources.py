@@ -40,8 +40,8 @@ class ImageSources:
             return self._read_url(source.strip(), deadline_s)
         if isinstance(source, os.PathLike):
             return read_file(Path(source))
-        if isinstance(source, np.ndarray) and source.dtype == np.uint8 and source.ndim in (2, 3):
-            source = Image.fromarray(source)
+        if isinstance(source, np.ndarray):
+            source = _from_array(source)
         if isinstance(source, Image.Image):
             return as_file(source)
         if isinstance(source, bytes):
@@ -55,7 +55,10 @@ class ImageSources:
         if scheme == "file":
             return self._read_allowed_file(url)
         if scheme not in ("http", "https"):
-            raise _refusal("An image's URL must begin with data:, https:, http: or file:.")
+            raise _refusal(
+                "An image's URL must begin with data:, https:, http: or file:. In the library, "
+                "name a file by a pathlib.Path."
+            )
         try:
             return self._fetch(httpx.URL(url), deadline_s)
         except (httpx.HTTPError, httpx.InvalidURL) as error:
@@ -64,7 +67,7 @@ class ImageSources:
 
     def _read_allowed_file(self, url: str) -> bytes:
         """A file outside the folder gets one answer, whether or not it exists."""
-        refusal = _refusal("That file is outside allowed_local_media_path; send a data URL.")
+        refusal = _refusal("That file is in no allowed_local_media_path; send a data URL.")
         try:
             parts = urllib.parse.urlsplit(url)
             path = Path(urllib.request.url2pathname(parts.path)).resolve()
@@ -77,7 +80,8 @@ class ImageSources:
 
     def _fetch(self, url: httpx.URL, deadline_s: float) -> bytes:
         for _ in range(1 + MAX_REDIRECTS):
-            if {url.host, f"{url.host}:{url.port}"}.isdisjoint(self._domains):
+            port = url.port or (443 if url.scheme == "https" else 80)
+            if {url.host, f"{url.host}:{port}"}.isdisjoint(self._domains):
                 raise _refusal(
                     f"{url.host:.100} is not among allowed_media_domains; send a data URL."
                 )
@@ -109,6 +113,15 @@ def read_file(path: Path) -> bytes:
 
 def as_data_url(content: bytes) -> str:
     return f"data:{media_type_of(content)};base64,{base64.b64encode(content).decode()}"
+
+
+def _from_array(array: np.ndarray) -> Image.Image:
+    if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)):
+        raise _refusal(
+            "An image's array must be uint8, of height by width by 3 or 4 channels or none, not "
+            f"{array.dtype} of shape {array.shape}."
+        )
+    return Image.fromarray(array)
 
 
 def _decode_data_url(url: str) -> bytes:

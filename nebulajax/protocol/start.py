@@ -14,6 +14,9 @@ from nebulajax.text.grammar import Vocabulary
 GRAPHS = "graphs"
 COPIES = "copies"
 
+# A step of a start, or loading new weights, may take as long as so many jobs.
+JOBS_A_LOAD = 6
+
 
 class Source(Record, frozen=True, kw_only=True):
     """Where a head's features lie in the target's host store."""

@@ -47,4 +47,4 @@ class BaseService:
 
 def not_served(name: str, served: list[str]) -> HTTPException:
     known = " or ".join(map(repr, served[:MOST_NAMED]))
-    return HTTPException(404, f"The model {name!r:.200} is not served here; use {known}.")
+    return HTTPException(404, f"The model {name!r:.200} is not served on this route; use {known}.")

@@ -25,7 +25,7 @@ from nebulajax.hardware.numa import interleave_memory
 from nebulajax.hardware.processes import exit_with_parent, trim_heap
 from nebulajax.protocol.framing import Unframer, frame
 from nebulajax.protocol.messages import Alive, Failed, Progress, Ready
-from nebulajax.protocol.start import Held, Hold, Start
+from nebulajax.protocol.start import JOBS_A_LOAD, Held, Hold, Start
 from nebulajax.protocol.traffic import Command, FromWorker
 from nebulajax.worker import tasks
 from nebulajax.worker.control import WorkerControl
@@ -51,6 +51,7 @@ class Process:
         self._stepping = threading.Lock()
         self._threads = [concurrent.futures.ThreadPoolExecutor(1) for _ in range(_THREADS)]
         self._began_ns = [0] * _THREADS  # Of each one's task, while it runs.
+        self._hold_began_ns = 0
         exit_with_parent(parent_pid)
         threading.Thread(target=self._beat, daemon=True).start()
 
@@ -93,7 +94,9 @@ class Process:
                 self._handle(list(alike))
                 continue
             for hold in alike:
+                self._hold_began_ns = time.monotonic_ns()
                 held: Held = self._runner(hold)
+                self._hold_began_ns = 0
                 self.send(held)
 
     def _handle(self, events: list[Command] | list[tasks.Outcome]) -> None:
@@ -121,7 +124,8 @@ class Process:
         while True:
             now = time.monotonic_ns()
             oldest_ns = min([began_ns for began_ns in self._began_ns if began_ns], default=now)
-            self.send(Alive(now - oldest_ns))
+            holding_ns = now - (self._hold_began_ns or now)
+            self.send(Alive(max(now - oldest_ns, holding_ns // JOBS_A_LOAD)))
             time.sleep(_BEAT_S)
 
     def _fail(self, error: BaseException) -> NoReturn:

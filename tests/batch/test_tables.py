@@ -128,3 +128,14 @@ def test_a_stopped_run_says_how_to_resume_and_an_edited_table_is_never_lost(qwen
     source.write_text(source.read_text() + "1200,One more\n")
     assert launch("generate", *flags).returncode == 0
     assert (tmp_path / "out.1.csv").read_text() == "Edited" and "One more" in table.read_text()
+
+
+def test_the_likeliest_choice_is_taken_unless_a_temperature_is_given(qwen):
+    options = engines.SMALL | {"model": qwen, "prompt": "Hi", "choices": "a,b,c,d,e,f", "n": 16}
+    flags = [f"--{name}={value}" for name, value in options.items()]
+
+    def answers(*more):
+        (result,) = json.loads(launch("generate", *flags, "--json", *more).stdout)["results"]
+        return {output["text"] for output in result["outputs"]}
+
+    assert len(answers()) == 1 < len(answers("--temperature=2", "--seed=0"))

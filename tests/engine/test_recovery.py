@@ -169,9 +169,17 @@ def test_a_job_that_never_ends_is_a_hang_though_the_process_answers(qwen, monkey
 
 
 @pytest.mark.slow
+def test_an_update_that_hangs_a_worker_twice_is_refused(qwen, monkeypatch):
+    run_workers_as(monkeypatch, STUCK.format("lambda start: lambda task: time.sleep(99)"))
+    refused = pytest.raises(ConfigError, match=r"second time .* job_timeout_s=1")
+    with engines.start(qwen, job_timeout_s=1) as llm, refused:
+        llm.update_weights(qwen)
+
+
+@pytest.mark.slow
 def test_a_start_that_makes_no_progress_fails(qwen, monkeypatch):
     run_workers_as(monkeypatch, STUCK.format("lambda start: time.sleep(99)"))
-    monkeypatch.setattr(supervisor, "_START_STEP_JOBS", 0.01)
+    monkeypatch.setattr(supervisor, "JOBS_A_LOAD", 0.01)
     with pytest.raises(EngineError, match="no progress in its start for 3 s"):
         engines.start(qwen)
 

@@ -114,3 +114,10 @@ def test_whatever_passes_the_check_decodes_to_the_size_that_it_gave(form):
         except RequestError:
             continue
         assert decode_image(bytes(content)).size == size
+
+
+def test_an_odd_exif_tag_does_not_keep_it_from_being_turned():
+    orientation = struct.pack("<HHII", ExifTags.Base.Orientation, 3, 1, 6)
+    resolution_as_text = struct.pack("<HHI4s", ExifTags.Base.XResolution, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + resolution_as_text + bytes(4)
+    assert_shows(saved(Image.fromarray(STORED[6]), "JPEG", exif=exif, quality=95), QUARTERS)

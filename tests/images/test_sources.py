@@ -99,7 +99,7 @@ def test_files_are_read_only_under_the_allowed_folder(tmp_path):
     assert read(inside, folder=str(folder)) == CONTENT
     outside = ["/../private", "/%2e%2e/private", "/link", "ed", "/../missing"]
     for url, allowed in [(inside, None), *[(folder.as_uri() + e, str(folder)) for e in outside]]:
-        with pytest.raises(RequestError, match="outside allowed_local_media_path"):
+        with pytest.raises(RequestError, match="in no allowed_local_media_path"):
             read(url, folder=allowed)
 
 

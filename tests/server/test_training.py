@@ -71,6 +71,7 @@ def test_an_update_in_its_sleep_is_there_when_it_wakes_and_so_are_the_adapters(
     new = hf.random_model("qwen3", seed=3)
     assert http.post("/sleep?level=1", headers=ADMIN).json() == {"is_sleeping": True}
     assert (complete(http, "base").status_code, http.get("/health").status_code) == (503, 503)
+    assert http.post("/v1/completions", json={"prompt": "Hi", "stream": True}).status_code == 503
     body = {"model_path": str(tmp_path)}
     assert http.post("/update_weights", json=body, headers=ADMIN).status_code == 400
     hf.save(new, tmp_path)

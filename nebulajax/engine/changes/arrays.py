@@ -45,7 +45,8 @@ def write_arrays(source: Any, folder: Path) -> list[Path]:
         if name in names:
             raise ConfigError(f"they have {name} twice")
         names.add(name)
-        shard[name] = np.ascontiguousarray(array)
+        # A generator may fill one buffer again and again.
+        shard[name] = np.array(array, order="C", ndmin=1, copy=isinstance(source, Iterator) or None)
         if sum(array.nbytes for array in shard.values()) >= _SHARD_BYTES:
             flush()
     flush()
@@ -88,6 +89,8 @@ def _on_the_host(name: str, leaf: Any) -> np.ndarray:
         raise ConfigError(f"{name} cannot be copied to the host ({error})") from None
     if array.dtype.kind in "OUS":
         raise ConfigError(f"{name} is no array")
+    if np.isnan(array).any():
+        raise ConfigError(f"{name} has NaN in it")
     return array.astype(np.float32) if array.dtype == np.float64 else array
 
 

@@ -55,6 +55,7 @@ class ChangeGate:
         self._outage_timeout_s = config.outage_timeout_s
         self._queue = collections.deque[Sample | _Change]()
         self._weights: NewWeights | None = None  # Until the first update.
+        self._tower_weights: NewWeights | None = None  # The last that had a tower.
         self._cache_resets = 0
         self._places = AdapterPlaces(config.max_loras)
         self._placing: Waits | None = None
@@ -90,7 +91,7 @@ class ChangeGate:
             else:
                 passing.append((sample, 0))
         if self._places.waiting:
-            passing += self._places.take_placed()
+            passing += self._places.take_placed(self._behind.is_wanted)
         return [self._stamped(*pair) for pair in passing if self._behind.is_wanted(pair[0])]
 
     def advance(self) -> bool:
@@ -119,7 +120,11 @@ class ChangeGate:
             if isinstance(item, _Change):
                 item.done.set_exception(error)
         self._queue.clear()
+        # Their files go with them.
         self._weights = None
+        self._tower_weights = None
+        self._adapters = []
+        self._places.held.clear()
 
     # The changes.
 
@@ -127,6 +132,12 @@ class ChangeGate:
         yield from self._drain()
         yield from self._hold(weights, self._adapters)
         self._weights = weights
+        if weights.tower and self._images:
+            ended = self._encoders.replace_tower(weights.tower)
+            while not ended.done():
+                yield
+            self._images.forget()
+            self._tower_weights = weights
         self.weight_version += 1
         yield from self.reset_prefix_cache()
 
@@ -194,7 +205,7 @@ class ChangeGate:
 
     def _stamped(self, sample: Sample, place: int) -> Submit:
         sample.weight_version = self.weight_version
-        weights = self._weights.digest if self._weights else ""
+        weights = [new.digest for new in (self._weights, self._tower_weights) if new]
         adapter = sample.adapter.adapter.fingerprint if sample.adapter else ""
         key = f"{self._cache_resets} {weights} {adapter}".encode()
         origin = sample.submit.origin._replace(weights=key, adapter=place)

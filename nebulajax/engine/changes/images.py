@@ -76,6 +76,12 @@ class EncodedImages:
             for pair in zip(image.spans, self._cache[salt, image.digest].runs.result(), strict=True)
         ]
 
+    def forget(self) -> None:
+        """Call it only while no request runs."""
+        for sample in list(self._users.values()):
+            self._release(sample)
+        self._evict_down_to(0, sparing={})
+
     def _begin(self, sample: Sample) -> bool:
         """Has the images that are new encoded, unless there is no room for them yet."""
         images = _images_of(sample)

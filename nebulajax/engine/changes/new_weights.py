@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import re
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,11 +15,12 @@ from nebulajax.engine.file_copies import OwnCopy
 from nebulajax.errors import ConfigError
 from nebulajax.hardware.processes import python_command, worker_environment
 from nebulajax.models.configs import overridden, read_config
+from nebulajax.models.encoders.vision import Vision
 from nebulajax.models.loading.declared_quantization import quantization_of
-from nebulajax.models.loading.encoder_weights import EncoderWeights
+from nebulajax.models.loading.encoder_weights import EncoderWeights, StoredTensors
 from nebulajax.models.loading.folder import Folder
-from nebulajax.models.loading.formats import FORMATS
 from nebulajax.models.loading.inventory import find_weights
+from nebulajax.models.loading.lora import CONFIG_FILE
 from nebulajax.models.loading.tower_checkpoint import TOWER_TENSORS
 from nebulajax.models.loading.weights import Weights
 from nebulajax.models.spec import ModelSpec
@@ -37,33 +37,31 @@ class NewWeights(NamedTuple):
     by_role: dict[Role, Weights]  # The target's, and a draft's that is made from them.
     digest: str
     copy: OwnCopy
+    tower: EncoderWeights | None  # If they have one.
 
 
-def prepare_weights(
-    source: Any, plan: Plan, config: Config, tower: EncoderWeights | None
-) -> NewWeights:
+def prepare_weights(source: Any, plan: Plan, config: Config, vision: Vision | None) -> NewWeights:
     """Copies and checks them. It raises `ConfigError` unless they fit the model."""
     is_named = isinstance(source, str | os.PathLike)
     try:
         copy = OwnCopy(is_for_a_cluster=bool(config.ray_address))
         new = _open(source, plan.target.weights.spec, config, copy)
         _check_types(new, plan.target.weights, config)
-        if tower:
-            _require_same_tower(new, tower)
+        tower = _tower_among(new, vision) if vision else None
     except ConfigError as error:
         origin = f" from {os.fspath(source)}" if is_named else ""
         raise ConfigError(f"Cannot take the new weights{origin}: {error}.") from None
     started = {
         setup.role: setup.weights for worker in plan.workers for setup in worker.start.setups
     }
-    return NewWeights(_for_each_role(started, new, config), new.files_digest, copy)
+    return NewWeights(_for_each_role(started, new, config), new.files_digest, copy, tower)
 
 
 def _open(source: Any, spec: ModelSpec, config: Config, copy: OwnCopy) -> Weights:
     is_named = isinstance(source, str | os.PathLike)
     checkpoint = _orbax_checkpoint(Path(source).expanduser()) if is_named else None
     if is_named and not checkpoint:
-        return _open_folder(Folder(os.fspath(source)), spec, config, copy)
+        return _open_folder(Folder(os.fspath(source), is_newest=True), spec, config, copy)
     if config.ray_address:
         raise ConfigError("a cluster takes safetensors, in a folder that all its hosts can read")
     paths = _convert_orbax(checkpoint, copy.path) if checkpoint else write_arrays(source, copy.path)
@@ -72,6 +70,8 @@ def _open(source: Any, spec: ModelSpec, config: Config, copy: OwnCopy) -> Weight
 
 def _open_folder(folder: Folder, spec: ModelSpec, config: Config, copy: OwnCopy) -> Weights:
     given = folder.read_json("config.json", optional=True)
+    if not given and (folder.path / CONFIG_FILE).exists():
+        raise ConfigError("it is an adapter; serve it with enable_lora, or merge it first")
     if given:
         _, its_spec = read_config(overridden(given, config.hf_overrides))
         if its_spec.replace(tied_embeddings=spec.tied_embeddings) != spec:
@@ -114,22 +114,10 @@ def _check_types(new: Weights, served: Weights, config: Config) -> None:
             )
 
 
-def _require_same_tower(new: Weights, tower: EncoderWeights) -> None:
-    """The tower is not updated, so any of its tensors that come along must be as they were."""
-    given = [
-        (name, place) for name, place in (new.files or {}).items() if re.search(TOWER_TENSORS, name)
-    ]
-    served = [part for source in tower.sources.values() for part in source.parts]
-    by_name = {_without_wrappers(part.name): part for part in served}
-    for name, place in given:
-        part = by_name.get(_without_wrappers(name))
-        old = FORMATS[tower.format].read_tensor(part.path, part.name) if part else None
-        if old is not None and not np.array_equal(FORMATS[new.format].read_tensor(*place), old):
-            raise ConfigError(f"{name} has changed, and a vision tower cannot be updated")
-
-
-def _without_wrappers(name: str) -> str:
-    return re.sub(r"^model\.|\bvision_model\.", "", name)
+def _tower_among(new: Weights, vision: Vision) -> EncoderWeights | None:
+    """They must have all of its tensors, or none."""
+    stored = StoredTensors(new.format, list(map(Path, new.digests)), TOWER_TENSORS)
+    return stored.weights_for(vision.spec.shapes(), vision.naming) if stored else None
 
 
 def _for_each_role(

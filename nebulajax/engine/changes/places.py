@@ -1,7 +1,7 @@
 """Shares out the few places that workers have for adapters."""
 
 import collections
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from nebulajax.engine.adapters import KeptAdapter
 from nebulajax.engine.samples import Sample
@@ -22,8 +22,11 @@ class AdapterPlaces:
         assert sample.adapter
         self.waiting.setdefault(sample.adapter.adapter.fingerprint, []).append(sample)
 
-    def take_placed(self) -> list[tuple[Sample, int]]:
+    def take_placed(self, is_wanted: Callable[[Sample], bool]) -> list[tuple[Sample, int]]:
         """Those whose adapter has a place, each with that place."""
+        for key, samples in list(self.waiting.items()):
+            if not any(map(is_wanted, samples)):  # No place is to be closed for them.
+                del self.waiting[key]
         placed = []
         for place, kept in list(self.held.items()):
             if place != self._closing and kept.adapter.fingerprint in self.waiting:

@@ -11,6 +11,7 @@ from nebulajax.engine.encoders.texts import TextModelClient
 from nebulajax.errors import EngineError, RequestError
 from nebulajax.models.encoders.pooling import Vector, normalized
 from nebulajax.models.loading.checkpoint import open_tokenizer
+from nebulajax.models.loading.encoder_weights import EncoderWeights
 from nebulajax.params import PoolingParams
 from nebulajax.planning.encoders import EncoderPlans
 from nebulajax.protocol.encoding import TextJob, TowerModel
@@ -61,7 +62,7 @@ class Encoders:
             self.text_models.append(TextModelClient(plan, max_tokens, tokenizer))
         self.tower = EncoderQueue(plans.tower) if plans.tower else None
         model = plans.tower.setup.model if plans.tower else None
-        self.tower_weights = model.weights if isinstance(model, TowerModel) else None
+        self.vision = model.vision if isinstance(model, TowerModel) else None
         self._starts = [model.queue.start() for model in self.text_models]
 
     def wait_until_ready(self) -> None:
@@ -110,6 +111,14 @@ class Encoders:
                 return model
         option = "embedding_model" if task == "embed" else "rerank_model"
         raise RequestError(f"No model here can {task}; start the engine with {option}.", "model")
+
+    def replace_tower(self, weights: EncoderWeights) -> Future[None]:
+        """Its process ends, and starts with these at the next image."""
+        assert self.tower
+        plan = self.tower.plan
+        model = plan.setup.model._replace(weights=weights)
+        self.tower.plan = plan._replace(setup=dataclasses.replace(plan.setup, model=model))
+        return self.tower.rest()
 
     def fall_asleep(self) -> list[Future[None]]:
         """Each process ends once its jobs are done, and starts again with its next."""

@@ -89,11 +89,11 @@ class TextModelClient:
             return client.decode(ids, skip_special_tokens=False)
         opening, closing = self._special_ids()
         has_ours = ids[: len(opening)] == opening and ids[len(ids) - len(closing) :] == closing
-        if not has_ours or max(ids) >= self._model.vocab_size:
+        if not (has_ours and opening + closing) or max(ids) >= self._model.vocab_size:
             raise RequestError(
-                f"Those token ids are not from the tokenizer of {self.name}, special tokens "
-                "included. Send text (in LangChain, with check_embedding_ctx_length=False), or "
-                "name their tokenizer in client_tokenizer.",
+                f"Nothing shows that those token ids are from the tokenizer of {self.name}, as "
+                "its special tokens would. Send text (in LangChain, with "
+                "check_embedding_ctx_length=False), or name their tokenizer in client_tokenizer.",
                 "input",
             )
         if (limit := self._truncation(params)) and len(ids) > limit:

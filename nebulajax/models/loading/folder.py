@@ -23,15 +23,19 @@ _NEVER_ASSUMED_ABSENT = ("tokenizer_config.json", "generation_config.json")
 
 
 class Folder:
-    def __init__(self, name: str, first_file: str = "config.json") -> None:
-        """An id may end in `@revision`."""
+    def __init__(
+        self, name: str, first_file: str = "config.json", *, is_newest: bool = False
+    ) -> None:
+        """An id may end in `@revision`. Unless `is_newest`, it means what it first did."""
         self.name = name
         path = Path(name).expanduser()
         self._is_local = path.is_dir()
         name = name if self._is_local else without_host(name)
         self.id = name if self._is_local else name.partition("@")[0]
-        # A worker may restart after the working folder has changed.
-        self.path = path.absolute() if self._is_local else _snapshot_of(name, first_file)
+        if self._is_local:
+            self.path = path.absolute()  # A worker may restart after the working folder changes.
+        else:
+            self.path = (_newest_snapshot if is_newest else _first_snapshot)(name, first_file)
 
     def fetch(self, *patterns: str) -> None:
         """Afterwards, a file that matches is missing only if the model has none such."""
@@ -91,16 +95,19 @@ class Folder:
 _snapshots: dict[str, Path] = {}
 
 
-def _snapshot_of(name: str, first_file: str) -> Path:
-    """The commit is that of a file. A mirror may name a later one than it has files for."""
+def _first_snapshot(name: str, first_file: str) -> Path:
     if name not in _snapshots:
-        repo, _, revision = name.partition("@")
-        request = functools.partial(download, repo, first_file, revision or None)
-        try:
-            _snapshots[name] = Path(ask_hub(request)).parent
-        except AbsentError:
-            raise AbsentError(f"it has no {first_file}") from None
+        _snapshots[name] = _newest_snapshot(name, first_file)
     return _snapshots[name]
+
+
+def _newest_snapshot(name: str, first_file: str) -> Path:
+    """The commit is that of a file. A mirror may name a later one than it has files for."""
+    repo, _, revision = name.partition("@")
+    try:
+        return Path(ask_hub(functools.partial(download, repo, first_file, revision or None))).parent
+    except AbsentError:
+        raise AbsentError(f"it has no {first_file}") from None
 
 
 @functools.cache

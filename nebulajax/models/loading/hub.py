@@ -4,6 +4,7 @@ import errno
 import functools
 import os
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -31,6 +32,7 @@ _BY_STATUS = {
     404: "check the name",
     429: "wait, or set HF_TOKEN for a higher rate limit",
 }
+_LARGE_BYTES = 50_000_000
 _URL = re.compile(
     r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/(?P<name>[^/]+/[^/?#]+)"
     r"(?:/(?:tree|blob|resolve)/(?P<revision>[^/?#@]+)(?:/(?P<file>[^?#@]+\.gguf))?)?"
@@ -68,7 +70,15 @@ def ask_hub(request: Callable[[], ResultT], *, retries: bool = True) -> ResultT:
 
 def download(repo: str, name: str, revision: str | None) -> str:
     """Its path. A terminal gets the hub's own progress bar."""
-    bar: Any = None if is_terminal() or are_progress_bars_disabled() else LinesOfProgress
+
+    class DownloadLines(LinesOfProgress):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            doing = f"Downloading {name} of {repo}"
+            if (nbytes := options.get("total") or 0) >= _LARGE_BYTES:
+                print(f"{doing}, which has {nbytes / 1e9:.2f} GB.", file=sys.stderr)
+            super().__init__(*arguments, **options | {"desc": doing})
+
+    bar: Any = None if is_terminal() or are_progress_bars_disabled() else DownloadLines
     return huggingface_hub.hf_hub_download(repo, name, revision=revision, tqdm_class=bar)
 
 

@@ -236,7 +236,7 @@ def _kind_of(
         raise ConfigError(f"{name} is {kind}, but its config implies {' or '.join(dtypes)}")
     if shape != wanted and {*shape, *wanted} != {1}:  # A lone scale is saved in any shape.
         raise ConfigError(
-            f"{name} has shape {shape}, but its config implies {wanted}; "
-            "use the config that belongs to these weights"
+            f"{name} has shape {shape}, but the model's config implies {wanted}; "
+            "use a config and weights that belong together"
         )
     return kind

@@ -45,7 +45,7 @@ def explain_unused(
         if _WITHOUT_EFFECT.fullmatch(name):
             continue
         is_beyond = layer and int(layer[1]) >= len(spec.layers)
-        if is_beyond and is_whole:
+        if is_whole and (is_beyond or ".lora_" in name):
             raise ConfigError(f"the model has no place for the tensor {name}")
         if is_beyond or not name.startswith((prefix, "lm_head.")):
             apart.append(name)

@@ -1,8 +1,10 @@
 """Adapters against PEFT, on every kind of base."""
 
+import gc
 import json
 import os
 import signal
+import tempfile
 
 import pytest
 import safetensors.torch
@@ -72,12 +74,16 @@ def test_a_restarted_worker_has_the_adapters_though_their_files_are_gone(llm, qw
     assert adapters.largest_gap(model, stream.wait(False)[0]) < 1e-4
 
 
-def test_an_adapter_that_is_saved_again_is_another_one(llm, qwen, tmp_path):
-    for seed in (5, 6):
-        model = adapters.save(hf.load(qwen), tmp_path, seed)
+def test_an_adapter_that_is_saved_again_is_another_one(llm, qwen, tmp_path, monkeypatch):
+    (copies := tmp_path / "copies").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(copies))
+    for seed in range(5, 10):
+        model = adapters.save(hf.load(qwen), tmp_path, seed + 10)
         request = LoRARequest("same", 1, tmp_path)
         (result,) = llm.generate(PROMPTS[2], PARAMS, lora_request=request, use_tqdm=False)
         assert adapters.largest_gap(model, result) < 1e-4 and result.num_cached_tokens == 0
+    gc.collect()
+    assert len(list(copies.glob("nebulajax-*"))) == 2  # As many as the workers have places.
 
 
 @pytest.mark.parametrize(

@@ -114,6 +114,8 @@ def test_weights_that_do_not_fit_are_refused_and_the_old_ones_go_on(llm, version
         f"{name} is I32": good | {name: good[name].astype(np.int32)},
         "no place for the tensor model.layers.2": good | {name.replace("1", "2"): good[name]},
         "no place for the tensor .*lora_A": good | {name.replace("weight", "lora_A"): good[name]},
+        "tensor base_model.*lora_B": good | {f"base_model.{name}.lora_B.weight": good[name]},
+        f"{name} has NaN": good | {name: good[name] * np.nan},
         "describes another model": other,
         "no such folder": tmp_path / "absent",
         "no folder, mapping of arrays or Flax state": object(),

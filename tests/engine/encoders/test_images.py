@@ -2,12 +2,14 @@
 
 import asyncio
 import os
+import shutil
 import signal
 
 import psutil
 import pytest
+import safetensors.numpy
 
-from nebulajax import RequestError
+from nebulajax import ConfigError, RequestError
 from tests.support import engines, hf, vision
 from tests.support.engines import eventually, greedy
 from tests.support.vision import asking, picture
@@ -92,6 +94,27 @@ def test_a_dead_tower_starts_again_and_so_does_one_that_slept(llm, folder):
     assert not psutil.pid_exists(pid)
     llm.wake_up()
     ask(llm, folder, picture(32), QUESTION)
+
+
+def test_an_update_brings_its_tower_though_the_first_files_are_saved_over(tmp_path):
+    served = vision.save("qwen3-vl", tmp_path / "served")
+    new = vision.save("qwen3-vl", tmp_path / "new", seed=1)
+    with engines.start(served, None) as llm:
+        ask(llm, served, picture(40), QUESTION)
+        shutil.copy(new / "model.safetensors", served)
+        llm.update_weights(served)
+        shutil.rmtree(served)
+        ask(llm, new, picture(40), QUESTION)
+
+        tensors = safetensors.numpy.load_file(new / "model.safetensors")
+        of_text = {name: array for name, array in tensors.items() if "visual" not in name}
+        of_tower = min(tensors.keys() - of_text.keys())
+        with pytest.raises(ConfigError, match="the weights lack"):
+            llm.update_weights(of_text | {of_tower: tensors[of_tower]})
+        llm.update_weights(of_text)
+        llm.sleep()
+        llm.wake_up()
+        ask(llm, new, picture(41), QUESTION)
 
 
 def test_vllms_form_of_prompt_gives_the_same(llm, folder):

@@ -109,7 +109,7 @@ def test_bad_calls_are_refused(served):
     llm, _ = served
     for call, cause in [
         (lambda: llm.embed(["a", LONG]), "200 tokens, but input 1"),
-        (lambda: llm.embed([[5, 6, 7]]), "not from the tokenizer"),
+        (lambda: llm.embed([[5, 6, 7]]), "from the tokenizer of"),
         (lambda: llm.embed("a\ud800"), "surrogate"),
         (lambda: llm.embed("a", pooling_params=PoolingParams(dimensions=65)), "64 at most"),
         (lambda: llm.score(["a", "b"], ["c"] * 3), "2 queries for 3 texts"),
