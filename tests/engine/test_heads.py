@@ -14,6 +14,7 @@ import pytest
 from nebulajax import SamplingParams
 from tests.support import engines, heads, hf
 from tests.support.engines import greedy, random_prompt, token_ids
+from tests.support.noise import gumbel_noise
 from tests.support.rig import Rig
 
 PARAMS = SamplingParams(max_tokens=70, temperature=3, seed=5, ignore_eos=True)
@@ -40,7 +41,7 @@ def rounds_of(llm, prompts, victim=None):
 def accepted_by_reference(pair, tokens, later):
     for count in range(DEPTH):
         scores = pair.logits(tokens, later[:count]).numpy() / PARAMS.temperature
-        noise = hf.gumbel_noise(PARAMS.seed, len(tokens) + count, len(scores))
+        noise = gumbel_noise(PARAMS.seed, len(tokens) + count, len(scores))
         if np.argmax(scores + noise) != later[count]:
             return count
     return DEPTH

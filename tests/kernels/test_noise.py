@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from nebulajax.sampling.noise import TargetIds
-from tests.support import hf
 from tests.support.kernels import NATIVE_WIDTHS, kernels_named
+from tests.support.noise import gumbel_noise
 
 SIZE = 200_003
 
@@ -15,7 +15,7 @@ def test_noise_is_as_the_docs_define_it_and_goes_by_the_targets_ids(name):
     seeds, positions = [0, 7, 2**40], np.int32([0, 1, 70_000])
     digests = [hashlib.blake2b(f"{seed} 0".encode(), digest_size=8).digest() for seed in seeds]
     keys = np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2)
-    noise = np.stack(list(map(hf.gumbel_noise, seeds, positions, [SIZE] * 3)))
+    noise = np.stack(list(map(gumbel_noise, seeds, positions, [SIZE] * 3)))
     scores = np.random.default_rng(0).normal(size=noise.shape).astype(np.float32)
     scores[:, ::5] = -np.inf
     add_noise = kernels_named(name).add_noise

@@ -1,16 +1,15 @@
 """transformers as the oracle, and as the writer of checkpoints."""
 
 import functools
-import hashlib
 import json
 
-import jax
 import numpy as np
 import torch
 import transformers
 from transformers.initialization import no_init_weights
 
 from nebulajax.models.loading.built_in import EOS_TOKEN_ID, byte_tokenizer
+from tests.support.noise import gumbel_noise
 
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -91,18 +90,6 @@ def probabilities(scores, temperature, top_k, top_p, min_p=0):
     for warper in warpers:
         scores = warper(None, scores)
     return scores.softmax(-1).numpy()
-
-
-def gumbel_noise(seed, position, size):
-    """As docs/architecture.md defines it, for a request's first sample, in float64."""
-    key = np.frombuffer(hashlib.blake2b(f"{seed} 0".encode(), digest_size=8).digest(), "<u4")
-    uniform = (np.asarray(_bits(key, position, size), np.float64) + 0.5) / 2**32
-    return -np.log(-np.log1p(-uniform))
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _bits(key, position, size):
-    return jax.random.bits(jax.random.fold_in(jax.random.wrap_key_data(key), position), (size,))
 
 
 def seeded_choices(name, prompt, output, params):
