@@ -69,7 +69,8 @@ def _params() -> SamplingParams:
         if _SCHEMA.value:
             raise ConfigError("Pass --choices or --json_schema, and not both.")
         given["structured_outputs"] = StructuredOutputsParams(choice=_CHOICES.value)
-        given["temperature"] = given["temperature"] or 0  # A label is not to be drawn by lot.
+        if given["temperature"] is None:  # Sampling would give some rows an unlikely label.
+            given["temperature"] = 0
     return SamplingParams(**given)
 
 

@@ -53,7 +53,7 @@ class AdapterLibrary:
         return unloaded is not None
 
     def close(self) -> None:
-        """Lets go of their files."""
+        """Forgets every adapter, so that the copies of their files are deleted."""
         with self._lock:
             self._remembered.clear()
             self.named = {}

@@ -88,12 +88,16 @@ class Engine:
         if self.stopped_because:
             raise EngineError(self.stopped_because)
 
+    def check_awake(self) -> None:
+        """Raises `EngineError` while the engine sleeps."""
+        if self.is_asleep:
+            raise EngineError(ASLEEP)
+
     def check_serving(self) -> None:
         """Raises `EngineError` unless a request would make progress now."""
         self.check_running()
         with self._lock:
-            if self._supervisor.is_asleep:
-                raise EngineError(ASLEEP)
+            self.check_awake()
             if not self._supervisor.has_target:
                 raise EngineError("No target worker is ready. Requests wait for one to restart.")
 

@@ -27,7 +27,7 @@ from nebulajax.models.loading.lora import Adapter
 from nebulajax.models.loading.weights import Weights
 from nebulajax.protocol import messages, steps, traffic
 from nebulajax.protocol.messages import Role
-from nebulajax.protocol.start import JOBS_A_LOAD, Held, Hold
+from nebulajax.protocol.start import LOAD_TIMEOUT_FACTOR, Held, Hold
 from nebulajax.sched.interface import Drain, Event, HostLost, Joined, Lost, Move, Moved
 from nebulajax.text.progress import progress
 
@@ -62,7 +62,7 @@ class Supervisor:
         self._callbacks: collections.deque[Callable[[], None]] = collections.deque()
         self._last_tick_s = time.monotonic()
         self._has_started = False
-        self._died_holding: set[int] = set()  # The workers that did, before they had `holding`.
+        self._died_while_loading: set[int] = set()  # Workers, since the last `hold`.
         try:
             for worker in self.workers.values():
                 self._connect(worker, launcher.launch(worker.index))
@@ -102,7 +102,7 @@ class Supervisor:
         self.holding = Hold(self.holding.number + 1, weights, adapters)
         self.is_hold_tentative = is_tentative
         self.refusal = ""
-        self._died_holding.clear()
+        self._died_while_loading.clear()
         for worker in self.workers.values():
             if worker.state in ("ready", "draining"):
                 self.channels.send(worker.index, self.holding)
@@ -298,9 +298,9 @@ class Supervisor:
         # Loading a driver's libraries can hold up every thread of a starting worker.
         option = "job_timeout_s" if is_starting else "worker_timeout_s"
         silence_limit_s = getattr(self._config, option)
-        stall_limit_s = JOBS_A_LOAD * self._config.job_timeout_s
+        stall_limit_s = LOAD_TIMEOUT_FACTOR * self._config.job_timeout_s
         if worker.is_warming_up and worker.may_drop_graphs:
-            stall_limit_s = JOBS_A_LOAD * self._config.worker_timeout_s
+            stall_limit_s = LOAD_TIMEOUT_FACTOR * self._config.worker_timeout_s
         if worker.silent_s > silence_limit_s:
             worker.has_hung = True
             self.kill(worker, f"was silent for over {option}={silence_limit_s:g}")
@@ -361,9 +361,9 @@ class Supervisor:
             self._events.append(Lost(worker.index))
         error = EngineError(f"{worker} {cause or exit_status}.")
         if self.is_hold_tentative and worker.held != self.holding.number:
-            if worker.index in self._died_holding:  # So it is the load that kills it.
+            if worker.index in self._died_while_loading:  # So it is the load that kills it.
                 self.refusal = f"For the second time in this load, {worker} {cause or exit_status}"
-            self._died_holding.add(worker.index)
+            self._died_while_loading.add(worker.index)
         if self.is_asleep:
             self._note_asleep(worker)
         elif exit_status and worker.may_be_due_to_graphs(exit_status):

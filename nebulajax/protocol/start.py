@@ -14,8 +14,8 @@ from nebulajax.text.grammar import Vocabulary
 GRAPHS = "graphs"
 COPIES = "copies"
 
-# A step of a start, or loading new weights, may take as long as so many jobs.
-JOBS_A_LOAD = 6
+# A step of a start, or loading new weights, may take so many times `job_timeout_s`.
+LOAD_TIMEOUT_FACTOR = 6
 
 
 class Source(Record, frozen=True, kw_only=True):

@@ -20,7 +20,7 @@ def add_noise(
     positions: Int[Array, " rows"],
     target_ids: TargetIds | None,
 ) -> Float[Array, "rows vocab"]:
-    """The noise goes by the target's ids."""
+    """Adds Gumbel noise to each score. A draft's token gets that of the target's id for it."""
     if target_ids is None:
         return scores + _gumbel_noise(keys, positions, scores.shape[1])
     in_target_order = _gumbel_noise(keys, positions, target_ids.vocab_size)

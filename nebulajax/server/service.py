@@ -12,11 +12,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from nebulajax.engine.adapters import KeptAdapter
-from nebulajax.engine.encoders.pooling import ASLEEP
 from nebulajax.engine.fields import Json, Templated, convert
 from nebulajax.engine.llm import InternalLLM
 from nebulajax.engine.stream import Stream
-from nebulajax.errors import ConfigError, EngineError
+from nebulajax.errors import ConfigError
 from nebulajax.server import schema
 from nebulajax.server.backlog import Backlog
 from nebulajax.server.base_service import MOST_NAMED, BaseService, not_served
@@ -86,8 +85,7 @@ class Service(BaseService):
                     lambda raw: self._for_its_model(prepare, schema.decode_fields(raw)),
                     on_arrival=lambda: preparing.enter_context(backlog.preparing(client.name)),
                 )
-            if self.llm.is_sleeping():  # A stream could only say so after its status.
-                raise EngineError(ASLEEP)
+            self.llm.engine.check_awake()  # Now, since a stream sends its status first.
             stream.client, stream.tenant = client
             stream.rest_s = _REST_S
             add_to_log(request, lambda: reply.token_counts)

@@ -25,7 +25,7 @@ from nebulajax.hardware.numa import interleave_memory
 from nebulajax.hardware.processes import exit_with_parent, trim_heap
 from nebulajax.protocol.framing import Unframer, frame
 from nebulajax.protocol.messages import Alive, Failed, Progress, Ready
-from nebulajax.protocol.start import JOBS_A_LOAD, Held, Hold, Start
+from nebulajax.protocol.start import LOAD_TIMEOUT_FACTOR, Held, Hold, Start
 from nebulajax.protocol.traffic import Command, FromWorker
 from nebulajax.worker import tasks
 from nebulajax.worker.control import WorkerControl
@@ -124,8 +124,10 @@ class Process:
         while True:
             now = time.monotonic_ns()
             oldest_ns = min([began_ns for began_ns in self._began_ns if began_ns], default=now)
-            holding_ns = now - (self._hold_began_ns or now)
-            self.send(Alive(max(now - oldest_ns, holding_ns // JOBS_A_LOAD)))
+            hold_began_ns = self._hold_began_ns  # Read once, since another thread resets it.
+            loading_ns = now - hold_began_ns if hold_began_ns else 0
+            # The engine holds this against a job's timeout, and a load has a longer one.
+            self.send(Alive(max(now - oldest_ns, loading_ns // LOAD_TIMEOUT_FACTOR)))
             time.sleep(_BEAT_S)
 
     def _fail(self, error: BaseException) -> NoReturn:

@@ -179,7 +179,7 @@ def test_an_update_that_hangs_a_worker_twice_is_refused(qwen, monkeypatch):
 @pytest.mark.slow
 def test_a_start_that_makes_no_progress_fails(qwen, monkeypatch):
     run_workers_as(monkeypatch, STUCK.format("lambda start: time.sleep(99)"))
-    monkeypatch.setattr(supervisor, "JOBS_A_LOAD", 0.01)
+    monkeypatch.setattr(supervisor, "LOAD_TIMEOUT_FACTOR", 0.01)
     with pytest.raises(EngineError, match="no progress in its start for 3 s"):
         engines.start(qwen)
 

@@ -42,7 +42,7 @@ def test_a_missing_key_or_server_is_explained(http):
     assert b"pass --api_key" in run("chat", f"--url={http.base_url}", piped=b"Hi").stderr
     assert b"There is no message" in run("chat", f"--url={http.base_url}").stderr
     wrong = run("chat", "other", f"--url={http.base_url}", "--api_key=k", piped=b"Hi")
-    assert wrong.returncode == 1 and b"is not served" in wrong.stderr
+    assert wrong.returncode == 1 and b"is not served on this route" in wrong.stderr
 
 
 def test_a_person_chats_stops_a_reply_and_finds_the_history_again(tmp_path):

@@ -45,8 +45,9 @@ def write_arrays(source: Any, folder: Path) -> list[Path]:
         if name in names:
             raise ConfigError(f"they have {name} twice")
         names.add(name)
-        # A generator may fill one buffer again and again.
-        shard[name] = np.array(array, order="C", ndmin=1, copy=isinstance(source, Iterator) or None)
+        if isinstance(source, Iterator):  # It may fill one buffer again and again.
+            array = array.copy()
+        shard[name] = np.ascontiguousarray(array)
         if sum(array.nbytes for array in shard.values()) >= _SHARD_BYTES:
             flush()
     flush()

@@ -91,7 +91,8 @@ class ChangeGate:
             else:
                 passing.append((sample, 0))
         if self._places.waiting:
-            passing += self._places.take_placed(self._behind.is_wanted)
+            self._places.drop_unwanted(self._behind.is_wanted)
+            passing += self._places.take_placed()
         return [self._stamped(*pair) for pair in passing if self._behind.is_wanted(pair[0])]
 
     def advance(self) -> bool:
@@ -120,7 +121,7 @@ class ChangeGate:
             if isinstance(item, _Change):
                 item.done.set_exception(error)
         self._queue.clear()
-        # Their files go with them.
+        # Dropping these references deletes the engine's copies of their files.
         self._weights = None
         self._tower_weights = None
         self._adapters = []

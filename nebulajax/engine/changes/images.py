@@ -77,7 +77,7 @@ class EncodedImages:
         ]
 
     def forget(self) -> None:
-        """Call it only while no request runs."""
+        """Drops every encoded image. Call it only while no request runs."""
         for sample in list(self._users.values()):
             self._release(sample)
         self._evict_down_to(0, sparing={})

@@ -115,7 +115,7 @@ def _check_types(new: Weights, served: Weights, config: Config) -> None:
 
 
 def _tower_among(new: Weights, vision: Vision) -> EncoderWeights | None:
-    """They must have all of its tensors, or none."""
+    """The vision tower in new weights, if they have one. Part of one is a `ConfigError`."""
     stored = StoredTensors(new.format, list(map(Path, new.digests)), TOWER_TENSORS)
     return stored.weights_for(vision.spec.shapes(), vision.naming) if stored else None
 

@@ -22,11 +22,14 @@ class AdapterPlaces:
         assert sample.adapter
         self.waiting.setdefault(sample.adapter.adapter.fingerprint, []).append(sample)
 
-    def take_placed(self, is_wanted: Callable[[Sample], bool]) -> list[tuple[Sample, int]]:
+    def drop_unwanted(self, is_wanted: Callable[[Sample], bool]) -> None:
+        """Forgets adapters whose samples have all gone, so that no place stays closed for them."""
+        for fingerprint, samples in list(self.waiting.items()):
+            if not any(map(is_wanted, samples)):
+                del self.waiting[fingerprint]
+
+    def take_placed(self) -> list[tuple[Sample, int]]:
         """Those whose adapter has a place, each with that place."""
-        for key, samples in list(self.waiting.items()):
-            if not any(map(is_wanted, samples)):  # No place is to be closed for them.
-                del self.waiting[key]
         placed = []
         for place, kept in list(self.held.items()):
             if place != self._closing and kept.adapter.fingerprint in self.waiting:

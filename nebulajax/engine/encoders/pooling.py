@@ -113,7 +113,7 @@ class Encoders:
         raise RequestError(f"No model here can {task}; start the engine with {option}.", "model")
 
     def replace_tower(self, weights: EncoderWeights) -> Future[None]:
-        """Its process ends, and starts with these at the next image."""
+        """Gives the tower new weights. Its process ends, and starts again at the next image."""
         assert self.tower
         plan = self.tower.plan
         model = plan.setup.model._replace(weights=weights)

@@ -89,7 +89,8 @@ class TextModelClient:
             return client.decode(ids, skip_special_tokens=False)
         opening, closing = self._special_ids()
         has_ours = ids[: len(opening)] == opening and ids[len(ids) - len(closing) :] == closing
-        if not (has_ours and opening + closing) or max(ids) >= self._model.vocab_size:
+        adds_special_tokens = bool(opening or closing)
+        if not (adds_special_tokens and has_ours) or max(ids) >= self._model.vocab_size:
             raise RequestError(
                 f"Nothing shows that those token ids are from the tokenizer of {self.name}, as "
                 "its special tokens would. Send text (in LangChain, with "

@@ -26,7 +26,7 @@ class Folder:
     def __init__(
         self, name: str, first_file: str = "config.json", *, is_newest: bool = False
     ) -> None:
-        """An id may end in `@revision`. Unless `is_newest`, it means what it first did."""
+        """An id may end in `@revision`. It keeps the commit it first had, unless `is_newest`."""
         self.name = name
         path = Path(name).expanduser()
         self._is_local = path.is_dir()
@@ -34,8 +34,10 @@ class Folder:
         self.id = name if self._is_local else name.partition("@")[0]
         if self._is_local:
             self.path = path.absolute()  # A worker may restart after the working folder changes.
+        elif is_newest:
+            self.path = _newest_snapshot(name, first_file)
         else:
-            self.path = (_newest_snapshot if is_newest else _first_snapshot)(name, first_file)
+            self.path = _first_snapshot(name, first_file)
 
     def fetch(self, *patterns: str) -> None:
         """Afterwards, a file that matches is missing only if the model has none such."""

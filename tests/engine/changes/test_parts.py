@@ -33,11 +33,12 @@ def test_no_place_stays_closed_for_a_request_that_has_gone():
     places.add(other)
     assert not places.make_room(in_use={1})
     places.add(later)
-    assert not places.take_placed(lambda sample: True)
+    places.drop_unwanted(lambda sample: True)
+    assert not places.take_placed()
 
-    places.take_placed(lambda sample: sample is not other)
+    places.drop_unwanted(lambda sample: sample is not other)
     places.make_room(in_use={1})
-    assert places.take_placed(lambda sample: True) == [(later, 1)]
+    assert places.take_placed() == [(later, 1)]
 
 
 def test_only_an_update_gets_an_ids_newest_revision(tmp_path, monkeypatch):
