@@ -40,7 +40,10 @@ def test_any_pieces_leave_the_same_lines_though_a_block_is_taller_than_the_scree
     lines, _ = shown([REPLY[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)])
     assert lines == shown([REPLY])[0]
     assert [line.strip() for line in lines if "line_" in line] == CODE
-    assert lines[1:3] == ["Some bold words,", "and a second line."] and " 3 three" in lines
+    first = lines.index("Some bold words,")  # Some versions of rich draw a box around a title.
+    assert "Title" in "".join(lines[:first])
+    assert lines[first + 1] == "and a second line."
+    assert " 3 three" in lines
 
 
 def test_no_text_is_lost_to_markup_and_none_commands_the_terminal():
