@@ -27,6 +27,7 @@ from nebulajax.version import source_digest
 
 _CLAIM_S = 30  # For Ray to find the resources, and start an actor.
 _SHUNNED_S = 60
+_POLL_S = 0.5  # How soon a wait for Ray notices that the engine has closed.
 _CHUNK_BYTES = 64 << 20
 _COPIES_AT_ONCE = 4  # From one host.
 _AGENT_THREADS = 64
@@ -125,6 +126,7 @@ class RayLauncher:
         with source.copies:
             began_ns = time.monotonic_ns()
             for first in range(0, len(move.source_pages), step):
+                self._check_open()
                 content = source.agent.read.remote(
                     move.role, move.source_pages[first : first + step]
                 )
@@ -142,6 +144,9 @@ class RayLauncher:
 
     def close(self) -> None:
         self._is_closed = True
+        # A placement must end first. If it called Ray after a shutdown, Ray would end the process.
+        if self._placing.acquire(timeout=_CLAIM_S):
+            self._placing.release()
         nodes = list(self._nodes.values())
         if not ray.is_initialized():  # At exit, Ray may have left first, and taken the actors.
             return
@@ -176,8 +181,21 @@ class RayLauncher:
 
     def _check_open(self) -> None:
         if self._is_closed:
-            self.close()  # Whatever was opened meanwhile.
             raise EngineError("The engine was closed.")
+
+    def _wait(self, results: list[Any], timeout_s: float) -> list[Any]:
+        """Returns those that are still not ready. It raises as soon as the engine is closed."""
+        deadline_s = time.monotonic() + timeout_s
+        while results and time.monotonic() < deadline_s:
+            self._check_open()
+            _, results = ray.wait(results, num_returns=len(results), timeout=_POLL_S)
+        return results
+
+    def _get(self, result: Any, timeout_s: float) -> Any:
+        """As `ray.get`, but it raises as soon as the engine is closed."""
+        if self._wait([result], timeout_s):
+            raise GetTimeoutError
+        return ray.get(result)
 
     def _claim(self, workers: Mapping[int, Roles], stack: contextlib.ExitStack) -> dict[int, Any]:
         """Starts an actor for each worker, to hold its resources. `stack` kills them on failure."""
@@ -200,7 +218,7 @@ class RayLauncher:
             for worker, node in self._choose_nodes(workers).items()
         }
         pings = {claim.ping.remote(): worker for worker, claim in claims.items()}
-        _, late = ray.wait(list(pings), num_returns=len(pings), timeout=_CLAIM_S / 2)
+        late = self._wait(list(pings), _CLAIM_S / 2)
         for worker in map(pings.__getitem__, late):  # Others hold that node, so Ray may choose.
             ray.kill(claims[worker])
             claims[worker] = ask(worker, "DEFAULT")
@@ -249,8 +267,8 @@ class RayLauncher:
         platform = self._config.platform
         needs = self._resources(roles)
         try:
-            ray.get(claim.ping.remote(), timeout=_CLAIM_S)
-            claimed = ray.get(claim.describe.remote(platform), timeout=self._config.job_timeout_s)
+            self._get(claim.ping.remote(), _CLAIM_S)
+            claimed = self._get(claim.describe.remote(platform), self._config.job_timeout_s)
         except GetTimeoutError:
             raise ConfigError(
                 f"Ray found no free {_spell(needs)} for a {roles[0]} worker in {_CLAIM_S} s; see "
@@ -287,9 +305,9 @@ class RayLauncher:
         timeout_s = max(self._config.worker_timeout_s / 2, patience_s)
         try:
             while not node.is_lost:
-                if ray.wait([result], timeout=0.5)[0]:
+                if not self._wait([result], _POLL_S):
                     return ray.get(result)
-                ray.get(node.agent.ping.remote(), timeout=timeout_s)
+                self._get(node.agent.ping.remote(), timeout_s)
         except RayTaskError as error:
             kind = ConfigError if isinstance(error.cause, ConfigError) else EngineError
             raise kind(f"On {node.address}: {error.cause}") from None
@@ -299,6 +317,8 @@ class RayLauncher:
 
     def _give_up(self, node: _Node) -> None:
         """Marks a host as lost. If it comes back, it is a new host with empty stores."""
+        if self._is_closed:  # Closing kills every actor, and Ray may be gone by now.
+            return
         node.is_lost = True
         node.shunned_until_s = time.monotonic() + _SHUNNED_S
         if self._nodes.get(node.id) is node:
