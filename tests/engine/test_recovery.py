@@ -170,9 +170,12 @@ def test_a_job_that_never_ends_is_a_hang_though_the_process_answers(qwen, monkey
 
 @pytest.mark.slow
 def test_an_update_that_hangs_a_worker_twice_is_refused(qwen, monkeypatch):
-    run_workers_as(monkeypatch, STUCK.format("lambda start: lambda task: time.sleep(99)"))
-    refused = pytest.raises(ConfigError, match=r"second time .* job_timeout_s=1")
-    with engines.start(qwen, job_timeout_s=1) as llm, refused:
+    # The same timeout covers the start, which is slow on a busy machine. So the factor is cut.
+    impatient = "import nebulajax.protocol.start as start; start.LOAD_TIMEOUT_FACTOR = 1; "
+    stuck = STUCK.format("lambda start: lambda task: time.sleep(99)")
+    run_workers_as(monkeypatch, impatient + stuck)
+    refused = pytest.raises(ConfigError, match=r"second time .* job_timeout_s=5")
+    with engines.start(qwen, job_timeout_s=5) as llm, refused:
         llm.update_weights(qwen)
 
 
