@@ -96,11 +96,11 @@ class Host:
         return HostStore(descriptor, self._store_spec.pages, (token_bytes,), np.dtype(np.uint8))
 
     def read(self, role: Role, pages: Sequence[int]) -> bytes:
-        """The KV in some pages of a store, for another host."""
+        """The KV in some pages of a store."""
         return read_pages(*self._stores[role], pages)
 
     def write(self, role: Role, pages: Sequence[int], content: bytes) -> int:
-        """Stores the KV that another host read. Returns its size."""
+        """Stores KV that was read, here or on another host. Returns its size."""
         write_pages(*self._stores[role], pages, content)
         return len(content)
 

@@ -15,7 +15,7 @@ from nebulajax.kv.disk import StoreOnDisk
 from nebulajax.planning.placement import place_another, place_workers
 from nebulajax.planning.plan import HostState, Plan, Planner, WorkerPlan
 from nebulajax.protocol.messages import Copied, Role
-from nebulajax.sched.interface import Move
+from nebulajax.sched.interface import CopyPage, Move
 
 
 class Launched(NamedTuple):
@@ -44,6 +44,9 @@ class Launcher(Protocol):
 
     def move(self, move: Move) -> Copied | None:
         """Copies pages of KV from one host's store to another's."""
+
+    def copy_page(self, copy: CopyPage) -> None:
+        """Only for a store on this machine, so that it is quick."""
 
     def disks(self) -> Mapping[Role, StoreOnDisk]:
         """Where each model's prefixes are kept, if anywhere. The workers have been launched."""
@@ -98,6 +101,9 @@ class LocalLauncher:
 
     def move(self, move: Move) -> None:
         raise AssertionError("there is one host")
+
+    def copy_page(self, copy: CopyPage) -> None:
+        self._host.write(copy.role, [copy.destination], self._host.read(copy.role, [copy.source]))
 
     def disks(self) -> Mapping[Role, StoreOnDisk]:
         return stores_on_disk(self._folder, self.plan, self._host) if self._folder else {}

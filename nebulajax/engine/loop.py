@@ -29,6 +29,7 @@ from nebulajax.protocol.messages import Role
 from nebulajax.sched.interface import (
     Action,
     Cancel,
+    CopyPage,
     Drained,
     Emit,
     Event,
@@ -56,6 +57,7 @@ class Engine:
 
     def __init__(self, launcher: Launcher, encoders: Encoders, config: Config) -> None:
         self.plan = launcher.plan
+        self._launcher = launcher
         self.grammars = Grammars(self.plan.target)
         self.stopped_because: str | None = None
         self.jobs: list[JobRecord] | None = None  # Set it to a list to trace them.
@@ -303,6 +305,8 @@ class Engine:
                 self._channels.send(action.worker, action.command)
             elif isinstance(action, JobRecord) and self.jobs is not None:
                 self.jobs.append(action)
+            elif isinstance(action, CopyPage):
+                self._launcher.copy_page(action)
             elif isinstance(action, Move):
                 self._supervisor.move(action)
             elif isinstance(action, Drained) and action.worker in self._supervisor.workers:

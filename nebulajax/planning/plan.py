@@ -170,11 +170,14 @@ class Planner:
             )
         is_one_device = len({(each.store.host, each.devices) for each in workers}) == 1
         takes_turns = len(workers) > 1 if workers[0].devices else not config.worker_cores
+        is_on_cpu = not any(w.devices for w in workers if Role.TARGET in w.roles)
         settings = modes.settings_for(
             config,
             [each.lanes for each in workers],
             shared_cores=is_one_device and takes_turns,
-            copies_take_cores=not any(w.devices for w in workers if Role.TARGET in w.roles),
+            copies_take_cores=is_on_cpu,
+            # An accelerator reads a few tokens as quickly, and a cluster's stores are out of reach.
+            copies_last_pages=is_on_cpu and not config.ray_address,
         )
         return Plan(
             config.adapter or config.model,

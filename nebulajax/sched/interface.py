@@ -46,6 +46,7 @@ class Settings:
     has_runs: bool = False  # A round needs one worker alone, so there are no batches.
     shared_cores: bool = False  # The workers' jobs slow each other down, as on one device.
     copies_take_cores: bool = False  # The targets are CPU workers.
+    copies_last_pages: bool = False  # Whether there may be `CopyPage` actions.
     index_tokens: int = 2**20  # Of earlier outputs, for lookup, over all tenants.
     network_bytes_per_ns: float = 1.25  # Between hosts, until a copy has been observed.
 
@@ -139,6 +140,14 @@ class Moved(NamedTuple):
     copied: messages.Copied | None  # None if it failed.
 
 
+class CopyPage(NamedTuple):
+    """Copies a page within a store. It must be done before the actions that follow it."""
+
+    role: Role
+    source: int
+    destination: int
+
+
 class Send(NamedTuple):
     worker: int
     command: traffic.Command
@@ -171,7 +180,7 @@ class JobRecord(NamedTuple):
 
 
 Event = Submit | Cancel | traffic.Report | Joined | Drain | Lost | HostLost | Moved
-Action = Send | Emit | Move | Drained | JobRecord
+Action = Send | Emit | CopyPage | Move | Drained | JobRecord
 
 
 @dataclasses.dataclass(slots=True)

@@ -79,7 +79,7 @@ class Scheduler:
         return None
 
     def step(self, now: int, events: Iterable[Event]) -> list[Action]:
-        """Takes in what has happened, and returns what to do. The workers' commands come first."""
+        """Takes in what has happened, and returns what to do. What workers wait for comes first."""
         results: list[Action] = []
         for event in events:
             results += self._apply(now, event)
@@ -88,15 +88,16 @@ class Scheduler:
         has_interrupted = self.requests.settle(now)
         if has_suspended or has_interrupted:
             self.batches.reconsider_all()
+        copies = self.admission.last_pages.take_copies()
         if self._has_runs:
-            return [*self._run_reports.sends(now), *results, *moves]
+            return [*copies, *self._run_reports.sends(now), *results, *moves]
 
         while (wake_ns := self.wake_ns) is not None and wake_ns <= now:
             _, index = self._alarms[0]
             self._wake(self.workers[index])
         for worker in sorted(self._to_plan, key=_AVAILABLE_NS):
             self._plan(now, worker)
-        return [*self.batches.progress(now), *results, *moves]
+        return [*copies, *self.batches.progress(now), *results, *moves]
 
     # Events.
 

@@ -1,7 +1,7 @@
 """Chooses which KV a worker saves to the host store next.
 
 A batch's KV is saved at once, since any worker may take its requests' next jobs. A run's is saved
-lazily, in whole pages, and the rest only when a request leaves its slot unfinished.
+lazily, in whole pages, and the rest only if others wait for it or its request leaves unfinished.
 """
 
 import dataclasses
@@ -103,7 +103,7 @@ class Saver:
         is_all = True
         for role, room in save.room.items():
             kv = slot.kv[role]
-            wanted = _round_down(kv.valid) if whole_pages else kv.valid
+            wanted = _worth_saving(slot, kv.valid) if whole_pages else kv.valid
             end = min(wanted, kv.saved + room)
             if end > kv.saved:
                 save.spans.setdefault(role, []).append(kv.span(kv.saved, end))
@@ -139,6 +139,12 @@ def _is_awaited(slot: SlotState) -> bool:
     """Whether other requests wait for its KV, or its own rounds soon will, in a ring."""
     has_rings = bool(slot.target.ring_tokens or slot.draft.ring_tokens)
     return has_rings or slot.target.saved < slot.awaited_tokens
+
+
+def _worth_saving(slot: SlotState, valid: int) -> int:
+    """How much of a run's KV to save: its whole pages, and any more that others wait for."""
+    awaited = slot.awaited_tokens if slot.awaited_tokens <= valid else 0
+    return max(_round_down(valid), awaited)
 
 
 def _round_down(length: int) -> int:

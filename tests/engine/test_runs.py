@@ -46,6 +46,14 @@ def test_a_prefix_that_a_run_saved_serves_later_requests_and_other_samples(coloc
     assert [result.outputs[0].token_ids] == token_ids(plain, [prompt + first], greedy(20))
 
 
+def test_samples_copy_their_prompts_last_page_and_answer_as_a_lone_request_does(colocated, plain):
+    prompt = random_prompt(45, seed=6)
+    before = colocated.stats()["prefilled_tokens"]
+    samples = token_ids(colocated, [prompt], greedy(100, n=4))
+    assert colocated.stats()["prefilled_tokens"] - before == len(prompt) - 1
+    assert samples == 4 * token_ids(plain, [prompt], greedy(100))
+
+
 @pytest.mark.parametrize("event", ["a grammar", "a cancellation", "a kill"])
 def test_streams_go_on_as_they_were_through(colocated, plain, event):
     prompts, params = (

@@ -54,3 +54,16 @@ def test_both_models_prefill_a_prompt_once_for_all_its_samples(cached_pages, var
     cluster.run().check_the_end()
     for role in Role:
         assert sum(n for own, _, n in prefilled(cluster) if own is role) <= 100 + 6 * 15
+
+
+@pytest.mark.parametrize("variant", ["pooled:paper", "pooled:resident", "colocated", "plain"])
+@pytest.mark.parametrize("length", [3, 16, 17, 31, 100])
+def test_with_its_last_page_copied_a_sample_reads_only_the_last_token(length, variant):
+    cluster = Cluster(settings(variant=variant, features={"copies_last_pages": True}), agreement=0)
+    prompt = [place % 40 for place in range(length)]
+    for index in range(4):
+        cluster.submit(0, submit(index, prompt, 20, call=0, leader=0))
+    cluster.run().check_the_end()
+    read = [(key, tokens) for role, key, tokens in prefilled(cluster) if role is Role.TARGET]
+    assert sum(tokens for key, tokens in read if key == 0) >= length - 1
+    assert all(tokens <= 1 for key, tokens in read if key != 0)

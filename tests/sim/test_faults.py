@@ -27,7 +27,7 @@ def test_random_faults_break_no_invariant():
             raise
     wanted = {f"crashes while {each.name}" for each in BankState} | set(VARIANTS)
     wanted |= {"preemptions", "cached tokens", "cancellations", "killers stopped", "not finite"}
-    wanted |= {"snapshots loaded", "features read"}
+    wanted |= {"snapshots loaded", "features read", "last pages copied"}
     wanted |= {"lost hosts", "moves copied", "moves recomputed", "added workers", "drained workers"}
     assert wanted <= seen.keys()
 

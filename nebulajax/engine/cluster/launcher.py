@@ -22,7 +22,7 @@ from nebulajax.planning.modes import roles_of
 from nebulajax.planning.placement import shards_of
 from nebulajax.planning.plan import Planner, WorkerPlan
 from nebulajax.protocol.messages import Copied, Role
-from nebulajax.sched.interface import Move
+from nebulajax.sched.interface import CopyPage, Move
 from nebulajax.version import source_digest
 
 _CLAIM_S = 30  # For Ray to find the resources, and start an actor.
@@ -133,6 +133,9 @@ class RayLauncher:
                 pages = move.destination_pages[first : first + step]
                 nbytes += ray.get(destination.agent.write.remote(move.role, pages, content))
             return Copied(nbytes, time.monotonic_ns() - began_ns)
+
+    def copy_page(self, copy: CopyPage) -> None:
+        raise AssertionError("the stores are on other machines")
 
     def disks(self) -> dict[Role, Any]:
         return {}

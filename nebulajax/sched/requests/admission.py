@@ -9,6 +9,7 @@ from nebulajax.sched.interface import Counters, Settings
 from nebulajax.sched.phase import Phase
 from nebulajax.sched.prefixes import digests_of, shares_prefixes
 from nebulajax.sched.requests.cohorts import Cohorts
+from nebulajax.sched.requests.last_pages import LastPages
 from nebulajax.sched.requests.shares import Shares
 from nebulajax.sched.requests.store_choice import StoreChoice, choose_stores
 from nebulajax.sched.residency import Residency
@@ -41,6 +42,7 @@ class Admission:
         self.prefilling_leaders: set[int] = set()
         # By digest, the pages that a target's prefill will publish, and whose prefill that is.
         self.promised: dict[bytes, Request] = {}
+        self.last_pages = LastPages(is_on=settings.copies_last_pages)
         self.residency = residency
         self._fleet = fleet
         self._counters = counters
@@ -110,16 +112,19 @@ class Admission:
             return
         digests = digests_of(request, kv.store)[: length // PAGE_TOKENS]
         kv.store.pages.publish(kv.pages, digests)
+        self.last_pages.offer(request, kv.store, length)
         if role is Role.TARGET:
             self._withdraw_promises(request, digests)
 
     def awaited_tokens(self, request: Request) -> int:
         """How much of its KV other requests may be waiting to share."""
-        is_long = len(request.digests) >= _WORTH_WAITING_PAGES
-        if not is_long and request.id not in self.prefilling_leaders:
+        is_leader = request.id in self.prefilling_leaders
+        if not is_leader and len(request.digests) < _WORTH_WAITING_PAGES:
             return 0
-        whole_pages = len(request.tokens) // PAGE_TOKENS
-        return whole_pages * PAGE_TOKENS
+        in_whole_pages = len(request.tokens) // PAGE_TOKENS * PAGE_TOKENS
+        if is_leader and self.last_pages.is_on:
+            return max(in_whole_pages, len(request.tokens) - 1)
+        return in_whole_pages
 
     def close(self, request: Request) -> None:
         """Takes a request out of the engine. It keeps its pages while any batch refers to it."""
@@ -151,6 +156,7 @@ class Admission:
         self.residency.forget(kv)
         if kv.store:
             self.publish(request, role, kv.valid)
+            self.last_pages.withdraw(request, kv.store)
             kv.store.pages.release(kv.pages)
         kv.store = None
         kv.pages = []
@@ -196,6 +202,8 @@ class Admission:
             self.promised |= dict.fromkeys(request.digests[len(target.cached_pages) :], request)
         self._count_first_admission(now, request, len(target.cached_pages) * PAGE_TOKENS)
         self.reserve(request, {role: choice.tokens for role, choice in choices.items()})
+        for role, choice in choices.items():
+            self.last_pages.copy_to(request, role, choice.tokens)
         self.active[request.id] = self.queued.pop(request.id)
         self.shares.admit(request)
         return True

@@ -184,6 +184,10 @@ class Cluster(World):
             self.cached[number] = action.cached_tokens
             if action.finish_reason:
                 self.reasons[number] = action.finish_reason
+        elif isinstance(action, interface.CopyPage):
+            self.seen["last pages copied"] += 1
+            store = self._stores[0, action.role]
+            store.write([action.destination], 0, store.read([action.source], 0, PAGE_TOKENS))
         elif isinstance(action, Move):
             self.at(self.now + self.delay(10), self._copy, action)
         elif isinstance(action, interface.Drained):

@@ -47,7 +47,7 @@ def check_idle(scheduler: Scheduler, workers: list[FakeWorker]) -> None:
     admission = scheduler.admission
     recovery = scheduler.recovery
     assert not (admission.active or admission.queued or admission.draining or admission.promised)
-    assert not (admission.shares or admission.prefilling_leaders)
+    assert not (admission.shares or admission.prefilling_leaders or admission.last_pages.offers)
     assert not (scheduler.runs.members or scheduler.runs.waiting)
     assert not any(worker.slots.taken for worker in scheduler.workers)
     assert not (

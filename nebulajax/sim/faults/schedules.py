@@ -160,6 +160,7 @@ def _draw_cluster(pick: random.Random, seed: int, variant: str) -> Cluster:
             "auto_depth": auto_depth,
             "shared_cores": hosts == 1 and pick.random() < 0.3,
             "copies_take_cores": pick.random() < 0.3,
+            "copies_last_pages": hosts == 1 and seed % 7 < 4,
         },
     )
     return Cluster(
@@ -227,12 +228,13 @@ def _strike(pick: random.Random, cluster: Cluster) -> None:
     worker = pick.choice(cluster.workers)
     luck = pick.random()
     is_pooled = cluster.settings.policy != "cohorts"
+    # Heads and copies of last pages are for one machine, so they never outlive their host.
+    is_one_machine = cluster.scheduler.fleet.lag or cluster.settings.copies_last_pages
     if is_pooled and luck < 0.1:
         cluster.add(like=worker)
     elif is_pooled and luck < 0.2:
         cluster.drain(worker)
-    # A head is refused on a cluster, so it never outlives its host.
-    elif is_pooled and luck < 0.3 and not cluster.scheduler.fleet.lag:
+    elif is_pooled and luck < 0.3 and not is_one_machine:
         cluster.cut_off(worker.host)
     elif luck < 0.45:
         cluster.crash(worker, unnoticed_ms=pick.choice([0.3, 300]))
