@@ -107,7 +107,7 @@ def main(_: list[str]) -> None:
             params, state, gap = train(params, state, as_batch(asked, ask(llm, asked, sampling)))
             llm.update_weights(params)
             seconds = time.monotonic() - began_s
-            print(f"Step {step}, {seconds:.0f} s: the sampler's logprobs are within {gap:.0e}")
+            print(f"Step {step}, {seconds:.0f} s: the sampler's logprobs are within {gap:.2e}")
             if step % 10 == 0 or step == STEPS.value:
                 print(f"Held out: {evaluate(llm, held_out):.0%} right")
 
