@@ -46,7 +46,7 @@ class Launcher(Protocol):
         """Copies pages of KV from one host's store to another's."""
 
     def copy_page(self, copy: CopyPage) -> None:
-        """Only for a store on this machine, so that it is quick."""
+        """Copies a page within a store. The engine waits, so it must be on this machine."""
 
     def disks(self) -> Mapping[Role, StoreOnDisk]:
         """Where each model's prefixes are kept, if anywhere. The workers have been launched."""

@@ -46,7 +46,7 @@ class Settings:
     has_runs: bool = False  # A round needs one worker alone, so there are no batches.
     shared_cores: bool = False  # The workers' jobs slow each other down, as on one device.
     copies_take_cores: bool = False  # The targets are CPU workers.
-    copies_last_pages: bool = False  # Whether there may be `CopyPage` actions.
+    copies_last_pages: bool = False  # Samples copy their prompt's partial page, by `CopyPage`.
     index_tokens: int = 2**20  # Of earlier outputs, for lookup, over all tenants.
     network_bytes_per_ns: float = 1.25  # Between hosts, until a copy has been observed.
 

@@ -126,7 +126,7 @@ class Process:
             oldest_ns = min([began_ns for began_ns in self._began_ns if began_ns], default=now)
             hold_began_ns = self._hold_began_ns  # Read once, since another thread resets it.
             loading_ns = now - hold_began_ns if hold_began_ns else 0
-            # The engine holds this against a job's timeout, and a load has a longer one.
+            # The engine compares this with a job's timeout, and a load has a longer one.
             self.send(Alive(max(now - oldest_ns, loading_ns // LOAD_TIMEOUT_FACTOR)))
             time.sleep(_BEAT_S)
 

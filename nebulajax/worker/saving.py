@@ -48,7 +48,7 @@ class Saver:
         """As much of a finished batch's new KV as one save holds."""
         save = Save(dict(self.most_tokens))
         for slot in slots:
-            if not self._add(save, slot, whole_pages=False):
+            if not self._add(save, slot, is_lazy=False):
                 save.is_last = False
         return save
 
@@ -81,7 +81,7 @@ class Saver:
         return save
 
     def _add_leaving(self, save: Save, leaving: _Leaving, rounds_read: int) -> None:
-        is_all = self._add(save, leaving.slot, whole_pages=not leaving.goes_on)
+        is_all = self._add(save, leaving.slot, is_lazy=not leaving.goes_on)
         is_overdue = rounds_read - leaving.last_round > self.patience_rounds
         has_left = is_all or (is_overdue and not leaving.goes_on)
         save.slots.append(self._report(leaving.slot, has_left=has_left))
@@ -93,17 +93,17 @@ class Saver:
             if not all(save.room.values()):
                 self._due[slot] = None
                 continue
-            if not self._add(save, slot, whole_pages=True):
+            if not self._add(save, slot, is_lazy=True):
                 self._due[slot] = None
             schedule_next_save(slot)
             save.slots.append(self._report(slot, has_left=False))
 
-    def _add(self, save: Save, slot: SlotState, *, whole_pages: bool) -> bool:
+    def _add(self, save: Save, slot: SlotState, *, is_lazy: bool) -> bool:
         """Adds as much of a slot's unsaved KV as there is room for. Returns whether that is all."""
         is_all = True
         for role, room in save.room.items():
             kv = slot.kv[role]
-            wanted = _worth_saving(slot, kv.valid) if whole_pages else kv.valid
+            wanted = _worth_saving(slot, kv.valid) if is_lazy else kv.valid
             end = min(wanted, kv.saved + room)
             if end > kv.saved:
                 save.spans.setdefault(role, []).append(kv.span(kv.saved, end))
@@ -142,7 +142,7 @@ def _is_awaited(slot: SlotState) -> bool:
 
 
 def _worth_saving(slot: SlotState, valid: int) -> int:
-    """How much of a run's KV to save: its whole pages, and any more that others wait for."""
+    """How much KV a lazy save takes: the whole pages, and any more that others wait for."""
     awaited = slot.awaited_tokens if slot.awaited_tokens <= valid else 0
     return max(_round_down(valid), awaited)
 

@@ -4,6 +4,7 @@ import pytest
 
 from nebulajax.protocol.messages import Role
 from nebulajax.sim.faults.cluster import Cluster
+from nebulajax.sim.faults.models import VOCAB
 from nebulajax.sim.faults.schedules import VARIANTS, settings, submit
 from nebulajax.sim.faults.world import MS
 
@@ -60,7 +61,7 @@ def test_both_models_prefill_a_prompt_once_for_all_its_samples(cached_pages, var
 @pytest.mark.parametrize("length", [3, 16, 17, 31, 100])
 def test_with_its_last_page_copied_a_sample_reads_only_the_last_token(length, variant):
     cluster = Cluster(settings(variant=variant, features={"copies_last_pages": True}), agreement=0)
-    prompt = [place % 40 for place in range(length)]
+    prompt = [place % VOCAB for place in range(length)]
     for index in range(4):
         cluster.submit(0, submit(index, prompt, 20, call=0, leader=0))
     cluster.run().check_the_end()

@@ -186,8 +186,8 @@ class RayLauncher:
         if self._is_closed:
             raise EngineError("The engine was closed.")
 
-    def _wait(self, results: list[Any], timeout_s: float) -> list[Any]:
-        """Returns those that are still not ready. It raises as soon as the engine is closed."""
+    def _pending_after(self, results: list[Any], timeout_s: float) -> list[Any]:
+        """Waits for Ray's results, and returns the unfinished. It raises if the engine closes."""
         deadline_s = time.monotonic() + timeout_s
         while results and time.monotonic() < deadline_s:
             self._check_open()
@@ -196,7 +196,7 @@ class RayLauncher:
 
     def _get(self, result: Any, timeout_s: float) -> Any:
         """As `ray.get`, but it raises as soon as the engine is closed."""
-        if self._wait([result], timeout_s):
+        if self._pending_after([result], timeout_s):
             raise GetTimeoutError
         return ray.get(result)
 
@@ -221,7 +221,7 @@ class RayLauncher:
             for worker, node in self._choose_nodes(workers).items()
         }
         pings = {claim.ping.remote(): worker for worker, claim in claims.items()}
-        late = self._wait(list(pings), _CLAIM_S / 2)
+        late = self._pending_after(list(pings), _CLAIM_S / 2)
         for worker in map(pings.__getitem__, late):  # Others hold that node, so Ray may choose.
             ray.kill(claims[worker])
             claims[worker] = ask(worker, "DEFAULT")
@@ -308,7 +308,7 @@ class RayLauncher:
         timeout_s = max(self._config.worker_timeout_s / 2, patience_s)
         try:
             while not node.is_lost:
-                if not self._wait([result], _POLL_S):
+                if not self._pending_after([result], _POLL_S):
                     return ray.get(result)
                 self._get(node.agent.ping.remote(), timeout_s)
         except RayTaskError as error:

@@ -42,7 +42,7 @@ class Admission:
         self.prefilling_leaders: set[int] = set()
         # By digest, the pages that a target's prefill will publish, and whose prefill that is.
         self.promised: dict[bytes, Request] = {}
-        self.last_pages = LastPages(is_on=settings.copies_last_pages)
+        self.last_pages = LastPages(is_enabled=settings.copies_last_pages)
         self.residency = residency
         self._fleet = fleet
         self._counters = counters
@@ -122,7 +122,7 @@ class Admission:
         if not is_leader and len(request.digests) < _WORTH_WAITING_PAGES:
             return 0
         in_whole_pages = len(request.tokens) // PAGE_TOKENS * PAGE_TOKENS
-        if is_leader and self.last_pages.is_on:
+        if is_leader and self.last_pages.is_enabled:
             return max(in_whole_pages, len(request.tokens) - 1)
         return in_whole_pages
 

@@ -160,6 +160,7 @@ def _draw_cluster(pick: random.Random, seed: int, variant: str) -> Cluster:
             "auto_depth": auto_depth,
             "shared_cores": hosts == 1 and pick.random() < 0.3,
             "copies_take_cores": pick.random() < 0.3,
+            # In four schedules of seven. Another draw would change those that the tests replay.
             "copies_last_pages": hosts == 1 and seed % 7 < 4,
         },
     )
